@@ -1,0 +1,72 @@
+"""The command line. It parses and prints, and loads only the command that was asked for."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from haltwise.errors import InputError, log, unknown
+from haltwise.version import __version__
+
+# Each command is the function of that name in the module of that name.
+COMMANDS = {
+    "study": "Train, record, compare, diagnose, calibrate, time and report",
+    "train": "Train one model",
+    "evaluate": "Everything but training, for a pretrained model",
+    "record": "Record a model's trajectories",
+    "compare": "Compare all readouts on a validation and a test record",
+    "diagnose": "Say whether the readout or the trajectory is at fault",
+    "calibrate": "Choose and certify a policy",
+    "audit": "Check on a new record whether a policy still holds",
+    "predict": "Answer inputs under a policy",
+    "generate": "Generate text, with a depth for each token",
+    "bench": "Measure a policy's time against full depth",
+    "report": "Write a study's report again",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"haltwise {__version__}" if name == "--version" else _usage())
+        return 0
+    from haltwise.cli.output import Notices, complain, use_utf8
+
+    use_utf8()
+    log.addHandler(notices := Notices())
+    log.setLevel(logging.INFO)
+    try:
+        return _run(name, rest)
+    except InputError as error:
+        complain(f"error: {error}")
+        return 2
+    except BrokenPipeError:  # the reader has what it wants, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        complain(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 130
+    finally:
+        log.removeHandler(notices)
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    import tyro
+
+    command = getattr(import_module(f"haltwise.cli.{name}"), name)
+    style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    return tyro.cli(command, prog=f"haltwise {name}", args=arguments, config=style) or 0
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10} {job}" for name, job in COMMANDS.items())
+    return (
+        "usage: haltwise COMMAND [OPTIONS]\n\nAdaptive depth for looped Transformers.\n\n"
+        f"{commands}\n\nStart with: haltwise study quick\nEach command has its own --help."
+    )

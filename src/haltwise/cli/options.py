@@ -1,0 +1,32 @@
+"""Options that several commands share."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tyro.conf import UseAppendAction, arg
+
+if TYPE_CHECKING:
+    from haltwise.readouts import Readout
+
+Json = Annotated[bool, arg(help="Print JSON instead of tables.")]
+Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], arg(help="Where the model runs.")]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    arg(help="The model's precision; auto is bfloat16 on a CUDA device that has it, else float32."),
+]
+Force = Annotated[bool, arg(help="Use a policy that was calibrated for something else.")]
+Signals = Annotated[
+    tuple[str, ...],
+    UseAppendAction,
+    arg(name="signal", metavar="MODULE:NAME", help="Import a signal of your own. May be repeated."),
+]
+
+
+def import_signals(names: tuple[str, ...]) -> list["Readout"]:
+    """The user's signals. Their modules are looked for in the working folder too, as `python -m` does."""
+    from haltwise.readouts import import_readout
+
+    if names and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return [import_readout(name) for name in names]

@@ -1,0 +1,63 @@
+"""Results go to standard output and messages to standard error. Users' text stays text in both."""
+
+import io
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Control characters but for newline and tab, and those that reorder text on the screen.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def say(*paragraphs: object) -> None:
+    for paragraph in paragraphs:
+        _console().print(Text(printable(paragraph)))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None) -> None:
+    if title:
+        _console().print(Text(f"\n{printable(title)}", style="bold"))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, name in enumerate(header):
+        table.add_column(Text(printable(name)), justify="right" if column else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("n/a" if cell is None else printable(cell)) for cell in row))
+    _console().print(table)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=1, allow_nan=False))
+
+
+def complain(message: str) -> None:
+    print(f"haltwise: {printable(message)}", file=sys.stderr)
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage())
+
+
+def use_utf8() -> None:
+    """Pipes on Windows otherwise use a code page that lacks most of Unicode."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def _console() -> Console:
+    # A pipe has no width, so nothing is wrapped there.
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)

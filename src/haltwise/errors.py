@@ -1,0 +1,42 @@
+"""The one error that means "mend your input", and the pieces that its messages share."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+# Things that the user should know, but that stop nothing, are warnings on this logger.
+log = logging.getLogger("haltwise")
+
+
+class InputError(ValueError):
+    """A file, array or setting is wrong. The message names the place, the cause and the mend."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among the known ones, with the nearest as a suggestion."""
+    known = list(known)
+    nearest = get_close_matches(name, known, n=1)
+    mend = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"
+    return InputError(f"unknown {what} {name!r}; {mend}")
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place`, such as a file's name or a line, before any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError:
+        raise InputError(
+            f'this needs the {extra} extra: in the haltwise checkout, run pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,1 @@
+"""The looped-model protocol, the architectures and their checkpoint formats."""

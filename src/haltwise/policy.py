@@ -1,0 +1,138 @@
+"""A policy: all that is needed to stop."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.errors import InputError, located
+from haltwise.readouts import BUILT_IN, Direction, FittedGate, Readout, find, should_stop
+from haltwise.settings import Settings
+from haltwise.storage import PathLike, read_json, write_json
+from haltwise.trajectories import Origin, Trajectories
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Stop at the first loop where the readout's signal reaches the threshold, else at `max_depth` or T.
+
+    `calibrated_for` and `calibration` are set by `haltwise.calibrate`: what the policy is good for,
+    and the evidence for it.
+    """
+
+    readout: str | FittedGate | None  # None stops at `max_depth` alone
+    threshold: float
+    _: KW_ONLY
+    max_depth: int | None = None
+    calibrated_for: Origin = field(default=Origin(), compare=False, repr=False)
+    calibration: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.readout, Readout):
+            object.__setattr__(self, "readout", self.readout.name)
+        # A user's signal need not be loaded: a record may hold its values.
+        if isinstance(self.readout, str) and ":" not in self.readout:
+            find(self.readout)
+        if not isinstance(self.threshold, Real) or math.isnan(self.threshold):
+            raise InputError(f"the threshold must be a number, not {self.threshold!r}")
+        object.__setattr__(self, "threshold", float(self.threshold))
+        if self.max_depth is not None or self.readout is None:
+            object.__setattr__(self, "max_depth", _depth(self.max_depth))
+
+    @classmethod
+    def fixed(cls, depth: int) -> Self:
+        """Run every row for exactly this many loops."""
+        return cls(None, 0.0, max_depth=depth)
+
+    @property
+    def name(self) -> str:
+        """The readout's name, or "fixed"."""
+        return self.readout.name if isinstance(self.readout, FittedGate) else self.readout or "fixed"
+
+    def __str__(self) -> str:
+        if self.readout is None:
+            return f"fixed depth {self.max_depth}"
+        stops = BUILT_IN[self.name].stops if self.name in BUILT_IN else None
+        sign = "≤" if stops == "below" else "≥" if stops or isinstance(self.readout, FittedGate) else "at"
+        cap = f", at most {self.max_depth} loops" if self.max_depth else ""
+        return f"{self.name} {sign} {self.threshold:.4g}{cap}"
+
+    def depths(
+        self, record: Trajectories, *, max_depth: int | None = None, force: bool = False
+    ) -> NDArray[np.int64]:
+        """[N], from 1 to T: where each of the record's rows stops."""
+        cap = self._cap(record.loops, record.origin, force=force)
+        cap = cap if max_depth is None else min(cap, _depth(max_depth))
+        if self.readout is None:
+            return np.full(len(record), cap)
+        return exit_depths(record.signal(self.readout), record.stops(self.readout), self.threshold, cap)
+
+    def save(self, path: PathLike) -> None:
+        stored = _Stored(
+            readout=self.readout.to_json() if isinstance(self.readout, FittedGate) else self.readout,
+            threshold=self.threshold
+            if math.isfinite(self.threshold)
+            else "inf"
+            if self.threshold > 0
+            else "-inf",
+            max_depth=self.max_depth,
+            calibrated_for=self.calibrated_for,
+            calibration=self.calibration,
+        )
+        write_json(path, "policy", stored.model_dump())
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        content = read_json(path, "policy")
+        with located(path):
+            stored = _Stored.parse(content)
+            return cls(
+                FittedGate.from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout,
+                float(stored.threshold),
+                max_depth=stored.max_depth,
+                calibrated_for=stored.calibrated_for,
+                calibration=stored.calibration,
+            )
+
+    def _live_readout(self) -> Readout | None:
+        if isinstance(self.readout, FittedGate):
+            return self.readout.readout
+        return None if self.readout is None else find(self.readout)
+
+    def _cap(self, loops: int, origin: Origin, *, force: bool) -> int:
+        """The last loop that this policy would run, after checking that it applies here."""
+        if not force and (conflicts := self.calibrated_for.conflicts(origin)):
+            raise InputError(
+                f"this policy was calibrated for {' and '.join(conflicts)}; calibrate again, "
+                "or force it (force=True, --force) and lose its guarantee"
+            )
+        if self.readout is None and self.max_depth is not None and self.max_depth > loops:
+            raise InputError(f"fixed depth {self.max_depth} is beyond the {loops} loops that there are")
+        return min(self.max_depth or loops, loops)
+
+
+def exit_depths(
+    signal: NDArray[np.float32], stops: Direction, threshold: float, cap: int
+) -> NDArray[np.int64]:
+    """[N, T] to [N]: the first loop at which the rule holds, else `cap`."""
+    with np.errstate(over="ignore"):  # a threshold beyond float32 becomes inf
+        stop = should_stop(signal[:, :cap], stops, float(threshold))
+    stop[:, -1] = True
+    return stop.argmax(1) + 1
+
+
+def _depth(value: object) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"a depth must be a whole number of at least 1, not {value!r}")
+    return int(value)
+
+
+class _Stored(Settings):
+    readout: str | dict[str, Any] | None
+    threshold: float | Literal["inf", "-inf"]  # JSON has no infinity
+    max_depth: int | None
+    calibrated_for: Origin
+    calibration: dict[str, Any] | None

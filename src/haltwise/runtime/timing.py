@@ -1,0 +1,124 @@
+"""Measured time under a policy against full depth, and how much of the possible saving that is."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from haltwise.hardware import describe, synchronize
+from haltwise.models.protocol import LoopedModel
+from haltwise.readouts import Readout
+from haltwise.runtime.batching import Batches
+from haltwise.runtime.exit import run
+
+# Below this share of the time, the possible saving is too small to take a fraction of.
+LEAST_POSSIBLE_SAVING = 0.01
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times are medians, in seconds, for all the rows."""
+
+    speedup: float  # full depth without signals, over the policy
+    ceiling: float  # an estimate of the speed-up that the skipped loops could give
+    realised_saving: float | None  # (1 - 1/speedup) / (1 - 1/ceiling)
+    speedup_range: tuple[float, float]  # the least and the greatest among the repeats
+    full_seconds: float
+    policy_seconds: float
+    loop_seconds: float  # L, one loop over all the rows
+    fixed_seconds: float  # F, everything outside the loops
+    mean_depth: float
+    token_weighted_depth: float
+    loops: int
+    rows: int
+    repeats: int
+    hardware: str
+
+
+def interleave(
+    sides: Mapping[str, Callable[[], object]], repeats: int, device: torch.device
+) -> dict[str, list[float]]:
+    """Each side's seconds. They take turns, in alternating order, so that drift falls on all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for repeat in range(repeats):
+        for name in list(sides)[:: -1 if repeat % 2 else 1]:
+            synchronize(device)
+            start = time.perf_counter()
+            sides[name]()
+            synchronize(device)
+            seconds[name].append(time.perf_counter() - start)
+    return seconds
+
+
+def time_policy(
+    model: LoopedModel,
+    batches: Batches,
+    readout: Readout | None,
+    threshold: float,
+    cap: int,
+    *,
+    device: torch.device,
+    repeats: int,
+) -> Timing:
+    # The first run of each side is its warm-up. The share of time inside the loops comes from a run
+    # of its own, because timing each step stalls a GPU.
+    _, depths = run(model, batches, readout, threshold, cap)
+    run(model, batches, None, 0, model.loops)
+    clocked = _Clocked(model, device)
+    total = interleave({"": lambda: run(clocked, batches, None, 0, model.loops)}, 1, device)[""][0]
+    seconds = interleave(
+        {
+            "full": lambda: run(model, batches, None, 0, model.loops),
+            "policy": lambda: run(model, batches, readout, threshold, cap),
+        },
+        repeats,
+        device,
+    )
+    full, early = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
+    loop = full * clocked.seconds / total / model.loops
+    fixed = full - loop * model.loops
+    weighted_depth = float(np.average(depths, weights=batches.tokens))
+    ceiling = full / (fixed + weighted_depth * loop)
+    possible = 1 - 1 / ceiling
+    ratios = np.divide(seconds["full"], seconds["policy"])
+    return Timing(
+        speedup=full / early,
+        ceiling=ceiling,
+        realised_saving=(1 - early / full) / possible if possible >= LEAST_POSSIBLE_SAVING else None,
+        speedup_range=(float(ratios.min()), float(ratios.max())),
+        full_seconds=full,
+        policy_seconds=early,
+        loop_seconds=loop,
+        fixed_seconds=fixed,
+        mean_depth=float(depths.mean()),
+        token_weighted_depth=weighted_depth,
+        loops=model.loops,
+        rows=len(batches),
+        repeats=repeats,
+        hardware=describe(device),
+    )
+
+
+class _Clocked:
+    """A model that adds up the time spent in its steps."""
+
+    def __init__(self, model: LoopedModel, device: torch.device) -> None:
+        self.model, self.device, self.seconds = model, device, 0.0
+        self.loops, self.start, self.observe, self.select = (
+            model.loops,
+            model.start,
+            model.observe,
+            model.select,
+        )
+
+    def step(self, state: Any, loop: int) -> Any:
+        synchronize(self.device)
+        start = time.perf_counter()
+        state = self.model.step(state, loop)
+        synchronize(self.device)
+        self.seconds += time.perf_counter() - start
+        return state

@@ -1,0 +1,46 @@
+"""Typed settings, checked strictly, with pydantic's complaints reworded as one plain message."""
+
+from collections.abc import Mapping
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from haltwise.errors import InputError, unknown
+
+
+class Settings(BaseModel):
+    """An immutable group of settings. An unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            # A misspelt key also shows as a missing one; the misspelling is the cause.
+            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise _reword(cls, problem) from None
+
+
+def _reword(settings: type[BaseModel], problem: Mapping[str, Any]) -> InputError:
+    place = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return unknown("setting", place, _dotted_keys(settings))
+    if problem["type"] == "missing":
+        return InputError(f"{place} is missing")
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    else:
+        cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r:.80}"
+    return InputError(f"{place}: {cause}" if place else cause)
+
+
+def _dotted_keys(settings: type[BaseModel]) -> list[str]:
+    keys = []
+    for name, field in settings.model_fields.items():
+        keys.append(name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += [f"{name}.{key}" for key in _dotted_keys(kind)]
+    return keys

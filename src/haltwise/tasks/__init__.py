@@ -1,0 +1,1 @@
+"""Tasks: examples, splits and difficulty."""

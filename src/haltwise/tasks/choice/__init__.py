@@ -1,0 +1,1 @@
+"""Multiple-choice questions: the six benchmarks, and the user's own files."""

@@ -1,0 +1,231 @@
+"""Trajectories: what a model held after each loop, for each row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from haltwise.errors import InputError, located
+from haltwise.readouts import Direction, FittedGate, Readout, Watch, find
+from haltwise.storage import PathLike, digest, read_tensors, write_tensors
+from haltwise.trajectories.arrays import chunks, observations, read_npz, record_arrays
+from haltwise.trajectories.origin import Origin
+from haltwise.trajectories.recorder import SIGNAL, Recorder, locate
+from haltwise.trajectories.stored import Header, check_columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trajectories:
+    """A record of N rows by T loops. Make one with `from_arrays`, `load` or a model's `record`."""
+
+    _columns: Mapping[str, NDArray]
+    _directions: Mapping[str, Direction]  # stored, so that analysis never needs a signal's code
+    origin: Origin
+
+    @classmethod
+    def from_arrays(
+        cls,
+        logits: ArrayLike,
+        *,
+        labels: ArrayLike | None = None,
+        hidden: ArrayLike | None = None,
+        gate_logits: ArrayLike | None = None,
+        difficulty: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        tokens: ArrayLike | None = None,
+        readouts: Sequence[Readout] = (),
+    ) -> Self:
+        """Record any framework's outputs: logits [N, T, C], hidden [N, T, D], gate_logits [N, T].
+
+        A choice that a row lacks has logit -inf. With many positions per row, logits are [N, T, P, C],
+        and labels and mask [N, P]. The other arrays are [N]: rows that are not independent share a
+        group, and tokens weigh a row's cost. `readouts` are your own, from `haltwise.readout`.
+        """
+        fields = {"logits": logits, "hidden": hidden, "gate_logits": gate_logits, "mask": mask}
+        rows = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups, "tokens": tokens}
+        return cls._recorded(record_arrays(fields | rows, readouts), Origin())
+
+    @classmethod
+    def _recorded(cls, recorder: Recorder, origin: Origin) -> Self:
+        directions = {name: readout.stops for name, readout in recorder.readouts.items()}
+        return cls(recorder.columns, directions, origin)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Open a saved record, or an `.npz` file of arrays under the names that `from_arrays` takes."""
+        if Path(path).suffix.lower() == ".npz":
+            with located(path):
+                return cls._recorded(record_arrays(read_npz(path), ()), Origin())
+        tensors, stored = read_tensors(path, "record")
+        with located(path):
+            header = Header.parse(stored)
+            columns = check_columns(tensors, header)
+        return cls(columns, header.signals, header.origin)
+
+    def save(self, path: PathLike) -> None:
+        if Path(path).suffix.lower() == ".npz":
+            raise InputError(f"{path}: a record is saved as .safetensors, not .npz")
+        header = Header(signals=dict(self._directions), origin=self.origin)
+        tensors = {name: torch.from_numpy(column) for name, column in self._columns.items()}
+        write_tensors(path, "record", tensors, header.model_dump())
+
+    def __len__(self) -> int:
+        return len(self.predictions)
+
+    def __repr__(self) -> str:
+        accuracy = (
+            f", {self.correct[:, -1].mean():.1%} right at the last" if self.labelled else ", unlabelled"
+        )
+        return f"<Trajectories: {len(self):,} rows, {self.loops} loops{accuracy}>"
+
+    @property
+    def loops(self) -> int:
+        return self.predictions.shape[1]
+
+    @property
+    def labelled(self) -> bool:
+        return "labels" in self._columns
+
+    @property
+    def readouts(self) -> tuple[str, ...]:
+        """The stored signals that are defined at some loop before the last, and so could stop a row."""
+        return tuple(name for name in self._directions if not np.isnan(self.signal(name)[:, -2:-1]).all())
+
+    @property
+    def predictions(self) -> NDArray[np.int32]:
+        """[N, T], or [N, T, P]."""
+        return self._columns["predictions"]
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        return self._columns["ids"]
+
+    @property
+    def groups(self) -> NDArray[np.int64]:
+        return self._columns["groups"]
+
+    @property
+    def tokens(self) -> NDArray[np.int64]:
+        return self._columns["tokens"]
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return self._from_labels("labels")
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        """[N, T]. A row with many positions is correct when all of them are."""
+        return self._from_labels("correct")
+
+    @property
+    def loss(self) -> NDArray[np.float32]:
+        """[N, T] cross-entropy."""
+        return self._from_labels("loss")
+
+    @property
+    def agrees(self) -> NDArray[np.bool_]:
+        """[N, T]: whether the answer is the one given at full depth."""
+        same = self.predictions == self.predictions[:, -1:]
+        if self.mask is not None:
+            same |= ~self.mask[:, None]
+        return same if same.ndim == 2 else same.all(2)
+
+    @property
+    def difficulty(self) -> NDArray[np.float64] | None:
+        return self._columns.get("difficulty")
+
+    @property
+    def mask(self) -> NDArray[np.bool_] | None:
+        return self._columns.get("mask")
+
+    @property
+    def logits(self) -> NDArray[np.float32] | None:
+        return self._columns.get("logits")
+
+    @property
+    def gate_logits(self) -> NDArray[np.float32] | None:
+        return self._columns.get("gate_logits")
+
+    @property
+    def hidden(self) -> NDArray[np.float32] | None:
+        """[M, T, D] for the M rows in `hidden_rows`, which in a large record are a sample."""
+        return self._columns.get("hidden")
+
+    @property
+    def hidden_rows(self) -> NDArray[np.int64]:
+        return self._columns.get("hidden_rows", np.empty(0, np.int64))
+
+    def signal(self, readout: str | Readout | FittedGate) -> NDArray[np.float32]:
+        """[N, T]; NaN at the loops where the signal is not defined."""
+        if isinstance(readout, FittedGate):
+            return self._replay(readout.readout)
+        name = readout if isinstance(readout, str) else readout.name
+        if name in self._directions:
+            return self._columns[SIGNAL + name]
+        return self._replay(find(name))
+
+    def stops(self, readout: str | FittedGate) -> Direction:
+        """On which side of a threshold this readout stops a row."""
+        if isinstance(readout, FittedGate):
+            return readout.readout.stops
+        return self._directions.get(readout) or find(readout).stops
+
+    def with_signals(self, readouts: Sequence[Readout]) -> Self:
+        """This record with more signals, computed from the logits or hidden states that it keeps."""
+        signals = {SIGNAL + readout.name: self.signal(readout) for readout in readouts}
+        directions = {readout.name: readout.stops for readout in readouts}
+        return type(self)({**self._columns, **signals}, {**self._directions, **directions}, self.origin)
+
+    def take(self, rows: Any) -> Self:
+        """A record of these rows, given as indices, a mask or a slice."""
+        rows = np.arange(len(self))[rows]
+        columns = {
+            name: column[rows] for name, column in self._columns.items() if not name.startswith("hidden")
+        }
+        if self.hidden is not None:
+            slots, sampled = locate(rows, self.hidden_rows)
+            if sampled.any():
+                columns |= {"hidden": self.hidden[slots[sampled]], "hidden_rows": np.flatnonzero(sampled)}
+        return replace(self, _columns=columns)
+
+    def _without(self, *names: str) -> Self:
+        """This record less some optional columns, so that `take` does not read and copy them."""
+        dropped = {*names, "hidden_rows"} if "hidden" in names else set(names)
+        return replace(self, _columns={name: self._columns[name] for name in self._columns.keys() - dropped})
+
+    def _fingerprint(self) -> str:
+        """Equal for two copies of one record, whatever the order of their rows."""
+        return digest(np.sort(self.signal("entropy"), axis=0).tobytes())
+
+    def _from_labels(self, name: str) -> NDArray:
+        if not self.labelled:
+            raise InputError("this record has no labels, so nothing in it is right or wrong")
+        return self._columns[name]
+
+    def _replay(self, readout: Readout) -> NDArray[np.float32]:
+        if readout.reads not in self._columns:
+            raise InputError(
+                f"the readout {readout.name} reads {readout.reads}, which this record lacks; "
+                f"it can give {', '.join(self.readouts) or 'none'}"
+            )
+        if len(self._columns[readout.reads]) < len(self):
+            raise InputError(
+                f"the readout {readout.name} reads hidden states, which this record keeps for only "
+                f"{len(self.hidden_rows):,} of its {len(self):,} rows; use record.take(record.hidden_rows)"
+            )
+        arrays = {name: self._columns[name] for name in (readout.reads, "mask") if name in self._columns}
+        signal = np.full((len(self), self.loops), np.nan, np.float32)
+        for rows in chunks(len(self), arrays):
+            watch = Watch(readout)
+            for loop, observation in enumerate(observations(arrays, rows)):
+                if (values := watch.update(observation)) is not None:
+                    signal[rows, loop] = values.numpy(force=True)
+        if readout.at_last_loop is not None:
+            signal[:, -1] = readout.at_last_loop
+        return signal

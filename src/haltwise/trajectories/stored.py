@@ -1,0 +1,71 @@
+"""What a stored record must hold, checked on opening so that analysis can trust it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from haltwise.errors import InputError
+from haltwise.readouts import BUILT_IN, Direction
+from haltwise.settings import Settings
+from haltwise.trajectories.origin import Origin
+from haltwise.trajectories.recorder import SIGNAL
+
+
+class Header(Settings):
+    signals: dict[str, Direction]
+    origin: Origin
+
+
+def check_columns(tensors: Mapping[str, Tensor], header: Header) -> dict[str, NDArray]:
+    """The columns as arrays. Logits and hidden states are checked for shape alone, and stay unread."""
+    if "predictions" not in tensors or tensors["predictions"].ndim not in (2, 3) or not header.signals:
+        raise InputError("the predictions or the signals are missing")
+    count, loops, *positions = tensors["predictions"].shape
+    sampled = tuple(tensors["hidden_rows"].shape[:1]) if "hidden_rows" in tensors else (count,)
+    # Each column's dtype and shape, where ... stands for any further axes.
+    layout: dict[str, tuple] = {
+        "predictions": (torch.int32, count, loops, *positions),
+        **dict.fromkeys(("ids", "groups", "tokens"), (torch.int64, count)),
+        **{SIGNAL + name: (torch.float32, count, loops) for name in header.signals},
+    }
+    if "labels" in tensors:
+        layout["labels"] = (torch.int64, count, *positions)
+        layout |= {"correct": (torch.bool, count, loops), "loss": (torch.float32, count, loops)}
+    if "hidden" in tensors:
+        layout |= {"hidden": (torch.float32, *sampled, loops, ...), "hidden_rows": (torch.int64, *sampled)}
+    optional = {
+        "difficulty": (torch.float64, count),
+        "mask": (torch.bool, count, *positions),
+        "choice_lengths": (torch.int64, count, ...),
+        **dict.fromkeys(("logits", "gate_logits", "choice_sums"), (torch.float32, count, loops, ...)),
+    }
+    layout |= {name: expected for name, expected in optional.items() if name in tensors}
+    if unexpected := sorted(tensors.keys() - layout.keys()):
+        raise InputError(f"has the unknown column {unexpected[0]!r}")
+    for name, (dtype, *shape) in layout.items():
+        if name not in tensors:
+            raise InputError(f"the column {name!r} is missing")
+        found = list(tensors[name].shape)
+        fits = found[: len(shape) - 1] == shape[:-1] if shape[-1] is ... else found == shape
+        if not fits or tensors[name].dtype != dtype or not tensors[name].numel():
+            raise InputError(f"the column {name!r} is {tensors[name].dtype} {found}, not {dtype} {shape}")
+    columns = {name: tensor.numpy() for name, tensor in tensors.items()}
+    _check_values(columns, header, count)
+    return columns
+
+
+def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) -> None:
+    defined = {name: columns[name] for name in ("loss", "difficulty", "gate_logits") if name in columns}
+    if "mask" in columns:
+        defined.pop("gate_logits", None)  # masked positions may hold anything
+    for name in header.signals.keys() & BUILT_IN.keys():
+        defined[SIGNAL + name] = columns[SIGNAL + name][:, BUILT_IN[name].first_loop - 1 :]
+    for name, values in defined.items():
+        if np.isnan(values).any():
+            raise InputError(f"the column {name!r} has a NaN")
+    rows = columns.get("hidden_rows")
+    if rows is not None and (rows[0] < 0 or rows[-1] >= count or (np.diff(rows) <= 0).any()):
+        raise InputError("the column 'hidden_rows' must list rows of this record in ascending order")
