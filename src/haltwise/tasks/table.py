@@ -1,0 +1,176 @@
+"""Users' tables: one reader for CSV, TSV, JSONL, JSON and Parquet, and a CSV writer safe for spreadsheets."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from haltwise.errors import InputError, located, log
+from haltwise.storage import PathLike, atomic, read_text
+
+HEADER_SEARCH_ROWS = 50
+_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_FORMULA = re.compile(r"(?![+-]?[\d.]+\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # "line 7", or "row 7" where a file has no lines
+    cells: dict[str, Any]  # by `column_name`
+
+
+def column_name(heading: str) -> str:
+    """A heading without its case and spacing: " Choice 1" and "choice-1" are "choice_1"."""
+    return re.sub(r"[\s_-]+", "_", heading.replace("\ufeff", "").strip().casefold())
+
+
+def read_table(path: PathLike, *, columns: Collection[str]) -> list[Row]:
+    """A file's rows, at least one, without the blank ones. Errors name the file and the place.
+
+    A CSV's header is the early row that holds most of `columns`; which of them must be there is for the
+    caller to check. Its cells are text without surrounding spaces, and "" where empty. Other formats keep
+    their types, and a JSON row has only the keys that it was given.
+    """
+    suffix = Path(path).suffix.lower()
+    if suffix == ".parquet":
+        rows = _parquet_rows(path)
+    elif suffix in (".jsonl", ".ndjson", ".json"):
+        rows = _json_rows(read_text(path))
+    elif suffix in (".csv", ".tsv", ".txt"):
+        rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns])
+    else:
+        raise InputError(f"{path}: not a kind of table that can be read; save it as .csv, .jsonl or .parquet")
+    with located(path):
+        filled = [row for row in rows if any(cell not in (None, "") for cell in row.cells.values())]
+        if not filled:
+            raise InputError("has no rows")
+    return filled
+
+
+def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the line that it starts on."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, **{"strict": True, **dialect})
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"line {line}: a quote is stray or never closed, or a cell is too long ({error}); "
+            'put a cell that holds quotes in quotes, and double those inside: "a ""quoted"" word"'
+        ) from None
+
+
+def write_csv(path: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it. None is left empty."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    # Without the byte-order mark, Excel does not take the file for UTF-8.
+    with atomic(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that no semicolon starts a cell
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _names(headings: Iterable[str]) -> list[str]:
+    names = [column_name(heading) for heading in headings]
+    seen = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise InputError(f"two columns are called {name!r:.80}; rename one")
+        seen.add(name)
+    return names
+
+
+def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
+    """The delimiter and the header's line."""
+    candidates = []
+    for delimiter in ",;\t|":
+        records = csv_records(text, delimiter, skipinitialspace=True, strict=False)
+        with suppress(InputError):  # the true delimiter meets the fault again, and reports it
+            for line, cells in islice(records, HEADER_SEARCH_ROWS):
+                names = {column_name(cell) for cell in cells} - {""}
+                if known := len(names.intersection(columns)):
+                    # A title is one cell, and may well be a column's name.
+                    candidates.append(((known, len(names) > 1, -line, len(names)), delimiter, line))
+    if not candidates:
+        first = text.strip().partition("\n")[0]
+        raise InputError(
+            f"no header row names any of the columns {', '.join(columns)}; the file starts {first[:80]!r}"
+        )
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
+    if not text.strip():
+        return
+    delimiter, header_line = _find_header(text, columns)
+    *above, table = text.split("\n", header_line - 1)
+    if any(line.strip(f' "{delimiter}') for line in above):
+        log.warning("%s: the header is on line %d; what is above it is not read", path, header_line)
+    records = csv_records("\n" * len(above) + table, delimiter, skipinitialspace=True)
+    header = next(cells for _, cells in records if cells)
+    with located(f"line {header_line}"):
+        names = _names(header)
+    while not names[-1]:
+        names.pop()
+    for line, record in records:
+        cells = [cell.strip() for cell in record]
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"line {line}: more cells than the header's {len(names)}; "
+                f"name every column, and put a cell that holds {delimiter!r} in quotes"
+            )
+        cells = (cells + [""] * len(names))[: len(names)]
+        if len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=True)):
+            continue  # the header again, where two files were joined
+        # A column with no name, such as the index that pandas writes, cannot be asked for.
+        yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=True) if name})
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    """Objects one after another, on one line each or several, or in an array."""
+    decoder = json.JSONDecoder()
+    line, counted, end, in_arrays = 1, 0, 0, 0
+    while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"line {line}: truncated, or not JSON ({error})") from None
+        if isinstance(value, list):
+            yield from (_row(f"row {number}", item) for number, item in enumerate(value, in_arrays + 1))
+            in_arrays += len(value)
+        else:
+            yield _row(f"line {line}", value)
+
+
+def _parquet_rows(path: PathLike) -> Iterator[Row]:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        # Given a name, pyarrow would also follow a URL.
+        with Path(path).open("rb") as file:
+            table = pyarrow.parquet.ParquetFile(file).read()
+        records = table.rename_columns(_names(table.column_names)).to_pylist()
+    except (OSError, pyarrow.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or f"truncated, or not a Parquet file ({error})"
+        raise InputError(cause) from None
+    yield from (Row(f"row {number}", cells) for number, cells in enumerate(records, 1))
+
+
+def _row(place: str, value: Any) -> Row:
+    with located(place):
+        if not isinstance(value, dict):
+            raise InputError(f"a row must be a JSON object, not {json.dumps(value):.40}")
+        return Row(place, dict(zip(_names(value), value.values(), strict=True)))
