@@ -24,9 +24,22 @@ class Settings(BaseModel):
 
 
 def _reword(settings: type[BaseModel], problem: Mapping[str, Any]) -> InputError:
-    place = ".".join(str(part) for part in problem["loc"])
+    keys = list(dict.fromkeys(_dotted_keys(settings)))
+    # A location also names the member of a union that was tried, which is no key of the user's.
+    names = {name for key in keys for name in key.split(".")}
+    parts = [str(part) for part in problem["loc"]]
+    place = ".".join(part for part in parts if part in names)
     if problem["type"] == "extra_forbidden":
-        return unknown("setting", place, _dotted_keys(settings))
+        place = ".".join([*(part for part in parts[:-1] if part in names), parts[-1]])
+        if place in keys:
+            return InputError(f"{place} does not apply to {parts[-2]}")
+        return unknown("setting", place, keys)
+    if problem["type"] == "union_tag_not_found":
+        return InputError(f"{place}.name is missing")
+    if problem["type"] == "union_tag_invalid":
+        return unknown(
+            place, problem["ctx"]["tag"], problem["ctx"]["expected_tags"].replace("'", "").split(", ")
+        )
     if problem["type"] == "missing":
         return InputError(f"{place} is missing")
     if problem["type"] == "value_error":

@@ -1,0 +1,95 @@
+"""A trained looped Transformer with its task, which turns text into its inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from haltwise.errors import InputError, located
+from haltwise.models.transformer import checkpoint
+from haltwise.models.transformer.live import LiveTransformer
+from haltwise.policy import Policy
+from haltwise.runtime.model import Model, Predictions
+from haltwise.settings import Settings
+from haltwise.tasks.sequence import NO_TARGET, Alphabet, Examples, Listed, SequenceTask
+from haltwise.tasks.sequence.rows import Input, to_examples
+from haltwise.trajectories import Origin, Trajectories
+
+# A batch's tokens times the model's width. On a CPU this keeps a layer's activations in the cache.
+BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26, "mps": 2**22}
+
+
+class About(Settings):
+    """What a checkpoint says of its task."""
+
+    task: Annotated[SequenceTask, Field(discriminator="name")]
+    alphabet: Alphabet
+    seed: int
+
+
+class SequenceModel(Model):
+    """Inputs are strings, such as "+ 1 * 2 3". Answers are numbers, or a task file's own targets."""
+
+    def __init__(
+        self, folder: Path, *, device: torch.device, dtype: torch.dtype, compile: bool = False
+    ) -> None:
+        network, self._config = checkpoint.load(folder)
+        with located(folder / checkpoint.CONFIG):
+            about = About.parse(self._config.about)
+        super().__init__(LiveTransformer(network.to(device), dtype, compile=compile))
+        self._task, self._alphabet = about.task, about.alphabet
+        self._batch_tokens = BATCH_VALUES[device.type] // network.settings.width
+
+    def predict(
+        self, inputs: Any, *, policy: Policy | None = None, batch_size: int | None = None, force: bool = False
+    ) -> Predictions:
+        found = super().predict(inputs, policy=policy, batch_size=batch_size, force=force)
+        return Predictions(self._answers[found.answers], found.depths)
+
+    def _record_examples(
+        self, examples: Examples, *, task: str, split: str | None = None, **options: Any
+    ) -> Trajectories:
+        labels = None if examples.answers[0] == NO_TARGET else examples.answers
+        record = self.record(
+            examples, labels=labels, difficulty=examples.difficulty, ids=examples.ids, **options
+        )
+        source = {"task": task, "split": split, "seed": self._task.split_seed(split) if split else None}
+        return replace(record, origin=record.origin.model_copy(update=source))
+
+    def _examples(self, inputs: Sequence[Input]) -> Examples:
+        return to_examples(inputs, self._tokens, self._alphabet)
+
+    def _tokens(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"an input is a string of symbols, not {type(text).__name__}")
+        tokens = self._task.encode(text, self._alphabet)
+        if len(tokens) > self._config.model.block:
+            raise InputError(
+                f"this takes {len(tokens)} tokens, and the model's block holds {self._config.model.block}"
+            )
+        return tokens
+
+    def _encode(self, inputs: Any) -> tuple[Examples, NDArray[np.int64]]:
+        if not isinstance(inputs, Examples):
+            inputs = self._examples(
+                [Input(f"input {number}", text) for number, text in enumerate(inputs, start=1)]
+            )
+        return inputs, inputs.lengths
+
+    def _origin(self) -> Origin:
+        return Origin(model=self._config.fingerprint, unit="example")
+
+    @cached_property
+    def _answers(self) -> NDArray:
+        classes = self._alphabet.classes
+        return (
+            np.array(self._alphabet.symbols[:classes])
+            if isinstance(self._task, Listed)
+            else np.arange(classes)
+        )

@@ -1,0 +1,1 @@
+"""Recipes, grids and launching: runs the other packages in order."""

@@ -1,0 +1,125 @@
+"""A run's folder: what lies where, who may work in it, and which settings it belongs to."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from haltwise.errors import InputError, located, log
+from haltwise.storage import read_json, write_json
+from haltwise.study.plan import RunSettings
+
+# These say how a run is watched and sped up, not what it learns, so they may change between sittings.
+_FREE_TO_CHANGE = ("train.compile", "train.log_every", "train.checkpoint_seconds", "train.tensorboard")
+
+LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out. The system frees the lock when its holder dies, however it dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=LOCK_PATIENCE)
+    except Timeout:
+        raise InputError(
+            f"{folder}: another process is working here; wait for it, or use another --out"
+        ) from None
+    with lock:
+        for draft in folder.glob(".*.draft"):  # left by a process that was killed while writing
+            draft.unlink()
+        yield
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Each file appears whole, and marks its stage as done."""
+
+    path: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    @property
+    def manifest(self) -> Path:
+        return self / "run.json"
+
+    @property
+    def log(self) -> Path:
+        return self / "log.jsonl"
+
+    @property
+    def state(self) -> Path:
+        return self / "state.safetensors"
+
+    @property
+    def model(self) -> Path:
+        return self / "model"
+
+    def record(self, split: str) -> Path:
+        return self / f"{split}.safetensors"
+
+    @property
+    def policy(self) -> Path:
+        return self / "policy.json"
+
+    @property
+    def analysis(self) -> Path:
+        return self / "analysis.json"
+
+    @property
+    def timing(self) -> Path:
+        return self / "timing.json"
+
+    @property
+    def error(self) -> Path:
+        """Why the last attempt failed, if it did."""
+        return self / "error.txt"
+
+    def settings(self) -> RunSettings:
+        stored = read_json(self.manifest, "run")
+        with located(self.manifest):
+            return RunSettings.parse(stored.get("settings"))
+
+    def claim(self, settings: RunSettings, *, dtype: str, data: str | None) -> None:
+        """Tie the folder to these settings, unless it holds results of others. `data` is a fingerprint."""
+        wanted = {"settings": settings.model_dump(mode="json"), "dtype": dtype, "data": data}
+        if self.manifest.exists() and (self.state.exists() or self.model.exists()):
+            # Read through today's settings, so that a key added since has its default.
+            stored = read_json(self.manifest, "run") | {"settings": self.settings().model_dump(mode="json")}
+            self._allow(dict(differences(stored, wanted)))
+        elif not self.manifest.exists() and self.model.exists():
+            raise InputError(f"{self.model} exists but is not a run's; use another --out")
+        write_json(self.manifest, "run", wanted)
+
+    def _allow(self, changes: Mapping[str, str]) -> None:
+        for key, change in changes.items():
+            if key not in (*_FREE_TO_CHANGE, "task.path") and not key.startswith("analysis."):
+                raise InputError(
+                    f"{self.path} holds a run with other settings: {change}. Use another --out, or delete the folder"
+                )
+        redone = [change for key, change in changes.items() if key.startswith("analysis.")]
+        if redone and self.analysis.exists():
+            log.warning("%s: %s, so its policy and analysis are made again", self.path, "; ".join(redone))
+        for derived in (self.timing, self.analysis, self.policy) if redone else ():
+            derived.unlink(missing_ok=True)
+
+
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Each dotted key whose value differs, with a phrase that says how."""
+    for name, value in new.items():
+        key = (prefix + name).removeprefix("settings.")
+        if isinstance(value, dict) and isinstance(old.get(name), dict):
+            yield from differences(old[name], value, f"{prefix}{name}.")
+        elif old.get(name) != value:
+            yield (
+                key,
+                "its data has changed"
+                if key == "data"
+                else f"{key} was {old.get(name)!r} and is now {value!r}",
+            )

@@ -1,0 +1,84 @@
+"""Inputs from a user's file: a table with an input column, or plain text with one input a line."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from haltwise.errors import InputError, located
+from haltwise.storage import PathLike, read_text
+from haltwise.tasks.sequence.examples import Alphabet, Examples
+from haltwise.tasks.table import Row, read_table
+
+TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+
+
+class Input(NamedTuple):
+    place: str
+    text: str
+    target: str | None = None
+    difficulty: float | None = None
+
+
+def read_inputs(path: PathLike) -> list[Input]:
+    """At least one input. Either all have a target or none has, and likewise a difficulty."""
+    if Path(path).suffix.lower() not in TABLES:
+        text = read_text(path)
+        with located(path):
+            return parse_lines(text)
+    rows = read_table(path, columns=("input", "target", "difficulty"))
+    given = {column for row in rows for column, cell in row.cells.items() if cell not in (None, "")}
+    with located(path):
+        if "input" not in given:
+            raise InputError(f"there is no column named input, only {', '.join(sorted(given)):.200}")
+        return [
+            Input(
+                row.place,
+                _cell(row, "input"),
+                _cell(row, "target") if "target" in given else None,
+                _difficulty(row) if "difficulty" in given else None,
+            )
+            for row in rows
+        ]
+
+
+def parse_lines(text: str) -> list[Input]:
+    lines = enumerate(text.split("\n"), start=1)
+    inputs = [Input(f"line {number}", line.strip()) for number, line in lines if line.strip()]
+    if not inputs:
+        raise InputError("there are no inputs; give one on each line")
+    return inputs
+
+
+def to_examples(inputs: Sequence[Input], encode: Callable[[str], list[int]], alphabet: Alphabet) -> Examples:
+    sequences, answers = [], []
+    for row in inputs:
+        with located(row.place):
+            sequences.append(encode(row.text))
+            answers.append(alphabet.answer(row.target))
+    has_difficulty = inputs and inputs[0].difficulty is not None
+    return Examples.from_lists(
+        sequences, answers, np.array([row.difficulty for row in inputs]) if has_difficulty else None
+    )
+
+
+def _cell(row: Row, column: str) -> str:
+    cell = row.cells.get(column)
+    if isinstance(cell, float) and cell.is_integer():  # as a data frame saves a column of integers
+        cell = int(cell)
+    if cell is None or not str(cell).strip():
+        raise InputError(f"{row.place}: the {column} is empty")
+    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
+
+
+def _difficulty(row: Row) -> float:
+    text = _cell(row, "difficulty")
+    try:
+        difficulty = float(text)
+    except ValueError:
+        difficulty = math.nan
+    if not math.isfinite(difficulty):
+        raise InputError(f"{row.place}: the difficulty must be a number such as 3 or 0.5, not {text!r:.40}")
+    return difficulty

@@ -1,0 +1,1 @@
+"""Training: the objectives, the optimiser, the loop, and resuming."""

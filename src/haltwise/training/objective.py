@@ -1,0 +1,68 @@
+"""The three training objectives, as one module from a batch to its loss."""
+
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise import halting
+from haltwise.training.batch import Batch
+from haltwise.training.settings import ObjectiveSettings
+
+
+class Trainable(Protocol):
+    """What training needs of a network, which is also an `nn.Module`."""
+
+    layers: Any  # the shared block: Muon takes its matrices
+    gate: Any  # hidden states to exit logits, or None
+    loop: Any  # one pass through the block: the function that gets compiled
+
+    def unroll(self, tokens: Tensor, positions: Tensor, read: Tensor) -> Tensor:
+        """Hidden states [M, T, D] at the flat places `read`."""
+
+    def head(self, hidden: Tensor) -> Tensor: ...
+
+
+class Objective(nn.Module):
+    prior: Tensor
+
+    def __init__(self, network: Trainable, settings: ObjectiveSettings, loops: int) -> None:
+        super().__init__()
+        self.network, self.settings = network, settings
+        self.register_buffer("prior", halting.prior(settings.prior, loops), persistent=False)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss, and for the log [3, T]: each loop's cross-entropy, accuracy and exit mass."""
+        hidden = self.network.unroll(batch.tokens, batch.positions, batch.read)  # [M, T, D]
+        logits = self.network.head(hidden)
+        targets = batch.targets[:, None].expand(hidden.shape[:2])
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(
+            targets
+        )
+        loss, exit_mass = self._weigh(losses, hidden)
+        with torch.no_grad():
+            weights, answers = batch.weights[:, None], batch.answers[:, None]
+            measures = (losses * weights, (logits.argmax(-1) == targets) * answers, exit_mass * answers)
+        return (loss * batch.weights).sum(), torch.stack(measures).sum(1)
+
+    def _weigh(self, losses: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's loss [M], and its distribution over exits [M, T]."""
+        kind, beta = self.settings.kind, self.settings.beta
+        if kind == "fixed":
+            return halting.fixed_prior_loss(losses, self.prior), self.prior
+        with torch.autocast(hidden.device.type, enabled=False):
+            gate_logits = self.network.gate((hidden if kind == "gate" else hidden.detach()).float())
+        if kind == "gate":
+            loss = halting.ponder_loss(losses, gate_logits, self.prior, beta)
+        else:
+            gate_loss = halting.ponder_loss(losses.detach(), gate_logits, self.prior, beta)
+            loss = halting.fixed_prior_loss(losses, self.prior) + gate_loss
+        return loss, halting.exit_log_probabilities(gate_logits.detach()).exp()
+
+    def clipped_together(self) -> list[list[nn.Parameter]]:
+        """A detached gate is clipped apart, or its gradient's norm would scale the backbone's step."""
+        if self.settings.kind != "detached":
+            return [list(self.parameters())]
+        gate = list(self.network.gate.parameters())
+        return [[parameter for parameter in self.parameters() if parameter not in set(gate)], gate]
