@@ -1,9 +1,12 @@
 """A gate fitted to a frozen trajectory. It reads hidden states, and is a readout like any other."""
 
-from dataclasses import dataclass, replace
+from base64 import b64decode, b64encode
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.errors import InputError
@@ -16,6 +19,8 @@ from haltwise.readouts.watch import Readout
 class FittedGate:
     name: str
     gate: Gate  # takes raw hidden states: any standardisation is folded into its first layer
+    # Keys of the rows that fitted it, so that it is never tuned or judged on them.
+    _fitted_on: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
 
     @property
     def readout(self) -> Readout:
@@ -33,7 +38,8 @@ class FittedGate:
 
     def to_json(self) -> dict[str, Any]:
         weights = {name: tensor.tolist() for name, tensor in self.gate.state_dict().items()}
-        return {"name": self.name, "weights": weights}
+        fitted_on = b64encode(self._fitted_on.astype("<u4").tobytes()).decode()
+        return {"name": self.name, "weights": weights, "fitted_on": fitted_on}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -44,11 +50,12 @@ class FittedGate:
                 gate = Gate("mlp" if "2.weight" in weights else "linear", width, inner)
             gate.load_state_dict(weights, assign=True)
             name = str(stored["name"])
+            fitted_on = np.frombuffer(b64decode(stored["fitted_on"], validate=True), "<u4")
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"the fitted gate's weights are damaged ({error})") from None
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise InputError("the fitted gate's weights are not all finite")
-        return cls(name, gate)
+        return cls(name, gate, fitted_on)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FittedGate) and self.to_json() == other.to_json()

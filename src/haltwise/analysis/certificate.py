@@ -1,0 +1,180 @@
+"""The evidence that a calibrated policy carries, and the sentences that state its claim."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.analysis.candidates import harmful
+from haltwise.analysis.exits import majority_rate
+from haltwise.analysis.findings import difficulty_levels
+from haltwise.analysis.result import Block, Result, Table
+from haltwise.analysis.statistics import Groups
+from haltwise.analysis.sweep import at_exit
+from haltwise.policy import Policy
+from haltwise.trajectories import Origin, Trajectories
+
+Method = Literal["certified", "too few", "uncertified", "mean depth"]
+
+MOST_CLASSES = 30  # the commonest; a vocabulary has too many to list
+
+
+@dataclass(frozen=True)
+class Slice(Result):
+    """The rows of one class or difficulty. The guarantee is for all rows together, not for a slice."""
+
+    label: str
+    rows: int
+    drop: float  # in accuracy or, without labels, the share of answers that change
+    depth: float
+
+
+@dataclass(frozen=True)
+class Calibration(Result):
+    """`policy.calibration` is this as JSON. Figures are from the certifying rows, if there are any."""
+
+    method: Method
+    certified: bool
+    policy: str
+    max_drop: float
+    confidence: float
+    labelled: bool
+    loops: int
+    n: int  # independent units: rows, or groups where rows share them
+    rows: int
+    harmful_exits: int  # rows that lose a right answer or, without labels, change their answer
+    harm_rate: float  # the mean over units
+    changed_rate: float  # of answers, for audits without labels
+    depth: float
+    token_depth: float
+    accuracy: float | None
+    full_depth_accuracy: float | None
+    majority_rate: float | None
+    chance_warning: bool  # full depth is no better than always giving the commonest label
+    by_class: tuple[Slice, ...]  # by label or, without labels, by the answer at full depth
+    by_difficulty: tuple[Slice, ...]
+    p_value: float | None = None  # None for full depth, which needs no test
+    examples_needed: int | None = None  # units in the whole record, for any exit to be certified
+    fixed_depth: int | None = None  # the least that is certified, by a test of its own
+    mean_depth_budget: float | None = None
+    rows_left_out: int = 0  # for fitted gates: rows that fitted one, or that lack hidden states
+    statement: str = ""
+
+    def _stated(self, origin: Origin) -> Self:
+        return replace(self, statement=" ".join([self._claim(), *self._cautions(origin)]))
+
+    @property
+    def _units(self) -> str:
+        return "examples" if self.n == self.rows else "groups"
+
+    def _claim(self) -> str:
+        uses = f"{self.policy} runs {self.depth:.2f} of {self.loops} loops on average"
+        promise = f"a drop of at most {100 * self.max_drop:g}% with {100 * self.confidence:g}% confidence"
+        if self.method == "too few":
+            return (
+                f"Too few {self._units} to certify an early exit, so the policy is full depth: {promise} "
+                f"needs at least {self.examples_needed:,} {self._units}, and there are {self.n:,}. Add more, "
+                "which need no labels if none has one, or allow a larger max_drop."
+            )
+        if self.method == "mean depth":
+            return (
+                f"Uncertified: {uses}, the best on validation data within a budget of "
+                f"{self.mean_depth_budget:g}. It promises nothing about accuracy."
+            )
+        if self.method == "uncertified":
+            return (
+                f"Uncertified: {uses}, the cheapest within {100 * self.max_drop:g}% of full depth on validation "
+                "data. On new data, such a choice often loses more."
+            )
+        fixed = f"Tested separately, the least certified fixed depth is {self.fixed_depth}."
+        if self.p_value is None:
+            return (
+                f"No early exit that was tried could be certified for {promise} on {self.n:,} {self._units}, "
+                f"so the policy is full depth. More {self._units} or a larger max_drop may allow one. {fixed}"
+            )
+        harm = "lost a right answer" if self.labelled else "changed the answer"
+        return (
+            f"Certified: {uses}. With {100 * self.confidence:g}% confidence, its accuracy is at most "
+            f"{100 * self.max_drop:g} in 100 below full depth's, on new {self._units} drawn like these. It {harm} "
+            f"in {self.harmful_exits:,} of {self.rows:,} rows (p = {self.p_value:.2g}). {fixed}"
+        )
+
+    def _cautions(self, origin: Origin) -> Iterator[str]:
+        if self.full_depth_accuracy is None:
+            yield "Without labels, full-depth accuracy is unknown."
+        else:
+            yield f"Full-depth accuracy is {self.full_depth_accuracy:.1%}."
+        if self.chance_warning:
+            yield (
+                f"Warning: that is no better than always giving the commonest label ({self.majority_rate:.1%}), "
+                "so keeping it means little."
+            )
+        if self.n < self.rows and self.p_value is not None:
+            yield f"The bound is on the mean over groups ({self.n:,} here), each weighing the same."
+        if self.rows_left_out:
+            yield f"{self.rows_left_out:,} rows were left out: they fitted a gate, or lack hidden states."
+        if origin.unit == "token":
+            yield (
+                "This does not cover generation: every token here saw a full-depth context, which tokens "
+                "after a real exit do not."
+            )
+
+
+def describe(
+    policy: Policy, record: Trajectories, method: Method, max_drop: float, confidence: float
+) -> Calibration:
+    depths, groups, labelled = policy.depths(record), Groups(record.groups), record.labelled
+    score = record.correct if labelled else record.agrees
+    kept, harm = at_exit(score, depths), at_exit(harmful(record), depths)
+    drops, full = score[:, -1] - kept, float(score[:, -1].mean())
+    majority = majority_rate(record) if labelled else None
+    by_class: list[Slice] = []
+    by_difficulty: list[Slice] = []
+    if (answers := record.labels if labelled else record.predictions[:, -1]).ndim == 1:
+        classes, of_row = np.unique(answers, return_inverse=True)
+        by_class = _slices(list(map(str, classes)), of_row, drops, depths, MOST_CLASSES)
+    if record.difficulty is not None:
+        by_difficulty = _slices(*difficulty_levels(record.difficulty), drops, depths)
+    return Calibration(
+        method=method,
+        certified=method == "certified",
+        policy=str(policy),
+        max_drop=max_drop,
+        confidence=confidence,
+        labelled=labelled,
+        loops=record.loops,
+        n=len(groups),
+        rows=len(record),
+        harmful_exits=int(harm.sum()),
+        harm_rate=float((harm * groups.weights).mean()),
+        changed_rate=float((at_exit(~record.agrees, depths) * groups.weights).mean()),
+        depth=float(depths.mean()),
+        token_depth=float(np.average(depths, weights=record.tokens)),
+        accuracy=float(kept.mean()) if labelled else None,
+        full_depth_accuracy=full if labelled else None,
+        majority_rate=majority,
+        chance_warning=majority is not None and full <= majority,
+        by_class=tuple(by_class),
+        by_difficulty=tuple(by_difficulty),
+    )
+
+
+def calibration_blocks(calibration: Mapping[str, Any]) -> Iterator[Block]:
+    """The paragraphs and tables for a `policy.calibration`."""
+    yield calibration["statement"]
+    drop = "drop" if calibration["labelled"] else "answers changed"
+    for kind in ("class", "difficulty"):
+        if slices := calibration[f"by_{kind}"]:
+            rows = [(s["label"], s["rows"], f"{s['drop']:.1%}", f"{s['depth']:.2f}") for s in slices]
+            yield Table(f"By {kind} (measured, not guaranteed)", (kind, "rows", drop, "mean depth"), rows)
+
+
+def _slices(
+    labels: Sequence[str], of_row: NDArray[np.intp], drops: NDArray, depths: NDArray, most: int | None = None
+) -> list[Slice]:
+    counts = np.bincount(of_row)
+    drop, depth = (np.bincount(of_row, values) / counts for values in (drops, depths))
+    shown = np.sort(np.argsort(-counts, kind="stable")[:most])
+    return [Slice(labels[i], int(counts[i]), float(drop[i]), float(depth[i])) for i in shown]

@@ -1,0 +1,96 @@
+"""Intervals and p-values. The group, not the row, is the independent unit throughout."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import bdtr, rel_entr
+
+from haltwise.analysis.result import Block, Result
+
+RESAMPLES = 2000
+FEW_GROUPS = 20
+ROUNDING = 1e-9  # lets a rate that equals its limit count as meeting it
+
+
+@dataclass(frozen=True)
+class Interval(Result):
+    """A mean, with its 95% bootstrap interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def _points(self) -> str:
+        return f"{100 * self.value:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
+
+    def _blocks(self) -> Iterator[Block]:
+        yield f"{self.value:+.2f} [{self.low:+.2f}, {self.high:+.2f}]"
+
+
+class Groups:
+    """Which rows belong together."""
+
+    def __init__(self, groups: NDArray[np.int64]) -> None:
+        _, self.of_row, self.sizes = np.unique(groups, return_inverse=True, return_counts=True)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def shared(self) -> bool:
+        return len(self.sizes) < len(self.of_row)
+
+    @property
+    def weights(self) -> NDArray[np.float64]:
+        """[N]: weighs rows so that their mean is the mean over groups of each group's mean."""
+        return len(self.of_row) / len(self) / self.sizes[self.of_row]
+
+    def sample(self, share: float, seed: int) -> NDArray[np.bool_]:
+        """[N]: the rows of a seeded share of the groups, rounded up."""
+        places = np.random.default_rng(seed).permutation(len(self))
+        return (places < share * len(self))[self.of_row]
+
+    def interval(self, values: NDArray) -> Interval:
+        """The mean of values [N] over rows. Give differences between two policies for a paired interval."""
+        sums = np.bincount(self.of_row, values)
+        # Groups of one size and sum are interchangeable, so a resample is a count of each kind:
+        # a million independent rows cost no more than a hundred.
+        span = 4 * np.abs(sums).max() + 1
+        kinds, counts = np.unique(self.sizes * span + sums, return_counts=True)
+        sizes = np.round(kinds / span)
+        drawn = np.random.default_rng(0).multinomial(len(self), counts / len(self), RESAMPLES)
+        low, high = np.quantile(drawn @ (kinds - sizes * span) / (drawn @ sizes), [0.025, 0.975])
+        # Resampling cannot show what the sample lacks: an event unseen in n draws may have rate 3/n.
+        unseen = 3 / (len(self) if len(self) < FEW_GROUPS else len(values))
+        mean = float(sums.sum() / len(values))
+        return Interval(mean, min(float(low), mean - unseen), max(float(high), mean + unseen))
+
+
+def p_value(rate: float, count: int, limit: float, *, grouped: bool) -> float:
+    """Small if `rate`, a mean over `count` independent units, shows that the true rate is under `limit`.
+
+    A unit is a row, which is harmed or not (binomial), or a group with its own rate (Hoeffding-Bentkus).
+    """
+    if not count:
+        return 1.0
+    tail = float(bdtr(min(max(math.ceil(count * rate - 1e-6), 0), count), count, limit))
+    if not grouped:
+        return tail
+    rate = min(max(rate, 0), limit)
+    divergence = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)
+    return min(math.exp(-count * divergence), math.e * tail)
+
+
+def most_harm(count: int, limit: float, level: float, *, grouped: bool) -> int:
+    """The most harmful units of `count` that still give a p-value of at most `level`, or -1."""
+    fails = lambda harmful: p_value(harmful / count, count, limit, grouped=grouped) > level  # noqa: E731
+    return bisect_left(range(count), True, key=fails) - 1
+
+
+def fewest_units(limit: float, level: float) -> int:
+    """How many rows or groups it takes to certify anything, even if none is harmed."""
+    return math.ceil(math.log(level) / math.log1p(-limit))

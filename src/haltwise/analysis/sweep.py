@@ -1,0 +1,110 @@
+"""All thresholds and depth caps of a readout at once.
+
+A row goes on past loop t exactly when its most confident signal so far misses the threshold. So one
+binary search per row and loop sorts the rows by the thresholds that stop them, and any mean at the
+exit is the mean at loop 1 plus the changes, loop to loop, of the rows that go on.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.policy import Policy
+from haltwise.readouts import BUILT_IN, FittedGate
+from haltwise.trajectories import Trajectories
+
+Rule = str | FittedGate | None  # as in a Policy: None is fixed depth
+
+QUANTILES = np.linspace(0.005, 0.995, 51)
+GATE_GRID = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
+
+
+def name_of(rule: Rule) -> str:
+    return rule.name if isinstance(rule, FittedGate) else rule or "fixed"
+
+
+def grid(val: Trajectories, rule: Rule) -> NDArray[np.float32]:
+    """A readout's thresholds, strictest first and without repeats."""
+    if rule is None:
+        return np.empty(0, np.float32)
+    if rule == "gate" or isinstance(rule, FittedGate):
+        return GATE_GRID[::-1]
+    if rule == "patience":
+        return np.arange(val.loops - 2, 0, -1, dtype=np.float32)
+    values = val.signal(rule)[:, :-1]
+    values = np.sort(values[np.isfinite(values)])  # quicker than the partitions that quantile would make
+    if not len(values):
+        return values
+    between = QUANTILES * (len(values) - 1)
+    below, above = values[np.floor(between).astype(int)], values[np.ceil(between).astype(int)]
+    thresholds = np.unique((below + between % 1 * (above.astype(float) - below)).astype(np.float32))
+    return thresholds if val.stops(rule) == "below" else thresholds[::-1]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Means over rows, as [T, 1 + K]: a depth cap per line, and "never exit" before the K thresholds."""
+
+    rule: Rule
+    thresholds: NDArray[np.float32]
+    depth: NDArray[np.float64]
+    cost: NDArray[np.float64]  # depth, plus the looks at the logits beyond the one that any answer needs
+    means: Mapping[str, NDArray[np.float64]]
+    constant: bool  # the signal is the same for all rows, so the readout is fixed depth in disguise
+
+    def policy(self, place: int) -> Policy:
+        """The policy at an index into the flattened arrays."""
+        line, column = divmod(int(place), self.depth.shape[1])
+        if not column:
+            return Policy.fixed(line + 1)
+        return Policy(self.rule, float(self.thresholds[column - 1]), max_depth=line + 1)
+
+
+class Sweeper:
+    """Sweeps one record's readouts for some measures, each [N, T]: what a row gives if it exits there."""
+
+    def __init__(self, record: Trajectories, **measures: NDArray) -> None:
+        self.record = record
+        # [T, N]: the values at loop 1, then their changes.
+        self.steps = {
+            name: np.diff(np.ascontiguousarray(values.T, np.float64), axis=0, prepend=0)
+            for name, values in measures.items()
+        }
+
+    def sweep(self, rule: Rule, thresholds: NDArray[np.float32] | None = None) -> Sweep:
+        """Without thresholds, this is a validation record and gives its own."""
+        record, count = self.record, len(self.record)
+        thresholds = grid(record, rule) if thresholds is None else thresholds
+        width = len(thresholds) + 1
+        totals = {name: np.zeros((record.loops, width)) for name in ("depth", *self.steps)}
+        totals["depth"][0] = count
+        for name, steps in self.steps.items():
+            totals[name][0] = steps[0].sum()
+        signal = np.zeros((count, record.loops), np.float32) if rule is None else record.signal(rule)
+        sign = np.float32(-1 if rule is not None and record.stops(rule) == "below" else 1)
+        loosest_first, surest = sign * thresholds[::-1], np.full(count, -np.inf, np.float32)
+        constant = rule is not None
+        for loop in range(1, record.loops):
+            sureness = sign * signal[:, loop - 1]
+            constant = constant and not np.fmax.reduce(sureness) > np.fmin.reduce(sureness)
+            met = loosest_first.searchsorted(np.fmax(surest, sureness, out=surest), side="right")
+            for name, total in totals.items():
+                changes = None if name == "depth" else self.steps[name][loop]
+                total[loop] = total[loop - 1] + np.bincount(met, changes, width).cumsum()[::-1]
+        means = {name: total / count for name, total in totals.items()}
+        depth = means.pop("depth")
+        cost = depth.copy()
+        cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1) * _reads_logits(rule)
+        return Sweep(rule, thresholds, depth, cost, means, constant)
+
+
+def at_exit(values: NDArray, depths: NDArray[np.int64]) -> NDArray[np.float64]:
+    """[N, T] to [N]: each row's value at its depth."""
+    return np.take_along_axis(values, depths[:, None] - 1, 1)[:, 0].astype(np.float64)
+
+
+def _reads_logits(rule: Rule) -> bool:
+    """A record does not say what a user's signal reads, so it is taken to read the logits."""
+    return isinstance(rule, str) and (rule not in BUILT_IN or BUILT_IN[rule].reads == "logits")

@@ -1,0 +1,83 @@
+"""Tune readouts to a mean-depth budget on validation data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.analysis.findings import exit_chances
+from haltwise.analysis.rows import tuning_rows
+from haltwise.analysis.statistics import ROUNDING
+from haltwise.analysis.sweep import Rule, Sweep, Sweeper
+from haltwise.policy import Policy
+from haltwise.readouts import FittedGate
+from haltwise.trajectories import Trajectories
+
+
+@dataclass(frozen=True)
+class Mix:
+    """One policy, or two that rows draw at random, so that a mean depth is met exactly."""
+
+    rule: Rule
+    policies: tuple[Policy, ...]
+    shares: tuple[float, ...]
+    accuracy: float  # on the rows that it was tuned on
+
+    @property
+    def gates(self) -> list[FittedGate]:
+        return [self.rule] if isinstance(self.rule, FittedGate) else []
+
+    def exit_chances(self, record: Trajectories) -> NDArray[np.float64]:
+        """[N, T]. Using the expectation keeps the draw's noise out of every comparison."""
+        parts = zip(self.policies, self.shares, strict=True)
+        return np.sum([share * exit_chances(policy, record) for policy, share in parts], 0)
+
+
+class Tuner:
+    """Holds the validation sweeps of a record's readouts and fitted gates."""
+
+    def __init__(self, val: Trajectories, rules: Sequence[Rule], gates: Sequence[FittedGate]) -> None:
+        self.stored = _sweeps(val, rules)
+        # Fitted gates have fewer rows to be tuned on, so their rivals are swept on those rows too.
+        self.held_out = _sweeps(tuning_rows(val, gates), [*rules, *gates]) if gates else {}
+
+    def depth_needed(self, tolerance: float) -> float:
+        """The least mean depth within `tolerance` of full depth. The model's own gate has no say in it."""
+        depths = []
+        for rule, sweep in (self.held_out | self.stored).items():
+            accuracy = sweep.means["accuracy"]
+            if rule not in ("gate", "halt"):
+                depths.append(sweep.depth[accuracy >= accuracy[-1, 0] - tolerance - ROUNDING].min())
+        return float(min(depths))
+
+    def tune(self, rule: Rule, budget: float) -> Mix:
+        return _mix(self.stored.get(rule) or self.held_out[rule], budget)
+
+    def best(self, budget: float) -> Mix:
+        def winner(sweeps: dict[Rule, Sweep]) -> Mix:
+            return max((_mix(sweep, budget) for sweep in sweeps.values()), key=lambda mix: mix.accuracy)
+
+        if self.held_out and (fitted := winner(self.held_out)).gates:
+            return fitted
+        return winner(self.stored)
+
+
+def _sweeps(val: Trajectories, rules: Sequence[Rule]) -> dict[Rule, Sweep]:
+    sweeper = Sweeper(val, accuracy=val.correct)
+    return {rule: sweeper.sweep(rule) for rule in rules}
+
+
+def _mix(sweep: Sweep, budget: float) -> Mix:
+    """Mix the frontier's two points on either side of the budget, or take the last if it falls short."""
+    depth, accuracy = sweep.depth.ravel(), sweep.means["accuracy"].ravel()
+    order = np.lexsort((-accuracy, depth))
+    frontier = order[np.diff(np.maximum.accumulate(accuracy[order]), prepend=-1) > 0]
+    within = np.count_nonzero(depth[frontier] <= budget)
+    below = frontier[within - 1]
+    if within == len(frontier) or depth[below] == budget:
+        return Mix(sweep.rule, (sweep.policy(below),), (1.0,), float(accuracy[below]))
+    above = frontier[within]
+    share = float((budget - depth[below]) / (depth[above] - depth[below]))
+    mixed = float(accuracy[below] + share * (accuracy[above] - accuracy[below]))
+    return Mix(sweep.rule, (sweep.policy(below), sweep.policy(above)), (1 - share, share), mixed)

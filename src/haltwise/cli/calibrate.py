@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import UseAppendAction, arg
+
+from haltwise.cli.options import Json, Signals
+from haltwise.cli.results import load_records, show_policy
+from haltwise.errors import InputError, located, log
+
+
+def calibrate(
+    val: Path,
+    /,
+    *,
+    out: Path | None = None,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    certify: bool = True,
+    mean_depth: float | None = None,
+    readouts: Annotated[tuple[str, ...], UseAppendAction, arg(name="readout", metavar="NAME")] = (),
+    fit_gates: bool = False,
+    signals: Signals = (),
+    json: Json = False,
+) -> None:
+    """Choose the cheapest policy whose drop in accuracy is certified to stay within a budget.
+
+    Args:
+        val: The validation record, or an .npz file of arrays. Labels are optional.
+        out: Save the policy in this JSON file.
+        max_drop: The accuracy that may be lost against full depth, as a fraction.
+        confidence: How sure the certificate must be.
+        certify: Take the cheapest point that looks good on this record instead, with no guarantee.
+        mean_depth: Take the most accurate point within this mean depth instead, with no guarantee.
+        readouts: Try only this readout, and fixed depth. May be repeated.
+        fit_gates: Also try four fitted gates. They take half of the record, which then cannot certify.
+    """
+    from haltwise import analysis
+
+    (record,) = load_records([val], signals)
+    if out and out.exists() and out.samefile(val):
+        raise InputError(f"{out}: the policy would replace the record; give --out another file")
+    with located(val):
+        policy = analysis.calibrate(
+            record,
+            max_drop=max_drop,
+            confidence=confidence,
+            certify=certify,
+            mean_depth=mean_depth,
+            readouts=readouts or None,
+            gates=analysis.fit_gates(record) if fit_gates else (),
+        )
+    if out:
+        policy.save(out)
+    show_policy(policy, json=json)
+    log.info(f"saved the policy in {out}" if out else "the policy is not saved; --out FILE saves it")
