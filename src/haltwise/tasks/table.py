@@ -33,7 +33,7 @@ def column_name(heading: str) -> str:
 def read_table(path: PathLike, *, columns: Collection[str]) -> list[Row]:
     """A file's rows, at least one, without the blank ones. Errors name the file and the place.
 
-    A CSV's header is the early row that holds most of `columns`; which of them must be there is for the
+    A CSV's header is the first row with two of `columns`, or else one; which must be there is for the
     caller to check. Its cells are text without surrounding spaces, and "" where empty. Other formats keep
     their types, and a JSON row has only the keys that it was given.
     """
@@ -101,8 +101,9 @@ def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
             for line, cells in islice(records, HEADER_SEARCH_ROWS):
                 names = {column_name(cell) for cell in cells} - {""}
                 if known := len(names.intersection(columns)):
-                    # A title is one cell, and may well be a column's name.
-                    candidates.append(((known, len(names) > 1, -line, len(names)), delimiter, line))
+                    # A title is one cell, and may well be a column's name. So may a later row's cells.
+                    rank = (min(known, 2), len(names) > 1, -line, known, len(names))
+                    candidates.append((rank, delimiter, line))
     if not candidates:
         first = text.strip().partition("\n")[0]
         raise InputError(

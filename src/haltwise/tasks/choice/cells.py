@@ -1,0 +1,136 @@
+"""What single cells mean: text, a list of choices, an answer."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from haltwise.errors import InputError
+from haltwise.tasks.choice.item import LETTERS, MAX_CHARACTERS, fold
+from haltwise.tasks.choice.options import AnswerForm
+
+_LETTER = re.compile(r"(?:(?:choice|option)[ _]?)?\(?([a-z])[.)]?", re.ASCII | re.IGNORECASE)
+_NUMBER = re.compile(r"\(?(\d{1,9})(?:[.,]0*|\))?", re.ASCII)  # pandas writes 2 as 2.0
+_DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
+_FORMS: dict[AnswerForm, str] = {
+    "letter": "letters",
+    "from-0": "numbers counted from 0",
+    "from-1": "numbers counted from 1",
+    "text": "the choices' text",
+}
+
+
+def as_text(cell: Any) -> str:
+    """A single value as text, which is empty where the value is missing."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if not isinstance(cell, str | int | float | Decimal | date):
+        raise InputError(f"expected text or a number, not {cell!r:.60}")
+    return str(cell).replace("\r\n", "\n").strip()
+
+
+def as_difficulty(cell: Any) -> float | None:
+    if not (text := as_text(cell)):
+        return None
+    if fold(text) in _DIFFICULTIES:
+        return _DIFFICULTIES[fold(text)]
+    with suppress(ValueError):
+        # A decimal comma, unless it could as well separate thousands.
+        number = float(re.sub(r"^(-?0),|,(?!\d{3}$)", r"\1.", text))
+        if math.isfinite(number):
+            return number
+    raise InputError(
+        f"the difficulty must be a number such as 2 or 0.5, or easy, medium or hard, not {text!r:.40}; "
+        "mend it, or rename the column"
+    )
+
+
+def unnested(cells: dict[str, Any]) -> dict[str, Any]:
+    """A row whose question holds its stem and choices, as ARC's authors have it, made flat."""
+    question = cells.get("question")
+    if isinstance(question, dict) and "stem" in question:
+        return cells | {"question": question["stem"], "choices": question.get("choices")}
+    return cells
+
+
+def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
+    """The choices that one cell holds, and their labels if it gives any."""
+    if isinstance(cell, str) and len(cell) <= MAX_CHARACTERS:
+        for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                cell = parse(cell)
+                break
+    match cell:
+        case {"text": [*texts], "label": [*labels]} if len(texts) == len(labels):
+            return texts, labels
+        case dict() if "text" not in cell:
+            return list(cell.values()), list(cell)
+        case [*choices] if all(isinstance(choice, dict) and "text" in choice for choice in choices):
+            return [choice["text"] for choice in choices], [choice.get("label") for choice in choices]
+        case [*choices]:
+            return choices, []
+    raise InputError(
+        f'the choices must be a list such as ["yes", "no"], not {cell!r:.60}; or give each a column, A, B...'
+    )
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer as the file gives it, with the choices that it is one of."""
+
+    place: str
+    given: str  # empty where there is none
+    choices: tuple[str, ...]
+    labels: tuple[str, ...] = ()
+
+    def position(self, form: AnswerForm) -> int | None:
+        if form == "text":
+            if self.given in self.choices:
+                return self.choices.index(self.given)
+            alike = [at for at, choice in enumerate(self.choices) if fold(choice) == fold(self.given)]
+            return alike[0] if len(alike) == 1 else None
+        if self.given in self.labels:
+            return self.labels.index(self.given)
+        if letter := _LETTER.fullmatch(self.given):
+            position = LETTERS.index(letter[1].upper())
+        elif form != "letter" and (number := _NUMBER.fullmatch(self.given)):
+            position = int(number[1]) - (form == "from-1")
+        else:
+            return None
+        return position if 0 <= position < len(self.choices) else None
+
+
+def positions(answers: Sequence[Answer], form: AnswerForm) -> list[int | None]:
+    """Each answer's position among its choices. One form must fit the whole file, and none contradict it."""
+    given = [answer for answer in answers if answer.given]
+    readings = {
+        each: [answer.position(each) for answer in given] for each in (_FORMS if form == "auto" else [form])
+    }
+    best = min(readings, key=lambda each: readings[each].count(None))
+    if None in readings[best]:
+        wrong = given[readings[best].index(None)]
+        how = f", reading answers as {_FORMS[best]}" if form != "auto" or len(set(readings[best])) > 1 else ""
+        raise InputError(
+            f"{wrong.place}: the answer {wrong.given!r:.60} is none of the {len(wrong.choices)} choices"
+            f"{how}; give each answer as one letter, number or choice's text, in the same way throughout"
+        )
+    fitting = [each for each, reading in readings.items() if None not in reading]
+    if any(readings[each] != readings[best] for each in fitting):
+        doubtful = next(
+            answer for at, answer in enumerate(given) if len({readings[each][at] for each in fitting}) > 1
+        )
+        if "letter" in fitting:  # which the numbered forms also accept
+            fitting = ["letter", "text"]
+        raise InputError(
+            f"{doubtful.place}: the answer {doubtful.given!r:.60} is ambiguous, as all the answers could be "
+            f"{' or '.join(_FORMS[each] for each in fitting)}; "
+            f"say which with {' or '.join(f'--answers {each}' for each in fitting)}"
+        )
+    found = iter(readings[best])
+    return [next(found) if answer.given else None for answer in answers]
