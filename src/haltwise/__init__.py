@@ -11,9 +11,11 @@ from haltwise.errors import InputError
 from haltwise.version import __version__
 
 if TYPE_CHECKING:
+    from haltwise.analysis import audit, calibrate, compare, diagnose, fit_gate
     from haltwise.models.protocol import LoopedModel
     from haltwise.policy import Policy
     from haltwise.readouts import readout
+    from haltwise.runtime.check import check_adapter
     from haltwise.runtime.loading import load
     from haltwise.runtime.model import Model
     from haltwise.trajectories import Trajectories
@@ -23,6 +25,12 @@ _HOMES = {
     "Model": "runtime.model",
     "Policy": "policy",
     "Trajectories": "trajectories",
+    "audit": "analysis",
+    "calibrate": "analysis",
+    "check_adapter": "runtime.check",
+    "compare": "analysis",
+    "diagnose": "analysis",
+    "fit_gate": "analysis",
     "load": "runtime.loading",
     "readout": "readouts",
 }
@@ -34,6 +42,12 @@ __all__ = [
     "Policy",
     "Trajectories",
     "__version__",
+    "audit",
+    "calibrate",
+    "check_adapter",
+    "compare",
+    "diagnose",
+    "fit_gate",
     "load",
     "readout",
 ]

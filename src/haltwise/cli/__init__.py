@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     use_utf8()
     log.addHandler(notices := Notices())
     log.setLevel(logging.INFO)
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
         return _run(name, rest)
     except InputError as error:
@@ -51,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain("interrupted")
         return 130
     finally:
+        signal.signal(signal.SIGTERM, on_terminate)
         log.removeHandler(notices)
 
 

@@ -16,6 +16,17 @@ Dtype = Annotated[
     arg(help="The model's precision; auto is bfloat16 on a CUDA device that has it, else float32."),
 ]
 Force = Annotated[bool, arg(help="Use a policy that was calibrated for something else.")]
+Overrides = Annotated[
+    tuple[str, ...],
+    UseAppendAction,
+    arg(
+        name="set",
+        metavar="KEY=VALUE",
+        help="Change a setting, as in train.steps=1000, or sweep one: grid.seed=[0,1,2]. May be repeated.",
+    ),
+]
+BatchSize = Annotated[int | None, arg(help="Rows in a batch. By default batches are sized in tokens.")]
+Compile = Annotated[bool, arg(help="Compile the block first, which pays on long GPU jobs.")]
 Signals = Annotated[
     tuple[str, ...],
     UseAppendAction,

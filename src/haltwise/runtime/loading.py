@@ -7,7 +7,9 @@ import torch
 
 from haltwise.errors import InputError
 from haltwise.hardware import choose_device, choose_dtype
+from haltwise.models.language import locate
 from haltwise.models.transformer import checkpoint
+from haltwise.runtime import language
 from haltwise.runtime.model import Model
 from haltwise.runtime.sequence import SequenceModel
 from haltwise.storage import PathLike
@@ -19,6 +21,7 @@ def load(
     revision: str | None = None,
     exits: Sequence[int] | None = None,
     seed: int | None = None,
+    loops: int | None = None,
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     compile: bool = False,
@@ -26,13 +29,19 @@ def load(
     """Open a hub name, a checkpoint folder, or a run's folder. No code in it is ever run.
 
     `exits` are the layers after which a model without loops may stop. `seed` draws Huginn's first
-    state, which is otherwise zero. `compile` speeds up long jobs of a model trained on a sequence task.
+    state, which is otherwise zero. `loops` changes a looped language model's T. `compile` speeds up
+    long jobs of a model trained on a sequence task.
     """
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
     folder = Path(source, "model") if Path(source, "run.json").is_file() else Path(source)
     if (folder / checkpoint.CONFIG).is_file():
-        if (revision, exits, seed) != (None, None, None):
-            raise InputError(f"{source}: revision, exits and seed apply only to pretrained language models")
+        if any(option is not None for option in (revision, exits, seed, loops)):
+            raise InputError(f"{source}: revision, exits, seed and loops apply only to language models")
         return SequenceModel(folder, device=device, dtype=dtype, compile=compile)
-    raise NotImplementedError
+    if folder != Path(source) and not folder.exists():
+        raise InputError(f"{source}: this run has not finished training; run its command again")
+    if compile:
+        raise InputError(f"{source}: compile applies only to models trained on a sequence task")
+    folder = locate(source if folder == Path(source) else folder, revision)
+    return language.load(folder, exits=exits, seed=seed, loops=loops, device=device, dtype=dtype)

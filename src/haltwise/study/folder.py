@@ -99,7 +99,8 @@ class RunFolder:
         for key, change in changes.items():
             if key not in (*_FREE_TO_CHANGE, "task.path") and not key.startswith("analysis."):
                 raise InputError(
-                    f"{self.path} holds a run with other settings: {change}. Use another --out, or delete the folder"
+                    f"{self.path} holds a run with other settings: {change}. "
+                    "Use another --out, or delete the folder"
                 )
         redone = [change for key, change in changes.items() if key.startswith("analysis.")]
         if redone and self.analysis.exists():

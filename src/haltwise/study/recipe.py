@@ -69,7 +69,7 @@ def _points(
     content: Mapping[str, Any], tables: list[dict[str, Any]], overrides: Sequence[str]
 ) -> list[Point]:
     base, grids = _flat(content), [_flat(table) for table in tables]
-    for key, value in map(_override, overrides):
+    for key, value in map(parse_override, overrides):
         for grid in grids:
             if key.startswith("grid."):
                 grid[key.removeprefix("grid.")] = value
@@ -107,7 +107,7 @@ def _expand(base: Mapping[str, Any], grid: Mapping[str, Any]) -> list[Point]:
     return points
 
 
-def _override(text: str) -> tuple[str, Any]:
+def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
         raise InputError(f"write the override {text!r} as key=value, such as train.steps=1000")
@@ -115,7 +115,7 @@ def _override(text: str) -> tuple[str, Any]:
         return key, tomllib.loads(f"value = {value}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         if value.startswith("[") and value.endswith("]") and value.count("[") == 1:
-            return key, [_override(f"{key}={part}")[1] for part in value[1:-1].split(",")]
+            return key, [parse_override(f"{key}={part}")[1] for part in value[1:-1].split(",")]
         return key, value  # a shell takes the quotes off a string
 
 

@@ -17,6 +17,7 @@ from haltwise.runtime.sequence import About, SequenceModel
 from haltwise.storage import write_json
 from haltwise.study.folder import RunFolder
 from haltwise.study.plan import RunSettings
+from haltwise.tasks.sequence import Listed
 from haltwise.team import Team
 from haltwise.training.batch import PackedBatches
 from haltwise.training.loop import train
@@ -36,8 +37,11 @@ def check_run(settings: RunSettings, dtype: str) -> None:
         import_extra("tensorboard", "tensorboard")
     if settings.task.longest > settings.model.block:
         raise InputError(
-            f"the longest example has {settings.task.longest} tokens, but model.block is {settings.model.block}"
+            f"the longest example has {settings.task.longest} tokens, "
+            f"but model.block is {settings.model.block}"
         )
+    if isinstance(settings.task, Listed):
+        settings.task.split("train")  # a file may have too few rows to split
 
 
 def data_fingerprint(settings: RunSettings) -> str | None:

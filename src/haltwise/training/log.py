@@ -37,7 +37,7 @@ class Log:
             self.board.flush()
 
 
-def read_log(path: Path) -> list[Entry]:
-    """The whole lines so far. Another process may be writing the last."""
+def read_log(path: Path, *, last: int = 0) -> list[Entry]:
+    """The whole lines so far, or the `last` of them. Another process may be writing one more."""
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    return [json.loads(line) for line in lines[-last:]]

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from haltwise.errors import InputError
+from haltwise.hardware import cores
 from haltwise.progress import Advance
 from haltwise.team import Team
 from haltwise.training.batch import Batch
@@ -34,7 +35,10 @@ def train(
 ) -> None:
     """Train in place. Ctrl-C or SIGTERM saves the state, then raises KeyboardInterrupt."""
     step = Step(objective.to(team.device), settings, dtype, processes=team.size)
-    reached = restore_state(state_file, step) if state_file.exists() else Reached()
+    reached = (
+        restore_state(state_file, step) if state_file.exists() else Reached(threads=torch.get_num_threads())
+    )
+    torch.set_num_threads(min(reached.threads, cores()))
     log = Log(log_file, list(reached.log), tensorboard=settings.tensorboard) if team.leads else None
     advance(reached.step)
     saved_at = time.monotonic()
@@ -63,9 +67,8 @@ def train(
             stopping = stop.is_set()
             due = last or stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds
             if log and due and measures.isfinite().all() and _finite(objective):
-                save_state(
-                    state_file, step, Reached(step=done, seconds=time.monotonic() - began, log=log.entries)
-                )
+                now = {"step": done, "seconds": time.monotonic() - began, "log": tuple(log.entries)}
+                save_state(state_file, step, reached.model_copy(update=now))
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from haltwise.errors import InputError, located
 from haltwise.settings import Settings
@@ -16,7 +16,8 @@ _WEIGHTS, _OPTIMISER = "weights/", "optimiser/"
 class Reached(Settings):
     step: NonNegativeInt = 0
     seconds: NonNegativeFloat = 0.0
-    log: list[Entry] = []  # noqa: RUF012
+    threads: PositiveInt  # sums round differently with another number, so a run keeps its own
+    log: tuple[Entry, ...] = ()
 
 
 def save_state(path: Path, step: Step, reached: Reached) -> None:

@@ -18,12 +18,14 @@ class Layer(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, inner, bias = settings.width, settings.inner_width, settings.bias
-        self.heads, self.gated = settings.heads, settings.mlp == "swiglu"
+        self.heads = settings.heads
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
         self.mlp_norm = nn.LayerNorm(width, bias=bias)
-        self.up = nn.Linear(width, inner * (1 + self.gated), bias=bias)
+        self.up = nn.Linear(width, inner, bias=bias)
+        # Not fused with `up`: on a CPU, joining the halves' gradients costs more than a second product.
+        self.valve = nn.Linear(width, inner, bias=bias) if settings.mlp == "swiglu" else None
         self.down = nn.Linear(inner, width, bias=bias)
 
     def project(self, x: Tensor) -> Tensor:
@@ -40,11 +42,9 @@ class Layer(nn.Module):
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
-        inner = self.up(self.mlp_norm(x))
-        if self.gated:
-            gate, value = inner.chunk(2, -1)
-            return x + self.down(F.silu(gate) * value)
-        return x + self.down(F.gelu(inner))
+        normed = self.mlp_norm(x)
+        inner = self.up(normed)
+        return x + self.down(F.gelu(inner) if self.valve is None else F.silu(self.valve(normed)) * inner)
 
 
 class LoopedTransformer(nn.Module):

@@ -62,6 +62,10 @@ class Generated(Settings):
         return self.length((self.harder or self.difficulty)[1]) + self.marker
 
     @property
+    def mean_tokens(self) -> float:
+        return sum(map(self.length, self.difficulty)) / 2 + self.marker
+
+    @property
     def split_names(self) -> tuple[str, ...]:
         """The splits that a run records."""
         return SPLITS[1:] if self.harder else SPLITS[1:3]

@@ -46,6 +46,10 @@ class Listed(Settings):
     def longest(self) -> int:
         return int(self._examples.lengths.max())
 
+    @property
+    def mean_tokens(self) -> float:
+        return float(self._examples.lengths.mean())
+
     def encode(self, text: str, alphabet: Alphabet) -> list[int]:
         return alphabet.encode(self._cut(text))
 
@@ -78,7 +82,8 @@ class Listed(Settings):
             raise InputError(f"{self.path}: there is no column named target")
         if self.symbols == "words" and all(len(row.text.split()) == 1 for row in rows):
             raise InputError(
-                f'{self.path}: every input is a single word; put spaces between symbols, or set task.symbols = "characters"'
+                f"{self.path}: every input is a single word; put spaces between symbols, "
+                'or set task.symbols = "characters"'
             )
         return rows
 

@@ -1,0 +1,83 @@
+"""`haltwise study`."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from tyro.conf import UseAppendAction, arg
+
+from haltwise.cli.options import Device, Dtype, Json, Overrides
+from haltwise.cli.output import complain, print_json, print_table, say
+from haltwise.errors import InputError
+from haltwise.study.recipe import parse_override, read_recipe
+
+if TYPE_CHECKING:
+    from haltwise.study.plan import Run
+
+
+def study(
+    recipe: str,
+    /,
+    *,
+    out: Path | None = None,
+    overrides: Overrides = (),
+    dry_run: bool = False,
+    workers: int | None = None,
+    slurm: bool = False,
+    sbatch: Annotated[tuple[str, ...], UseAppendAction, arg(metavar="KEY=VALUE")] = (),
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = False,
+) -> int:
+    """Train, record, compare, diagnose, calibrate, time and report. Run it again to resume.
+
+    Args:
+        recipe: A TOML file or a built-in name, such as quick.
+        out: The study's folder; runs/RECIPE by default.
+        dry_run: List the runs and estimate their cost.
+        workers: Runs at a time; by default one for each GPU, or else each core.
+        slurm: Submit the runs to Slurm, and wait for them.
+        sbatch: An option of submitit's Slurm executor, such as partition=gpu or time=600. May be repeated.
+    """
+    read = read_recipe(recipe, overrides)
+    if sbatch and not slurm:
+        raise InputError("--sbatch needs --slurm")
+    from haltwise.cli.report import print_summary
+    from haltwise.study.conduct import checked_runs, conduct_study
+    from haltwise.study.folder import RunFolder
+
+    runs = checked_runs(read, dtype)
+    if dry_run:
+        _print_plan(runs, device, dtype, json=json)
+        return 0
+    out = out or Path("runs", read.name)
+    options = dict(map(parse_override, sbatch)) if slurm else None
+    summary = conduct_study(read, runs, out, device=device, dtype=dtype, workers=workers, slurm=options)
+    if json:
+        print_json(summary)
+    else:
+        print_summary(summary)
+        say("", f"Report: {out / 'report.html'}")
+    failures = [error for run in runs if (error := RunFolder(out / run.name).error).exists()]
+    for error in failures:
+        complain(f"{error.parent.name} failed: {error.read_text(encoding='utf-8').splitlines()[0]} ({error})")
+    return 1 if failures else 0
+
+
+def _print_plan(runs: list["Run"], device: str, dtype: str, *, json: bool) -> None:
+    from haltwise.study.cost import estimate
+
+    plan = estimate(runs, device, dtype)
+    if json:
+        print_json(plan)
+        return
+    print_table(
+        ["run", "block parameters", "steps", "tokens", "FLOPs", "estimated time"],
+        [
+            [run["name"], *(f"{run[key]:,}" for key in ("parameters", "steps", "tokens"))]
+            + [f"{run['flops']:.2g}", timedelta(seconds=round(run["seconds"]))]
+            for run in plan["runs"]
+        ],
+    )
+    total = timedelta(seconds=round(plan["seconds"]))
+    say("", f"{len(runs)} runs, an estimated {total} of training on this machine ({plan['hardware']}).")

@@ -1,0 +1,104 @@
+"""A whole study, or one run, from a recipe to its files. The same call again goes on where it stopped."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from haltwise.errors import InputError, located, log
+from haltwise.hardware import choose_device
+from haltwise.progress import Advance, progress
+from haltwise.report import write_report
+from haltwise.study.folder import RunFolder, locked
+from haltwise.study.launch import launch_locally, launch_on_slurm
+from haltwise.study.plan import Run, plan_runs
+from haltwise.study.recipe import Recipe
+from haltwise.study.results import summarise
+from haltwise.study.run import check_run, data_fingerprint, record_run, time_run, train_run
+from haltwise.study.worker import failure_noted
+from haltwise.team import join_team, team_size
+from haltwise.training.log import read_log
+
+
+def checked_runs(recipe: Recipe, dtype: str) -> list[Run]:
+    runs = plan_runs(recipe)
+    with located(recipe.source):
+        for run in runs:
+            check_run(run.settings, dtype)
+    return runs
+
+
+def conduct_study(
+    recipe: Recipe,
+    runs: list[Run],
+    out: Path,
+    *,
+    device: str,
+    dtype: str,
+    workers: int | None,
+    slurm: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    """Returns the summary. A run that fails is listed there, with its cause."""
+    if team_size() > 1:
+        raise InputError("torchrun shares one run between processes: use it with haltwise train")
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers must be at least 1, not {workers}")
+    here = choose_device(device) if slurm is None else None
+    folders = [RunFolder(out / run.name) for run in runs]
+    with locked(out):
+        for run, folder in zip(runs, folders, strict=True):
+            with locked(folder.path):
+                folder.claim(run.settings, dtype=dtype, data=data_fingerprint(run.settings))
+                folder.error.unlink(missing_ok=True)
+        last_stage = "timing" if here is None else "analysis"
+        pending = [folder for folder in folders if not getattr(folder, last_stage).exists()]
+        log.info("%s: %d of %d runs to do, in %s", recipe.name, len(pending), len(runs), out)
+        if pending:
+            steps = sum(folder.settings().train.steps for folder in pending)
+            with progress("training", steps, done=(done := _steps_done(pending))) as advance:
+                tick = _follow(pending, done, advance)
+                if here is None:
+                    launch_on_slurm(
+                        pending, device, dtype, workers, tick, logs=out / "slurm", options=slurm or {}
+                    )
+                else:
+                    launch_locally(pending, here, dtype, workers, tick)
+        for folder in folders:
+            if here is not None:  # only now, when the machine is idle
+                with failure_noted(folder):
+                    time_run(folder, here, dtype)
+        summary = summarise(out, recipe, runs)
+        write_report(out)
+    return summary
+
+
+def conduct_run(run: Run, out: Path, *, device: str, dtype: str) -> bool:
+    """Train and record one run, in this process or in each of torchrun's. Returns whether this one led."""
+    folder = RunFolder(out)
+    with join_team(choose_device(device)) as team, locked(out) if team.leads else nullcontext():
+        if team.leads:
+            folder.claim(run.settings, dtype=dtype, data=data_fingerprint(run.settings))
+        team.wait()
+        watch = (
+            progress("training", run.settings.train.steps) if team.leads else nullcontext(lambda steps: None)
+        )
+        with watch as advance:
+            train_run(folder, team, dtype, advance)
+        record_run(folder, team, dtype)
+    return team.leads
+
+
+def _follow(folders: Sequence[RunFolder], done: int, advance: Advance) -> Callable[[], None]:
+    """Workers may be on other machines, so their progress is read from their logs."""
+
+    def tick() -> None:
+        nonlocal done
+        now = _steps_done(folders)
+        advance(now - done)
+        done = now
+
+    return tick
+
+
+def _steps_done(folders: Sequence[RunFolder]) -> int:
+    return sum(entry["step"] for folder in folders for entry in read_log(folder.log, last=1))

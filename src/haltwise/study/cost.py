@@ -1,0 +1,51 @@
+"""An estimate of what runs cost, from their arithmetic and this machine's speed at matrix products."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from haltwise.hardware import choose_device, choose_dtype, describe, synchronize
+from haltwise.study.plan import Run
+
+# Roughly the share of a training step that goes to matrix products.
+SHARE_OF_PRODUCTS = 0.5
+
+
+def estimate(runs: Sequence[Run], device_name: str, dtype: str) -> dict[str, Any]:
+    """Each run's size, and its seconds of training if it had the device to itself."""
+    device = choose_device(device_name)
+    rate = SHARE_OF_PRODUCTS * _flops_per_second(device, choose_dtype(dtype, device))
+    costs = [_cost(run, rate) for run in runs]
+    totals = {key: sum(cost[key] for cost in costs) for key in ("flops", "seconds")}
+    return {"runs": costs, **totals, "hardware": describe(device)}
+
+
+def _cost(run: Run, flops_per_second: float) -> dict[str, Any]:
+    model, train = run.settings.model, run.settings.train
+    mlp_matrices = 3 if model.mlp == "swiglu" else 2
+    parameters = model.layers * model.width * (4 * model.width + mlp_matrices * model.inner_width)
+    tokens = round(train.steps * train.batch * run.settings.task.mean_tokens)
+    flops = 6.0 * parameters * model.loops * tokens  # two for each weight forwards, and four backwards
+    return {
+        "name": run.name,
+        "parameters": parameters,
+        "steps": train.steps,
+        "tokens": tokens,
+        "flops": flops,
+        "seconds": flops / flops_per_second,
+        "settings": run.settings.model_dump(mode="json"),
+    }
+
+
+def _flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    side = 768 if device.type == "cpu" else 4096
+    matrix, seconds = torch.ones(side, side, device=device, dtype=dtype), []
+    for _ in range(4):
+        synchronize(device)
+        start = time.perf_counter()
+        torch.mm(matrix, matrix)
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)
