@@ -1,0 +1,80 @@
+"""Ouro (Zhu et al. 2025, arXiv:2510.25741): the whole stack is the loop, and a gate reads each result."""
+
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.models.language.attention import Context
+from haltwise.models.language.config import Count, DecoderConfig
+from haltwise.models.language.layers import MLP, Attention, RMSNorm
+from haltwise.models.language.network import Decoder, Stack
+
+INITIAL_DEVIATION = 0.02
+
+
+class OuroConfig(DecoderConfig):
+    total_ut_steps: Count = 4
+    early_exit_threshold: Literal[1] = 1  # where to exit is a policy's business
+
+
+class Layer(nn.Module):
+    """Each branch is normed before and after."""
+
+    def __init__(self, config: OuroConfig) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config), MLP(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
+        x = x + self.input_layernorm_2(self.self_attn(self.input_layernorm(x), context, slot))
+        return x + self.post_attention_layernorm_2(self.mlp(self.post_attention_layernorm(x)))
+
+
+class GatedStack(Stack):
+    def __init__(self, config: OuroConfig) -> None:
+        super().__init__(config, (Layer(config) for _ in range(config.num_hidden_layers)))
+        self.early_exit_gate = nn.Linear(config.hidden_size, 1)
+
+
+class Ouro(Decoder):
+    """The normed state is the next loop's input, and feeds the gate and the head as it is."""
+
+    config: OuroConfig
+    model: GatedStack
+
+    def __init__(self, config: OuroConfig, *, loops: int | None = None) -> None:
+        super().__init__(config, GatedStack(config))
+        self.loops, self.slots_per_loop = loops or config.total_ut_steps, config.num_hidden_layers
+        self.slots = self.loops * self.slots_per_loop
+
+    def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
+        for slot, layer in enumerate(self.model.layers, (loop - 1) * self.slots_per_loop):
+            state = layer(state, context, slot)
+        return self.model.norm(state)
+
+    def hidden(self, state: Tensor) -> Tensor:
+        return state
+
+    def gate(self, hidden: Tensor) -> Tensor:
+        return self.model.early_exit_gate(hidden).squeeze(-1)
+
+    @property
+    def has_gate(self) -> bool:  # type: ignore[override]
+        """A gate that was never trained is still zero, and is no readout."""
+        return bool(self.model.early_exit_gate.weight.any())
+
+    @torch.no_grad()
+    def initialise(self, generator: torch.Generator | None = None) -> Self:
+        """Weights to start training from: normal matrices, norms of one, and a gate of zero."""
+        for name, weight in self.named_parameters():
+            if "early_exit_gate" in name:
+                weight.zero_()
+            elif weight.ndim == 1:
+                weight.fill_(1)
+            else:
+                weight.normal_(0, INITIAL_DEVIATION, generator=generator)
+        return self

@@ -1,0 +1,111 @@
+"""A language model as a LoopedModel whose rows are questions, and whose logits are the choices' scores."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltwise.models.language import Network
+from haltwise.runtime.language.questions import Encoded
+from haltwise.runtime.language.tree import Tree
+
+MOST_LOGITS = 2**23  # at a time; the head is applied in chunks
+
+
+def head_chunks(network: Network, count: int) -> Iterator[slice]:
+    step = max(1, MOST_LOGITS // len(network.embeddings))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+class Layout:
+    """A batch's tree, and the nodes at which the choices' tokens are predicted."""
+
+    def __init__(self, questions: Sequence[Encoded], network: Network) -> None:
+        self.questions, self.network = questions, network
+        columns = len(questions[0].divisors)
+        cells, prompts, choices = zip(
+            *(
+                (row * columns + column, question.prompt, choice)
+                for row, question in enumerate(questions)
+                for column, choice in enumerate(question.choices)
+            ),
+            strict=True,
+        )
+        self.rows = np.array(cells) // columns  # of each path
+        self.tree = tree = Tree(
+            [np.concatenate([p, c[:-1]]) for p, c in zip(prompts, choices, strict=True)], network
+        )
+        readers = [path[len(prompt) - 1 :] for path, prompt in zip(tree.paths, prompts, strict=True)]
+        self.prompt_ends = tree.tensor(
+            np.array([nodes[0] for nodes in readers])[np.array(cells) % columns == 0]
+        )
+        # One entry for each token of each choice, in the order of the nodes that predict them.
+        order = np.concatenate(readers).argsort(kind="stable")
+        nodes, self.reader = np.unique(np.concatenate(readers)[order], return_inverse=True)
+        self.nodes, self.targets = tree.tensor(nodes), tree.tensor(np.concatenate(choices)[order])
+        self.cells = tree.tensor(np.repeat(cells, [len(choice) for choice in choices])[order])
+        self.divisors = tree.tensor(np.stack([question.divisors for question in questions]))
+
+    def read(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, C] each: the summed log-probabilities, and how many tokens are not the likeliest."""
+        features = self.network.features(state, self.tree)[0, self.nodes]
+        parts = []
+        for chunk in head_chunks(self.network, len(features)):
+            entries = slice(*self.reader.searchsorted([chunk.start, chunk.stop]))
+            reader = self.tree.tensor(self.reader[entries] - chunk.start)
+            log_p = self.network.head(features[chunk]).log_softmax(-1, dtype=torch.float32)
+            chosen = log_p[reader, self.targets[entries]]
+            parts.append(torch.stack([chosen, chosen < log_p.amax(-1)[reader]], -1))
+        totals = self.divisors.new_full((self.divisors.numel(), 2), -torch.inf)
+        totals.index_fill_(0, self.cells, 0).index_add_(0, self.cells, torch.cat(parts))
+        return totals[:, 0].view_as(self.divisors), totals[:, 1].view_as(self.divisors)
+
+
+@dataclass
+class State:
+    layout: Layout
+    nodes: Tensor  # [1, nodes, ...]: the network's state
+
+
+class Scorer:
+    """The gate and the hidden state are read at the prompt's last token."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.loops, self.has_gate = network, network.loops, network.has_gate
+
+    def start(self, inputs: Sequence[Encoded]) -> State:
+        layout = Layout(inputs, self.network)
+        return State(layout, self.network.embed(layout.tree.ids, layout.tree))
+
+    def step(self, state: State, loop: int) -> State:
+        return State(state.layout, self.network.loop(state.nodes, loop, state.layout.tree))
+
+    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
+        """Logits come with the "sums" that they were made from, and the "misses" of greedy decoding."""
+        layout, seen = state.layout, {}
+        if "logits" in fields:
+            seen["sums"], seen["misses"] = layout.read(state.nodes)
+            seen["logits"] = seen["sums"] / layout.divisors
+        if "hidden" in fields or "gate_logits" in fields:
+            seen["hidden"] = self.network.hidden(state.nodes[0, layout.prompt_ends])
+        if "gate_logits" in fields and self.has_gate:
+            seen["gate_logits"] = self.network.gate(seen["hidden"])
+        return seen
+
+    def select(self, state: State, rows: Tensor) -> State:
+        """Prune the tree to what these questions need."""
+        old, kept = state.layout, rows.tolist()
+        new = Layout([old.questions[row] for row in kept], self.network)
+        old_paths = [old.tree.paths[path] for path in np.flatnonzero(np.isin(old.rows, kept))]
+        sources = np.empty(len(new.tree), np.int64)
+        sources[np.concatenate(new.tree.paths)] = np.concatenate(old_paths)
+        return State(new, state.nodes[:, new.tree.tensor(sources)])
+
+    @torch.inference_mode()
+    def at_depth(self, inputs: Sequence[Encoded], depth: int) -> dict[str, Tensor]:
+        state = self.start(inputs)
+        for loop in range(1, depth + 1):
+            state = self.step(state, loop)
+        return self.observe(state, ("logits",))
