@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from string import punctuation
 from typing import Any
 
 from haltwise.errors import InputError, located, log
@@ -197,6 +198,10 @@ def _classes(
             "give their meanings with --classes, or name the choices with --choice-columns",
             ", ".join(classes),
         )
+    for name in classes:
+        bare = fold(name).strip(punctuation)
+        if bare != fold(name) and bare in commonest_spelling:
+            log.warning("the labels %r and %r are taken as two classes", commonest_spelling[bare], name)
     return classes, "text"
 
 

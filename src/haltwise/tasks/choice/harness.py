@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 from haltwise.errors import InputError, located, log, unknown
 from haltwise.settings import Settings
 from haltwise.storage import PathLike
-from haltwise.tasks.choice.benchmarks import BENCHMARKS, Benchmark
+from haltwise.tasks.choice.benchmarks import BENCHMARKS, Benchmark, Cells
 from haltwise.tasks.choice.files import new_items, read_rows
 from haltwise.tasks.choice.item import Item, Template
 from haltwise.tasks.choice.options import MAX_SHOTS, AnswerForm, QuestionOptions
@@ -76,16 +76,23 @@ def pose_like_benchmark(
     with located(path):
         if benchmark.by_subject and "subject" not in first:
             raise InputError(f"{benchmark.name}'s prompt names a subject; add the column 'subject'")
-        # Only the hub's MMLU rows are sure to count their answers from 0.
-        mmlu_row = isinstance(first.get("choices"), list) and isinstance(first.get("answer"), int)
-        native = mmlu_row if benchmark.by_subject else "answerkey" in first and "choices" in first
-        if ("ctx_a" in first or native) and form == "auto":
+        if form == "auto" and _is_benchmark_row(first, benchmark):
             items = benchmark.items(rows)
         else:
             items = new_items(rows, options, needed)
     pool, _ = _training_rows(benchmark, data, prompt.shots, prompt.held_out, prompt.seed)
     with located(path):
         return _pose(benchmark, items, pool, prompt.shots)
+
+
+def _is_benchmark_row(cells: Cells, benchmark: Benchmark) -> bool:
+    """Whether a row has the benchmark's own layout, in which the meaning of a numbered answer is known."""
+    match cells:
+        case {"ctx_a": _} | {"choices": {"label": _} | [{"label": _}, *_]}:
+            return not benchmark.by_subject
+        case {"choices": list(), "answer": int()}:
+            return benchmark.by_subject
+    return False
 
 
 def _training_rows(

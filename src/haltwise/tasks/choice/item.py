@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from string import ascii_uppercase
+from unicodedata import normalize
 
 from haltwise.errors import InputError
 from haltwise.storage import digest
@@ -80,7 +81,7 @@ class Template:
 
 
 def fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(normalize("NFKC", text).casefold().split())
 
 
 def _check_size(characters: int) -> None:

@@ -18,16 +18,16 @@ class QuestionOptions(Settings):
 
     data: Path | None = None
     """A folder with the benchmark's files, in the hub's or the authors' layout. Default: the hub."""
-    shots: int | None = Field(None, ge=0, le=MAX_SHOTS)
+    shots: int | None = Field(default=None, ge=0, le=MAX_SHOTS)
     """Solved examples before each question. Default: the paper's number for a benchmark, else 0."""
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     """Keep a seeded sample of this many questions of each split."""
     seed: int = 42
     """Decides the split, the sample, and the shots of your own file."""
-    validation_fraction: float | None = Field(None, gt=0, lt=1)
+    validation_fraction: float | None = Field(default=None, gt=0, lt=1)
     """The share of the questions cut off for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
     CommonsenseQA; the other benchmarks have a validation split of their own, which this replaces."""
-    extra_validation: int = Field(0, ge=0)
+    extra_validation: int = Field(default=0, ge=0)
     """Move this many of a benchmark's training rows into validation, where they are no longer shots."""
     normalisation: Normalisation | None = None
     """Divide a choice's score by its characters (acc_norm), or not (acc). Default: the paper's metric for a
