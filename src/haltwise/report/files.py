@@ -1,0 +1,85 @@
+"""Write a folder's report: one page that needs no network, and each chart and table as a file."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import altair as alt
+import vl_convert
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from haltwise.errors import InputError
+from haltwise.report import study
+from haltwise.report.pieces import Figure, Json, Part, Table
+from haltwise.storage import atomic, read_json, write_text
+from haltwise.version import __version__
+
+# For each type of summary, what its page is made of.
+PAGES = {"study": study.parts}
+
+VEGA_LITE = alt.VEGALITE_VERSION.rpartition(".")[0]  # the version that Altair writes
+TEMPLATES = Environment(
+    loader=PackageLoader("haltwise.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def write_report(folder: Path, *, pdf: bool = False) -> Path:
+    """From `summary.json` alone, write `report.html` and `figures/`, and return the page's path."""
+    summary, parts = _read(folder / "summary.json")
+    exported = [(part.stem(p), p) for part in parts for p in part.pieces() if isinstance(p, Figure | Table)]
+    lead = next((piece for _, piece in exported if isinstance(piece, Figure)), None)
+    for stem, piece in exported:
+        if isinstance(piece, Table):
+            write_text(folder / "figures" / f"{stem}.csv", _csv(piece))
+            continue
+        svg = to_svg(piece.spec)
+        write_text(folder / "figures" / f"{stem}.svg", svg)
+        # A PDF from an earlier report is made again, so that none shows old results.
+        if (file := folder / "figures" / f"{stem}.pdf").exists() or pdf:
+            _write_bytes(file, vl_convert.svg_to_pdf(svg))
+        if piece is lead:
+            _write_bytes(folder / "figures" / "lead.png", vl_convert.svg_to_png(svg, scale=2))
+    page = TEMPLATES.get_template("page.html").render(
+        summary=summary,
+        parts=parts,
+        version=__version__,
+        vega=vl_convert.javascript_bundle(vl_version=VEGA_LITE),
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def to_svg(spec: Json) -> str:
+    return vl_convert.vegalite_to_svg(spec, vl_version=VEGA_LITE, allowed_base_urls=[])
+
+
+def _read(file: Path) -> tuple[Json, list[Part]]:
+    if not file.exists():
+        raise InputError(f"{file}: no such file; give the folder that a study wrote, its --out")
+    summary = read_json(file, "summary")
+    if (kind := str(summary.get("type"))) not in PAGES:
+        raise InputError(f"{file}: a summary of type {kind!r} has no report; it needs a whole summary.json")
+    try:
+        return summary, PAGES[kind](summary)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{file}: damaged ({error!r}); run the study again, which rewrites it") from error
+
+
+def _csv(table: Table) -> str:
+    def inert(cell: str) -> str:
+        """A spreadsheet would run a cell that starts like a formula."""
+        return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"-[\d.]+%?", cell) else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (table.header, *table.rows))
+    return "\ufeff" + text.getvalue()  # without the mark, Excel misreads ± and λ
+
+
+def _write_bytes(file: Path, content: bytes) -> None:
+    with atomic(file) as draft:
+        draft.write_bytes(content)

@@ -1,0 +1,93 @@
+"""What a page is made of, and how its numbers and names are written."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Figure:
+    kind: ClassVar[str] = "figure"
+
+    name: str  # of its files
+    title: str
+    caption: str
+    spec: Json  # Vega-Lite
+
+
+@dataclass(frozen=True)
+class Table:
+    kind: ClassVar[str] = "table"
+
+    name: str  # of its file
+    title: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    words: int = 1  # how many columns, from the left, hold words and not numbers
+
+
+@dataclass(frozen=True)
+class Note:
+    """A paragraph, with lists under headings."""
+
+    kind: ClassVar[str] = "note"
+
+    title: str
+    text: str
+    lists: dict[str, Sequence[str]] = field(default_factory=dict)
+
+
+Piece = Figure | Table | Note
+
+
+@dataclass(frozen=True)
+class Part:
+    """One experiment's share of a page."""
+
+    name: str  # starts the names of its files; a lone part needs none
+    finding: str
+    facts: dict[str, str]
+    sections: dict[str, list[Piece]]
+
+    def stem(self, piece: Figure | Table) -> str:
+        safe = "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in self.name)
+        return f"{safe}-{piece.name}".lstrip("-.")
+
+    def pieces(self) -> Iterator[Piece]:
+        for pieces in self.sections.values():
+            yield from pieces
+
+
+def number(value: float | None, spec: str = ".2f") -> str:
+    return "N/A" if value is None else format(value, spec)
+
+
+def mean_sd(spread: Json | None, spec: str = ".2f", *, seeds: int | None = None) -> str:
+    """A mean over seeds. Where only some of `seeds` have a value, it says how many."""
+    if spread is None or spread["mean"] is None:
+        return "N/A"
+    text = format(spread["mean"], spec)
+    if spread["sd"] is not None:
+        text += " ± " + format(spread["sd"], spec).removesuffix("%")
+    return text if seeds in (None, spread["n"]) else f"{text} ({spread['n']} of {seeds} seeds)"
+
+
+def readout_name(name: str) -> str:
+    if name.startswith("fitted_"):
+        _, gate, objective = name.split("_", 2)
+        return f"{'MLP' if gate == 'mlp' else gate} refit, {objective.replace('_', ' ')}"
+    return "fixed depth" if name == "fixed" else name
+
+
+def model_name(variant: Json, *, prior: bool = True, beta: bool = False) -> str:
+    shown = [variant["objective"], *[variant["prior"]] * prior]
+    return ", ".join(shown + ([f"β = {variant['beta']:g}"] if beta and variant["beta"] is not None else []))
+
+
+def best_variants(experiment: Json) -> list[Json]:
+    """Each objective at its best β, with a prior's variants together."""
+    priors = [variant["prior"] for variant in experiment["variants"]]
+    return sorted((v for v in experiment["variants"] if v["best"]), key=lambda v: priors.index(v["prior"]))

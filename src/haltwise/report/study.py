@@ -1,0 +1,72 @@
+"""What a study's page says, and in which order."""
+
+from haltwise.report import figures, runs, tables
+from haltwise.report.pieces import Json, Note, Part, Piece
+
+TARGETS = {
+    "answer": 'at the answer alone, as in the paper (targets = "answer")',
+    "all": 'at every sub-expression or prefix, unlike the paper (targets = "all"); only the answer is scored',
+}
+
+
+def parts(summary: Json) -> list[Part]:
+    """The opening, which has no name, and then the experiments."""
+    experiments = summary["experiments"]
+    several = len(experiments) > 1
+    opening: list[Piece] = [
+        *runs.troubles(summary),
+        *([tables.claims_overview(experiments)] if several else []),
+    ]
+    return [
+        Part("", "", {}, {"": opening}),
+        *(_part(summary, each, (each["name"] or "unnamed") if several else "") for each in experiments),
+    ]
+
+
+def _part(summary: Json, experiment: Json, name: str) -> Part:
+    finished = runs.finished(summary, experiment)
+    featured = runs.featured(experiment, finished)
+    untimed = Note("", "No run was timed. `haltwise bench` times a model under its policy.")
+    sections: dict[str, list[Piece]] = {
+        "": [*figures.gates_against_priors(experiment)],
+        "Frontiers": [*figures.readout_frontiers(experiment)],
+        "Trajectories": [*figures.exits_by_difficulty(experiment), *figures.forced_exits(experiment)],
+        "Depth needed": [*tables.objectives(experiment), *tables.readouts(experiment)],
+        "Time": [*tables.timing(experiment, finished)] or [untimed],
+        "Diagnosis": [*runs.diagnosis_note(featured[-1]), *runs.diagnoses(finished)],
+        "Policies": [
+            *(note for run in featured for note in runs.policy_note(run)),
+            *runs.policies(finished),
+            *runs.slices(featured),
+        ],
+        "Refitted gates": [*figures.refits(experiment), *tables.refits(experiment)],
+        "Difficulty": [*figures.signals_by_difficulty(experiment), *tables.ordering(experiment)],
+        "Claims": [*tables.claims(experiment)],
+        "Training": [*figures.training(experiment)],
+    }
+    shown = {heading: pieces for heading, pieces in sections.items() if pieces}
+    return Part(name, experiment["finding"], _facts(experiment, len(finished)), shown)
+
+
+def _facts(experiment: Json, count: int) -> dict[str, str]:
+    task, model, train = (experiment["settings"][key] for key in ("task", "model", "train"))
+    seeds = sorted({seed for variant in experiment["variants"] for seed in variant["seeds"]})
+    layers, loops = _count(model["layers"], "layer"), _count(model["loops"], "loop")
+    overlap = experiment["overlap"]
+    data = (
+        "fresh at every step, so short test examples may have been drawn in training"
+        if overlap is None
+        else f"a fixed set, which holds {overlap:.1%} of the test examples"
+    )
+    return {
+        "Task": f"{experiment['task']}; the commonest answer scores {experiment['majority_rate']:.1%}",
+        "Training targets": TARGETS[task.get("targets", "answer")],
+        "Model": f"{layers} of width {model['width']}, {loops}",
+        "Training": f"{_count(train['steps'], 'step')} of {train['batch']:,} examples; {data}",
+        "Examples": f"{experiment['validation_rows']:,} for validation, {experiment['test_rows']:,} for test",
+        "Runs": f"{count}, with {'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}",
+    }
+
+
+def _count(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
