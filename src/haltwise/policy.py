@@ -57,8 +57,8 @@ class Policy:
             return f"fixed depth {self.max_depth}"
         stops = BUILT_IN[self.name].stops if self.name in BUILT_IN else None
         sign = "≤" if stops == "below" else "≥" if stops or isinstance(self.readout, FittedGate) else "at"
-        cap = f", at most {self.max_depth} loops" if self.max_depth else ""
-        return f"{self.name} {sign} {self.threshold:.4g}{cap}"
+        cap = f" (up to loop {self.max_depth})" if self.max_depth else ""
+        return f"{self.name} {sign} {self.threshold:.6g}{cap}"
 
     def depths(
         self, record: Trajectories, *, max_depth: int | None = None, force: bool = False

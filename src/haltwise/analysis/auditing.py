@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import Field, PositiveInt
 from scipy.special import betaincinv
 
 from haltwise.analysis.certificate import Slice, calibration_blocks, describe
 from haltwise.analysis.result import Block, Result
 from haltwise.analysis.rows import check_rate, check_record, judging_rows, part
-from haltwise.analysis.statistics import Groups, fewest_units, p_value
+from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, p_value
 from haltwise.analysis.sweep import at_exit
 from haltwise.errors import located
 from haltwise.policy import Policy
@@ -54,8 +55,8 @@ class _Claim(Settings):
     confidence: float = 0.95
     certified: bool = False
     labelled: bool = False
-    changed_rate: float = 0.0
-    n: int = 1
+    changed_rate: float = Field(0.0, ge=0, le=1 + ROUNDING)
+    n: PositiveInt = 1
 
 
 def audit(

@@ -16,6 +16,8 @@ from haltwise.analysis.statistics import ROUNDING, Groups
 from haltwise.analysis.sweep import Rule, Sweep, Sweeper
 from haltwise.trajectories import Trajectories
 
+WORTH_A_SIGNAL = 0.05  # loops that a readout must save over fixed depth, which computes no signal
+
 
 class Chain(NamedTuple):
     sweep: Sweep
@@ -40,7 +42,8 @@ def choose_chain(record: Trajectories, rules: Sequence[Rule], passing_rate: floa
         harm = np.maximum.accumulate(chain.sweep.means["harm"].flat[chain.places[1:]]).clip(0, 1)
         # The chance that the true rate passes, given the harm seen here, under Jeffreys' prior.
         reached = betainc(len(record) * harm + 0.5, len(record) * (1 - harm) + 0.5, passing_rate)
-        return float(reached @ -np.diff(np.minimum.accumulate(chain.sweep.cost.flat[chain.places])))
+        saving = float(reached @ -np.diff(np.minimum.accumulate(chain.sweep.cost.flat[chain.places])))
+        return saving if chain.sweep.rule is None else saving - WORTH_A_SIGNAL
 
     sweeper = harm_sweeper(record)
     return max((chain for rule in rules for chain in chains(sweeper.sweep(rule))), key=expected_saving)

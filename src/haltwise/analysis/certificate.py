@@ -75,8 +75,8 @@ class Calibration(Result):
         if self.method == "too few":
             return (
                 f"Too few {self._units} to certify an early exit, so the policy is full depth: {promise} "
-                f"needs at least {self.examples_needed:,} {self._units}, and there are {self.n:,}. Add more, "
-                "which need no labels if none has one, or allow a larger max_drop."
+                f"needs at least {self.examples_needed:,} {self._units}, and there are {self.n:,}. Record "
+                "more (a record without labels will do), or allow a larger max_drop."
             )
         if self.method == "mean depth":
             return (
@@ -97,7 +97,7 @@ class Calibration(Result):
         harm = "lost a right answer" if self.labelled else "changed the answer"
         return (
             f"Certified: {uses}. With {100 * self.confidence:g}% confidence, its accuracy is at most "
-            f"{100 * self.max_drop:g} in 100 below full depth's, on new {self._units} drawn like these. It {harm} "
+            f"{100 * self.max_drop:g}% below full depth's, on new {self._units} drawn like these. It {harm} "
             f"in {self.harmful_exits:,} of {self.rows:,} rows (p = {self.p_value:.2g}). {fixed}"
         )
 

@@ -63,6 +63,8 @@ def fit_gate(
         mask = None if record.mask is None else torch.from_numpy(record.mask[rows])
         loops = [torch.from_numpy(record.hidden[slots, loop]) for loop in range(record.loops - 1)]
         hidden = torch.stack([pool_positions(states, mask) for states in loops], 1)
+        if not hidden.isfinite().all():
+            raise InputError("the column 'hidden' has a NaN or inf; the record is damaged, so make it again")
         losses, weights = torch.from_numpy(record.loss[rows]), halting.prior(prior, record.loops)
 
         def loss(batch: Tensor, logits: Tensor) -> Tensor:

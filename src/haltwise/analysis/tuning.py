@@ -69,15 +69,19 @@ def _sweeps(val: Trajectories, rules: Sequence[Rule]) -> dict[Rule, Sweep]:
 
 
 def _mix(sweep: Sweep, budget: float) -> Mix:
-    """Mix the frontier's two points on either side of the budget, or take the last if it falls short."""
+    """Mix the two neighbours of the budget on the frontier's concave envelope, or take its last point.
+
+    Neighbours on the frontier itself would favour a readout whose grid happens to be finer there.
+    """
     depth, accuracy = sweep.depth.ravel(), sweep.means["accuracy"].ravel()
     order = np.lexsort((-accuracy, depth))
     frontier = order[np.diff(np.maximum.accumulate(accuracy[order]), prepend=-1) > 0]
-    within = np.count_nonzero(depth[frontier] <= budget)
-    below = frontier[within - 1]
-    if within == len(frontier) or depth[below] == budget:
-        return Mix(sweep.rule, (sweep.policy(below),), (1.0,), float(accuracy[below]))
-    above = frontier[within]
-    share = float((budget - depth[below]) / (depth[above] - depth[below]))
-    mixed = float(accuracy[below] + share * (accuracy[above] - accuracy[below]))
-    return Mix(sweep.rule, (sweep.policy(below), sweep.policy(above)), (1 - share, share), mixed)
+    below, above = frontier[depth[frontier] <= budget], frontier[depth[frontier] > budget]
+    if len(above):
+        shares = (budget - depth[below, None]) / (depth[above] - depth[below, None])
+        mixed = accuracy[below, None] + shares * (accuracy[above] - accuracy[below, None])
+        low, high = np.unravel_index(mixed.argmax(), mixed.shape)
+        if share := float(shares[low, high]):
+            policies = sweep.policy(below[low]), sweep.policy(above[high])
+            return Mix(sweep.rule, policies, (1 - share, share), float(mixed[low, high]))
+    return Mix(sweep.rule, (sweep.policy(below[-1]),), (1.0,), float(accuracy[below[-1]]))

@@ -111,10 +111,9 @@ def margin(logits: Tensor) -> Tensor:
     return first - second
 
 
-@_built_in("logits", "below")
-def kl(previous: Tensor, logits: Tensor) -> Tensor:
-    log_p = logits.log_softmax(-1)
-    return (log_p.exp() * (log_p - previous.log_softmax(-1))).nansum(-1).clamp(min=0)
+@_built_in("logits", "below", keep=lambda logits, _: logits.log_softmax(-1))
+def kl(previous: Tensor, log_p: Tensor) -> Tensor:
+    return (log_p.exp() * (log_p - previous)).nansum(-1).clamp(min=0)
 
 
 @_built_in("logits", "below")
@@ -132,10 +131,10 @@ def hidden_rms(previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous, hidden) / math.sqrt(hidden.shape[-1])
 
 
-@_built_in("hidden", "below")
-def hidden_cosine(previous: Tensor, hidden: Tensor) -> Tensor:
+@_built_in("hidden", "below", keep=lambda hidden, _: F.normalize(hidden, dim=-1))
+def hidden_cosine(previous: Tensor, direction: Tensor) -> Tensor:
     # Equal to 1 - cos, but without the cancellation that leaves only rounding near convergence.
-    return (F.normalize(hidden, dim=-1) - F.normalize(previous, dim=-1)).square().sum(-1) / 2
+    return (direction - previous).square().sum(-1) / 2
 
 
 @_built_in("logits", "above", keep=lambda logits, _: logits.argmax(-1))

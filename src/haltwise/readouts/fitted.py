@@ -52,7 +52,7 @@ class FittedGate:
             name = str(stored["name"])
             fitted_on = np.frombuffer(b64decode(stored["fitted_on"], validate=True), "<u4")
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"the fitted gate's weights are damaged ({error})") from None
+            raise InputError(f"the fitted gate is damaged ({' '.join(str(error).split())})") from None
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise InputError("the fitted gate's weights are not all finite")
         return cls(name, gate, fitted_on)

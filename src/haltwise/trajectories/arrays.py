@@ -17,7 +17,7 @@ from haltwise.trajectories.recorder import Recorder
 
 ARRAY_NAMES = ("logits", "labels", "hidden", "gate_logits", "difficulty", "mask", "ids", "groups", "tokens")
 
-_CHUNK_VALUES = 2**20  # small enough for the temporaries of all signals to stay in the cache
+_CHUNK_VALUES = 2**19  # small enough for the temporaries of all signals to stay in the cache
 
 
 def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Recorder:
@@ -41,15 +41,28 @@ def chunks(count: int, arrays: Mapping[str, NDArray]) -> Iterator[NDArray[np.int
 
 
 def observations(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> Iterator[Observation]:
-    """These rows of arrays [N, T, ...], a loop at a time."""
+    """These consecutive rows of arrays [N, T, ...], a loop at a time."""
     fields = {name: arrays[name] for name in ("logits", "hidden", "gate_logits") if name in arrays}
+    span = slice(rows[0], rows[-1] + 1)
     mask = {"mask": torch.from_numpy(arrays["mask"][rows].astype(bool))} if "mask" in arrays else {}
     for loop in range(next(iter(fields.values())).shape[1]):
         with np.errstate(over="ignore"):  # what float32 cannot hold becomes inf, and is refused as that
             values = {
-                name: array[rows, loop].astype(np.float32, copy=False) for name, array in fields.items()
+                name: np.array(array[span, loop], np.float32, order="C") for name, array in fields.items()
             }
         yield {name: torch.from_numpy(array) for name, array in values.items()} | mask
+
+
+def check_kept(arrays: Mapping[str, NDArray], name: str, rows: NDArray[np.int64]) -> None:
+    """A stored record's large columns are read lazily, so they are checked where they are first used."""
+    values = arrays[name][rows]
+    bad = ~np.isfinite(values) if name == "hidden" else np.isnan(values)
+    if not bad.any():
+        return
+    if "mask" in arrays and bad.ndim == 4 - (name == "gate_logits"):
+        bad.swapaxes(1, 2)[~arrays["mask"][rows]] = False
+    if bad.any():
+        raise InputError(f"the column {name!r} has a NaN or inf; the record is damaged, so make it again")
 
 
 def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from haltwise.errors import InputError, located
 from haltwise.readouts import Direction, FittedGate, Readout, Watch, find
-from haltwise.storage import PathLike, digest, read_tensors, write_tensors
-from haltwise.trajectories.arrays import chunks, observations, read_npz, record_arrays
+from haltwise.storage import PathLike, read_tensors, write_tensors
+from haltwise.trajectories.arrays import check_kept, chunks, observations, read_npz, record_arrays
 from haltwise.trajectories.origin import Origin
 from haltwise.trajectories.recorder import SIGNAL, Recorder, locate
 from haltwise.trajectories.stored import Header, check_columns
@@ -199,10 +199,6 @@ class Trajectories:
         dropped = {*names, "hidden_rows"} if "hidden" in names else set(names)
         return replace(self, _columns={name: self._columns[name] for name in self._columns.keys() - dropped})
 
-    def _fingerprint(self) -> str:
-        """Equal for two copies of one record, whatever the order of their rows."""
-        return digest(np.sort(self.signal("entropy"), axis=0).tobytes())
-
     def _from_labels(self, name: str) -> NDArray:
         if not self.labelled:
             raise InputError("this record has no labels, so nothing in it is right or wrong")
@@ -222,6 +218,7 @@ class Trajectories:
         arrays = {name: self._columns[name] for name in (readout.reads, "mask") if name in self._columns}
         signal = np.full((len(self), self.loops), np.nan, np.float32)
         for rows in chunks(len(self), arrays):
+            check_kept(arrays, readout.reads, rows)
             watch = Watch(readout)
             for loop, observation in enumerate(observations(arrays, rows)):
                 if (values := watch.update(observation)) is not None:

@@ -52,6 +52,12 @@ def check_columns(tensors: Mapping[str, Tensor], header: Header) -> dict[str, ND
         fits = found[: len(shape) - 1] == shape[:-1] if shape[-1] is ... else found == shape
         if not fits or tensors[name].dtype != dtype or not tensors[name].numel():
             raise InputError(f"the column {name!r} is {tensors[name].dtype} {found}, not {dtype} {shape}")
+    each = (loops, *positions)
+    for name, shapes in {"logits": [each], "hidden": [each, (loops,)]}.items():
+        if name in tensors and tensors[name].shape[1:-1] not in shapes:
+            raise InputError(
+                f"the column {name!r} has shape {list(tensors[name].shape)}, unlike the predictions"
+            )
     columns = {name: tensor.numpy() for name, tensor in tensors.items()}
     _check_values(columns, header, count)
     return columns
@@ -66,6 +72,8 @@ def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) ->
     for name, values in defined.items():
         if np.isnan(values).any():
             raise InputError(f"the column {name!r} has a NaN")
+    if (columns["tokens"] < 1).any():
+        raise InputError("the column 'tokens' must be at least 1 for every row")
     rows = columns.get("hidden_rows")
     if rows is not None and (rows[0] < 0 or rows[-1] >= count or (np.diff(rows) <= 0).any()):
         raise InputError("the column 'hidden_rows' must list rows of this record in ascending order")

@@ -1,0 +1,149 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from analysis.planted import gradual, planted, planted_arrays, split
+
+from haltwise import InputError, Policy, Trajectories
+from haltwise.analysis import diagnose, evidence
+from haltwise.trajectories import Origin
+
+PLANTED = {
+    "a noise gate on a good trajectory": ({"gate": "noise"}, "readout"),
+    "a good gate on a capped trajectory": ({"ceiling": 0.75}, "trajectory"),
+    "a gate stuck at loop 1": ({"gate": "first"}, "readout"),
+    "a gate stuck at T": ({"gate": "last"}, "readout"),
+    "both bad": ({"gate": "noise", "ceiling": 0.75}, "both"),
+    "both good": ({}, "none"),
+    "no gate": ({"gate": None}, "readout"),
+    "too few examples": ({"rows": 20}, "inconclusive"),
+    "too few examples, a little short": ({"rows": 30, "ceiling": 0.94}, "inconclusive"),
+}
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("case", PLANTED)
+def test_planted_faults_are_found(case, seed):
+    faults, expected = PLANTED[case]
+    assert diagnose(*split(seed, **faults), target=0.95).bottleneck == expected
+
+
+@pytest.mark.parametrize(("case", "seed"), [("both good", 0), ("both bad", 1), ("too few examples", 2)])
+def test_refitted_gates_do_not_upset_the_verdict(case, seed):
+    faults, expected = PLANTED[case]
+    diagnosis = diagnose(*split(seed, width=4, **faults), target=0.95)
+    assert (diagnosis.bottleneck, len(diagnosis.refitted_gates)) == (expected, 4)
+
+
+def test_the_budget_never_depends_on_the_gate():
+    budgets = {diagnose(*split(0, gate=gate)).budget for gate in ("good", "noise", "first", "last", None)}
+    assert len(budgets) == 1
+    assert budgets.pop() == pytest.approx(1.1 * 2.5, abs=0.1)
+
+
+def test_fixed_depth_mixes_the_neighbours_of_the_budget():
+    val, test = gradual(0, 2000), gradual(1, 2000)
+    diagnosis = diagnose(val, test, readout="fixed", budget=2.25, target=0.9)
+    accuracy = test.correct.mean(0)
+    assert diagnosis.examined.policies == ("fixed depth 2", "fixed depth 3")
+    assert diagnosis.examined.accuracy == pytest.approx(0.75 * accuracy[1] + 0.25 * accuracy[2])
+    assert diagnosis.best.depth == pytest.approx(2.25, abs=0.1)
+    assert diagnosis.readout_gap.value == pytest.approx(diagnosis.best.accuracy - diagnosis.examined.accuracy)
+    assert diagnosis.trajectory_gap.value == pytest.approx(0.9 - diagnosis.best.accuracy)
+
+
+def test_a_reference_sets_the_budget_and_the_trajectory_gap():
+    slow, quick = split(0, latest=6), split(0, latest=2)
+    diagnosis = diagnose(*slow, reference=quick)
+    assert diagnosis.bottleneck == "trajectory"
+    assert diagnosis.budget == diagnose(*quick).budget
+    assert diagnosis.trajectory_gap.value == pytest.approx(
+        diagnosis.reference.accuracy - diagnosis.best.accuracy
+    )
+    assert "Allow more loops" in str(diagnosis)
+    assert diagnose(*quick, reference=slow).bottleneck == "none"
+
+
+def test_without_a_target_only_the_readout_is_judged():
+    diagnosis = diagnose(*split(0, ceiling=0.5))
+    assert (diagnosis.bottleneck, diagnosis.trajectory_gap) == ("none", None)
+    assert "only the readout gap is judged" in diagnosis.verdict
+    assert json.loads(json.dumps(diagnosis.to_json(), allow_nan=False)) == diagnosis.to_json()
+
+
+@pytest.mark.parametrize(("gate", "loop"), [("first", 1), ("last", 6), ("good", None), ("noise", None)])
+def test_a_collapsed_gate_is_named(gate, loop):
+    diagnosis = diagnose(*split(0, 300, gate=gate))
+    assert diagnosis.evidence.gate.collapsed_at == loop
+    assert ("collapsed" in str(diagnosis)) == (loop is not None)
+
+
+def test_a_plain_language_model_is_told_why_early_exit_is_poor():
+    def record(seed):
+        rng = np.random.default_rng(seed)
+        labels, logits = rng.integers(30, size=3000), rng.normal(size=(3000, 8, 30))
+        logits += np.eye(30)[labels][:, None] * np.array([0, 0, 0, 0, 0, 0.3, 1, 2.5])[:, None]
+        made = Trajectories.from_arrays(logits, labels=labels, groups=np.arange(3000) // 30)
+        return replace(made, origin=Origin(unit="token"))
+
+    diagnosis = diagnose(record(0), record(1))
+    assert diagnosis.examined.readout == "fixed"
+    assert "up to loop 6 are near chance" in str(diagnosis)
+    assert "loss at every exit" in str(diagnosis)
+    assert "near chance" not in str(diagnose(*split(0, 300, latest=2)))
+
+
+def test_intervals_count_groups_not_rows():
+    def repeated(seed, grouped):
+        arrays = {name: a.repeat(40, 0) for name, a in planted_arrays(seed, 60, ceiling=0.9).items()}
+        return Trajectories.from_arrays(**arrays, groups=np.arange(2400) // (40 if grouped else 1))
+
+    gaps = [diagnose(repeated(0, g), repeated(1, g), target=0.95).trajectory_gap for g in (False, True)]
+    assert gaps[1].high - gaps[1].low > 4 * (gaps[0].high - gaps[0].low)
+
+
+def test_evidence_by_hand():
+    answers = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 1], [1, 1, 0]])
+    sureness = np.array([4, 3, 2, 1])[:, None, None]
+    record = Trajectories.from_arrays(
+        np.eye(2)[answers] * sureness, labels=[0] * 4, difficulty=[1, 1, 2, 3], gate_logits=np.zeros((4, 3))
+    )
+    found = evidence(record, policy=Policy("margin", 3.5))  # depths 1, 3, 3, 3
+    assert found.overthinking == 0.25
+    assert [(level.label, level.rows) for level in found.by_difficulty] == [("1", 2), ("2", 1), ("3", 1)]
+    assert found.by_difficulty[0].accuracy == (0.5, 1, 1)
+    assert found.by_difficulty[0].signals["margin"] == (3.5, 3.5, 3.5)
+    assert found.by_difficulty[2].exit_mass == pytest.approx((0.5, 0.25, 0.25))
+    assert [found.ordering[name] for name in ("margin", "entropy", "gate")] == pytest.approx([1, 1, None])
+    (null,) = found.nulls
+    assert (null.accuracy, null.depth) == (0.75, 2.5)
+    assert (null.mixed, null.shuffled) == pytest.approx(((0.5 + 0.75) / 2, 0.25 * 0.5 + 0.75 * 0.75))
+    assert found.to_json()["by_difficulty"][0]["signals"]["kl"][0] is None
+
+
+def test_continuous_difficulty_is_binned_and_a_reversed_one_orders_backwards():
+    record = gradual(0, 2000)
+    found = evidence(record)
+    assert [level.rows for level in found.by_difficulty] == [200] * 10
+    assert found.ordering["entropy"] > 0.9
+    assert evidence(gradual(0, 2000, difficulty=-record.difficulty)).ordering["margin"] < -0.9
+
+
+def test_what_cannot_be_diagnosed_is_refused():
+    val, test = split(0, 50, gate=None)
+    one_loop = [Trajectories.from_arrays(r.logits[:, :1], labels=r.labels) for r in (val, test)]
+    refusals = {
+        "one loop": lambda: diagnose(*one_loop),
+        "same rows": lambda: diagnose(val, val),
+        "other ids": lambda: diagnose(val, test, reference=(val, test.take(slice(None, None, -1)))),
+        "other labels": lambda: diagnose(val, test, reference=(val, planted(9, 50))),
+        "as a pair": lambda: diagnose(val, test, reference=test),
+        "reads gate_logits": lambda: diagnose(val, test, readout="gate"),
+        "did you mean 'margin'": lambda: diagnose(val, test, readout="margn"),
+        "from 1 to 6": lambda: diagnose(val, test, budget=0.5),
+        "fraction": lambda: diagnose(val, test, target=95),
+    }
+    for message, call in refusals.items():
+        with pytest.raises(InputError, match=message):
+            call()
