@@ -40,9 +40,9 @@ def test_a_question_scores_the_same_alone_and_in_any_batch(model, monkeypatch):
     asked = questions(8)
     expected = [naive_scores(model, question.prompt(), question.choices) for question in asked.questions]
     records = [model.record(asked, batch_size=size) for size in (None, 1, 3)]
-    monkeypatch.setitem(tree.BLOCK, "cpu", 7)
+    monkeypatch.setattr(tree, "CPU_BLOCK", 7)
     monkeypatch.setattr(tree._Mask, "MOST_KEPT_COLUMNS", 20)
-    monkeypatch.setattr(scoring, "MOST_LOGITS", 1000)
+    monkeypatch.setattr(scoring, "CPU_LOGITS", 1000)
     for record in [*records, model.record(asked)]:
         for row, sums in enumerate(expected):
             found = record._columns["choice_sums"][row]

@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import numpy as np
 import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
+from haltwise import Policy
 from haltwise.models.language.attention import Causal
 from haltwise.models.language.checkpoint import build
 from haltwise.runtime.language import load
@@ -94,3 +96,9 @@ def all_logits(network, ids):
     ids = torch.as_tensor(ids)[None]
     context = Causal(network.rotary, ids, network.embeddings.dtype)
     return torch.cat([network.head(network.features(state, context)) for state in network(ids)])
+
+
+def middling(model, readout, **options):
+    """A policy under which some tokens exit early and some do not."""
+    record = model.record_text(["The quick brown fox jumps over the lazy dog."])
+    return Policy(readout, float(np.nanmedian(record.signal(readout)[:, 1:3])) + 1e-3, **options)

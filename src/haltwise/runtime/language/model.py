@@ -1,29 +1,24 @@
 """The wrapper that `haltwise.load` returns for a language model."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
 
-from haltwise.errors import InputError, log
+from haltwise.errors import InputError
 from haltwise.models.language import Checkpoint, read_checkpoint
-from haltwise.policy import Policy
+from haltwise.policy import Policy, exit_depths
 from haltwise.progress import Advance
 from haltwise.readouts import Readout
-from haltwise.runtime.batching import Batches
-from haltwise.runtime.exit import run
-from haltwise.runtime.language.questions import Encoder, as_questions
-from haltwise.runtime.language.record import record_questions
-from haltwise.runtime.language.scoring import Scorer
-from haltwise.runtime.language.tree import TreeBatches
-from haltwise.runtime.model import Model, Predictions
-from haltwise.runtime.record import unroll
-from haltwise.runtime.timing import Timing, time_policy
+from haltwise.runtime.language.choosing import ChoiceModel
+from haltwise.runtime.language.continuation import Decoding, Generation, Token
+from haltwise.runtime.language.decoder import Rule
+from haltwise.runtime.language.generation import Generator
+from haltwise.runtime.language.quality import ExitCost, agreement, perplexity, read_with_exits
+from haltwise.runtime.language.texts import TextReader, record_tokens
+from haltwise.runtime.language.timing import GenerationTiming, time_generation
 from haltwise.storage import PathLike
-from haltwise.tasks.choice.question import Normalisation, QuestionSet
 from haltwise.trajectories import HIDDEN_BYTES, Origin, Trajectories
 
 
@@ -41,119 +36,160 @@ def load(
     )
 
 
-class LanguageModel(Model):
-    """Answers questions with one exit decision for each.
+class LanguageModel(ChoiceModel):
+    """Answers questions with one exit for each, and reads or writes text with one for each token.
 
-    Questions are a QuestionSet, or a list of Questions or (prompt, choices) pairs. An answer is the
-    index of a choice. A set has its own `normalisation`; a list's is "none" unless you give another.
+    A text or a prompt is a string or a sequence of token ids.
     """
 
-    module: Scorer
-
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(Scorer(checkpoint.network))
-        self._network, self._tokenizer = checkpoint.network, checkpoint.tokenizer
-        self._fingerprint = checkpoint.fingerprint
-        self._encoder = Encoder(self._tokenizer, self._network.context_length)
-        self._batch_tokens = 1024 if self._device.type == "cpu" else 8192
-        self._notices: set[str] = set()
+        super().__init__(checkpoint)
+        self._reader = TextReader(self._network, self._tokenizer)
 
-    def __repr__(self) -> str:
-        return f"<{type(self._network).__name__}: {self.loops} loops, on {self._device}>"
-
-    @torch.inference_mode()
-    def score(self, prompt: str, choices: Sequence[str]) -> NDArray[np.float32]:
-        """[T, C]: each choice's summed log-probability after each loop. The texts are joined as they are."""
-        encoded = self._encoder.encode(as_questions([(prompt, choices)]), "none", least_choices=1)
-        return torch.cat([seen["sums"] for seen in unroll(self.module, encoded)]).numpy(force=True)
-
-    def predict(
+    def generate(
         self,
-        inputs: Any,
+        prompts: Sequence[Any],
         *,
+        max_new_tokens: int = 64,
         policy: Policy | None = None,
+        lossless: bool = False,
+        draft_tokens: int = 4,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        stop_tokens: Sequence[int] | None = None,
+        chat: bool = False,
+        chat_options: Mapping[str, Any] | None = None,
+        on_token: Callable[[Token], object] | None = None,
         batch_size: int | None = None,
         force: bool = False,
-        normalisation: Normalisation | None = None,
-    ) -> Predictions:
-        """Answer each question, running only the loops that the policy asks for; all of them by default."""
-        origin = self._origin(inputs, normalisation)
-        rule = self._rule(policy, origin, force=force)
-        return Predictions(*run(self.module, self._batches(inputs, batch_size, origin), *rule))
+    ) -> list[Generation]:
+        """Continue each prompt, greedily unless there is a temperature. Each token exits under the policy.
 
-    def record(
+        `lossless` uses the policy only to draft, and returns full depth's greedy text. `stop_tokens`
+        replace the checkpoint's. With `chat`, a prompt is a user's message or a list of messages, and
+        `chat_options` go to the template. `on_token` is given each token as soon as its text is certain.
+        """
+        if stop_tokens is None:
+            stop_tokens = self._tokenizer.chat_eos if chat else self._tokenizer.eos
+        if chat_options and not chat:
+            raise InputError("chat options apply only to a chat (chat=True, --chat)")
+        generator = self._generator(
+            policy,
+            force,
+            max_new_tokens=max_new_tokens,
+            lossless=lossless,
+            draft_tokens=draft_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop=(stop,) if isinstance(stop, str) else stop,
+            stop_tokens=stop_tokens,
+            batch_size=batch_size,
+        )
+        return generator.run(
+            self._reader.prompts(prompts, max_new_tokens, chat=chat, options=chat_options), on_token
+        )
+
+    def record_text(
         self,
-        inputs: Any,
+        texts: Sequence[Any],
         *,
-        labels: ArrayLike | None = None,
-        difficulty: ArrayLike | None = None,
-        ids: ArrayLike | None = None,
-        groups: ArrayLike | None = None,
+        window: int | None = None,
         readouts: Sequence[Readout] = (),
         batch_size: int | None = None,
         hidden_bytes: int = HIDDEN_BYTES,
-        normalisation: Normalisation | None = None,
-        columns: int | None = None,
-        advance: Advance = lambda questions: None,
+        task: str | None = None,
+        split: str | None = None,
+        seed: int | None = None,
+        advance: Advance = lambda tokens: None,
     ) -> Trajectories:
-        """Run all loops and keep every signal. Labels, ids and the like default to the questions' own.
+        """A row for each token but a text's first, and a group for each text. All tokens run all loops.
 
-        `columns` fixes C, for a set that is recorded in parts. `advance` is told of finished questions.
+        A text is read in windows of the model's context, or of `window` tokens. `task`, `split` and
+        `seed` only label the record.
         """
-        origin, questions = self._origin(inputs, normalisation), as_questions(inputs)
-        batches = self._batches(questions, batch_size, origin, columns)
-        given = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups}
-        recorder = record_questions(self.module, questions, batches, given, readouts, hidden_bytes, advance)
-        return Trajectories._recorded(recorder, origin)
+        origin, read = self._token_origin(task=task, split=split, seed=seed), self._reader.texts(texts)
+        batches = self._tree_batches(self._reader.spans(read, window), batch_size)
+        return Trajectories._recorded(
+            record_tokens(self._network, read, batches, readouts, hidden_bytes, advance), origin
+        )
 
-    def bench(
+    def measure_exits(
         self,
-        inputs: Any,
+        texts: Sequence[Any],
         *,
         policy: Policy,
+        window: int | None = None,
+        prompt_tokens: int = 16,
+        max_new_tokens: int = 64,
+        batch_size: int | None = None,
+        force: bool = False,
+    ) -> ExitCost:
+        """What the policy costs in generation: in perplexity, and in continuing each text's beginning."""
+        options = {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
+        early, full = (self._generator(side, force, **options) for side in (policy, None))
+        if prompt_tokens < 1:
+            raise InputError(f"prompt_tokens must be at least 1, not {prompt_tokens}")
+        read, (readout, threshold, cap) = self._reader.texts(texts), early.rule
+        prompts = self._reader.prompts([ids[:prompt_tokens] for ids in read], max_new_tokens)
+        record = self.record_text(read, window=window, readouts=[readout] if readout else [], hidden_bytes=0)
+        recorded = np.full(len(record), cap)
+        if readout:
+            recorded = exit_depths(record.signal(readout), readout.stops, threshold, cap)
+        real = read_with_exits(self._network, self._reader.spans(read, window), early.rule, batch_size)
+        losses, depths = map(np.concatenate, zip(*real, strict=True))
+        return ExitCost(
+            full_perplexity=perplexity(record.loss[:, -1]),
+            recorded_perplexity=perplexity(record.loss[np.arange(len(record)), recorded - 1]),
+            real_perplexity=perplexity(losses),
+            recorded_depth=float(recorded.mean()),
+            real_depth=float(depths.mean()),
+            **agreement(self.module, prompts, full.run(prompts), early.run(prompts)),
+            texts=len(read),
+            tokens=len(record),
+        )
+
+    def bench_generation(
+        self,
+        prompts: Sequence[Any],
+        *,
+        policy: Policy,
+        max_new_tokens: int = 64,
+        lossless: bool = False,
+        draft_tokens: int = 4,
         batch_size: int | None = None,
         repeats: int = 5,
         force: bool = False,
-        normalisation: Normalisation | None = None,
-    ) -> Timing:
-        """Time the policy against full depth on these questions."""
-        origin = self._origin(inputs, normalisation)
-        rule, batches = self._rule(policy, origin, force=force), self._batches(inputs, batch_size, origin)
-        if not len(batches) or repeats < 1:
-            raise InputError("timing needs at least one question and one repeat")
-        return time_policy(self.module, batches, *rule, device=self._device, repeats=repeats)
+    ) -> GenerationTiming:
+        """Time greedy generation under the policy against full depth. Nothing stops either side early."""
+        options = {"lossless": lossless, "draft_tokens": draft_tokens, "batch_size": batch_size}
+        generator = self._generator(policy, force, max_new_tokens=max_new_tokens, **options)
+        read = self._reader.prompts(prompts, max_new_tokens)
+        if not read or repeats < 1 or max_new_tokens < 2:
+            raise InputError("timing needs at least one prompt, one repeat and two new tokens")
+        return time_generation(generator, read, repeats)
 
-    def _origin(self, inputs: Any = None, normalisation: Normalisation | None = None) -> Origin:
-        known: dict[str, Any] = {"normalisation": normalisation or "none"}
-        if isinstance(inputs, QuestionSet):
-            known = {name: getattr(inputs, name) for name in ("prompt", "task", "split", "seed")}
-            known["normalisation"] = normalisation or inputs.normalisation
+    def _token_origin(self, **labels: Any) -> Origin:
         cost = self._network.logits_cost
-        return Origin.parse({"model": self._fingerprint, "unit": "question", "logits_cost": cost} | known)
+        return Origin.parse({"model": self._fingerprint, "unit": "token", "logits_cost": cost} | labels)
 
-    def _batches(
-        self, inputs: Any, batch_size: int | None, origin: Origin | None = None, columns: int | None = None
-    ) -> Batches:
-        """Checks and tokenises every question, so a bad one is refused before any is run."""
-        origin = origin or self._origin(inputs)
-        encoded = self._encoder.encode(as_questions(inputs), origin.normalisation or "none", columns)
-        if any(question.dropped_shots for question in encoded):
+    def _token_rule(self, policy: Policy | None, force: bool) -> Rule:
+        readout, threshold, cap = self._rule(policy, self._token_origin(), force=force)
+        if readout and readout.reads == "gate_logits" and not self.module.has_gate:
+            raise InputError(f"the readout {readout.name} reads gate_logits, which this model lacks")
+        return Rule(readout if readout and readout.first_loop < cap else None, threshold, cap)
+
+    def _generator(self, policy: Policy | None, force: bool, **options: Any) -> Generator:
+        decoding, rule = Decoding.parse(options), self._token_rule(policy, force)
+        if decoding.lossless and (policy is None or decoding.temperature):
+            raise InputError("lossless mode needs a policy to draft with, and is greedy: give no temperature")
+        if decoding.top_p < 1 and not decoding.temperature:
+            raise InputError("top_p applies only to sampling; give a temperature above 0")
+        if policy and policy.calibration and not decoding.lossless:
             self._notify(
-                f"some prompts{f' of {origin.task}' if origin.task else ''} exceed the model's context of "
-                f"{self._network.context_length:,} tokens, and lose their first shots"
+                "this policy's certificate comes from a record at full depth, and does not cover generation; "
+                "measure what it costs there (measure_exits, --measure), or use lossless mode"
             )
-        return self._tree_batches(encoded, batch_size)
-
-    def _tree_batches(self, items: Sequence[Any], batch_size: int | None = None) -> Batches:
-        tokens = np.array([item.tokens for item in items], np.int64)
-        if batch_size is None:
-            return TreeBatches(items, tokens, self._batch_tokens, sys.maxsize)
-        if batch_size < 1:
-            raise InputError(f"the batch size must be at least 1, not {batch_size}")
-        return TreeBatches(items, tokens, 2**62, batch_size)
-
-    def _notify(self, notice: str) -> None:
-        """Once, however many parts the work comes in."""
-        if notice not in self._notices:
-            self._notices.add(notice)
-            log.warning(notice)
+        return Generator(self._network, self._tokenizer, decoding, rule)

@@ -11,11 +11,12 @@ from haltwise.models.language import Network
 from haltwise.runtime.language.questions import Encoded
 from haltwise.runtime.language.tree import Tree
 
-MOST_LOGITS = 2**23  # at a time; the head is applied in chunks
+# The head is applied in chunks of this many logits.
+CPU_LOGITS, GPU_LOGITS = 2**22, 2**26
 
 
 def head_chunks(network: Network, count: int) -> Iterator[slice]:
-    step = max(1, MOST_LOGITS // len(network.embeddings))
+    step = max(1, (CPU_LOGITS if network.embeddings.is_cpu else GPU_LOGITS) // len(network.embeddings))
     return (slice(start, start + step) for start in range(0, count, step))
 
 

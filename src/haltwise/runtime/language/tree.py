@@ -20,8 +20,7 @@ from haltwise.models.language.tokenizer import Ids
 from haltwise.runtime.batching import Batches
 
 # Queries attend in blocks. Small blocks waste less on masked pairs; a GPU wants few, large calls.
-BLOCK = {"cpu": 128}
-GPU_BLOCK = 1024
+CPU_BLOCK, GPU_BLOCK = 128, 1024
 MOST_AFTER_SHARED = 8192  # tokens by which a batch may grow to make use of a long shared beginning
 
 
@@ -70,7 +69,7 @@ class Tree:
 
     def _blocks(self, ends: Ids, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, "_Mask"]]:
         """Each block's queries, the nodes that any of them sees, and who sees which."""
-        step = BLOCK.get(self.device.type, GPU_BLOCK)
+        step = CPU_BLOCK if self.ids.is_cpu else GPU_BLOCK
         for start in range(0, len(ends), step):
             stop = min(start + step, len(ends))
             seen = np.flatnonzero(ends[:stop] > start)

@@ -1,0 +1,203 @@
+"""`haltwise generate`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.console import Console
+from rich.style import Style
+from tyro.conf import UseAppendAction, arg
+
+from haltwise.cli.options import Device, Dtype, Force, Json, Signals, import_signals
+from haltwise.cli.output import print_json, print_table, printable
+from haltwise.errors import InputError
+from haltwise.storage import read_text
+
+if TYPE_CHECKING:
+    from haltwise.runtime.language.continuation import Generation
+
+# From shallow to deep, among the terminal's 256 colours that read well on light and on dark.
+COLOURS = (33, 38, 36, 70, 142, 172, 166, 160)
+MEASURED_PROMPT = 16  # tokens of each sample text that are continued
+
+
+def generate(
+    model: str,
+    /,
+    *,
+    prompts: Annotated[tuple[str, ...], UseAppendAction, arg(name="prompt", metavar="TEXT")] = (),
+    file: Path | None = None,
+    policy: Path | None = None,
+    max_new_tokens: int = 64,
+    lossless: bool = False,
+    draft_tokens: int = 4,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    stop: Annotated[tuple[str, ...], UseAppendAction, arg(metavar="TEXT")] = (),
+    chat: bool = False,
+    system: str | None = None,
+    thinking: bool = False,
+    measure: bool = False,
+    batch_size: int | None = None,
+    revision: str | None = None,
+    exits: tuple[int, ...] = (),
+    loops: int | None = None,
+    state_seed: int | None = None,
+    signals: Signals = (),
+    force: Force = False,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = False,
+) -> None:
+    """Generate text, with a depth for each token. A terminal shows the depths as colours.
+
+    Args:
+        model: A hub name, a checkpoint folder or a run's folder.
+        prompts: A prompt. May be repeated. By default, all of standard input is one prompt.
+        file: A text file with a prompt on each line.
+        policy: A policy.json. Without one, every loop runs.
+        max_new_tokens: The most tokens to add to each prompt.
+        lossless: Draft under the policy and verify at full depth, which gives full depth's greedy text.
+        draft_tokens: The tokens drafted before each verification.
+        temperature: Sample at this temperature; 0 is greedy.
+        top_p: Sample among the likeliest tokens that reach this probability.
+        seed: The seed for sampling.
+        stop: Stop before this text. May be repeated.
+        chat: Each prompt is a user's message, put through the checkpoint's chat template.
+        system: The system message of a chat.
+        thinking: Ask the chat template for reasoning first, as Ouro's Thinking models can.
+        measure: Print no text, but what the policy costs and saves. The prompts are then sample texts.
+        batch_size: Prompts in a batch. By default as many as fit, up to 64.
+        revision: The branch, tag or commit of a hub name.
+        exits: The layers after which a Llama-style model may exit. By default six, evenly spaced.
+        loops: Run a looped model with this many loops, not its config's.
+        state_seed: Draw Huginn's first state, which is otherwise zero.
+    """
+    from haltwise import Policy, load
+    from haltwise.runtime.language import LanguageModel
+
+    if (system or thinking) and not chat:
+        raise InputError("--system and --thinking apply only to a chat; add --chat")
+    if measure and (not policy or chat or temperature or top_p != 1 or stop):
+        raise InputError("--measure needs a --policy, and takes no options for chat, sampling or stopping")
+    texts = _read_prompts(prompts, file)
+    import_signals(signals)
+    rule = Policy.load(policy) if policy else None
+    loaded = load(
+        model,
+        revision=revision,
+        exits=exits or None,
+        seed=state_seed,
+        loops=loops,
+        device=device,
+        dtype=dtype,
+    )
+    if not isinstance(loaded, LanguageModel):
+        raise InputError(f"{model} is not a language model; use haltwise predict")
+    common: dict[str, Any] = {
+        "policy": rule,
+        "max_new_tokens": max_new_tokens,
+        "batch_size": batch_size,
+        "force": force,
+    }
+    drafting: dict[str, Any] = {"lossless": lossless, "draft_tokens": draft_tokens}
+    if measure:
+        beginnings = [ids[:MEASURED_PROMPT] for ids in loaded._reader.texts(texts)]
+        quality = (
+            {} if lossless else asdict(loaded.measure_exits(texts, prompt_tokens=MEASURED_PROMPT, **common))
+        )
+        _print_measures(quality, asdict(loaded.bench_generation(beginnings, **common, **drafting)), json)
+        return
+    brush, streaming = _Brush(loaded.loops), len(texts) == 1 and not json
+    opening = [{"role": "system", "content": system}] if system else []
+    made = loaded.generate(
+        [[*opening, {"role": "user", "content": text}] for text in texts] if chat else texts,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        stop=stop,
+        chat=chat,
+        chat_options={"enable_thinking": True} if thinking else None,
+        on_token=(lambda token: print(brush.paint(token.text, token.depth), end="", flush=True))
+        if streaming
+        else None,
+        **common,
+        **drafting,
+    )
+    if json:
+        print_json([_as_json(text, one) for text, one in zip(texts, made, strict=True)])
+        return
+    if streaming:
+        print()
+    else:
+        for text, one in zip(texts, made, strict=True):
+            painted = "".join(map(brush.paint, one.pieces, one.depths))
+            print(printable(text), painted, sep="\n" if chat else "", end="\n\n")
+    sys.stdout.flush()
+    print(_summary(made, loaded.loops) + brush.legend(), file=sys.stderr)
+
+
+class _Brush:
+    def __init__(self, loops: int) -> None:
+        console = Console()
+        self.loops, self.coloured = (
+            loops,
+            console.is_terminal and not console.no_color and bool(console.color_system),
+        )
+
+    def paint(self, text: str, depth: int) -> str:
+        colour = COLOURS[round((depth - 1) / max(self.loops - 1, 1) * (len(COLOURS) - 1))]
+        return Style(color=f"color({colour})").render(printable(text)) if self.coloured else printable(text)
+
+    def legend(self) -> str:
+        depths = (self.paint(str(depth), depth) for depth in range(1, self.loops + 1))
+        return f" Depths: {' '.join(depths)}" if self.coloured else ""
+
+
+def _read_prompts(prompts: tuple[str, ...], file: Path | None) -> list[str]:
+    if file:
+        if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
+            raise InputError(f"{file}: has no prompts; write one on each line")
+        return [*prompts, *lines]
+    if prompts:
+        return list(prompts)
+    try:
+        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input: not UTF-8 text (byte {error.start})") from None
+    if not text.strip():
+        raise InputError("there is no prompt; give --prompt or --file, or pipe one in")
+    return [text.replace("\r\n", "\n").removesuffix("\n")]
+
+
+def _as_json(prompt: str, made: "Generation") -> dict[str, Any]:
+    arrays = {"token_ids": made.token_ids.tolist(), "depths": made.depths.tolist()}
+    return {"prompt": prompt, **asdict(made), **arrays, "acceptance_rate": made.acceptance_rate}
+
+
+def _summary(made: list["Generation"], loops: int) -> str:
+    tokens = sum(len(one.depths) for one in made)
+    depth = sum(one.depths.sum() for one in made) / tokens
+    cost = sum(one.cost * len(one.depths) for one in made) / tokens
+    line = f"{tokens:,} tokens, with a mean depth of {depth:.2f} and a cost of {cost:.2f} of {loops} loops."
+    if drafted := sum(one.drafted for one in made):
+        line += f" {sum(one.accepted for one in made) / drafted:.0%} of {drafted:,} drafts were accepted."
+    return line
+
+
+def _print_measures(quality: dict[str, Any], timing: dict[str, Any], json: bool) -> None:
+    if json:
+        print_json({"quality": quality or None, "timing": timing})
+        return
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return " to ".join(map(shown, value))
+        return f"{value:,.3f}" if isinstance(value, float) else value
+
+    for title, figures in {"Quality, measured and not certified": quality, "Time": timing}.items():
+        if figures:
+            rows = ((name.replace("_", " "), shown(value)) for name, value in figures.items())
+            print_table(("measure", "value"), rows, title=title)

@@ -1,0 +1,144 @@
+"""The half of a language model's wrapper that answers questions."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from haltwise.errors import InputError, log
+from haltwise.models.language import Checkpoint
+from haltwise.policy import Policy
+from haltwise.progress import Advance
+from haltwise.readouts import Readout
+from haltwise.runtime.batching import Batches
+from haltwise.runtime.exit import run
+from haltwise.runtime.language.questions import Encoder, as_questions
+from haltwise.runtime.language.record import record_questions
+from haltwise.runtime.language.scoring import Scorer
+from haltwise.runtime.language.tree import TreeBatches
+from haltwise.runtime.model import Model, Predictions
+from haltwise.runtime.record import unroll
+from haltwise.runtime.timing import Timing, time_policy
+from haltwise.tasks.choice.question import Normalisation, QuestionSet
+from haltwise.trajectories import HIDDEN_BYTES, Origin, Trajectories
+
+
+class ChoiceModel(Model):
+    """Answers questions with one exit decision for each.
+
+    Questions are a QuestionSet, or a list of Questions or (prompt, choices) pairs. An answer is the
+    index of a choice. A set has its own `normalisation`; a list's is "none" unless you give another.
+    """
+
+    module: Scorer
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(Scorer(checkpoint.network))
+        self._network, self._tokenizer = checkpoint.network, checkpoint.tokenizer
+        self._fingerprint = checkpoint.fingerprint
+        self._encoder = Encoder(self._tokenizer, self._network.context_length)
+        self._batch_tokens = 1024 if self._device.type == "cpu" else 8192
+        self._notices: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<{type(self._network).__name__}: {self.loops} loops, on {self._device}>"
+
+    @torch.inference_mode()
+    def score(self, prompt: str, choices: Sequence[str]) -> NDArray[np.float32]:
+        """[T, C]: each choice's summed log-probability after each loop. The texts are joined as they are."""
+        encoded = self._encoder.encode(as_questions([(prompt, choices)]), "none", least_choices=1)
+        return torch.cat([seen["sums"] for seen in unroll(self.module, encoded)]).numpy(force=True)
+
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        policy: Policy | None = None,
+        batch_size: int | None = None,
+        force: bool = False,
+        normalisation: Normalisation | None = None,
+    ) -> Predictions:
+        """Answer each question, running only the loops that the policy asks for; all of them by default."""
+        origin = self._origin(inputs, normalisation)
+        rule = self._rule(policy, origin, force=force)
+        return Predictions(*run(self.module, self._batches(inputs, batch_size, origin), *rule))
+
+    def record(
+        self,
+        inputs: Any,
+        *,
+        labels: ArrayLike | None = None,
+        difficulty: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        readouts: Sequence[Readout] = (),
+        batch_size: int | None = None,
+        hidden_bytes: int = HIDDEN_BYTES,
+        normalisation: Normalisation | None = None,
+        columns: int | None = None,
+        advance: Advance = lambda questions: None,
+    ) -> Trajectories:
+        """Run all loops and keep every signal. Labels, ids and the like default to the questions' own.
+
+        `columns` fixes C, for a set that is recorded in parts. `advance` is told of finished questions.
+        """
+        origin, questions = self._origin(inputs, normalisation), as_questions(inputs)
+        batches = self._batches(questions, batch_size, origin, columns)
+        given = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups}
+        recorder = record_questions(self.module, questions, batches, given, readouts, hidden_bytes, advance)
+        return Trajectories._recorded(recorder, origin)
+
+    def bench(
+        self,
+        inputs: Any,
+        *,
+        policy: Policy,
+        batch_size: int | None = None,
+        repeats: int = 5,
+        force: bool = False,
+        normalisation: Normalisation | None = None,
+    ) -> Timing:
+        """Time the policy against full depth on these questions."""
+        origin = self._origin(inputs, normalisation)
+        rule, batches = self._rule(policy, origin, force=force), self._batches(inputs, batch_size, origin)
+        if not len(batches) or repeats < 1:
+            raise InputError("timing needs at least one question and one repeat")
+        return time_policy(self.module, batches, *rule, device=self._device, repeats=repeats)
+
+    def _origin(self, inputs: Any = None, normalisation: Normalisation | None = None) -> Origin:
+        known: dict[str, Any] = {"normalisation": normalisation or "none"}
+        if isinstance(inputs, QuestionSet):
+            known = {name: getattr(inputs, name) for name in ("prompt", "task", "split", "seed")}
+            known["normalisation"] = normalisation or inputs.normalisation
+        cost = self._network.logits_cost
+        return Origin.parse({"model": self._fingerprint, "unit": "question", "logits_cost": cost} | known)
+
+    def _batches(
+        self, inputs: Any, batch_size: int | None, origin: Origin | None = None, columns: int | None = None
+    ) -> Batches:
+        """Checks and tokenises every question, so a bad one is refused before any is run."""
+        origin = origin or self._origin(inputs)
+        encoded = self._encoder.encode(as_questions(inputs), origin.normalisation or "none", columns)
+        if any(question.dropped_shots for question in encoded):
+            self._notify(
+                f"some prompts{f' of {origin.task}' if origin.task else ''} exceed the model's context of "
+                f"{self._network.context_length:,} tokens, and lose their first shots"
+            )
+        return self._tree_batches(encoded, batch_size)
+
+    def _tree_batches(self, items: Sequence[Any], batch_size: int | None = None) -> Batches:
+        tokens = np.array([item.tokens for item in items], np.int64)
+        if batch_size is None:
+            return TreeBatches(items, tokens, self._batch_tokens, sys.maxsize)
+        if batch_size < 1:
+            raise InputError(f"the batch size must be at least 1, not {batch_size}")
+        return TreeBatches(items, tokens, 2**62, batch_size)
+
+    def _notify(self, notice: str) -> None:
+        """Once, however many parts the work comes in."""
+        if notice not in self._notices:
+            self._notices.add(notice)
+            log.warning(notice)

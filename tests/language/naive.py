@@ -1,0 +1,74 @@
+"""Slow, plain decoders: the fast ones must do exactly what these do."""
+
+import torch
+from language.tiny import all_logits
+
+from haltwise.models.language.attention import Rotation
+from haltwise.models.language.llama import Llama
+from haltwise.readouts import Watch, should_stop
+
+
+def uncached(model, prompt, count):
+    """Greedy tokens, each from a whole pass over the text so far."""
+    ids = model._tokenizer.encode([prompt])[0].tolist()
+    for _ in range(count):
+        ids.append(int(all_logits(model._network, ids)[-1, -1].argmax()))
+    return ids[-count:]
+
+
+class OneByOne:
+    """A token at a time. Nothing is filled in at an exit: a missing entry is found when it is read."""
+
+    def __init__(self, network):
+        self.network, self.tokens = network, []  # each token's entries by slot, and the state it left with
+
+    @torch.no_grad()
+    def feed(self, token, policy=None):
+        network, readout = self.network, policy and policy._live_readout()
+        self.positions = torch.tensor([[len(self.tokens)]])
+        self.rotate = Rotation(network.rotary, self.positions, torch.float32)
+        self.tokens.append(own := {"rotate": self.rotate})
+        state, watch = network.embed(torch.tensor([[token]]), self), readout and Watch(readout)
+        for depth in range(1, ((policy and policy.max_depth) or network.loops) + 1):
+            state = network.loop(state, depth, self)
+            own |= {"depth": depth, "state": state}
+            seen = {
+                "logits": network.head(network.features(state, self))[0],
+                "hidden": network.hidden(state)[0],
+            }
+            if network.has_gate:
+                seen["gate_logits"] = network.gate(seen["hidden"])
+            signal = watch and watch.update(seen)
+            if signal is not None and should_stop(signal, readout.stops, policy.threshold):
+                break
+        return seen["logits"][0], depth
+
+    def attend(self, slot, queries, keys, values):
+        self.tokens[-1][slot] = (keys, values)
+        entries = zip(*(self.entry(token, slot) for token in self.tokens), strict=True)
+        repeats = queries.shape[2] // keys.shape[2]
+        keys, values = (torch.cat(part, 1)[0].repeat_interleave(repeats, 1) for part in entries)
+        weights = (torch.einsum("hd,shd->hs", queries[0, 0], keys) / keys.shape[-1] ** 0.5).softmax(-1)
+        return torch.einsum("hs,shd->hd", weights, values)[None, None]
+
+    def entry(self, token, slot):
+        if slot in token:
+            return token[slot]
+        if isinstance(self.network, Llama):
+            layer = self.network.model.layers[slot]
+            x, attention = layer.input_layernorm(token["state"]), layer.self_attn
+            shape = (1, 1, *self.network.entry_shape)
+            return token["rotate"](attention.k_proj(x).view(shape)), attention.v_proj(x).view(shape)
+        layers = self.network.slots_per_loop
+        return token[(token["depth"] - 1) * layers + slot % layers]
+
+
+def with_exits(model, prompt, count, policy):
+    """Greedy tokens and their depths."""
+    decoder = OneByOne(model._network)
+    *_, (logits, depth) = map(decoder.feed, model._tokenizer.encode([prompt])[0].tolist())
+    ids, depths = [int(logits.argmax())], [depth]
+    while len(ids) < count:
+        logits, depth = decoder.feed(ids[-1], policy)
+        ids, depths = [*ids, int(logits.argmax())], [*depths, depth]
+    return ids, depths
