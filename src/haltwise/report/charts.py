@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import altair as alt
+import vl_convert
 
 from haltwise.report.pieces import Json
 
@@ -14,6 +15,7 @@ INK, FAINT, GREY = "#1d2433", "#e6e9ef", "#6b7385"
 BLUE, ORANGE, PLUM, GREEN, SKY, GOLD = "#0b62b0", "#dd5f0b", "#b0479a", "#0a8f68", "#58b0e8", "#d9a400"
 SOLID, DASHED, DOTTED = (1, 0), (6, 4), (2, 3)
 PAGE_WIDTH = 1000
+VEGA_LITE = alt.VEGALITE_VERSION.rpartition(".")[0]  # the version that Altair writes
 
 ACCURACY = alt.Axis(format=".1~%", tickCount=6)
 STYLE: Json = {
@@ -35,14 +37,27 @@ class Look(NamedTuple):
     dash: tuple[int, int] = SOLID
 
 
-def curves(rows: Sequence[Json], looks: Mapping[str, Look], *, x: str, loops: int | None = None) -> Json:
-    """Accuracy against `x`, for rows of panel, curve, x, accuracy and sd. The legend picks curves."""
+def to_svg(spec: Json) -> str:
+    """Without the points that are only there to be hovered over."""
+    layers = [layer for layer in spec["spec"]["layer"] if layer["mark"].get("opacity") != 0]
+    still = spec | {"spec": spec["spec"] | {"layer": layers}}
+    return vl_convert.vegalite_to_svg(still, vl_version=VEGA_LITE, allowed_base_urls=[])
+
+
+def curves(
+    rows: Sequence[Json], looks: Mapping[str, Look], *, x: str, loops: int | None = None, widest: int = 440
+) -> Json:
+    """Accuracy against `x`, for rows of panel, curve, x, accuracy and perhaps sd. The legend picks curves.
+
+    A row with a `mark` is a dot with that label, and no part of the line.
+    """
     names = _distinct(rows, "curve")
     styles = [looks.get(name, Look(GREY, DOTTED)) for name in names]
     legend = alt.Legend(title=None, symbolType="stroke", symbolOpacity=1, rowPadding=3)
     picked = alt.selection_point(name="picked", fields=["curve"], bind="legend", toggle="true")
     colours = alt.Scale(domain=names, range=[look.colour for look in styles])
     dashes = alt.Scale(domain=names, range=[list(look.dash) for look in styles])
+    fill = alt.Fill("curve:N", scale=colours, legend=None)
     base = alt.Chart().encode(
         x=_loops("x", x, loops) if loops else alt.X("x:Q", title=x, axis=alt.Axis(tickCount=5)),
         y=alt.Y("accuracy:Q", title="Accuracy", scale=alt.Scale(zero=False), axis=ACCURACY),
@@ -53,22 +68,29 @@ def curves(rows: Sequence[Json], looks: Mapping[str, Look], *, x: str, loops: in
             low="max(0, datum.accuracy - datum.sd)", high="min(1, datum.accuracy + datum.sd)"
         )
         .mark_area()
-        .encode(
-            y=alt.Y("low:Q", title="Accuracy"),
-            y2="high:Q",
-            fill=alt.Fill("curve:N", scale=colours, legend=None),
-        )
+        .encode(y=alt.Y("low:Q", title="Accuracy"), y2="high:Q", fill=fill)
         .encode(opacity=alt.when(picked).then(alt.value(0.13)).otherwise(alt.value(0)))
     )
     coloured = base.encode(color=alt.Color("curve:N", scale=colours, legend=legend))
-    line = coloured.mark_line(strokeWidth=2.4, strokeJoin="round").encode(
-        strokeDash=alt.StrokeDash("curve:N", scale=dashes, legend=legend),
-        opacity=alt.when(picked).then(alt.value(1)).otherwise(alt.value(0.08)),
+    line = (
+        coloured.transform_filter("!datum.mark")
+        .mark_line(strokeWidth=2.4, strokeJoin="round", point=loops == 1)
+        .encode(
+            strokeDash=alt.StrokeDash("curve:N", scale=dashes, legend=legend),
+            opacity=alt.when(picked).then(alt.value(1)).otherwise(alt.value(0.08)),
+        )
     )
     hover = _hover(
         base.transform_filter(picked), ("curve:N", "Curve"), ("x:Q", x), ("accuracy:Q", "Accuracy")
     )
-    return _panels([line.add_params(picked), band, hover], rows, legend=220)
+    layers = [line.add_params(picked), band, hover]
+    if any("mark" in row for row in rows):
+        marked = base.transform_filter("datum.mark").transform_filter(picked).encode(fill=fill)
+        layers[2:2] = [
+            marked.mark_circle(size=110, opacity=1, stroke="white", strokeWidth=1.5),
+            marked.mark_text(align="right", dx=-11, fontSize=13, fontWeight="bold").encode(text="mark:N"),
+        ]
+    return _panels(layers, rows, legend=220, widest=widest)
 
 
 def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, loops: int) -> Json:
@@ -96,14 +118,14 @@ def exit_mass(rows: Sequence[Json], *, difficulty: str) -> Json:
         ),
         tooltip=_tooltips(("label:N", "Difficulty"), ("loop:Q", "Loop"), ("mass:Q", "Exit mass")),
     )
-    scale = alt.Scale(scheme="oranges", domain=[0, 1])
+    scale = alt.Scale(range=["#fdf8f3", "#f5a25d", "#9c3a00"], domain=[0, 1], interpolate="lab")
     shade = alt.Color("mass:Q", title="Exit mass", scale=scale, legend=alt.Legend(format=".0%"))
     figures = base.mark_text(fontSize=11).encode(
         text=alt.Text("mass:Q", format=".0%"),
         color=alt.when("datum.mass > 0.6").then(alt.value("white")).otherwise(alt.value(INK)),
     )
     roomy = len(labels) <= 15 and len(_distinct(rows, "loop")) <= 8
-    return _panels([base.mark_rect().encode(color=shade), *[figures] * roomy], rows, legend=100, widest=380)
+    return _panels([base.mark_rect().encode(color=shade), *[figures] * roomy], rows, legend=100, widest=340)
 
 
 def signals_by_difficulty(rows: Sequence[Json], *, difficulty: str) -> Json:
@@ -121,12 +143,12 @@ def signals_by_difficulty(rows: Sequence[Json], *, difficulty: str) -> Json:
             alt.Chart().transform_aggregate(difficulty="max(difficulty)").mark_rect(color=FAINT, opacity=0.6)
         )
         layers.insert(0, shade.encode(x=x, x2=alt.datum(edge)))
-    spec = _panels(layers, rows, legend=200, columns=4)
+    spec = _panels(layers, rows, legend=170, columns=4)
     return spec | {"resolve": {"scale": {"y": "independent"}, "axis": {"x": "independent"}}}
 
 
 def _panels(
-    layers: Sequence[alt.Chart], rows: Sequence[Json], *, legend: int, columns: int = 3, widest: int = 680
+    layers: Sequence[alt.Chart], rows: Sequence[Json], *, legend: int, columns: int = 3, widest: int = 440
 ) -> Json:
     """As wide as the page allows beside a `legend` of that many pixels."""
     panels = _distinct(rows, "panel")
@@ -134,7 +156,7 @@ def _panels(
     width = min((PAGE_WIDTH - legend - 50) // columns - 24, widest)
     facet = alt.Facet("panel:N", title=None, sort=alt.EncodingSortField("place", op="min"))
     chart = alt.layer(*layers, data=alt.NamedData("rows")).properties(
-        width=width, height=min(max(round(0.72 * width), 170), 380)
+        width=width, height=min(max(round(0.7 * width), 170), 360)
     )
     spec = chart.facet(facet, columns=columns).resolve_axis(x="independent").to_dict(validate=False)
     # Altair would copy and check each row, which takes longer than drawing it.

@@ -3,7 +3,20 @@
 from collections.abc import Iterator, Sequence
 
 from haltwise.report import charts
-from haltwise.report.charts import BLUE, DASHED, DOTTED, GOLD, GREEN, GREY, INK, ORANGE, PLUM, SKY, Look
+from haltwise.report.charts import (
+    BLUE,
+    DASHED,
+    DOTTED,
+    GOLD,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PLUM,
+    SKY,
+    SOLID,
+    Look,
+)
 from haltwise.report.pieces import Figure, Json, best_variants, model_name, readout_name
 
 DEPTH = "Mean depth (loops)"
@@ -36,23 +49,37 @@ READOUTS = {
 }
 
 
+READOUT_LOOKS = {readout_name(name): look for name, look in READOUTS.items()}
+
+
 def gates_against_priors(experiment: Json) -> Iterator[Figure]:
-    rows, looks = [], dict(OBJECTIVES)
+    rows, looks = [], {}
     for variant in best_variants(experiment):
-        for readout in dict.fromkeys([variant["readout"], *["fixed"] * (variant["kind"] == "fixed")]):
-            curve = variant["objective"]
-            if variant["kind"] == "fixed":
-                curve += ", fixed depth" if readout == "fixed" else ", confidence"
-                looks[curve] = Look(BLUE, DASHED) if readout == "fixed" else Look(BLUE)
-            rows += _frontier(variant, readout, f"Prior: {variant['prior']}", curve)
+        roomy = sum(other["prior"] == variant["prior"] for other in best_variants(experiment)) <= 2
+        for readout in dict.fromkeys(
+            [variant["readout"], *["fixed"] * (roomy or variant["kind"] == "fixed")]
+        ):
+            how = {"fixed": "fixed depth", "gate": "its gate"}.get(readout, "confidence")
+            curve = f"{variant['objective']}, {how}"
+            looks[curve] = Look(
+                OBJECTIVES[variant["objective"]].colour, DASHED if readout == "fixed" else SOLID
+            )
+            points = _frontier(variant, readout, f"Prior: {variant['prior']}", curve)
+            rows += points + [
+                points[0]
+                | {"x": at["depth"], "accuracy": at["accuracy"], "sd": None, "mark": f"{at['depth']:.2f}"}
+                for at in experiment["marks"]
+                if (at["variant"], at["readout"]) == (variant["name"], readout)
+            ]
+    dots = " Dots are the depths that the finding quotes." * bool(experiment["marks"])
     if _loops(experiment) > 1:
         yield Figure(
             "lead",
-            "Accuracy against mean depth, by training objective",
+            "Accuracy against mean depth, by training objective and readout",
             "Up and to the left is better. Each curve is a frontier on test data as a threshold moves. "
             "Validation data chose the thresholds, the confidence readout and β."
-            f"{_bands(experiment)} The paper's Figure 4.",
-            charts.curves(rows, looks, x=DEPTH, loops=_loops(experiment)),
+            f"{dots}{_bands(experiment)} The paper's Figure 4.",
+            charts.curves(rows, looks, x=DEPTH, loops=_loops(experiment), widest=680),
         )
 
 
@@ -175,7 +202,7 @@ def training(experiment: Json) -> Iterator[Figure]:
     if len({row["x"] for row in rows}) > 1:
         yield Figure(
             "training",
-            "Training",
+            "Accuracy during training",
             "The last loop's accuracy on the training batches.",
             charts.curves(rows, OBJECTIVES, x="Step"),
         )
@@ -191,8 +218,7 @@ def _frontier(variant: Json, readout: str, panel: str, curve: str, *, band: bool
 
 
 def _readout_chart(experiment: Json, rows: Sequence[Json]) -> Json:
-    looks = {readout_name(name): look for name, look in READOUTS.items()}
-    return charts.curves(rows, looks, x=DEPTH, loops=_loops(experiment))
+    return charts.curves(rows, READOUT_LOOKS, x=DEPTH, loops=_loops(experiment))
 
 
 def _by_level(experiment: Json, key: str, field: str) -> list[Json]:

@@ -5,12 +5,12 @@ import io
 import re
 from pathlib import Path
 
-import altair as alt
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from haltwise.errors import InputError
 from haltwise.report import study
+from haltwise.report.charts import VEGA_LITE, to_svg
 from haltwise.report.pieces import Figure, Json, Part, Table
 from haltwise.storage import atomic, read_json, write_text
 from haltwise.version import __version__
@@ -18,7 +18,6 @@ from haltwise.version import __version__
 # For each type of summary, what its page is made of.
 PAGES = {"study": study.parts}
 
-VEGA_LITE = alt.VEGALITE_VERSION.rpartition(".")[0]  # the version that Altair writes
 TEMPLATES = Environment(
     loader=PackageLoader("haltwise.report"),
     autoescape=True,
@@ -52,10 +51,6 @@ def write_report(folder: Path, *, pdf: bool = False) -> Path:
     )
     write_text(folder / "report.html", page)
     return folder / "report.html"
-
-
-def to_svg(spec: Json) -> str:
-    return vl_convert.vegalite_to_svg(spec, vl_version=VEGA_LITE, allowed_base_urls=[])
 
 
 def _read(file: Path) -> tuple[Json, list[Part]]:

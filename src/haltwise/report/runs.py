@@ -67,6 +67,33 @@ def diagnoses(runs: Sequence[Json]) -> Iterator[Table]:
         )
 
 
+def evidence(runs: Sequence[Json]) -> Iterator[Table]:
+    def column(found: Json) -> dict[str, str]:
+        oracles, errors = found["oracles"], found["forced_exits"]["calibration_error"]
+        at_depth = "{accuracy:.1%} in {depth:.2f} loops".format_map
+        cells = {
+            "Oracle: the earliest correct loop": at_depth(oracles["earliest_correct"]),
+            "Oracle: the answer stays final": at_depth(oracles["settled"]),
+            "Overthinking: right, then wrong at the end": f"{found['overthinking']:.1%}",
+            "Calibration error by loop, in points": ", ".join(f"{100 * error:.0f}" for error in errors),
+        }
+        for null in found["nulls"]:
+            cells["Its policy"] = at_depth(null)
+            cells["Null: mixed fixed depths"] = at_depth(null | {"accuracy": null["mixed"]})
+            cells["Null: the policy's depths, shuffled"] = at_depth(null | {"accuracy": null["shuffled"]})
+        return cells
+
+    columns = [column(run["evidence"]) for run in runs]
+    yield Table(
+        "evidence",
+        "Oracles and null baselines, on test data",
+        "Oracles see the future, and so bound any readout. A policy has earned something only above both "
+        "nulls.",
+        ["Measure", *(run["name"] for run in runs)],
+        [[name, *(cells[name] for cells in columns)] for name in columns[0]],
+    )
+
+
 def policy_note(run: Json) -> Iterator[Note]:
     if policy := run["policy"]:
         test = policy["test"]

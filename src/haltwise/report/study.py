@@ -26,14 +26,18 @@ def parts(summary: Json) -> list[Part]:
 def _part(summary: Json, experiment: Json, name: str) -> Part:
     finished = runs.finished(summary, experiment)
     featured = runs.featured(experiment, finished)
-    untimed = Note("", "No run was timed. `haltwise bench` times a model under its policy.")
+    untimed = Note("", "No run was timed. The command haltwise bench times a model under its policy.")
     sections: dict[str, list[Piece]] = {
         "": [*figures.gates_against_priors(experiment)],
         "Frontiers": [*figures.readout_frontiers(experiment)],
         "Trajectories": [*figures.exits_by_difficulty(experiment), *figures.forced_exits(experiment)],
         "Depth needed": [*tables.objectives(experiment), *tables.readouts(experiment)],
         "Time": [*tables.timing(experiment, finished)] or [untimed],
-        "Diagnosis": [*runs.diagnosis_note(featured[-1]), *runs.diagnoses(finished)],
+        "Diagnosis": [
+            *runs.diagnosis_note(featured[-1]),
+            *runs.diagnoses(finished),
+            *runs.evidence(featured),
+        ],
         "Policies": [
             *(note for run in featured for note in runs.policy_note(run)),
             *runs.policies(finished),
@@ -49,7 +53,8 @@ def _part(summary: Json, experiment: Json, name: str) -> Part:
 
 
 def _facts(experiment: Json, count: int) -> dict[str, str]:
-    task, model, train = (experiment["settings"][key] for key in ("task", "model", "train"))
+    task, model = experiment["settings"]["task"], experiment["settings"]["model"]
+    budgets = {f"{_count(v['steps'], 'step')} of {v['batch']:,} examples" for v in experiment["variants"]}
     seeds = sorted({seed for variant in experiment["variants"] for seed in variant["seeds"]})
     layers, loops = _count(model["layers"], "layer"), _count(model["loops"], "loop")
     overlap = experiment["overlap"]
@@ -62,7 +67,7 @@ def _facts(experiment: Json, count: int) -> dict[str, str]:
         "Task": f"{experiment['task']}; the commonest answer scores {experiment['majority_rate']:.1%}",
         "Training targets": TARGETS[task.get("targets", "answer")],
         "Model": f"{layers} of width {model['width']}, {loops}",
-        "Training": f"{_count(train['steps'], 'step')} of {train['batch']:,} examples; {data}",
+        "Training": f"{' or '.join(sorted(budgets))}; {data}",
         "Examples": f"{experiment['validation_rows']:,} for validation, {experiment['test_rows']:,} for test",
         "Runs": f"{count}, with {'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}",
     }

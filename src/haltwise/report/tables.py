@@ -112,8 +112,7 @@ def claims(experiment: Json) -> Iterator[Table]:
     rows = []
     for claim in experiment["claims"]:
         measured = "\n".join(_check(check) for check in claim["checks"])
-        verdict = "\n".join([claim["status"], *claim["notes"]])
-        rows.append([f"{claim['id']}. {claim['claim']}", verdict, measured, claim["paper"]])
+        rows.append([f"{claim['id']}. {claim['claim']}", _verdict(claim), measured, claim["paper"]])
     yield Table(
         "claims",
         "The paper's claims, on this experiment",
@@ -127,11 +126,15 @@ def claims(experiment: Json) -> Iterator[Table]:
 
 def claims_overview(experiments: Sequence[Json]) -> Table:
     rows = [
-        [f"{each[0]['id']}. {each[0]['claim']}", *("\n".join([c["status"], *c["notes"]]) for c in each)]
+        [f"{each[0]['id']}. {each[0]['claim']}", *map(_verdict, each)]
         for each in zip(*(experiment["claims"] for experiment in experiments), strict=True)
     ]
     header = ["Claim", *(experiment["name"] or "Verdict" for experiment in experiments)]
     return Table("all-claims", "The paper's claims", "", header, rows, words=len(header))
+
+
+def _verdict(claim: Json) -> str:
+    return f"{claim['status']}\n{'; '.join(claim['notes'])}".strip()
 
 
 def _check(check: Json) -> str:
@@ -142,7 +145,7 @@ def _check(check: Json) -> str:
     outcome = check["status"]
     if check["mean"] is not None:
         bounds = "" if check["low"] is None else f" [{show(check['low'])}, {show(check['high'])}]"
-        outcome = f"{show(check['mean'])}{bounds}, to be {check['side']} {show(check['margin'])}: {outcome}"
+        outcome = f"{show(check['mean'])}{bounds} (needs {check['side']} {show(check['margin'])}); {outcome}"
     statistic = check["statistic"]
     return "; ".join([f"{statistic[0].upper()}{statistic[1:]}: {outcome}", *check["notes"]]) + "."
 
@@ -150,18 +153,17 @@ def _check(check: Json) -> str:
 def _depths(
     experiment: Json, sides: Sequence[tuple[Json, str]], name: str, title: str, caption: str
 ) -> Table:
-    rows = []
+    rows, most = [], max(len(variant["seeds"]) for variant in experiment["variants"])
     for variant, readout in sides:
         found, seeds = variant["readouts"][readout], len(variant["seeds"])
         rows.append(
             [
                 model_name(variant, beta=True),
                 readout_name(readout),
-                str(seeds),
-                mean_sd(variant["forced_exits"][-1], ".1%"),
+                mean_sd(variant["forced_exits"][-1], ".1%", seeds=most),
                 *(mean_sd(each, seeds=seeds) for each in (*found["depth_at"], found["depth_needed"])),
             ]
         )
     targets = [f"D@{100 * target:g}" for target in experiment["settings"]["analysis"]["targets"]]
-    header = ["Model", "Readout", "Seeds", "Full depth", *targets, "Within a point"]
+    header = ["Model", "Readout", "Full depth", *targets, "Within a point"]
     return Table(name, title, caption, header, rows, words=2)

@@ -81,18 +81,39 @@ class Experiment:
         return [variant for variant in self.best if variant.kind == kind]
 
     def pairs(self, gated: Variant) -> Iterator[tuple[Finished, Finished]]:
-        """The fixed-prior run and the gated run of each seed that has both, with one prior and task."""
+        """The fixed-prior run and the gated run of each seed that has both, with one prior."""
         for fixed in self.of_kind("fixed"):
-            if fixed.prior == gated.prior and fixed.settings.task == gated.settings.task:
+            if fixed.prior == gated.prior:
                 yield from ((a, b) for a in fixed.runs for b in gated.runs if a.seed == b.seed)
+
+    def with_references(self) -> Iterator[tuple[Finished, Finished | None]]:
+        """Every run, with the fixed-prior run that its trajectory is held to, if it has a gate."""
+        for variant in self.variants:
+            references = {} if variant.kind == "fixed" else {b.seed: a for a, b in self.pairs(variant)}
+            yield from ((run, references.get(run.seed)) for run in variant.runs)
 
 
 def experiments(finished: Sequence[Finished]) -> list[Experiment]:
-    """In the recipe's order."""
-    grouped: dict[str, dict[str, list[Finished]]] = {}
+    """In the recipe's order. Grids of one name that cannot share a table are kept apart, and numbered."""
+    grouped: dict[str, dict[tuple, dict[str, list[Finished]]]] = {}
     for each in finished:
-        grouped.setdefault(each.run.experiment, {}).setdefault(each.run.variant, []).append(each)
-    return [Experiment(name, [*map(Variant, variants.values())]) for name, variants in grouped.items()]
+        settings, model = each.run.settings, each.run.settings.model
+        shared = (
+            settings.task.model_dump_json(),
+            model.loops,
+            model.layers,
+            model.width,
+            settings.analysis.targets,
+        )
+        variants = grouped.setdefault(each.run.experiment, {}).setdefault(shared, {})
+        variants.setdefault(each.run.variant, []).append(each)
+    return [
+        Experiment(
+            f"{name} ({place})".strip() if len(alike) > 1 else name, [*map(Variant, variants.values())]
+        )
+        for name, alike in grouped.items()
+        for place, variants in enumerate(alike.values(), 1)
+    ]
 
 
 def _gate_area(variant: Variant) -> float:

@@ -1,80 +1,114 @@
-"""An experiment's finding: one plain sentence, made from its numbers."""
+"""An experiment's finding: one plain sentence, made from its numbers.
+
+It reads "headline: figures (basis)", and the report sets the headline apart.
+"""
 
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
+from numpy.typing import NDArray
+
 from haltwise.study.results.claims import SAVING
-from haltwise.study.results.experiment import Experiment, Finished, Variant
-from haltwise.study.results.frontiers import depth_needed, shared_accuracy
+from haltwise.study.results.experiment import Experiment, Variant
+from haltwise.study.results.frontiers import TOLERANCE, depth_needed, shared_accuracy
+from haltwise.study.results.records import Json
 from haltwise.study.results.seeds import relied_on
 
+Side = tuple[Variant, str]  # with a readout
 
-def leading(experiment: Experiment) -> list[Variant]:
-    """The variants that the finding is about: the recipe's first pair that shares a prior, or else one."""
+
+def finding(experiment: Experiment) -> Json:
+    """The sentence, the variants that it is about, and the points on their frontiers that it quotes."""
+    variants = _leading(experiment)
+    first, seeds = variants[0], len(variants[0].runs)
+    marks: list[Json] = []
+    if not all(map(_learnt, variants)):
+        words = _unlearnt(variants)
+    elif first.settings.model.loops == 1:
+        words = f"a model with one loop has no earlier exit to take: it is {_end(first):.1%} accurate"
+    else:
+        sides = [(variant, relied_on(variant)) for variant in variants] + [(first, "fixed")] * (
+            len(variants) == 1
+        )
+        accuracy, depths = _needed(sides)
+        words = _compared(sides, accuracy, depths)
+        marks = [
+            {"variant": variant.name, "readout": readout, "depth": float(depth), "accuracy": accuracy}
+            for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
+        ]
+    prior = "uniform prior" if first.prior == "uniform" else f"prior with {first.prior}"
+    basis = f"{prior}, {'one seed' if seeds == 1 else f'means of {seeds} seeds'}"
+    return {
+        "finding": f"On {first.settings.task}, {words} ({basis}).",
+        "leading": [variant.name for variant in variants],
+        "marks": marks,
+    }
+
+
+def _leading(experiment: Experiment) -> list[Variant]:
+    """The recipe's first fixed-prior and gated variants that share a prior, at their shared seeds; or one."""
     for gated in (*experiment.of_kind("gate"), *experiment.of_kind("detached")):
         if pairs := list(experiment.pairs(gated)):
             return [Variant(runs) for runs in zip(*pairs, strict=True)]
     return experiment.best[:1]
 
 
-def finding(experiment: Experiment) -> str:
-    variants = leading(experiment)
-    first, seeds = variants[0], len(variants[0].runs)
-    where = f"On {first.settings.task}"
-    basis = f"(prior: {first.prior}; {'one seed' if seeds == 1 else f'means of {seeds} seeds'})"
-    names, ends = [_model(variant) for variant in variants], [_full_depth(v.runs) for v in variants]
-    endings = " and ".join(f"{name} is {end:.1%} accurate" for name, end in zip(names, ends, strict=True))
-    learnt = [any(run.learnt for run in variant.runs) for variant in variants]
-    if not all(learnt):
-        chance = first.runs[0].analysis["evidence"]["majority_rate"]
-        outcome = (
-            f"only {names[learnt.index(True)]} learnt" if any(learnt) else "little or nothing was learnt"
-        )
-        return (
-            f"{where}, {outcome}: at full depth {endings}, where always giving the commonest answer "
-            f"scores {chance:.1%} {basis}."
-        )
-    if (loops := first.settings.model.loops) == 1:
-        return f"{where}, {endings} with its one loop, so there is no earlier exit to take {basis}."
-    if len(variants) == 1:
-        accuracy, (depth, fixed) = _depths([(first, relied_on(first)), (first, "fixed")])
-        return (
-            f"{where}, {names[0]}, stopping on {_signal(first)}, reaches {accuracy:.1%} accuracy in "
-            f"{depth:.2f} of {loops} loops on average, where a fixed depth needs {fixed:.2f}; "
-            f"at full depth it is {ends[0]:.1%} accurate {basis}."
-        )
-    accuracy, depths = _depths([(variant, relied_on(variant)) for variant in variants])
-    a, b = (0, 1) if depths[0] <= depths[1] else (1, 0)
-    verb = "exits earlier than" if depths[a] < (1 - SAVING) * depths[b] else "exits about as early as"
-    names[0] += f", stopping on {_signal(first)}" + "," * (a == 0)
+def _unlearnt(variants: Sequence[Variant]) -> str:
+    learnt = [_model(variant) for variant in variants if _learnt(variant)]
+    ends = " and ".join(f"{_model(variant)} is {_end(variant):.1%} accurate" for variant in variants)
+    chance = variants[0].runs[0].analysis["evidence"]["majority_rate"]
     return (
-        f"{where}, {names[a]} {verb} {names[b]}: it reaches {accuracy:.1%} accuracy in {depths[a]:.2f} of "
-        f"{loops} loops on average, against {depths[b]:.2f}; at full depth it is {ends[a]:.1%} accurate, "
-        f"against {ends[b]:.1%} {basis}."
+        f"{f'only {learnt[0]} learnt' if learnt else 'little or nothing was learnt'}: at full depth {ends}, "
+        f"and always giving the commonest answer scores {chance:.1%}"
     )
 
 
-def _depths(sides: Sequence[tuple[Variant, str]]) -> tuple[float, list[float]]:
-    """For each seed, an accuracy that both sides reach and the depth that each needs; then the means."""
-    rows = []
-    for curves in zip(*([run.frontier(name)["test"] for run in v.runs] for v, name in sides), strict=True):
-        accuracy = shared_accuracy(*curves)
-        rows.append([accuracy, *(depth_needed(curve, accuracy) for curve in curves)])
-    accuracy, *depths = map(fmean, zip(*rows, strict=True))
-    return accuracy, depths
+def _compared(sides: Sequence[Side], accuracy: float, depths: NDArray) -> str:
+    """The shallower of two models comes first. A lone model comes before its own fixed depth."""
+    alone = sides[0][0] is sides[1][0]
+    if not alone and depths[:, 1].mean() < depths[:, 0].mean():
+        sides, depths = sides[::-1], depths[:, ::-1]
+    (ours, readout), (theirs, rival) = sides
+    depth, other = depths.mean(0)
+    when = "about as early as"
+    if min(depth, other) < (1 - SAVING) * max(depth, other):
+        when = "earlier than" if depth < other else "later than"
+    headline = f"{_model(ours)} exits {when} {'a fixed depth would' if alone else _model(theirs)}"
+    agreeing = np.count_nonzero((depths[:, 0] < depths[:, 1]) == (depth < other))
+    if when != "about as early as" and agreeing < len(depths):
+        headline += f" in {agreeing} of {len(depths)} seeds"
+    if _end(ours) < _end(theirs) - TOLERANCE:
+        headline += ", but ends less accurate"
+    ends = (
+        f"it is {_end(ours):.1%} accurate" if alone else f"they score {_end(ours):.1%} and {_end(theirs):.1%}"
+    )
+    return (
+        f"{headline}: it reaches {accuracy:.1%} accuracy in {depth:.2f} of {ours.settings.model.loops} loops "
+        f"on average, stopping on {_signal(readout)}, against {other:.2f} on {_signal(rival)}; at full depth "
+        f"{ends}"
+    )
 
 
-def _full_depth(runs: Sequence[Finished]) -> float:
-    return fmean(run.forced_exits[-1] for run in runs)
+def _needed(sides: Sequence[Side]) -> tuple[float, NDArray]:
+    """The mean over seeds of an accuracy that both sides reach, and [seeds, 2] depths that they need."""
+    seeds = list(zip(*([run.frontier(name)["test"] for run in v.runs] for v, name in sides), strict=True))
+    depths = [[depth_needed(curve, shared_accuracy(*curves)) for curve in curves] for curves in seeds]
+    return fmean(shared_accuracy(*curves) for curves in seeds), np.array(depths)
+
+
+def _learnt(variant: Variant) -> bool:
+    return any(run.learnt for run in variant.runs)
+
+
+def _end(variant: Variant) -> float:
+    return fmean(run.forced_exits[-1] for run in variant.runs)
 
 
 def _model(variant: Variant) -> str:
-    return (
-        "the fixed-prior model"
-        if variant.kind == "fixed"
-        else f"the model with a learned {variant.objective}"
-    )
+    names = {"fixed": "fixed-prior", "gate": "learned-gate", "detached": "detached-gate"}
+    return f"the {names[variant.kind]} model"
 
 
-def _signal(variant: Variant) -> str:
-    return {"gate": "its gate", "top1": "its top probability"}.get(name := relied_on(variant), f"its {name}")
+def _signal(readout: str) -> str:
+    return {"fixed": "depth alone", "gate": "the gate", "top1": "the top probability"}.get(readout, readout)

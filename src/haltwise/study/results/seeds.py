@@ -36,13 +36,15 @@ def over_seeds(variant: Variant, *, best: bool) -> Json:
         "prior": variant.prior,
         "beta": None if variant.kind == "fixed" else variant.settings.objective.beta,
         "best": best,
+        "steps": variant.settings.train.steps,
+        "batch": variant.settings.train.batch,
         "seeds": [run.seed for run in variant.runs],
         "readout": relied_on(variant),
         "forced_exits": [
             spread(loop) for loop in zip(*(run.forced_exits for run in variant.runs), strict=True)
         ],
         "harder_accuracy": spread(each["forced_exits"]["accuracy"][-1] for each in harder),
-        "readouts": {name: _readout([run.frontier(name) for run in variant.runs]) for name in readouts},
+        "readouts": {name: _readout(variant, name) for name in readouts},
         "ordering": _ordering(evidence),
         "harder_ordering": _ordering(harder),
         "by_difficulty": [*_levels(evidence, harder=False), *_levels(harder, harder=True)],
@@ -69,21 +71,30 @@ def relied_on(variant: Variant) -> str:
     return min(present, key=depth, default="fixed")
 
 
-def _readout(frontiers: Sequence[Json]) -> Json:
+def _readout(variant: Variant, name: str) -> Json:
+    frontiers = [run.frontier(name) for run in variant.runs]
     curves = [frontier["test"] for frontier in frontiers]
     return {
         "depth_at": [spread(each) for each in zip(*(f["depth_at"] for f in frontiers), strict=True)],
         "depth_needed": spread(depth_needed(curve, shared_accuracy(curve)) for curve in curves),
-        "frontier": _mean_curve(curves),
+        "frontier": _mean_curve(curves, [run.forced_exits[0] for run in variant.runs]),
     }
 
 
-def _mean_curve(curves: Sequence[Json]) -> Json:
-    """Seeds have different points, so each is read at the same depths, mixing neighbouring points."""
+def _mean_curve(curves: Sequence[Json], first_loops: Sequence[float]) -> Json:
+    """Seeds have different points, so each is read at the same depths, mixing neighbouring points.
+
+    Where one seed's frontier starts deeper than another's, its neighbour is the exit at loop 1.
+    """
     depths = np.unique(curves[0]["depth"])
     if any(curve["depth"] != curves[0]["depth"] for curve in curves):
-        depths = np.unique(np.geomspace(max(c["depth"][0] for c in curves), depths[-1], CURVE_POINTS))
-    accuracy = np.array([np.interp(depths, curve["depth"], curve["accuracy"]) for curve in curves])
+        depths = np.unique(np.geomspace(min(c["depth"][0] for c in curves), depths[-1], CURVE_POINTS))
+    accuracy = np.array(
+        [
+            np.interp(depths, [1, *curve["depth"]], [first, *curve["accuracy"]])
+            for curve, first in zip(curves, first_loops, strict=True)
+        ]
+    )
     sd = accuracy.std(0, ddof=1).tolist() if curves[1:] else None
     return {"depth": depths.tolist(), "accuracy": accuracy.mean(0).tolist(), "sd": sd}
 

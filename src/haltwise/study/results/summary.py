@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.errors import InputError, log
+from haltwise.progress import progress
 from haltwise.storage import read_json, read_text, write_json
 from haltwise.study.folder import RunFolder
 from haltwise.study.plan import Run
 from haltwise.study.recipe import Recipe
 from haltwise.study.results import claims
 from haltwise.study.results.experiment import Experiment, Finished, experiments
-from haltwise.study.results.finding import finding, leading
+from haltwise.study.results.finding import finding
 from haltwise.study.results.records import Json
 from haltwise.study.results.run import diagnose_run
 from haltwise.study.results.seeds import over_seeds
@@ -27,11 +28,11 @@ def summarise(out: Path, recipe: Recipe, runs: list[Run]) -> Json:
         entries[run.name] = entry | {"seed": run.settings.seed} | status
         finished += [result] if result else []
     groups = experiments(finished)
-    for experiment in groups:
-        for variant in experiment.variants:
-            references = {} if variant.kind == "fixed" else {b.seed: a for a, b in experiment.pairs(variant)}
-            for each in variant.runs:
-                entries[each.run.name] |= _results(out, each, references.get(each.seed))
+    with progress("diagnosing", len(finished)) as advance:
+        for experiment in groups:
+            for each, reference in experiment.with_references():
+                entries[each.run.name] |= {"experiment": experiment.name} | _results(out, each, reference)
+                advance(1)
     described = [_experiment(experiment) for experiment in groups]
     summary = {
         "type": "study",
@@ -62,7 +63,7 @@ def compact(summary: Json) -> Json:
 
     def run(full: Json) -> Json:
         policy, diagnosis, timing = (full.get(key) or {} for key in ("policy", "diagnosis", "timing"))
-        return _without(full, "experiment", "policy", "diagnosis", "timing", "oracles") | {
+        return _without(full, "experiment", "policy", "diagnosis", "timing", "evidence") | {
             "policy": policy.get("calibration", {}).get("policy"),
             "policy_test": policy.get("test"),
             "bottleneck": diagnosis.get("bottleneck"),
@@ -81,7 +82,7 @@ def compact(summary: Json) -> Json:
 
 def _load(folder: RunFolder, run: Run) -> tuple[Finished | None, Json]:
     """A run that failed after its analysis, while it was being timed, still has its results."""
-    error = read_text(folder.error).strip().rpartition("\n")[2] if folder.error.exists() else None
+    error = read_text(folder.error).strip().partition("\n")[0] if folder.error.exists() else None
     if not folder.analysis.exists():
         return None, {"status": "unfinished" if error is None else "failed", "error": error}
     try:
@@ -103,7 +104,10 @@ def _results(out: Path, finished: Finished, reference: Finished | None) -> Json:
     return {
         "accuracy": finished.forced_exits[-1],
         "first_loop_accuracy": finished.forced_exits[0],
-        "oracles": finished.analysis["evidence"]["oracles"],
+        "evidence": {
+            key: finished.analysis["evidence"][key]
+            for key in ("forced_exits", "oracles", "overthinking", "nulls")
+        },
         "policy": finished.analysis["policy"],
         "diagnosis": diagnosis,
         "timing": finished.timing,
@@ -122,8 +126,7 @@ def _experiment(experiment: Experiment) -> Json:
         "test_rows": analysis["test_rows"],
         "majority_rate": analysis["evidence"]["majority_rate"],
         "overlap": analysis["overlap"],
-        "finding": finding(experiment),
-        "leading": [variant.name for variant in leading(experiment)],
+        **finding(experiment),
         "variants": [over_seeds(variant, best=variant.name in best) for variant in experiment.variants],
         "claims": claims.evaluate(experiment),
     }
