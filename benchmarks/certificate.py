@@ -40,16 +40,14 @@ def outcomes(
 def main() -> None:
     table = population()
     print(f"{table}; max_drop {MAX_DROP}, confidence {CONFIDENCE}, 200 calibration sets\n")
-    print(
-        "| Rows in a set | Choice | Sets that break the budget | Mean drop | Mean depth | Left at full depth |"
-    )
-    print("|---|---|---|---|---|---|")
+    print("| Rows in a set | Choice | Sets that break the budget | Mean drop | Mean depth |")
+    print("|---|---|---|---|---|")
     for rows in (500, 1000, 4000):
         for certify in (True, False):
             drops, depths = np.array(list(outcomes(table, rows, certify))).T
             print(
-                f"| {rows:,} | {'certified' if certify else 'uncertified'} | {(drops > MAX_DROP).sum()} of 200 "
-                f"| {drops.mean():.2%} | {depths.mean():.2f} | {(depths == LOOPS).sum()} |"
+                f"| {rows:,} | {'certified' if certify else 'uncertified'} | "
+                f"{(drops > MAX_DROP).sum()} of 200 | {drops.mean():.2%} | {depths.mean():.2f} |"
             )
 
 

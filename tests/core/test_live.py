@@ -135,6 +135,14 @@ def test_commands_take_signals_by_name(cli, forget, tmp_path):
         assert cli("compare", *paths, "--signal", name).code == 2
 
 
+def test_analysis_computes_a_signal_that_the_records_lack(forget):
+    sys.path.append(str(EXAMPLES))
+    gini = builtin.import_readout("my_signals:gini")
+    val, test = (recorded(None, seed)[2] for seed in range(2))
+    assert hw.diagnose(val, test, readout=gini).examined.readout == "my_signals:gini"
+    assert hw.calibrate(val, readouts=[gini], mean_depth=2.5).name == "my_signals:gini"
+
+
 def test_a_signal_must_give_one_number_for_each_row(forget):
     @hw.readout(stops="above")
     def total(logits):

@@ -129,8 +129,8 @@ def audit(
         f"{seen.harmful_exits:,} of {seen.rows:,} rows."
     )
     shared = {name: value for name, value in vars(seen).items() if name in Audit.__annotations__}
-    statement = " ".join([statement, *seen._cautions(record.origin)])
-    return Audit(**shared | {"statement": statement}, verdict=verdict, p_holds=p_holds, p_broken=p_broken)
+    shared["statement"] = " ".join([statement, *seen._cautions(record.origin)])
+    return Audit(**shared, verdict=verdict, p_holds=p_holds, p_broken=p_broken)
 
 
 def _least_drop(policy: Policy, record: Trajectories) -> float:

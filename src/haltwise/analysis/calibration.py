@@ -8,9 +8,9 @@ import numpy as np
 
 from haltwise.analysis.candidates import Chain, chains, choose_chain, harm_sweeper
 from haltwise.analysis.certificate import Calibration, Method, describe
-from haltwise.analysis.rows import check_rate, check_record, part, tuning_rows
+from haltwise.analysis.rows import check_rate, check_record, holding, part, tuning_rows
 from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, most_harm, p_value
-from haltwise.analysis.sweep import Rule, Sweeper
+from haltwise.analysis.sweep import Rule, Sweeper, rule_of
 from haltwise.errors import InputError
 from haltwise.policy import Policy
 from haltwise.readouts import FittedGate, Readout
@@ -44,8 +44,11 @@ def calibrate(
     check_rate("confidence", confidence)
     if mean_depth is not None and not 1 <= mean_depth <= val.loops:
         raise InputError(f"mean_depth must be from 1 to {val.loops}, not {mean_depth!r}")
-    rules = [None, *_names(val, readouts), *gates]
-    usable = tuning_rows(val, gates)
+    if isinstance(readouts, str | Readout):
+        raise InputError('give readouts as a list, such as ["margin"]')
+    readouts = val.readouts if readouts is None else readouts
+    rules = [None, *map(rule_of, readouts), *gates]
+    usable = tuning_rows(holding(val, readouts), gates)
     if certify and mean_depth is None:
         policy, found = _certified(usable, rules, max_drop, confidence, seed)
     else:
@@ -54,16 +57,6 @@ def calibrate(
         found = replace(describe(policy, usable, method, max_drop, confidence), mean_depth_budget=mean_depth)
     found = replace(found, rows_left_out=len(val) - len(usable))
     return replace(policy, calibrated_for=val.origin, calibration=found._stated(val.origin).to_json())
-
-
-def _names(val: Trajectories, readouts: Sequence[str | Readout] | None) -> list[Rule]:
-    if readouts is None:
-        return list(val.readouts)
-    given = [readouts] if isinstance(readouts, str | Readout) else readouts
-    names = [each if isinstance(each, str) else each.name for each in given if each != "fixed"]
-    for name in names:
-        val.signal(name)  # says why, if the record cannot give it
-    return list(names)
 
 
 def _certified(
@@ -76,10 +69,8 @@ def _certified(
         return policy, replace(describe(policy, val, "too few", max_drop, confidence), examples_needed=needed)
     # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
     chosen = groups.sample(CHOOSING_SHARE, seed + 1)
-    replays = any(rule is not None and rule not in val.readouts for rule in rules)
-    choosing, certifying = (
-        val.take(rows) if replays else part(val, rows, hidden=False) for rows in (chosen, ~chosen)
-    )
+    fitted = any(isinstance(rule, FittedGate) for rule in rules)
+    choosing, certifying = (part(val, rows, hidden=fitted) for rows in (chosen, ~chosen))
     count, sweeper = len(Groups(certifying.groups)), harm_sweeper(certifying)
 
     def walk(chain: Chain) -> tuple[Policy, float | None]:

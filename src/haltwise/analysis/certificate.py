@@ -85,8 +85,8 @@ class Calibration(Result):
             )
         if self.method == "uncertified":
             return (
-                f"Uncertified: {uses}, the cheapest within {100 * self.max_drop:g}% of full depth on validation "
-                "data. On new data, such a choice often loses more."
+                f"Uncertified: {uses}, the cheapest within {100 * self.max_drop:g}% of full depth on "
+                "validation data. On new data, such a choice often loses more."
             )
         fixed = f"Tested separately, the least certified fixed depth is {self.fixed_depth}."
         if self.p_value is None:
@@ -108,8 +108,8 @@ class Calibration(Result):
             yield f"Full-depth accuracy is {self.full_depth_accuracy:.1%}."
         if self.chance_warning:
             yield (
-                f"Warning: that is no better than always giving the commonest label ({self.majority_rate:.1%}), "
-                "so keeping it means little."
+                f"Warning: that is no better than always giving the commonest label "
+                f"({self.majority_rate:.1%}), so keeping it means little."
             )
         if self.n < self.rows and self.p_value is not None:
             yield f"The bound is on the mean over groups ({self.n:,} here), each weighing the same."

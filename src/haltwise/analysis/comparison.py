@@ -74,7 +74,7 @@ class Comparison(Result):
         return f"<Comparison of {len(self.frontiers)} frontiers on {self.test_rows:,} test rows>"
 
     def _blocks(self) -> Iterator[Block]:
-        yield f"Thresholds from {self.validation_rows:,} validation rows; results on {self.test_rows:,} test rows."
+        yield f"Tuned on {self.validation_rows:,} validation rows; judged on {self.test_rows:,} test rows."
         yield from self.forced_exits._blocks()
         yield from self.oracles._blocks()
         if self.targets:

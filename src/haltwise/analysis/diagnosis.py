@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from haltwise.analysis.comparison import shared_readouts
 from haltwise.analysis.findings import Nulls, evidence
 from haltwise.analysis.gates import fit_gates
-from haltwise.analysis.rows import check_paired, check_rate, check_split, judging_rows, part
+from haltwise.analysis.rows import check_paired, check_rate, check_split, holding, judging_rows, part
 from haltwise.analysis.statistics import Groups, Interval
-from haltwise.analysis.sweep import Rule, name_of
+from haltwise.analysis.sweep import Rule, name_of, rule_of
 from haltwise.analysis.tuning import Mix, Tuner
 from haltwise.analysis.verdict import Bottleneck, Diagnosis, Gap, Tuned, findings, next_steps, verdict
 from haltwise.errors import InputError, located
@@ -38,8 +38,12 @@ def diagnose(
     and test records of the same examples. A gap within `tolerance` does not count.
     """
     _check(val, test, target, reference, budget, tolerance)
+    examined: Rule
+    if isinstance(readout, str | Readout):
+        val, test, examined = holding(val, [readout]), holding(test, [readout]), rule_of(readout)
+    else:
+        examined = readout or ("gate" if "gate" in val.readouts and "gate" in test.readouts else None)
     rules = shared_readouts(val, test)
-    examined = _examined(readout, val, test, rules)
     given = [examined] if isinstance(examined, FittedGate) else []
     judging_rows(test, given)
     refitted = [gate for gate in _refit(val, test) if gate.name != name_of(examined)]
@@ -120,21 +124,6 @@ def _check(
         with located("the reference"):
             check_split(*reference)
         check_paired(test, reference[1])
-
-
-def _examined(
-    readout: str | Readout | FittedGate | None, val: Trajectories, test: Trajectories, rules: list[Rule]
-) -> Rule:
-    if readout is None:
-        return "gate" if "gate" in rules else None
-    if isinstance(readout, FittedGate):
-        return readout
-    name = readout if isinstance(readout, str) else readout.name
-    if name == "fixed":
-        return None
-    for record in (val, test):
-        record.signal(name)  # says why, if the record cannot give it
-    return name
 
 
 def _refit(val: Trajectories, test: Trajectories) -> list[FittedGate]:

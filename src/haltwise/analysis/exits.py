@@ -33,7 +33,7 @@ class ForcedExits(Result):
         return cls(tuple(record.correct.mean(0).tolist()), tuple(loss), perplexities, tuple(errors))
 
     def _blocks(self) -> Iterator[Block]:
-        columns = {
+        columns: dict[str, list[str | None]] = {
             "accuracy": [f"{value:.1%}" for value in self.accuracy],
             "loss": [f"{value:.3f}" for value in self.loss],
             "perplexity": [cell(value, ",.1f") for value in self.perplexity],

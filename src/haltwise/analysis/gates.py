@@ -103,5 +103,5 @@ def _train(kind: GateKind, hidden: Tensor, loss: Callable[[Tensor, Tensor], Tens
         optimiser.zero_grad()
     first = gate.requires_grad_(False).get_submodule("0")
     weight, bias = first.get_parameter("weight"), first.get_parameter("bias")
-    bias -= weight.div_(spread) @ centre
+    bias.sub_(weight.div_(spread) @ centre)
     return gate

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.errors import InputError
-from haltwise.readouts import FittedGate
+from haltwise.readouts import FittedGate, Readout, find
 from haltwise.trajectories import Trajectories
 
 # Independent draws from a small task do repeat an example at the same place now and then.
@@ -68,10 +68,16 @@ def check_paired(test: Trajectories, other: Trajectories) -> None:
 def same_rows(first: Trajectories, second: Trajectories) -> bool:
     """Whether one is a copy of the other in any order, or nearly all of it is taken from the other."""
     contents = _content_keys(first), _content_keys(second)
-    if np.array_equal(*map(np.sort, contents)):
+    if np.array_equal(np.sort(contents[0]), np.sort(contents[1])):
         return True
     keys = np.sort(np.concatenate([_with_ids(contents[0], first), _with_ids(contents[1], second)]))
-    return np.count_nonzero(keys[1:] == keys[:-1]) > SAME_RECORD * min(len(first), len(second))
+    return int(np.count_nonzero(keys[1:] == keys[:-1])) > SAME_RECORD * min(len(first), len(second))
+
+
+def holding(record: Trajectories, readouts: Sequence[str | Readout]) -> Trajectories:
+    """The record with these readouts' signals stored, or the reason why it cannot give one."""
+    lacking = [each for each in readouts if each != "fixed" and each not in record._directions]
+    return record.with_signals([find(each) if isinstance(each, str) else each for each in lacking])
 
 
 def row_keys(record: Trajectories) -> NDArray[np.uint32]:

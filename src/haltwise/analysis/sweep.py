@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.policy import Policy
-from haltwise.readouts import BUILT_IN, FittedGate
+from haltwise.readouts import BUILT_IN, FittedGate, Readout
 from haltwise.trajectories import Trajectories
 
 Rule = str | FittedGate | None  # as in a Policy: None is fixed depth
@@ -21,8 +21,12 @@ QUANTILES = np.linspace(0.005, 0.995, 51)
 GATE_GRID = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
 
 
-def name_of(rule: Rule) -> str:
-    return rule.name if isinstance(rule, FittedGate) else rule or "fixed"
+def name_of(rule: Rule | Readout) -> str:
+    return rule.name if isinstance(rule, FittedGate | Readout) else rule or "fixed"
+
+
+def rule_of(readout: str | Readout) -> Rule:
+    return None if readout == "fixed" else name_of(readout)
 
 
 def grid(val: Trajectories, rule: Rule) -> NDArray[np.float32]:

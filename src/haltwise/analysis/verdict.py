@@ -84,7 +84,7 @@ def verdict(diagnosis: Diagnosis) -> str:
         "trajectory": "The trajectory is the bottleneck.",
         "both": "Both the readout and the trajectory fall short.",
         "none": "There is no bottleneck." if diagnosis.trajectory_gap else "The readout is not a bottleneck.",
-        "inconclusive": f"Inconclusive: {diagnosis.test_rows:,} test rows do not settle where the fault lies.",
+        "inconclusive": f"Inconclusive: {diagnosis.test_rows:,} test rows do not settle the question.",
     }[diagnosis.bottleneck]
     rival = (
         "and no other readout did better on validation data"
@@ -115,12 +115,12 @@ def findings(diagnosis: Diagnosis) -> Iterator[str]:
     accuracy, settled = found.forced_exits.accuracy, found.oracles.settled
     yield (
         f"Forced exits go from {accuracy[0]:.1%} at loop 1 to {accuracy[-1]:.1%} at loop {len(accuracy)}. "
-        f"Answers are final after {settled.depth:.2f} loops on average, so no rule can keep them all in fewer."
+        f"Answers are final after {settled.depth:.2f} loops on average, which only an oracle could know."
     )
     if accuracy[-1] <= found.majority_rate:
         yield (
-            f"Even full depth is no better than always giving the commonest label ({found.majority_rate:.1%}), "
-            "so there is no accuracy for an early exit to keep."
+            f"Even full depth is no better than always giving the commonest label "
+            f"({found.majority_rate:.1%}), so there is no accuracy for an early exit to keep."
         )
     if blind := _loops_near_chance(found):
         yield (
@@ -140,7 +140,7 @@ def findings(diagnosis: Diagnosis) -> Iterator[str]:
             )
         )
     if (gate := found.gate) and gate.collapsed_at:
-        yield f"The gate has collapsed: {max(gate.exit_mass):.1%} of its exit mass is on loop {gate.collapsed_at}."
+        yield f"The gate has collapsed: loop {gate.collapsed_at} has {max(gate.exit_mass):.1%} of its mass."
     elif gate and gate.depth_spread < SAME_DEPTH:
         yield f"The gate ignores its input: it expects about {gate.depth:.2f} loops for every row."
     if orders := {name: value for name, value in found.ordering.items() if value is not None}:
@@ -156,9 +156,9 @@ def findings(diagnosis: Diagnosis) -> Iterator[str]:
         if null.policy != "fixed":
             earned = min(null.over_mixed.low, null.over_shuffled.low) > 0
             yield (
-                f"Tuned to the budget, {null.policy} {'beats' if earned else 'does not clearly beat'} both null "
-                f"baselines: {null.accuracy:.1%} against {null.mixed:.1%} for mixed fixed depths and "
-                f"{null.shuffled:.1%} for its own depths shuffled."
+                f"Tuned to the budget, {null.policy} {'beats' if earned else 'does not clearly beat'} "
+                f"both null baselines: {null.accuracy:.1%} against {null.mixed:.1%} for mixed fixed depths "
+                f"and {null.shuffled:.1%} for its own depths shuffled."
             )
     if not diagnosis.refitted_gates:
         yield "No gates were refitted, for want of hidden states, so a better readout may exist."
@@ -171,13 +171,13 @@ def next_steps(diagnosis: Diagnosis) -> Iterator[str]:
     full = found.forced_exits.accuracy[-1]
     if diagnosis.readout_gap.status == "present":
         how = " with fitted gates (gates=, --fit-gates)" if best.readout in diagnosis.refitted_gates else ""
-        yield f"Stop with {_spoken(best)}, which needs no retraining of the model; calibrate{how} certifies a policy."
+        yield f"Stop with {_spoken(best)}, which needs no retraining; calibrate{how} certifies a policy."
     if gap and gap.status == "present":
         goal = best.accuracy + gap.value
         if full < goal - diagnosis.tolerance:
             yield (
-                f"Improve the model: even full depth reaches only {full:.1%} of the {goal:.1%} wanted, and no "
-                "readout that was tested makes that up. Try more training, more capacity or another prior."
+                f"Improve the model: even full depth reaches only {full:.1%} of the {goal:.1%} wanted, and "
+                "no tested readout makes that up. Try more training, more capacity or another prior."
             )
         else:
             yield f"Allow more loops, since full depth reaches {full:.1%}; or train for earlier answers."

@@ -15,7 +15,7 @@ def calibrate(
     out: Path | None = None,
     max_drop: float = 0.01,
     confidence: float = 0.95,
-    certify: bool = True,
+    certify: Annotated[bool, arg(help_behavior_hint="")] = True,
     mean_depth: float | None = None,
     readouts: Annotated[tuple[str, ...], UseAppendAction, arg(name="readout", metavar="NAME")] = (),
     fit_gates: bool = False,

@@ -44,7 +44,7 @@ def check_adapter(module: LoopedModel, inputs: Any) -> str:
         probe.check_select()
     with _check("live exits equal the record's"):
         readouts = _check_live(model, inputs)
-    return f"The adapter passed every check on {len(inputs)} inputs. Its readouts: {', '.join(readouts) or 'none'}."
+    return f"The adapter passed every check. Its readouts: {', '.join(readouts) or 'none'}."
 
 
 @contextmanager
@@ -168,7 +168,7 @@ def _check_shapes(shown: Mapping[str, Tensor], count: int) -> None:
             "[rows, positions, choices], and have select cut the state to its rows"
         )
     each = logits.shape[:-1]
-    allowed = {
+    allowed: dict[str, set[tuple[int, ...]]] = {
         "hidden": {(count,), each},
         "gate_logits": {(count,), each},
         "mask": {(count, logits.shape[1])},
