@@ -152,7 +152,10 @@ def _panels(
 ) -> Json:
     """As wide as the page allows beside a `legend` of that many pixels."""
     panels = _distinct(rows, "panel")
-    columns = 2 if len(panels) == 4 and columns == 3 else min(columns, len(panels))
+    columns = min(columns, len(panels))
+    # Panels come prior by prior, so full rows tend to keep an objective in one column.
+    if len(panels) % columns and not len(panels) % (columns - 1):
+        columns -= 1
     width = min((PAGE_WIDTH - legend - 50) // columns - 24, widest)
     facet = alt.Facet("panel:N", title=None, sort=alt.EncodingSortField("place", op="min"))
     chart = alt.layer(*layers, data=alt.NamedData("rows")).properties(

@@ -9,14 +9,14 @@ import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from haltwise.errors import InputError
-from haltwise.report import study
+from haltwise.report import evaluation, study
 from haltwise.report.charts import VEGA_LITE, to_svg
 from haltwise.report.pieces import Figure, Json, Part, Table
 from haltwise.storage import atomic, read_json, write_text
 from haltwise.version import __version__
 
 # For each type of summary, what its page is made of.
-PAGES = {"study": study.parts}
+PAGES = {"study": study.parts, "evaluation": evaluation.parts, "evaluation study": evaluation.study_parts}
 
 TEMPLATES = Environment(
     loader=PackageLoader("haltwise.report"),

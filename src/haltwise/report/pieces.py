@@ -27,6 +27,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     words: int = 1  # how many columns, from the left, hold words and not numbers
+    shown_rows: int = 16  # a longer table is folded away
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def objectives(experiment: Json) -> Iterator[Table]:
         for readout in dict.fromkeys([*["fixed"] * (variant["kind"] == "fixed"), variant["readout"]])
     ]
     caption = f"{DEPTH_AT} The paper's Table 2."
-    yield _depths(experiment, sides, "objectives", "D@X by training objective", caption)
+    yield _depths(experiment, sides, "objectives", "D@X by training objective", caption, shown_rows=40)
     if not all(variant["best"] for variant in experiment["variants"]):
         gated = [(variant, "gate") for variant in experiment["variants"] if variant["kind"] != "fixed"]
         caption = (
@@ -33,7 +33,12 @@ def readouts(experiment: Json) -> Iterator[Table]:
     sides = [(v, name) for v in fixed for name in v["readouts"] if not name.startswith("fitted_")]
     if len(sides) > len(fixed):
         yield _depths(
-            experiment, sides, "readouts", "D@X by readout, with a fixed prior", "The paper's Table 1."
+            experiment,
+            sides,
+            "readouts",
+            "D@X by readout, with a fixed prior",
+            "The paper's Table 1.",
+            shown_rows=26,
         )
 
 
@@ -139,7 +144,7 @@ def _verdict(claim: Json) -> str:
 
 def _check(check: Json) -> str:
     def show(value: float) -> str:
-        forms = {"share": f"{value:.1%}", "points": f"{100 * value:.1f} points", "times": f"{value:.2f}×"}
+        forms = {"share": f"{value:.1%}", "points": f"{100 * value:.1f}", "times": f"{value:.2f}×"}
         return forms.get(check["unit"], f"{value:.2f}")
 
     outcome = check["status"]
@@ -151,7 +156,13 @@ def _check(check: Json) -> str:
 
 
 def _depths(
-    experiment: Json, sides: Sequence[tuple[Json, str]], name: str, title: str, caption: str
+    experiment: Json,
+    sides: Sequence[tuple[Json, str]],
+    name: str,
+    title: str,
+    caption: str,
+    *,
+    shown_rows: int = 16,
 ) -> Table:
     rows, most = [], max(len(variant["seeds"]) for variant in experiment["variants"])
     for variant, readout in sides:
@@ -166,4 +177,4 @@ def _depths(
         )
     targets = [f"D@{100 * target:g}" for target in experiment["settings"]["analysis"]["targets"]]
     header = ["Model", "Readout", "Full depth", *targets, "Within a point"]
-    return Table(name, title, caption, header, rows, words=2)
+    return Table(name, title, caption, header, rows, words=2, shown_rows=shown_rows)

@@ -73,7 +73,9 @@ def _c3(experiment: Experiment) -> Iterator[Json]:
 def _c4(experiment: Experiment) -> Iterator[Json]:
     gated = experiment.of_kind("gate")
     changes = [value for variant in gated for value in _change(experiment, variant)]
-    yield check("change in forced-exit accuracy, at the loop that changes most", changes, CHANGE, "points")
+    yield check(
+        "points of forced-exit accuracy changed, at the loop that changes most", changes, CHANGE, "points"
+    )
     yield check("difficulty ordering of the gate", _ordering(gated, "evidence", GATE), ORDERING, "number")
 
 

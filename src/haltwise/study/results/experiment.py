@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import fmean
 
 from haltwise.study.plan import Run, RunSettings
-from haltwise.study.results.frontiers import area
+from haltwise.study.results.frontiers import Curve, Split
 from haltwise.study.results.records import Json
 
 LEARNT = 0.05  # how far full depth must be above the commonest label's share
@@ -32,6 +32,9 @@ class Finished:
 
     def frontier(self, readout: str) -> Json:
         return self.analysis["frontiers"][readout]
+
+    def curve(self, readout: str, split: Split) -> Curve:
+        return Curve.of(self.analysis, readout, split)
 
 
 @dataclass(frozen=True)
@@ -117,4 +120,6 @@ def experiments(finished: Sequence[Finished]) -> list[Experiment]:
 
 
 def _gate_area(variant: Variant) -> float:
-    return fmean(area(run.analysis, "fixed" if variant.kind == "fixed" else "gate") for run in variant.runs)
+    return fmean(
+        run.curve("fixed" if variant.kind == "fixed" else "gate", "validation").area() for run in variant.runs
+    )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from haltwise.study.results.claims import SAVING
 from haltwise.study.results.experiment import Experiment, Variant
-from haltwise.study.results.frontiers import TOLERANCE, depth_needed, shared_accuracy
+from haltwise.study.results.frontiers import TOLERANCE, shared_accuracy
 from haltwise.study.results.records import Json
 from haltwise.study.results.seeds import relied_on
 
@@ -92,8 +92,8 @@ def _compared(sides: Sequence[Side], accuracy: float, depths: NDArray) -> str:
 
 def _needed(sides: Sequence[Side]) -> tuple[float, NDArray]:
     """The mean over seeds of an accuracy that both sides reach, and [seeds, 2] depths that they need."""
-    seeds = list(zip(*([run.frontier(name)["test"] for run in v.runs] for v, name in sides), strict=True))
-    depths = [[depth_needed(curve, shared_accuracy(*curves)) for curve in curves] for curves in seeds]
+    seeds = list(zip(*([run.curve(name, "test") for run in v.runs] for v, name in sides), strict=True))
+    depths = [[curve.depth_needed(shared_accuracy(*curves)) for curve in curves] for curves in seeds]
     return fmean(shared_accuracy(*curves) for curves in seeds), np.array(depths)
 
 

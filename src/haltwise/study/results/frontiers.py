@@ -1,9 +1,8 @@
-"""Single numbers from stored frontiers, defined even where no D@X is.
-
-A curve is a frontier's `validation` or `test` columns. Its last point is full depth.
-"""
+"""Single numbers from stored frontiers, defined even where no D@X is."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,41 +16,55 @@ CONVERGENCE = ("kl", "logit_change", "hidden_l2", "hidden_rms", "hidden_cosine")
 PONDER = ("fitted_linear_ponder", "fitted_mlp_ponder")
 MARGINAL_UTILITY = ("fitted_linear_marginal_utility", "fitted_mlp_marginal_utility")
 
+Split = Literal["validation", "test"]
 
-def shared_accuracy(*curves: Json) -> float:
+
+@dataclass(frozen=True)
+class Curve:
+    """A frontier from loop 1 to full depth. Between two points, rows draw one or the other at random.
+
+    Any readout may exit all rows at loop 1, so one whose loosest threshold overshoots is not charged for it.
+    """
+
+    depth: NDArray[np.float64]
+    accuracy: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, analysis: Json, readout: str, split: Split) -> Self:
+        points, fixed = (analysis["frontiers"][name][split] for name in (readout, "fixed"))
+        return cls(np.r_[1.0, points["depth"]], np.r_[fixed["accuracy"][0], points["accuracy"]])
+
+    def depth_needed(self, accuracy: float | None = None) -> float:
+        """The least mean depth with this accuracy; by default, within the tolerance of full depth."""
+        depths, accuracies = self._rising()
+        return float(np.interp(shared_accuracy(self) if accuracy is None else accuracy, accuracies, depths))
+
+    def area(self) -> float:
+        """Accuracy, averaged over all budgets from 1 to T: it rewards early and accurate alike."""
+        return float(np.interp(np.linspace(1, self.depth[-1], 201), *self._rising()).mean())
+
+    def _rising(self) -> tuple[NDArray, NDArray]:
+        """The points that are more accurate than every shallower one."""
+        order = np.lexsort((-self.accuracy, self.depth))
+        kept = order[np.diff(np.maximum.accumulate(self.accuracy[order]), prepend=-1) > 0]
+        return self.depth[kept], self.accuracy[kept]
+
+
+def shared_accuracy(*curves: Curve) -> float:
     """An accuracy that all the curves reach: the tolerance under the lowest at full depth."""
-    return max(min(curve["accuracy"][-1] for curve in curves) - TOLERANCE, 0)
+    return max(float(min(curve.accuracy[-1] for curve in curves)) - TOLERANCE, 0)
 
 
-def depth_needed(curve: Json, accuracy: float) -> float:
-    """The least mean depth with this accuracy, mixing neighbouring points so that none is rounded up."""
-    depths, accuracies = _rising(curve["depth"], curve["accuracy"])
-    return float(np.interp(accuracy, accuracies, depths))
+def saving(ours: Curve, theirs: Curve) -> float:
+    """The share of their loops that ours saves, at an accuracy that both reach."""
+    accuracy = shared_accuracy(ours, theirs)
+    return 1 - ours.depth_needed(accuracy) / theirs.depth_needed(accuracy)
 
 
-def saving(ours: Json, theirs: Json) -> float:
-    """The share of their loops that ours saves on test data, at an accuracy that both frontiers reach."""
-    accuracy = shared_accuracy(ours["test"], theirs["test"])
-    return 1 - depth_needed(ours["test"], accuracy) / depth_needed(theirs["test"], accuracy)
-
-
-def cheapest(analysis: Json, readouts: Iterable[str]) -> Json | None:
-    """The frontier, among these, that needs the least depth on validation data."""
-    present = [analysis["frontiers"][name] for name in readouts if name in analysis["frontiers"]]
-    return min(
-        present, key=lambda f: depth_needed(f["validation"], shared_accuracy(f["validation"])), default=None
+def cheapest(analysis: Json, readouts: Iterable[str]) -> Curve | None:
+    """The test curve of the readout, among these, that needs the least depth on validation data."""
+    present = [name for name in readouts if name in analysis["frontiers"]]
+    chosen = min(
+        present, key=lambda name: Curve.of(analysis, name, "validation").depth_needed(), default=None
     )
-
-
-def area(analysis: Json, readout: str) -> float:
-    """Validation accuracy, averaged over all budgets from 1 to T: it rewards early and accurate alike."""
-    curve, fixed = (analysis["frontiers"][name]["validation"] for name in (readout, "fixed"))
-    depths, accuracies = _rising([1, *curve["depth"]], [fixed["accuracy"][0], *curve["accuracy"]])
-    return float(np.interp(np.linspace(1, analysis["loops"], 201), depths, accuracies).mean())
-
-
-def _rising(depths: list[float], accuracies: list[float]) -> tuple[NDArray, NDArray]:
-    """The points that are more accurate than every shallower one."""
-    order = np.lexsort((np.negative(accuracies), depths))
-    kept = order[np.diff(np.maximum.accumulate(np.take(accuracies, order)), prepend=-1) > 0]
-    return np.take(depths, kept), np.take(accuracies, kept)
+    return None if chosen is None else Curve.of(analysis, chosen, "test")

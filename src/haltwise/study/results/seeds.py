@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 import numpy as np
 
 from haltwise.study.results.experiment import Variant
-from haltwise.study.results.frontiers import CONFIDENCE, depth_needed, shared_accuracy
+from haltwise.study.results.frontiers import CONFIDENCE, Curve
 from haltwise.study.results.records import Json
 
 CURVE_POINTS = 41
@@ -63,8 +63,7 @@ def relied_on(variant: Variant) -> str:
     """The gate, or else the confidence readout that needs the least validation depth over seeds."""
 
     def depth(name: str) -> float:
-        curves = [run.frontier(name)["validation"] for run in variant.runs]
-        return fmean(depth_needed(curve, shared_accuracy(curve)) for curve in curves)
+        return fmean(run.curve(name, "validation").depth_needed() for run in variant.runs)
 
     names = CONFIDENCE if variant.kind == "fixed" else ("gate",)
     present = [name for name in names if name in variant.runs[0].analysis["frontiers"]]
@@ -73,28 +72,20 @@ def relied_on(variant: Variant) -> str:
 
 def _readout(variant: Variant, name: str) -> Json:
     frontiers = [run.frontier(name) for run in variant.runs]
-    curves = [frontier["test"] for frontier in frontiers]
+    curves = [run.curve(name, "test") for run in variant.runs]
     return {
         "depth_at": [spread(each) for each in zip(*(f["depth_at"] for f in frontiers), strict=True)],
-        "depth_needed": spread(depth_needed(curve, shared_accuracy(curve)) for curve in curves),
-        "frontier": _mean_curve(curves, [run.forced_exits[0] for run in variant.runs]),
+        "depth_needed": spread(curve.depth_needed() for curve in curves),
+        "frontier": _mean_curve(curves),
     }
 
 
-def _mean_curve(curves: Sequence[Json], first_loops: Sequence[float]) -> Json:
-    """Seeds have different points, so each is read at the same depths, mixing neighbouring points.
-
-    Where one seed's frontier starts deeper than another's, its neighbour is the exit at loop 1.
-    """
-    depths = np.unique(curves[0]["depth"])
-    if any(curve["depth"] != curves[0]["depth"] for curve in curves):
-        depths = np.unique(np.geomspace(min(c["depth"][0] for c in curves), depths[-1], CURVE_POINTS))
-    accuracy = np.array(
-        [
-            np.interp(depths, [1, *curve["depth"]], [first, *curve["accuracy"]])
-            for curve, first in zip(curves, first_loops, strict=True)
-        ]
-    )
+def _mean_curve(curves: Sequence[Curve]) -> Json:
+    """Seeds have different points, so each is read at the same depths, from where the first one starts."""
+    depths = np.unique(curves[0].depth[1:])
+    if not all(np.array_equal(curve.depth, curves[0].depth) for curve in curves):
+        depths = np.unique(np.geomspace(min(curve.depth[1] for curve in curves), depths[-1], CURVE_POINTS))
+    accuracy = np.array([np.interp(depths, curve.depth, curve.accuracy) for curve in curves])
     sd = accuracy.std(0, ddof=1).tolist() if curves[1:] else None
     return {"depth": depths.tolist(), "accuracy": accuracy.mean(0).tolist(), "sd": sd}
 

@@ -1,0 +1,107 @@
+"""The page of one evaluation of a pretrained model, or of a study of several."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from haltwise.report import charts, evaluation_tables, runs, tables
+from haltwise.report.figures import DEPTH, READOUTS
+from haltwise.report.pieces import Figure, Json, Note, Part, Piece, readout_name
+
+UNLABELLED = "These questions have no answers, so accuracy means agreement with full depth throughout."
+
+
+def parts(run: Json) -> list[Part]:
+    sections: dict[str, list[Piece]] = {
+        "": [*frontiers([run])],
+        "Operating points": [evaluation_tables.points(run), *evaluation_tables.against_paper([run])],
+        "Diagnosis": [diagnosis(run)],
+        "Policy": [policy(run)],
+        "Time": [evaluation_tables.timing([run])],
+        "Forced exits": [evaluation_tables.forced_exits(run)],
+    }
+    return [Part("", "", _facts(run), sections)]
+
+
+def study_parts(summary: Json) -> list[Part]:
+    finished = [run for run in summary["runs"] if run["status"] == "finished"]
+    sections: dict[str, list[Piece]] = {"": [*runs.troubles(summary)]}
+    if finished:
+        sections[""].append(evaluation_tables.table_3(finished))
+        sections |= {
+            "Frontiers": [*frontiers(finished)],
+            "Claims": [claims(summary), *evaluation_tables.leads(finished)],
+            "Diagnosis": [evaluation_tables.diagnoses(finished)],
+            "Policies": [evaluation_tables.policies(finished)],
+            "Time": [evaluation_tables.timing(finished)],
+        }
+    return [Part("", "", {}, sections)]
+
+
+def claims(summary: Json) -> Piece:
+    caption = (
+        "A lead is in points of test accuracy, with both tuned on validation data to one mean depth. The "
+        "one-sided 95% bounds in brackets must clear the margin: over tasks for the mean, and for all pairs "
+        "at once for the greatest."
+    )
+    return replace(next(tables.claims(summary)), title="The paper's claim on Ouro", caption=caption)
+
+
+def frontiers(evaluations: Sequence[Json]) -> Iterator[Figure]:
+    """A figure for each model, with a panel for each task."""
+    looks = {readout_name(name): look for name, look in READOUTS.items()}
+    models: dict[tuple[str, int], list[Json]] = {}
+    for run in evaluations:
+        models.setdefault((run["model"]["name"], run["loops"]), []).append(run)
+    for number, ((model, loops), group) in enumerate(models.items(), 1):
+        rows = [
+            {"panel": run["name"], "curve": readout_name(name), "x": depth, "accuracy": accuracy, "sd": None}
+            for run in group
+            for name, frontier in run["frontiers"].items()
+            for depth, accuracy in zip(frontier["test"]["depth"], frontier["test"]["accuracy"], strict=True)
+        ]
+        spec = charts.curves(rows, looks, x=DEPTH, loops=loops)
+        spec["resolve"] = spec.get("resolve", {}) | {"scale": {"y": "independent"}}
+        yield Figure(
+            "frontiers" if len(models) == 1 else f"frontiers-{number}",
+            f"Accuracy against mean depth: {model}",
+            "Up and to the left is better. Each curve is a readout's frontier on test data, with thresholds "
+            "from validation data. The paper's Figure 7."
+            + f" {UNLABELLED}"
+            * any(not run["labelled"] for run in group),
+            spec,
+        )
+
+
+def diagnosis(run: Json) -> Note:
+    found = run["diagnosis"]
+    lists = {"Evidence": found["findings"], "What to try next": found["next_steps"]}
+    return Note("", f"{UNLABELLED} " * (not run["labelled"]) + found["verdict"], lists)
+
+
+def policy(run: Json) -> Note:
+    test = run["policy"]["test"]
+    kept = (
+        f"is {test['accuracy']:.1%} accurate, against {run['accuracy']:.1%} at full depth"
+        if run["labelled"]
+        else f"gives full depth's answer to {test['accuracy']:.1%} of the questions"
+    )
+    measured = f" On test data it runs {test['depth']:.2f} loops and {kept}." * (test["depth"] < run["loops"])
+    return Note("", run["policy"]["calibration"]["statement"] + measured)
+
+
+def _facts(run: Json) -> dict[str, str]:
+    model, settings = run["model"], run["settings"]
+    loading = [
+        f"{key.replace('_', ' ')} {model[key]}"
+        for key in ("revision", "exits", "state_seed")
+        if model[key] not in (None, [])
+    ]
+    sample = f"; a sample with seed {settings['seed']}" if settings["limit"] else ""
+    facts = {
+        "Model": ", ".join([model["source"], f"{run['loops']} loops", model["dtype"], *loading]),
+        "Task": f"{run['task']}, {run['shots']}-shot",
+        "Questions": f"{run['validation_rows']:,} for validation, {run['test_rows']:,} for test{sample}",
+    }
+    if run["labelled"]:
+        facts["At full depth"] = evaluation_tables.full_depth(run)
+    return facts
