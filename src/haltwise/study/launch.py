@@ -28,7 +28,7 @@ def launch_locally(
     workers: int | None,
     tick: Callable[[], None],
 ) -> None:
-    """Each run gets a process of its own, so that even a crash spoils no other. `tick` is called meanwhile."""
+    """Each run gets a process of its own, so even a crash spoils no other. `tick` is called meanwhile."""
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     workers = min(workers or gpus or (cores() if device.type == "cpu" else 1), len(folders))
     free = [f"cuda:{slot % gpus}" if gpus else device.type for slot in range(workers)]

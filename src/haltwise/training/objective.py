@@ -16,7 +16,9 @@ class Trainable(Protocol):
 
     layers: Any  # the shared block: Muon takes its matrices
     gate: Any  # hidden states to exit logits, or None
-    loop: Any  # one pass through the block: the function that gets compiled
+
+    def compile_loop(self) -> None:
+        """Compile one pass through the block, which every loop then uses."""
 
     def unroll(self, tokens: Tensor, positions: Tensor, read: Tensor) -> Tensor:
         """Hidden states [M, T, D] at the flat places `read`."""

@@ -36,7 +36,7 @@ class Step:
         self.optimiser = Optimiser(objective, objective.network.layers, settings)
         self.clipped_together = objective.clipped_together()
         if should_compile(settings, self.device):
-            objective.network.loop = torch.compile(objective.network.loop, dynamic=False)
+            objective.network.compile_loop()
         self.forward: nn.Module = DistributedDataParallel(objective) if processes > 1 else objective
         self.run: Callable[..., Tensor] = self._run
         if self.device.type == "cuda" and processes == 1:

@@ -80,6 +80,9 @@ class LoopedTransformer(nn.Module):
             x = layer.finish(x, layer.attend(layer.project(x), turns, mask))
         return self.leave_loop(x)
 
+    def compile_loop(self) -> None:
+        self.loop = torch.compile(self.loop, dynamic=False)  # type: ignore[method-assign]
+
     def leave_loop(self, x: Tensor) -> Tensor:
         return self.norm(x) if self.settings.norm_between else x
 

@@ -1,0 +1,26 @@
+"""What the benchmarks of the looped Transformer share: its two sizes, and how a ratio is reported."""
+
+import numpy as np
+import torch
+
+from haltwise.models.transformer.network import LoopedTransformer
+from haltwise.study.plan import RunSettings, plan_runs
+from haltwise.study.recipe import read_recipe
+
+RECIPES = {"demo": "quick", "paper": "paper-mano"}
+
+
+def untrained(size: str, *overrides: str) -> tuple[RunSettings, LoopedTransformer]:
+    """The recipe's first run, which has the uniform fixed prior, and its network with seeded weights."""
+    settings = plan_runs(read_recipe(RECIPES[size], overrides))[0].settings
+    alphabet = settings.task.alphabet()
+    torch.manual_seed(0)
+    return settings, LoopedTransformer(
+        settings.model, vocabulary=len(alphabet.symbols), classes=alphabet.classes, gate="linear"
+    )
+
+
+def ratio(slow: list[float], fast: list[float]) -> str:
+    """The median of the repeats' own ratios, and their quartiles."""
+    low, median, high = np.percentile(np.divide(slow, fast), (25, 50, 75))
+    return f"{median:.3f}× ({low:.3f} to {high:.3f})"
