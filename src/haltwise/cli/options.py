@@ -1,10 +1,13 @@
 """Options that several commands share."""
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import UseAppendAction, arg
+
+from haltwise.errors import InputError
 
 if TYPE_CHECKING:
     from haltwise.readouts import Readout
@@ -41,3 +44,18 @@ def import_signals(names: tuple[str, ...]) -> list["Readout"]:
     if names and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     return [import_readout(name) for name in names]
+
+
+def check_out(out: Path, *inputs: str | Path | None, suffix: str = "", folder: bool = False) -> None:
+    """Refuse, before the work, an --out that could not be written or would replace one of the inputs."""
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if nearest == out and out.is_dir() != folder:
+        raise InputError(f"{out}: exists, and is not a {'folder' if folder else 'file'}; use another --out")
+    if nearest != out and not nearest.is_dir():
+        raise InputError(f"{out}: {nearest} is not a folder; use another --out")
+    if not os.access(nearest if nearest.is_dir() else nearest.parent, os.W_OK):
+        raise InputError(f"{out}: you may not write there; use another --out")
+    if out.is_file() and any(path and Path(path).is_file() and out.samefile(path) for path in inputs):
+        raise InputError(f"{out}: is an input, which would be replaced; use another --out")
+    if suffix and out.suffix.lower() != suffix:
+        raise InputError(f"{out}: --out must end in {suffix}")

@@ -29,7 +29,7 @@ TEMPLATES = Environment(
 
 def write_report(folder: Path, *, pdf: bool = False) -> Path:
     """From `summary.json` alone, write `report.html` and `figures/`, and return the page's path."""
-    summary, parts = _read(folder / "summary.json")
+    heading, parts = _read(folder / "summary.json")
     exported = [(part.stem(p), p) for part in parts for p in part.pieces() if isinstance(p, Figure | Table)]
     lead = next((piece for _, piece in exported if isinstance(piece, Figure)), None)
     for stem, piece in exported:
@@ -44,7 +44,7 @@ def write_report(folder: Path, *, pdf: bool = False) -> Path:
         if piece is lead:
             _write_bytes(folder / "figures" / "lead.png", vl_convert.svg_to_png(svg, scale=2))
     page = TEMPLATES.get_template("page.html").render(
-        summary=summary,
+        summary=heading,
         parts=parts,
         version=__version__,
         vega=vl_convert.javascript_bundle(vl_version=VEGA_LITE),
@@ -60,7 +60,9 @@ def _read(file: Path) -> tuple[Json, list[Part]]:
     if (kind := str(summary.get("type"))) not in PAGES:
         raise InputError(f"{file}: a summary of type {kind!r} has no report; it needs a whole summary.json")
     try:
-        return summary, PAGES[kind](summary)
+        return {key: str(summary[key]) for key in ("type", "name", "description", "finding")}, PAGES[kind](
+            summary
+        )
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file}: damaged ({error!r}); run the study again, which rewrites it") from error
 

@@ -1,0 +1,37 @@
+"""The groups of flags that commands take for language models."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from tyro.conf import arg
+
+from haltwise.errors import InputError
+from haltwise.settings import Settings
+from haltwise.study.evaluation.settings import Loading
+from haltwise.tasks.choice import QuestionOptions
+
+S = TypeVar("S", bound=Settings)
+
+
+def flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def parse_flags(settings: type[S], values: Mapping[str, Any]) -> S:
+    """A complaint names the flag, not the setting."""
+    try:
+        return settings.parse(values)
+    except InputError as error:
+        raise InputError(re.sub(r"^\w+(?=:)", lambda name: flag(name[0]), str(error))) from None
+
+
+class _Questions(QuestionOptions):
+    def __init__(self, **values: Any) -> None:
+        """tyro calls this, and would let pydantic's own error through."""
+        super().__init__(**dict(parse_flags(QuestionOptions, values)))
+
+
+QuestionFlags = Annotated[_Questions, arg(name="")]
+LoadingFlags = Annotated[Loading, arg(name="")]
+USUAL_QUESTIONS, AS_IT_IS = _Questions(), Loading()

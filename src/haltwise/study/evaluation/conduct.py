@@ -1,0 +1,147 @@
+"""One evaluation, from its settings to its files. The same call again goes on where it stopped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from haltwise.errors import InputError, log
+from haltwise.hardware import choose_device, choose_dtype, describe
+from haltwise.models.language import locate
+from haltwise.policy import Policy
+from haltwise.progress import progress
+from haltwise.readouts import Readout
+from haltwise.report import write_report
+from haltwise.runtime.language import LanguageModel
+from haltwise.storage import write_json
+from haltwise.study.evaluation import timing
+from haltwise.study.evaluation.finding import finding
+from haltwise.study.evaluation.folder import check_folder, claim_folder, describe_questions
+from haltwise.study.evaluation.paper import paper_row
+from haltwise.study.evaluation.recording import Recording
+from haltwise.study.evaluation.results import analyse
+from haltwise.study.evaluation.settings import Evaluation
+from haltwise.study.folder import locked
+from haltwise.study.results.records import Json
+from haltwise.tasks.choice import QuestionSet, load_task
+
+Splits = tuple[QuestionSet, QuestionSet]  # validation and test
+
+
+@dataclass(frozen=True, kw_only=True)
+class Running:
+    """How the model is run, which a recipe does not say."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    batch_size: int | None = None
+    readouts: Sequence[Readout] = ()
+
+
+def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, name: str = "") -> Json:
+    """Returns the summary. `name` is what to call the model."""
+    splits, wanted = _check(settings, out, running)
+    with locked(out):
+        model, loaded_as = _load(settings, running)
+        claim_folder(out, wanted | {"model": model._fingerprint})
+        recordings = _prepare(model, splits, out, running)
+        total = sum(len(split.questions) for split in splits)
+        log.info(f"{sum(len(each.remaining) for each in recordings):,} of {total:,} questions to record")
+        with progress("recording", sum(int(each.batches.tokens.sum()) for each in recordings)) as advance:
+            validation, test = (each.finish(advance) for each in recordings)
+        results, policy = analyse(validation, test, settings)
+        _save_policy(policy, loaded_as, out / "policy.json")
+        timed, certified = timing.worth_timing(policy, results)
+        sample = timing.timed_sample(*splits)
+        measured = timing.measure(model, sample, timed, out / "timing.json", running.batch_size)
+        name, task = name or settings.model_name, splits[1].task
+        summary = {
+            "type": "evaluation",
+            "name": f"{name} on {task}",
+            "description": "Each question exits once, for all of its choices.",
+            "model": {"name": name, **loaded_as, "fingerprint": model._fingerprint, "dtype": wanted["dtype"]},
+            "task": task,
+            "shots": len(splits[1].questions[0].shots),
+            "settings": settings.model_dump(mode="json"),
+            "paper": paper_row(name, task, settings),
+            "timing": measured | {"certified": certified},
+            **results,
+        }
+        summary["finding"] = finding(summary)
+        write_json(out / "summary.json", "summary", summary)
+        write_report(out)
+    return summary
+
+
+def estimate_evaluation(settings: Evaluation, out: Path, running: Running) -> Json:
+    """Make every check, and run a few batches to estimate the time that is left. Nothing is written."""
+    splits, wanted = _check(settings, out, running)
+    model, _ = _load(settings, running)
+    check_folder(out, {"model": model._fingerprint})
+    recordings = _prepare(model, splits, out, running)
+    remaining = sum(len(each.remaining) for each in recordings)
+    seconds = timing.estimate_recording(recordings)
+    timed = len(timing.timed_sample(*splits).questions)
+    return {
+        "model": settings.model,
+        "task": splits[1].task,
+        "loops": model.loops,
+        "shots": len(splits[1].questions[0].shots),
+        "validation_rows": len(splits[0].questions),
+        "test_rows": len(splits[1].questions),
+        "remaining_rows": remaining,
+        "tokens": sum(int(each.batches.tokens.sum()) for each in recordings),
+        "seconds": seconds * (1 + timing.PASSES * timed / max(remaining, 1)),
+        "hardware": f"{describe(model._device)}, {wanted['dtype']}",
+    }
+
+
+def _check(settings: Evaluation, out: Path, running: Running) -> tuple[Splits, Json]:
+    """All that can be refused without the model, which may be a long download."""
+    dtype = choose_dtype(running.dtype, choose_device(running.device))
+    if running.batch_size is not None and running.batch_size < 1:
+        raise InputError(f"--batch-size must be at least 1, not {running.batch_size}")
+    task = load_task(settings.task, settings.questions)
+    splits = task.validation, task.test
+    for split in splits:
+        lacking = [question.id for question in split.questions if question.answer is None]
+        if 0 < len(lacking) < len(split.questions):
+            raise InputError(
+                f"{split.task}: the {split.split} question {lacking[0]} has no answer; give all or none"
+            )
+    signals = sorted({readout.name for readout in running.readouts})
+    wanted = describe_questions(splits) | {"dtype": str(dtype).removeprefix("torch."), "signals": signals}
+    check_folder(out, wanted)
+    return splits, wanted
+
+
+def _load(settings: Evaluation, running: Running) -> tuple[LanguageModel, Json]:
+    """Also how to load just this model again: a hub name's revision becomes the commit that it means now."""
+    loading = settings.loading
+    model = loading.load(settings.model, device=running.device, dtype=running.dtype)
+    if not isinstance(model, LanguageModel):
+        raise InputError(f"{settings.model} is not a language model; use haltwise record, then compare")
+    if model.loops < 2:
+        raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
+    if not Path(settings.model).expanduser().is_dir():
+        loading = loading.model_copy(update={"revision": locate(settings.model, loading.revision).name})
+    return model, {"source": settings.model, **loading.model_dump(mode="json")}
+
+
+def _prepare(model: LanguageModel, splits: Splits, out: Path, running: Running) -> list[Recording]:
+    return [
+        Recording.prepare(
+            model, split, out / f"{split.split}.safetensors", running.readouts, running.batch_size
+        )
+        for split in splits
+    ]
+
+
+def _save_policy(policy: Policy, loaded_as: Json, file: Path) -> None:
+    """With how its model was loaded, so that `predict` and `bench` can do the same."""
+    calibration = policy.calibration or {}
+    if file.exists():
+        old = Policy.load(file)
+        rates = {key: (old.calibration or {}).get(key) for key in ("max_drop", "confidence")}
+        if old != policy or not rates.items() <= calibration.items():
+            log.warning(f"{file} held {old}, for {rates}; it is replaced, and the records are kept")
+    replace(policy, calibration=calibration | {"loaded_as": loaded_as}).save(file)

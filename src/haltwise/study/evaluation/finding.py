@@ -1,0 +1,27 @@
+"""An evaluation's finding: one plain sentence, made from its numbers."""
+
+from haltwise.study.results.records import Json
+
+
+def finding(run: Json) -> str:
+    loops, policy = run["loops"], run["policy"]["test"]
+    if run["labelled"]:
+        opening = f"On {run['task']}, {run['model']['name']} scores {run['accuracy']:.1%} ({run['metric']})"
+        opening += f" with all {loops} loops"
+    else:
+        opening = f"On {run['task']}, which has no answers, {run['model']['name']} is held to its own"
+        opening += f" after all {loops} loops"
+
+    def reaches(point: Json) -> str:
+        share = f"{point['accuracy']:.1%}" + " agreement" * (not run["labelled"])
+        return f"{share} in {point['depth']:.2f}"
+
+    gate, best = run["table"]["gate"], run["table"]["best"]
+    points = [f"its gate reaches {reaches(gate)}"] if gate else []
+    points.append(f"the best readout, {best['readout']}, reaches {reaches(best)}")
+    certified = (
+        f"the certified policy reaches {reaches(policy)}"
+        if policy["depth"] < loops
+        else "no early exit is certified"
+    )
+    return f"{opening}. Uncertified, {' and '.join(points)}; {certified}."

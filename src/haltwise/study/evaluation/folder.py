@@ -1,0 +1,50 @@
+"""An evaluation's folder holds the results of one model on one set of questions, and of nothing else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from haltwise.errors import InputError
+from haltwise.storage import digest, read_json, write_json
+from haltwise.tasks.choice import QuestionSet
+
+MANIFEST = "evaluation.json"
+RESULTS = ("*.safetensors", "*.parts/*.safetensors", "policy.json", "summary.json", "report.html", "run.json")
+
+# What decides a record, in the order in which a change is reported.
+_CHANGES = {
+    "prompt": "other prompts (shots, template, classes or columns)",
+    "normalisation": "another --normalisation",
+    "questions": "other questions (the data, --limit, --seed or the split has changed)",
+    "model": "another model (its weights, --revision, --exits, --loops or --state-seed)",
+    "dtype": "another --dtype",
+    "signals": "other --signal options",
+}
+
+
+def describe_questions(splits: Sequence[QuestionSet]) -> dict[str, Any]:
+    fingerprints = [[digest(astuple(question)) for question in split.questions] for split in splits]
+    return {
+        "prompt": splits[0].prompt,
+        "normalisation": splits[0].normalisation,
+        "questions": digest(fingerprints),
+    }
+
+
+def check_folder(out: Path, wanted: Mapping[str, Any]) -> None:
+    """Refuse a folder that holds results of anything else. `wanted` may give only what is known so far."""
+    result = next((path for pattern in RESULTS for path in out.glob(pattern)), None)
+    if result is None:
+        return
+    if not (out / MANIFEST).exists():
+        raise InputError(f"{result} exists but is not an evaluation's; use another --out")
+    stored = read_json(out / MANIFEST, "run")
+    for key, change in _CHANGES.items():
+        if key in wanted and stored.get(key) != wanted[key]:
+            raise InputError(f"{out} holds results for {change}. Use another --out, or delete the folder")
+
+
+def claim_folder(out: Path, wanted: Mapping[str, Any]) -> None:
+    check_folder(out, wanted)
+    write_json(out / MANIFEST, "run", wanted)
