@@ -19,7 +19,7 @@ _INERT = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|architectures|auto_map|model_type|use_cache"
     r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*|output_.*"
     r"|return_dict.*|id2label|label2id|gradient_checkpointing|tokenizer_class|do_sample|temperature"
-    r"|top_[kp]|max_length"
+    r"|top_[kp]|max_(sequence_)?length"
 )
 
 
