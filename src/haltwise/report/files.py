@@ -47,7 +47,7 @@ def write_report(folder: Path, *, pdf: bool = False) -> Path:
         summary=heading,
         parts=parts,
         version=__version__,
-        vega=vl_convert.javascript_bundle(vl_version=VEGA_LITE),
+        vega=vl_convert.javascript_bundle(vl_version=VEGA_LITE),  # type: ignore[call-arg]  # a wrong stub
     )
     write_text(folder / "report.html", page)
     return folder / "report.html"

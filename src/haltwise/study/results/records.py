@@ -73,8 +73,7 @@ def _harder(test: Trajectories, harder: Trajectories) -> Json:
     found = analysis.evidence(harder).to_json()
     if test.difficulty is None or harder.difficulty is None:
         return found
-    test, harder = (record._without("logits", "hidden") for record in (test, harder))
-    edge = test.take(test.difficulty == np.max(test.difficulty))
+    edge = test._without("logits", "hidden").take(test.difficulty == test.difficulty.max())
     return found | {"ordering": dict(analysis.evidence(concatenate([edge, harder])).ordering)}
 
 

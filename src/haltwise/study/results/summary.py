@@ -94,11 +94,11 @@ def _load(folder: RunFolder, run: Run) -> tuple[Finished | None, Json]:
 
 
 def _results(out: Path, finished: Finished, reference: Finished | None) -> Json:
-    name, diagnosis = finished.run.name, None
+    name, against, diagnosis = finished.run.name, reference.run.name if reference else None, None
     if finished.analysis["loops"] > 1:
         try:
-            diagnosis = diagnose_run(RunFolder(out / name), reference and RunFolder(out / reference.run.name))
-            diagnosis |= {"against": reference and reference.run.name}
+            diagnosis = diagnose_run(RunFolder(out / name), RunFolder(out / against) if against else None)
+            diagnosis |= {"against": against}
         except InputError as error:
             log.warning("%s is not diagnosed: %s", name, error)
     return {
