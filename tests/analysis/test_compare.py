@@ -125,6 +125,12 @@ def test_results_are_plain_json_and_readable(comparison):
     assert "uncertified" in str(comparison)
 
 
+def test_a_notebook_shows_tables_and_a_chart(comparison):
+    page = comparison._repr_html_()
+    assert "<table>" in page
+    assert "<img" in page
+
+
 def test_token_records_give_perplexity(records, comparison):
     found = compare(*(replace(record, origin=Origin(unit="token")) for record in records))
     measures = found.frontiers["margin"].points[5].test

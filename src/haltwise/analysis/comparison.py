@@ -1,7 +1,9 @@
 """Every readout's frontier: thresholds from validation data, measured on test data."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,12 @@ from haltwise.analysis.rows import check_rate, check_split, judging_rows, part, 
 from haltwise.analysis.statistics import ROUNDING, Groups, Interval
 from haltwise.analysis.sweep import Rule, Sweep, Sweeper, at_exit, name_of
 from haltwise.errors import log
+from haltwise.hardware import cores
 from haltwise.policy import Policy
 from haltwise.readouts import PAPER, FittedGate
 from haltwise.trajectories import Trajectories
+
+MOST_THREADS = 4  # each sweeps one readout, and holds a few columns of its own
 
 
 @dataclass(frozen=True)
@@ -141,8 +146,10 @@ def compare(
     gate_depths = None
     for rules, tuning, rows in splits:
         judging = part(test, rows)
-        groups, sweepers = Groups(judging.groups), (_sweeper(tuning), _sweeper(judging))
-        curves = {name_of(rule): _curve(rule, *sweepers, max_drop) for rule in rules}
+        groups = Groups(judging.groups)
+        curve_of = partial(_curve, val=_sweeper(tuning), test=_sweeper(judging), max_drop=max_drop)
+        with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as pool:
+            curves = dict(zip(map(name_of, rules), pool.map(curve_of, rules), strict=True))
         if "gate" in curves:
             gate_depths = curves["gate"].policy.depths(test)
         for rule, (name, curve) in zip(rules, curves.items(), strict=True):

@@ -32,6 +32,11 @@ class Result:
     def __str__(self) -> str:
         return "\n".join(map(str, self._blocks())).replace("\n\n\n", "\n\n").strip()
 
+    def _repr_html_(self) -> str:
+        from haltwise.report.notebook import notebook_html  # the one import against the flow of data
+
+        return notebook_html(self.to_json(), self._blocks())
+
     def _blocks(self) -> Iterator[Block]:
         """The paragraphs and tables that `str` and the commands show."""
         yield repr(self)

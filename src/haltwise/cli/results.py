@@ -1,6 +1,7 @@
 """Read the records that the analysis commands take, and print what they find."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,8 +20,9 @@ def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Traje
     from haltwise.trajectories import Trajectories
 
     readouts, records = import_signals(signals), []
-    for path in paths:
-        record = Trajectories.load(path)
+    with ThreadPoolExecutor() as pool:  # computing an .npz file's signals is mostly one core's work
+        loaded = list(pool.map(Trajectories.load, paths))
+    for path, record in zip(paths, loaded, strict=True):
         with located(path):
             records.append(record.with_signals(readouts))
     return records

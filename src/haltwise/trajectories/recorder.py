@@ -63,10 +63,11 @@ class Recorder:
 
     def store(self, rows: NDArray[np.int64], columns: Mapping[str, NDArray]) -> None:
         """Put values [n, ...] for these rows into columns, which are made on first use."""
+        places = _as_slice(rows)
         for name, values in columns.items():
             if name not in self.columns:
                 self.columns[name] = np.empty((len(self.columns["groups"]), *values.shape[1:]), values.dtype)
-            self.columns[name][rows] = values
+            self.columns[name][places] = values
 
     def _start(self, observation: Observation) -> list[Watch]:
         for readout in self.extra_readouts:
@@ -81,10 +82,10 @@ class Recorder:
     ) -> Iterator[tuple[str, Tensor]]:
         logits, mask = observation["logits"].float(), observation.get("mask")
         predictions = logits.argmax(-1)
+        undefined = logits.new_full((len(logits),), torch.nan)
         yield "predictions", predictions.int()
         for watch in watches:
             signal = watch.update(observation)
-            undefined = logits.new_full((len(logits),), torch.nan)
             yield SIGNAL + watch.readout.name, undefined if signal is None else signal
         for name in ("logits",) * self.keep_logits + ("hidden", "gate_logits"):
             if name in observation:
@@ -100,7 +101,12 @@ class Recorder:
             self.columns["hidden_rows"] = sample
             self.columns["hidden"] = np.empty((len(sample), *hidden.shape[1:]), np.float32)
         slots, sampled = locate(rows, self.columns["hidden_rows"])
-        self.columns["hidden"][slots[sampled]] = hidden[sampled]
+        self.columns["hidden"][_as_slice(slots[sampled])] = hidden if sampled.all() else hidden[sampled]
+
+
+def _as_slice(rows: NDArray[np.int64]) -> slice | NDArray[np.int64]:
+    """Consecutive rows as a slice, which is much quicker to fill."""
+    return slice(rows[0], rows[-1] + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
 
 
 def sample_groups(groups: NDArray[np.int64], most_rows: float) -> NDArray[np.int64]:
