@@ -4,8 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
 from haltwise.cli.options import BatchSize, Compile, Device, Dtype, Force, Json, Signals, import_signals
 from haltwise.cli.output import print_json, print_table
+from haltwise.errors import InputError
 
 if TYPE_CHECKING:
     from haltwise.runtime.timing import Timing
@@ -17,8 +19,9 @@ def bench(
     *,
     policy: Path,
     task: str | None = None,
-    limit: int | None = None,
     repeats: int = 5,
+    questions: QuestionFlags = USUAL_QUESTIONS,
+    loading: LoadingFlags = AS_IT_IS,
     signals: Signals = (),
     batch_size: BatchSize = None,
     force: Force = False,
@@ -32,20 +35,23 @@ def bench(
     Args:
         model: A run's folder, a checkpoint folder or a hub name.
         policy: A policy.json.
-        task: A file of inputs. By default, the test split of the task that the model was trained on.
-        limit: Time only this many rows.
+        task: A benchmark's name or a file. By default, the test split of the task that the model was trained
+            on, or of the policy's benchmark. Without --limit, a language model is timed on 100 questions.
         repeats: Timed runs of each side, after a warm-up.
     """
-    from haltwise import Policy, load
-    from haltwise.cli.inputs import read_task
-    from haltwise.runtime.sequence import SequenceModel
+    if repeats < 1:
+        raise InputError(f"--repeats must be at least 1, not {repeats}")
+    from haltwise import Policy
+    from haltwise.cli.inputs import open_inputs
 
     import_signals(signals)
     rule = Policy.load(policy)
-    loaded = load(model, device=device, dtype=dtype, compile=compile)
-    assert isinstance(loaded, SequenceModel)
-    examples = read_task(loaded, task, "test")[0][:limit]
-    timing = loaded.bench(examples, policy=rule, batch_size=batch_size, repeats=repeats, force=force)
+    inputs = open_inputs(
+        model, loading, questions, rule, force=force, device=device, dtype=dtype, compile=compile
+    )
+    timing = inputs.model.bench(
+        inputs.for_timing(task), policy=rule, batch_size=batch_size, repeats=repeats, force=force
+    )
     if json:
         print_json(asdict(timing))
     else:

@@ -1,35 +1,84 @@
-"""The inputs that a command is given for a model trained on a sequence task."""
+"""A loaded model with the way that its inputs are read, which is all that differs between kinds of model."""
 
-import io
-import sys
 from pathlib import Path
+from typing import Any, Protocol
 
+from haltwise.cli.language import flag, given
+from haltwise.cli.questions import Questions
+from haltwise.cli.sequences import Sequences
 from haltwise.errors import InputError, located
+from haltwise.policy import Policy
+from haltwise.runtime.language import LanguageModel
+from haltwise.runtime.model import Model
 from haltwise.runtime.sequence import SequenceModel
-from haltwise.tasks.sequence import Examples, Listed
-from haltwise.tasks.sequence.rows import Input, parse_lines, read_inputs
+from haltwise.study.evaluation.settings import Loading
+from haltwise.tasks.choice import QuestionOptions
+from haltwise.trajectories import Trajectories
 
 
-def read_file(model: SequenceModel, file: Path | None) -> tuple[list[Input], Examples]:
-    """From the file, or from standard input where there is none or it is named -."""
-    if file is not None and str(file) != "-":
-        inputs = read_inputs(file)
-        with located(file):
-            return inputs, model._examples(inputs)
-    with located("standard input"):
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
-        inputs = parse_lines(sys.stdin.read())
-        return inputs, model._examples(inputs)
+class Inputs(Protocol):
+    """`options` are the model's own, for `predict` or `record`."""
+
+    @property
+    def model(self) -> Model: ...
+
+    def predict(self, file: Path | None, **options: Any) -> list[dict[str, Any]]:
+        """A row for each input, with its answer and depth."""
+
+    def record(self, task: str | None, split: str | None, **options: Any) -> Trajectories: ...
+
+    def record_text(self, file: Path, *, window: int | None, **options: Any) -> Trajectories: ...
+
+    def for_timing(self, task: str | None) -> Any: ...
 
 
-def read_task(model: SequenceModel, task: str | None, split: str) -> tuple[Examples, str, str | None]:
-    """A split of the model's own task, or the whole of a file. Returns them with their task and split."""
-    own = model._task
-    if task is None or task == own.name:
-        if isinstance(own, Listed) and own.alphabet() != model._alphabet:
-            raise InputError(f"{own.path}: has changed since the model was trained; give it as --task")
-        return own.split(split), str(own), split
-    if not Path(task).suffix and not Path(task).exists():
-        raise InputError(f"this model was trained on {own.name}; --task takes that, or a file, not {task!r}")
-    return read_file(model, Path(task))[1], Path(task).name, None
+def open_inputs(
+    source: str,
+    loading: Loading,
+    questions: QuestionOptions,
+    policy: Policy | None,
+    *,
+    force: bool = False,
+    **options: Any,
+) -> Inputs:
+    """Load the model as the policy's own was loaded, where the flags do not say otherwise."""
+    inherited = {key: value for key, value in _loaded_as(policy, source).items() if key not in given(loading)}
+    try:
+        model = loading.model_copy(update=inherited).load(source, **options)
+    except InputError as error:
+        if not inherited:
+            raise
+        raise InputError(f"{error} (the policy's own model had {_spelt(inherited)})") from None
+    if isinstance(model, SequenceModel):
+        return Sequences(model, questions)
+    assert isinstance(model, LanguageModel)
+    if policy and not force and policy.calibrated_for.model not in (None, model._fingerprint):
+        stored = (policy.calibration or {}).get("loaded_as")
+        own = (
+            f"{stored.get('source')} {_spelt(_loaded_as(policy, stored.get('source')))}".strip()
+            if stored
+            else "the one that was recorded, with the same --revision, --exits, --loops and --state-seed"
+        )
+        raise InputError(
+            f"this policy was calibrated for another model than {source} as it is loaded here; "
+            f"its own is {own}. Use that, calibrate again, or lose the guarantee with --force"
+        )
+    return Questions(model, questions, policy)
+
+
+def _loaded_as(policy: Policy | None, source: str) -> dict[str, Any]:
+    """What `evaluate` noted in the policy. A revision means nothing under another name."""
+    stored = ((policy and policy.calibration) or {}).get("loaded_as") or {}
+    with located("the policy's loaded_as"):
+        if not isinstance(stored, dict):
+            raise InputError("must be a table")
+        loading = Loading.parse({key: value for key, value in stored.items() if key != "source"})
+    kept = given(loading)
+    return {key: value for key, value in kept.items() if key != "revision" or stored.get("source") == source}
+
+
+def _spelt(loading: dict[str, Any]) -> str:
+    return " ".join(
+        f"{flag(key)} {' '.join(map(str, value)) if key == 'exits' else value}"
+        for key, value in loading.items()
+    )

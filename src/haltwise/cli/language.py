@@ -1,7 +1,7 @@
 """The groups of flags that commands take for language models."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 from tyro.conf import arg
@@ -16,6 +16,16 @@ S = TypeVar("S", bound=Settings)
 
 def flag(setting: str) -> str:
     return f"--{setting.replace('_', '-')}"
+
+
+def given(flags: Settings) -> dict[str, Any]:
+    return flags.model_dump(exclude_defaults=True)
+
+
+def allow_only(flags: Settings, allowed: Collection[str], reason: str) -> None:
+    """A flag that would do nothing is refused."""
+    if others := [name for name in given(flags) if name not in allowed]:
+        raise InputError(f"{flag(others[0])} does not apply {reason}; leave it out")
 
 
 def parse_flags(settings: type[S], values: Mapping[str, Any]) -> S:

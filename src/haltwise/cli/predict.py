@@ -1,8 +1,20 @@
 """`haltwise predict`."""
 
 from pathlib import Path
+from statistics import fmean
 
-from haltwise.cli.options import BatchSize, Compile, Device, Dtype, Force, Json, Signals, import_signals
+from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
+from haltwise.cli.options import (
+    BatchSize,
+    Compile,
+    Device,
+    Dtype,
+    Force,
+    Json,
+    Signals,
+    check_out,
+    import_signals,
+)
 from haltwise.cli.output import print_json, print_table, say
 
 
@@ -13,6 +25,8 @@ def predict(
     *,
     policy: Path | None = None,
     out: Path | None = None,
+    questions: QuestionFlags = USUAL_QUESTIONS,
+    loading: LoadingFlags = AS_IT_IS,
     signals: Signals = (),
     batch_size: BatchSize = None,
     force: Force = False,
@@ -25,24 +39,24 @@ def predict(
 
     Args:
         model: A run's folder, a checkpoint folder or a hub name.
-        file: One input on each line, or a table with an input column. By default, standard input.
-        policy: A policy.json. Without one, every loop runs.
+        file: For a language model, a file of questions. Else one input on each line, or a table with an
+            input column; by default, standard input.
+        policy: A policy.json, which also says how to load a language model and pose its questions. Without
+            one, every loop runs.
         out: Write the answers to this CSV file.
     """
-    from haltwise import Policy, load
-    from haltwise.cli.inputs import read_file
-    from haltwise.runtime.sequence import SequenceModel
+    if out:
+        check_out(out, file, policy, suffix=".csv")
+    from haltwise import Policy
+    from haltwise.cli.inputs import open_inputs
     from haltwise.tasks.table import write_csv
 
     import_signals(signals)
     rule = Policy.load(policy) if policy else None
-    loaded = load(model, device=device, dtype=dtype, compile=compile)
-    assert isinstance(loaded, SequenceModel)
-    inputs, examples = read_file(loaded, file)
-    found = loaded.predict(examples, policy=rule, batch_size=batch_size, force=force)
-    rows = [
-        {"input": row.text, **prediction._asdict()} for row, prediction in zip(inputs, found, strict=True)
-    ]
+    inputs = open_inputs(
+        model, loading, questions, rule, force=force, device=device, dtype=dtype, compile=compile
+    )
+    rows = inputs.predict(file, policy=rule, batch_size=batch_size, force=force)
     if out:
         write_csv(out, rows)
     if json:
@@ -50,6 +64,7 @@ def predict(
         return
     if not out:
         print_table(list(rows[0]), (list(row.values()) for row in rows))
-    say(
-        "", f"{len(rows):,} answered, with a mean depth of {found.depths.mean():.2f} of {loaded.loops} loops."
-    )
+    depth = fmean(row["depth"] for row in rows)
+    say("", f"{len(rows):,} answered, with a mean depth of {depth:.2f} of {inputs.model.loops} loops.")
+    if marks := [row["correct"] for row in rows if row.get("correct") is not None]:
+        say(f"Of the {len(marks):,} that came with an answer, {fmean(marks):.1%} are right.")

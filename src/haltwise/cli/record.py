@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
-from haltwise.cli.options import BatchSize, Device, Dtype, Json, Signals, import_signals
+from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
+from haltwise.cli.options import BatchSize, Device, Dtype, Json, Signals, check_out, import_signals
 from haltwise.cli.output import print_json, say
+from haltwise.errors import InputError
+
+PLAIN_TEXT = (".txt", ".raw")
 
 
 def record(
@@ -12,7 +16,12 @@ def record(
     *,
     out: Path,
     task: str | None = None,
-    split: str = "test",
+    split: str | None = None,
+    policy: Path | None = None,
+    text: bool = False,
+    window: int | None = None,
+    questions: QuestionFlags = USUAL_QUESTIONS,
+    loading: LoadingFlags = AS_IT_IS,
     signals: Signals = (),
     batch_size: BatchSize = None,
     device: Device = "auto",
@@ -24,18 +33,32 @@ def record(
     Args:
         model: A run's folder, a checkpoint folder or a hub name.
         out: The record to write, a .safetensors file.
-        task: A file of inputs. By default, the task that the model was trained on.
-        split: Of that task: train, validation, test or harder.
+        task: A benchmark's name or a file. By default, the task that the model was trained on. A language
+            model records a .txt or .raw file as plain text, with a row for each token.
+        split: validation or test; for a sequence task also train or harder. By default a task's test split,
+            or all of a file.
+        policy: Load a language model and pose its questions as this policy's were, for an audit.
+        text: Record the file as plain text, such as JSONL with a text field.
+        window: Read plain text in windows of this many tokens; by default, the model's context.
     """
-    from haltwise import load
-    from haltwise.cli.inputs import read_task
-    from haltwise.runtime.sequence import SequenceModel
+    check_out(out, task, policy, suffix=".safetensors")
+    text = text or Path(task or "").suffix.lower() in PLAIN_TEXT
+    if text and (not task or split):
+        raise InputError("plain text is recorded whole: give its file as --task, and no --split")
+    if window is not None and not text:
+        raise InputError("--window applies only to plain text; leave it out")
+    from haltwise import Policy
+    from haltwise.cli.inputs import open_inputs
 
-    readouts = import_signals(signals)
-    loaded = load(model, device=device, dtype=dtype)
-    assert isinstance(loaded, SequenceModel)
-    examples, name, part = read_task(loaded, task, split)
-    made = loaded._record_examples(examples, task=name, split=part, readouts=readouts, batch_size=batch_size)
+    options = {"readouts": import_signals(signals), "batch_size": batch_size}
+    rule = Policy.load(policy) if policy else None
+    # A record of another model is no harm: the audit is what refuses it.
+    inputs = open_inputs(model, loading, questions, rule, force=True, device=device, dtype=dtype)
+    made = (
+        inputs.record_text(Path(task), window=window, **options)
+        if text and task
+        else inputs.record(task, split, **options)
+    )
     made.save(out)
     accuracy = made.correct.mean(0).tolist() if made.labelled else None
     if json:

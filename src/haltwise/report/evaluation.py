@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from haltwise.report import charts, evaluation_tables, runs, tables
 from haltwise.report.figures import DEPTH, READOUTS
-from haltwise.report.pieces import Figure, Json, Note, Part, Piece, readout_name
+from haltwise.report.pieces import Figure, Json, Note, Part, Piece, Table, readout_name
 
 UNLABELLED = "These questions have no answers, so accuracy means agreement with full depth throughout."
 
@@ -22,11 +22,15 @@ def parts(run: Json) -> list[Part]:
     return [Part("", "", _facts(run), sections)]
 
 
+def overview(summary: Json) -> Iterator[Table]:
+    yield from runs.troubles(summary)
+    if finished := _finished(summary):
+        yield evaluation_tables.table_3(finished)
+
+
 def study_parts(summary: Json) -> list[Part]:
-    finished = [run for run in summary["runs"] if run["status"] == "finished"]
-    sections: dict[str, list[Piece]] = {"": [*runs.troubles(summary)]}
-    if finished:
-        sections[""].append(evaluation_tables.table_3(finished))
+    sections: dict[str, list[Piece]] = {"": [*overview(summary)]}
+    if finished := _finished(summary):
         sections |= {
             "Frontiers": [*frontiers(finished)],
             "Claims": [claims(summary), *evaluation_tables.leads(finished)],
@@ -54,12 +58,12 @@ def frontiers(evaluations: Sequence[Json]) -> Iterator[Figure]:
         models.setdefault((run["model"]["name"], run["loops"]), []).append(run)
     for number, ((model, loops), group) in enumerate(models.items(), 1):
         rows = [
-            {"panel": run["name"], "curve": readout_name(name), "x": depth, "accuracy": accuracy, "sd": None}
+            {"panel": run["name"], "curve": readout_name(name), "x": depth, "accuracy": accuracy}
             for run in group
             for name, frontier in run["frontiers"].items()
             for depth, accuracy in zip(frontier["test"]["depth"], frontier["test"]["accuracy"], strict=True)
         ]
-        spec = charts.curves(rows, looks, x=DEPTH, loops=loops)
+        spec = charts.curves(rows, looks, x=DEPTH, loops=loops, widest=680)
         spec["resolve"] = spec.get("resolve", {}) | {"scale": {"y": "independent"}}
         yield Figure(
             "frontiers" if len(models) == 1 else f"frontiers-{number}",
@@ -87,6 +91,10 @@ def policy(run: Json) -> Note:
     )
     measured = f" On test data it runs {test['depth']:.2f} loops and {kept}." * (test["depth"] < run["loops"])
     return Note("", run["policy"]["calibration"]["statement"] + measured)
+
+
+def _finished(summary: Json) -> list[Json]:
+    return [run for run in summary["runs"] if run["status"] == "finished"]
 
 
 def _facts(run: Json) -> dict[str, str]:

@@ -114,12 +114,13 @@ def diagnoses(runs: Sequence[Json]) -> Table:
     rows = [
         [
             run["name"],
-            (found := run["diagnosis"])["bottleneck"],
+            found["bottleneck"],
             *(readout_name(found[role]["readout"]) for role in ("examined", "best")),
             number(found["budget"]),
             _interval(found["readout_gap"], 100, "+.1f"),
         ]
         for run in runs
+        if (found := run["diagnosis"])
     ]
     caption = "Only the readout gap is judged. Each run's folder has its own report, with the evidence."
     header = ["Run", "Bottleneck", "Examined", "Best readout", "Budget", "Readout gap"]
@@ -144,7 +145,7 @@ def timing(runs: Sequence[Json]) -> Table:
     rows = [
         [
             *[run["name"]] * (len(runs) > 1),
-            (found := run["timing"])["policy"] + " (uncertified)" * (not found["certified"]),
+            found["policy"] + " (uncertified)" * (not found["certified"]),
             str(found["rows"]),
             number(found["mean_depth"]),
             *(number(found[key], ".3g") for key in ("full_seconds", "policy_seconds")),
@@ -152,6 +153,7 @@ def timing(runs: Sequence[Json]) -> Table:
             f"{found['ceiling']:.2f}×",
         ]
         for run in runs
+        if (found := run["timing"])
     ]
     hardware = "; ".join(dict.fromkeys(run["timing"]["hardware"] for run in runs))
     caption = (

@@ -37,8 +37,8 @@ class Running:
     readouts: Sequence[Readout] = ()
 
 
-def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, name: str = "") -> Json:
-    """Returns the summary. `name` is what to call the model."""
+def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, label: str = "") -> Json:
+    """Returns the summary. `label` is the model's name in the paper, where its own is another."""
     splits, wanted = _check(settings, out, running)
     with locked(out):
         model, loaded_as = _load(settings, running)
@@ -48,12 +48,13 @@ def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, nam
         log.info(f"{sum(len(each.remaining) for each in recordings):,} of {total:,} questions to record")
         with progress("recording", sum(int(each.batches.tokens.sum()) for each in recordings)) as advance:
             validation, test = (each.finish(advance) for each in recordings)
+        log.info("comparing, diagnosing and calibrating")
         results, policy = analyse(validation, test, settings)
         _save_policy(policy, loaded_as, out / "policy.json")
         timed, certified = timing.worth_timing(policy, results)
         sample = timing.timed_sample(*splits)
         measured = timing.measure(model, sample, timed, out / "timing.json", running.batch_size)
-        name, task = name or settings.model_name, splits[1].task
+        name, task = settings.model_name, splits[1].task
         summary = {
             "type": "evaluation",
             "name": f"{name} on {task}",
@@ -62,7 +63,7 @@ def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, nam
             "task": task,
             "shots": len(splits[1].questions[0].shots),
             "settings": settings.model_dump(mode="json"),
-            "paper": paper_row(name, task, settings),
+            "paper": paper_row(label or name, task, settings),
             "timing": measured | {"certified": certified},
             **results,
         }

@@ -74,7 +74,12 @@ def _above_chance(run: Json) -> bool:
 
 def _greatest_lead(leads: Sequence[Json], competitive: Json) -> Json:
     """Some pair must show a lead beyond the margin. Bonferroni's bounds hold for all pairs at once."""
-    found = competitive | {"statistic": "greatest lead in any pair", "side": "above", "sd": None, "notes": []}
+    found: Json = competitive | {
+        "statistic": "greatest lead in any pair",
+        "side": "above",
+        "sd": None,
+        "notes": [],
+    }
     if not leads:
         return found
     widen = float(ndtri(1 - (1 - CONFIDENCE) / len(leads)) / ndtri(0.975))  # from a 95% interval

@@ -1,0 +1,126 @@
+"""The questions or texts that a command is given for a language model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from haltwise.cli.language import allow_only, given
+from haltwise.errors import InputError, located, unknown
+from haltwise.policy import Policy
+from haltwise.progress import progress
+from haltwise.runtime.language import LanguageModel
+from haltwise.tasks.choice import Question, QuestionOptions, QuestionSet, load_task, pose
+from haltwise.tasks.choice.harness import BenchmarkPrompt
+from haltwise.tasks.choice.item import LETTERS
+from haltwise.tasks.choice.splits import sample
+from haltwise.tasks.choice.whole import pose_whole
+from haltwise.tasks.text import read_texts
+from haltwise.trajectories import Origin, Trajectories
+
+SPLITS = ("validation", "test", "all")
+TIMED_QUESTIONS = 100  # unless there is a --limit: timing runs each question more than ten times
+_FOR_SPLITS = {"data", "shots", "validation_fraction", "extra_validation"}
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Questions are posed as the policy's own were, if it says how."""
+
+    model: LanguageModel
+    options: QuestionOptions
+    policy: Policy | None
+
+    def predict(self, file: Path | None, **options: Any) -> list[dict[str, Any]]:
+        if file is None or str(file) == "-":
+            raise InputError("give a file of questions; haltwise generate continues plain text")
+        posed = self._whole(file)
+        with located(file):
+            found = self.model.predict(posed, **options)
+        lettered = not posed.prompt.get("classes")
+        answered = any(question.answer is not None for question in posed.questions)
+        rows = []
+        for question, (answer, depth) in zip(posed.questions, found, strict=True):
+            row = {"id": question.id, "input": " ".join(question.text.split())}
+            letter = {"letter": LETTERS[answer : answer + 1] or None} if lettered else {}
+            right = {"correct": None if question.answer is None else answer == question.answer}
+            rows.append(
+                row
+                | letter
+                | {"answer": _name(question, answer), "depth": depth}
+                | (right if answered else {})
+            )
+        return rows
+
+    def record(self, task: str | None, split: str | None, **options: Any) -> Trajectories:
+        posed = self._read(task, split)
+        with progress("recording", len(posed.questions)) as advance, located(posed.task):
+            return self.model.record(posed, advance=advance, **options)
+
+    def record_text(self, file: Path, **options: Any) -> Trajectories:
+        if self._origin.prompt is not None:
+            raise InputError(
+                f"{file}: is read as plain text, but the policy is for questions; save them as .csv"
+            )
+        allow_only(self.options, ["limit"], "to plain text")
+        texts = read_texts(file)[: self.options.limit]
+        with located(file):
+            read = self.model._reader.texts(texts)
+            with progress("recording", sum(len(ids) - 1 for ids in read)) as advance:
+                return self.model.record_text(read, task=file.name, advance=advance, **options)
+
+    def for_timing(self, task: str | None) -> QuestionSet:
+        limited = self.options.model_copy(update={"limit": self.options.limit or TIMED_QUESTIONS})
+        return replace(self, options=limited)._read(task, None)
+
+    @property
+    def _origin(self) -> Origin:
+        return self.policy.calibrated_for if self.policy else Origin()
+
+    def _read(self, task: str | None, split: str | None) -> QuestionSet:
+        """By default, a benchmark's test split or the whole of a file."""
+        prompt = self._origin.prompt or {}
+        if (task := task or prompt.get("benchmark")) is None:
+            raise InputError("a language model needs --task: a benchmark's name or a file")
+        is_file = bool(Path(task).suffix)
+        if (split := split or ("all" if is_file else "test")) not in SPLITS:
+            raise unknown("split", split, SPLITS)
+        if split == "all":
+            if not is_file:
+                raise InputError(f"--split all is for a file; {task} has validation and test")
+            return self._whole(Path(task))
+        if is_file and prompt:
+            raise InputError(f"{task}: with a policy, a file is posed whole; leave out --split")
+        options = {} if is_file else self._benchmark_options()
+        return getattr(load_task(task, QuestionOptions.parse(options | given(self.options))), split)
+
+    def _benchmark_options(self) -> dict[str, Any]:
+        """Those that pose and split a benchmark as the policy's was."""
+        origin = self._origin
+        if "benchmark" not in (origin.prompt or {}):
+            return {}
+        with located("the policy's prompt"):
+            prompt = BenchmarkPrompt.parse(origin.prompt)
+        options: dict[str, Any] = {
+            "shots": prompt.shots,
+            "extra_validation": prompt.held_out,
+            "seed": origin.seed,
+        }
+        options |= {"normalisation": origin.normalisation}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _whole(self, file: Path) -> QuestionSet:
+        options, origin = self.options, self._origin
+        if origin.prompt is None:
+            reason = "to a whole file, which has no shots or splits"
+            allow_only(options, QuestionOptions.model_fields.keys() - _FOR_SPLITS, reason)
+            posed = pose_whole(file, options)
+        else:
+            allowed = ["answers", "limit", "seed", *["data"] * ("benchmark" in origin.prompt)]
+            allow_only(options, allowed, "here, where the policy says how questions are posed")
+            normalisation = origin.normalisation or "none"
+            posed = pose(file, origin.prompt, normalisation, data=options.data, answers=options.answers)
+        return replace(posed, questions=sample(posed.questions, options.limit, options.seed))
+
+
+def _name(question: Question, choice: int) -> str:
+    return question.names[choice] if question.names else question.choices[choice].removeprefix(" ")

@@ -1,0 +1,65 @@
+"""The inputs that a command is given for a model trained on a sequence task."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+from haltwise.cli.language import allow_only
+from haltwise.errors import InputError, located
+from haltwise.runtime.sequence import SequenceModel
+from haltwise.tasks.choice import QuestionOptions
+from haltwise.tasks.sequence import Examples, Listed
+from haltwise.tasks.sequence.rows import Input, parse_lines, read_inputs
+from haltwise.trajectories import Trajectories
+
+
+class Sequences:
+    """A limit keeps the first rows."""
+
+    def __init__(self, model: SequenceModel, options: QuestionOptions) -> None:
+        allow_only(options, ["limit"], "to a model trained on a sequence task")
+        self.model, self.limit = model, options.limit
+
+    def predict(self, file: Path | None, **options: Any) -> list[dict[str, Any]]:
+        inputs, examples = self._read_file(file)
+        found = self.model.predict(examples, **options)
+        return [{"input": row.text, **each._asdict()} for row, each in zip(inputs, found, strict=True)]
+
+    def record(self, task: str | None, split: str | None, **options: Any) -> Trajectories:
+        examples, name, part = self._read_task(task, split or "test")
+        return self.model._record_examples(examples, task=name, split=part, **options)
+
+    def record_text(self, file: Path, *, window: int | None, **options: Any) -> Trajectories:
+        """To this model, a plain file lists inputs."""
+        if window is not None:
+            raise InputError("--window applies only to a language model; leave it out")
+        return self.record(str(file), None, **options)
+
+    def for_timing(self, task: str | None) -> Examples:
+        return self._read_task(task, "test")[0]
+
+    def _read_file(self, file: Path | None) -> tuple[list[Input], Examples]:
+        """From the file, or from standard input where there is none or it is named -."""
+        if file is not None and str(file) != "-":
+            inputs = read_inputs(file)[: self.limit]
+            with located(file):
+                return inputs, self.model._examples(inputs)
+        with located("standard input"):
+            if isinstance(sys.stdin, io.TextIOWrapper):
+                sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+            inputs = parse_lines(sys.stdin.read())[: self.limit]
+            return inputs, self.model._examples(inputs)
+
+    def _read_task(self, task: str | None, split: str) -> tuple[Examples, str, str | None]:
+        """A split of the model's own task, or the whole of a file. Returns them with their task and split."""
+        own = self.model._task
+        if task is None or task == own.name:
+            if isinstance(own, Listed) and own.alphabet() != self.model._alphabet:
+                raise InputError(f"{own.path}: has changed since the model was trained; give it as --task")
+            return own.split(split)[: self.limit], str(own), split
+        if not Path(task).suffix and not Path(task).exists():
+            raise InputError(
+                f"this model was trained on {own.name}; --task takes that, or a file, not {task!r}"
+            )
+        return self._read_file(Path(task))[1], Path(task).name, None

@@ -1,0 +1,108 @@
+"""`predict`, `record` and `bench` on language models."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from evaluation.made_up import drawn, write_arc, write_questions
+
+import haltwise as hw
+from haltwise.tasks.choice import QuestionOptions, load_task
+from haltwise.tasks.choice.whole import pose_whole
+
+
+def adaptive(policy_file, record):
+    """Put a threshold that divides the rows in place of the policy's, and keep what it was made for."""
+    stored = json.loads(policy_file.read_text(encoding="utf-8"))
+    margins = np.sort(record.signal("margin")[:, 0])
+    threshold = float(margins[len(margins) // 2 - 1 :][:2].mean())
+    stored |= {"readout": "margin", "threshold": threshold, "max_depth": None}
+    policy_file.write_text(json.dumps(stored), encoding="utf-8")
+    return hw.Policy.load(policy_file)
+
+
+def test_predict_loads_and_poses_as_the_policy_was_made(cli, checkpoints, questions, tmp_path, quick):
+    out, llama = tmp_path / "out", checkpoints["llama"]
+    flags = "--exits", 1, 3, "--shots", 1, "--template", r"{question}\n{choices}\nSo:"
+    assert cli("evaluate", llama, "--task", questions, "--out", out, *flags).code == 0
+    test = hw.Trajectories.load(out / "test.safetensors")
+    depths = adaptive(out / "policy.json", test).depths(test)
+    new, policy = write_questions(tmp_path / "new.csv", labelled=False), ("--policy", out / "policy.json")
+    rows = cli("predict", llama, new, *policy, "--json", "--out", tmp_path / "answers.csv").json
+    assert [row["id"] for row in rows] == [f"q{number}" for number in range(40)]
+    for row, (_, choices, _) in zip(rows, drawn(40, 0), strict=True):
+        assert row["answer"] == choices["ABC".index(row["letter"])]
+    by_id = {row["id"]: (row["letter"], row["depth"]) for row in rows}
+    tested = load_task(questions, QuestionOptions(shots=1)).test.questions
+    answers = test.predictions[np.arange(len(test)), depths - 1]
+    assert [by_id[q.id] for q in tested] == [("ABC"[a], d) for a, d in zip(answers, depths, strict=True)]
+    assert len(set(depths)) > 1
+    with (tmp_path / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
+        saved = [row["answer"] for row in csv.DictReader(file)]
+    assert saved == [row["answer"].replace("=", "'=") for row in rows]
+
+    assert "--exits 1 3" in cli("predict", llama, new, *policy, "--exits", 2).err
+    assert "--exits 1 3" in cli("predict", checkpoints["ouro"], new, *policy).err
+    assert cli("predict", llama, new, *policy, "--exits", 2, "--force").code == 0
+    assert "--template does not apply" in cli("predict", llama, new, *policy, "--template", "{question}").err
+    assert (
+        cli("bench", llama, *policy, "--task", new, "--limit", 3, "--repeats", 1, "--json").json["rows"] == 3
+    )
+    more = write_questions(tmp_path / "more.csv", seed=1)
+    assert cli("record", llama, *policy, "--task", more, "--out", tmp_path / "more.safetensors").code == 0
+    assert not test.origin.conflicts(hw.Trajectories.load(tmp_path / "more.safetensors").origin)
+
+
+def test_a_benchmark_is_recorded_calibrated_and_timed_by_separate_commands(cli, checkpoints, tmp_path):
+    data, huginn = ("--data", write_arc(tmp_path / "data")), checkpoints["huginn"]
+    file, policy, seed = tmp_path / "val.safetensors", tmp_path / "policy.json", ("--state-seed", 2)
+    flags = "--task", "arc_easy", "--split", "validation", "--shots", 1, "--out", file
+    assert cli("record", huginn, *flags, *data, *seed, "--json").json["rows"] == 12
+    assert cli("calibrate", file, "--out", policy).code == 0
+    command = "bench", huginn, "--policy", policy, *data, "--repeats", 1, "--limit", 4
+    assert "--state-seed" in cli(*command).err
+    assert cli(*command, *seed, "--json").json["rows"] == 4  # its benchmark and shots are the policy's
+    new = tmp_path / "data" / "arc_easy" / "validation.jsonl"
+    rows = cli("predict", huginn, new, "--policy", policy, *data, *seed, "--json").json
+    assert [row["correct"] for row in rows] == hw.Trajectories.load(file).correct[:, -1].tolist()
+
+
+def test_predict_needs_no_policy_and_no_second_question(cli, checkpoints, tmp_path):
+    (file := tmp_path / "one.csv").write_text("text\nA fine film", encoding="utf-8")
+    (row,) = cli("predict", checkpoints["ouro"], file, "--classes", "bad", "good", "--json").json
+    scores = hw.load(checkpoints["ouro"]).score("Text: A fine film\nLabel:", [" bad", " good"])
+    assert (row["answer"], row["depth"]) == (["bad", "good"][scores[-1].argmax()], 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"template": r"{question}\n{choices} ", "header": "Choose."}])
+def test_a_whole_file_is_posed_as_its_splits_are(questions, options):
+    whole, splits = (read(questions, QuestionOptions(**options)) for read in (pose_whole, load_task))
+    assert (whole.prompt, whole.normalisation) == (splits.test.prompt, splits.test.normalisation)
+    assert set(whole.questions) == {*splits.validation.questions, *splits.test.questions}
+
+
+@pytest.mark.parametrize(("name", "flags"), [("a.txt", ()), ("a.jsonl", ("--text",))])
+def test_plain_text_is_recorded_by_token(cli, checkpoints, tmp_path, name, flags):
+    text, out = "Loops save time.", tmp_path / "tokens.safetensors"
+    (tmp_path / name).write_text(json.dumps({"text": text}) if flags else text, encoding="utf-8")
+    assert cli("record", checkpoints["ouro"], "--task", tmp_path / name, "--out", out, *flags).code == 0
+    record = hw.Trajectories.load(out)
+    assert record.origin.unit == "token" and len(record) == len(text) - 1
+    np.testing.assert_allclose(record.loss, hw.load(checkpoints["ouro"]).record_text([text]).loss, atol=1e-5)
+
+
+def test_bad_flags_are_refused_before_the_model_is_looked_for(cli, questions, tmp_path):
+    absent = tmp_path / "absent"
+    for cause, *command in (
+        ("would be replaced", "predict", absent, questions, "--out", questions),
+        ("must end in .csv", "predict", absent, questions, "--out", tmp_path / "answers.json"),
+        ("is not a file", "record", absent, "--out", tmp_path),
+        ("is not a folder", "record", absent, "--out", questions / "test.safetensors"),
+        ("must end in .safetensors", "record", absent, "--out", tmp_path / "test.npz"),
+        ("--window", "record", absent, "--out", tmp_path / "test.safetensors", "--window", 8),
+        ("--limit", "bench", absent, "--policy", absent, "--limit", -1),
+        ("--repeats", "bench", absent, "--policy", absent, "--repeats", 0),
+    ):
+        refused = cli(*command)
+        assert refused.code == 2 and cause in refused.err
