@@ -50,14 +50,11 @@ class Window:
         first, end = int(starts.min()), int(starts.max()) + width
         level, adjacent = first + width == end, rows[-1] - rows[0] + 1 == len(rows)
         # Slices, where they will do, copy nothing.
-        self.seen: tuple = (slice(rows[0], rows[-1] + 1), slice(end))
+        self.seen = (slice(rows[0], rows[-1] + 1), slice(end))
         self.new: tuple = (self.seen[0], slice(first, end))
         if not (level and adjacent):
-            indices = torch.from_numpy(rows).to(device)
-            self.seen, self.new = (
-                (self.seen if adjacent else (indices, slice(end))),
-                (indices[:, None], self.positions),
-            )
+            self.new = (torch.from_numpy(rows[:, None]).to(device), self.positions)
+        self.among_seen = None if adjacent else torch.from_numpy(rows - rows[0]).to(device)
         self.causal, self.mask = end == width > 1, None
         if not (self.causal or (level and width == 1)):
             self.mask = additive_mask(
@@ -73,8 +70,10 @@ class Window:
 
     def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self.write(slot, keys, values)
-        all_keys, all_values = self.cache.slots[slot]
-        return attention(queries, all_keys[self.seen], all_values[self.seen], self.mask, causal=self.causal)
+        keys, values = (entries[self.seen] for entries in self.cache.slots[slot])
+        if self.among_seen is not None:
+            keys, values = keys.index_select(0, self.among_seen), values.index_select(0, self.among_seen)
+        return attention(queries, keys, values, self.mask, causal=self.causal)
 
     def repeat(self, source: slice, targets: slice) -> None:
         entries, every = self.cache.entries, slice(None)
