@@ -106,6 +106,7 @@ def main(
     for size in batch_sizes:
         batches = batches_of(size)
         timing = time_policy(model, batches, *rule, device=device, repeats=repeats)
+        least, most = timing.speedup_range
         plain_size = size or round(batches.most_tokens / batches.tokens.max())
         sides = {
             "plain": lambda: plain.predict(network, batches.inputs, plain_size),  # noqa: B023
@@ -116,9 +117,9 @@ def main(
         print(
             f"batch {size or 'default'}, {timing.rows} rows: depth {timing.mean_depth:.2f} "
             f"({timing.token_weighted_depth:.2f} by token), full depth {timing.full_seconds:.3f} s, "
-            f"speed-up {timing.speedup:.2f}× ({timing.speedup_range[0]:.2f} to {timing.speedup_range[1]:.2f}), "
+            f"speed-up {timing.speedup:.2f}× ({least:.2f} to {most:.2f}), "
             f"ceiling {timing.ceiling:.2f}×, realised {timing.realised_saving:.0%}; "
-            f"against plain {ratio(seconds['plain'], seconds['policy'])}, whose answers agree on {agreement:.1%}",
+            f"against plain {ratio(seconds['plain'], seconds['policy'])}, same answers {agreement:.1%}",
             flush=True,
         )
 

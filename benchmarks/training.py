@@ -57,10 +57,8 @@ def main(
     sides["plain"](1)
     start = time.perf_counter()
     sides["ours"](WARM_UP_STEPS if device.type == "cuda" else 1)
-    print(
-        f"{describe(device)}; batch {settings.train.batch} as {list(batches(0).tokens.shape)}; compiled: {compiled}"
-    )
-    print(f"warm-up: {time.perf_counter() - start:.1f} s")
+    print(f"{describe(device)}; batch {settings.train.batch} as {list(batches(0).tokens.shape)}")
+    print(f"warm-up: {time.perf_counter() - start:.1f} s; compiled: {compiled}")
     seconds = interleave(sides, repeats, device)
     for name, each in seconds.items():
         print(f"{name}: {1000 * statistics.median(each) / steps:.1f} ms a step")
@@ -70,9 +68,7 @@ def main(
             interleave({"ours": sides["ours"]}, 1, device)
         key = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
         for event in sorted(profiler.key_averages(), key=lambda event: -getattr(event, key))[:30]:
-            print(
-                f"{getattr(event, key) / steps / 1000:8.2f} ms {event.count // steps:5} calls  {event.key:.90}"
-            )
+            print(f"{getattr(event, key) / steps / 1000:8.2f} ms {event.count // steps:5}× {event.key:.90}")
 
 
 if __name__ == "__main__":

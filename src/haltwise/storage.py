@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
@@ -41,14 +41,22 @@ def atomic(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def read_text(path: PathLike) -> str:
+@contextmanager
+def open_text(path: PathLike) -> Iterator[TextIO]:
     """A user's text file, without its byte-order mark and with plain newlines."""
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        with Path(path).open(encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise InputError(f"{path}: not UTF-8 text, near {near!r}; save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_text(path: PathLike) -> str:
+    with open_text(path) as file:
+        return file.read()
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -13,7 +13,7 @@ APPLY = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def evaluate(symbols, start, modulus, closed):
-    """A recursive evaluator. `closed` gets the value of the largest sub-expression that ends at each place."""
+    """A recursive evaluator. `closed` gets the value of the largest sub-expression ending at a place."""
     if symbols[start] in APPLY:
         left, middle = evaluate(symbols, start + 1, modulus, closed)
         right, end = evaluate(symbols, middle + 1, modulus, closed)

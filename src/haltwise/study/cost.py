@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from haltwise.hardware import choose_device, choose_dtype, describe, synchronize
+from haltwise.study.jobs import job_for
 from haltwise.study.plan import Run
 
 # Roughly the share of a training step that goes to matrix products.
@@ -26,7 +27,7 @@ def _cost(run: Run, flops_per_second: float) -> dict[str, Any]:
     model, train = run.settings.model, run.settings.train
     mlp_matrices = 3 if model.mlp == "swiglu" else 2
     parameters = model.layers * model.width * (4 * model.width + mlp_matrices * model.inner_width)
-    tokens = round(train.steps * train.batch * run.settings.task.mean_tokens)
+    tokens = round(train.steps * train.batch * job_for(run.settings).tokens_per_example)
     flops = 6.0 * parameters * model.loops * tokens  # two for each weight forwards, and four backwards
     return {
         "name": run.name,

@@ -1,5 +1,6 @@
 """A run's folder: what lies where, who may work in it, and which settings it belongs to."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from filelock import FileLock, Timeout
 from haltwise.errors import InputError, located, log
 from haltwise.storage import read_json, write_json
 from haltwise.study.plan import RunSettings
+from haltwise.study.recipe import PATHS
 
 # These say how a run is watched and sped up, not what it learns, so they may change between sittings.
 _FREE_TO_CHANGE = ("train.compile", "train.log_every", "train.checkpoint_seconds", "train.tensorboard")
+
 
 LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 
@@ -59,6 +62,11 @@ class RunFolder:
     def model(self) -> Path:
         return self / "model"
 
+    @property
+    def scratch(self) -> Path:
+        """What training needs only until it ends, such as a text's tokens."""
+        return self / "scratch"
+
     def record(self, split: str) -> Path:
         return self / f"{split}.safetensors"
 
@@ -73,6 +81,10 @@ class RunFolder:
     @property
     def timing(self) -> Path:
         return self / "timing.json"
+
+    @property
+    def generation(self) -> Path:
+        return self / "generation.json"
 
     @property
     def error(self) -> Path:
@@ -93,11 +105,14 @@ class RunFolder:
             self._allow(dict(differences(stored, wanted)))
         elif not self.manifest.exists() and self.model.exists():
             raise InputError(f"{self.model} exists but is not a run's; use another --out")
+        else:
+            shutil.rmtree(self.scratch, ignore_errors=True)  # it may have been made for other settings
         write_json(self.manifest, "run", wanted)
 
     def _allow(self, changes: Mapping[str, str]) -> None:
         for key, change in changes.items():
-            if key not in (*_FREE_TO_CHANGE, "task.path") and not key.startswith("analysis."):
+            # Files may move: it is their contents that are compared.
+            if key not in (*_FREE_TO_CHANGE, *PATHS) and not key.startswith("analysis."):
                 raise InputError(
                     f"{self.path} holds a run with other settings: {change}. "
                     "Use another --out, or delete the folder"
@@ -105,7 +120,7 @@ class RunFolder:
         redone = [change for key, change in changes.items() if key.startswith("analysis.")]
         if redone and self.analysis.exists():
             log.warning("%s: %s, so its policy and analysis are made again", self.path, "; ".join(redone))
-        for derived in (self.timing, self.analysis, self.policy) if redone else ():
+        for derived in (self.timing, self.generation, self.analysis, self.policy) if redone else ():
             derived.unlink(missing_ok=True)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from haltwise.errors import InputError, import_extra, log
-from haltwise.hardware import cores
 from haltwise.storage import write_text
 from haltwise.study.folder import RunFolder
 from haltwise.study.worker import work, work_as_child
@@ -29,15 +28,16 @@ def launch_locally(
     tick: Callable[[], None],
 ) -> None:
     """Each run gets a process of its own, so even a crash spoils no other. `tick` is called meanwhile."""
+    # PyTorch's own count of threads leaves out hyperthreads, and obeys OMP_NUM_THREADS.
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
-    workers = min(workers or gpus or (cores() if device.type == "cpu" else 1), len(folders))
+    workers = min(workers or gpus or (torch.get_num_threads() if device.type == "cpu" else 1), len(folders))
     free = [f"cuda:{slot % gpus}" if gpus else device.type for slot in range(workers)]
     waiting, running = list(folders), dict[BaseProcess, tuple[RunFolder, str]]()
     try:
         while waiting or running:
             while waiting and free:
                 folder, place = waiting.pop(0), free.pop(0)
-                arguments = (str(folder.path), place, dtype, max(1, cores() // workers))
+                arguments = (str(folder.path), place, dtype, max(1, torch.get_num_threads() // workers))
                 child = multiprocessing.get_context("spawn").Process(target=work_as_child, args=arguments)
                 child.start()
                 running[child] = folder, place

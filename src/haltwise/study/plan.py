@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +12,10 @@ from haltwise.models.transformer.settings import ModelSettings
 from haltwise.settings import Settings
 from haltwise.study.recipe import Point, Recipe
 from haltwise.tasks.sequence import SequenceTask
+from haltwise.tasks.text import Text
 from haltwise.training.settings import ObjectiveSettings, TrainSettings
+
+SHORTEST_TEXT_BLOCK = 8
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
@@ -28,7 +32,8 @@ class AnalysisSettings(Settings):
 
 class RunSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**32)  # of the weights and the training batches
-    task: Annotated[SequenceTask, Field(discriminator="name")]
+    task: Annotated[SequenceTask | Text, Field(discriminator="name")]
+    start: str | None = None  # a checkpoint in Ouro's format, which training on text goes on from
     model: ModelSettings = ModelSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()
@@ -41,6 +46,8 @@ class RunSettings(Settings):
             raise ValueError(f"objective.prior lists {len(prior)} weights, but model.loops is {loops}")
         if self.objective.kind != "fixed" and loops == 1:
             raise ValueError('a gate has nothing to decide with one loop; set objective.kind = "fixed"')
+        if self.start and not isinstance(self.task, Text):
+            raise ValueError('start applies only to task.name = "text"')
         return self
 
 
@@ -68,11 +75,13 @@ def plan_runs(recipe: Recipe) -> list[Run]:
 
 def _run(point: Point, recipe: Recipe) -> Run:
     settings = RunSettings.parse(point.settings)
+    if isinstance(settings.task, Text):
+        settings = _for_text(settings, recipe.folder)
     objective, task = settings.objective, settings.task
     if objective.kind == "fixed":
         objective = ObjectiveSettings(prior=objective.prior)
-    if path := getattr(task, "path", None):
-        task = task.model_copy(update={"path": str(recipe.folder / path)})
+    paths = {key: path for key in ("path", "tokenizer") if (path := getattr(task, key, None))}
+    task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
     others = [
         f"{key.rpartition('.')[2]}{_slug(value)}"
         for key, value in point.swept.items()
@@ -81,6 +90,36 @@ def _run(point: Point, recipe: Recipe) -> Run:
     experiment = "-".join(filter(None, [_slug(point.experiment), *others]))
     variant = "-".join(filter(None, [experiment, _objective_name(objective)]))
     return Run(experiment, variant, settings.model_copy(update={"objective": objective, "task": task}))
+
+
+def _for_text(settings: RunSettings, folder: Path) -> RunSettings:
+    """Text is learnt by Ouro's architecture, which leaves fewer settings open; a checkpoint, fewer still."""
+    model, start = settings.model, settings.start
+    open_settings = {"loops", "block"} | (
+        set() if start else {"layers", "heads", "width", "inner", "rope_base", "tied"}
+    )
+    decided = [f"model.{key}" for key in model.model_fields_set - open_settings]
+    if start or "tokenizer" in settings.task.model_fields_set:
+        decided += [
+            f"task.{key}"
+            for key in settings.task.model_fields_set & {"vocabulary", "tokenizer" if start else ""}
+        ]
+    if decided:
+        decider = (
+            "the checkpoint that training starts from" if start else "Ouro's architecture or the tokenizer"
+        )
+        raise InputError(f"{min(decided)} is decided by {decider}; leave it out")
+    if start and "loops" not in model.model_fields_set:
+        raise InputError("with start, set model.loops to the number of loops to train; Ouro's own is 4")
+    if settings.objective.gate_kind == "mlp":
+        raise InputError('Ouro\'s format has room for a linear gate only; set objective.gate = "linear"')
+    if model.block < SHORTEST_TEXT_BLOCK:
+        raise InputError(f"model.block must be at least {SHORTEST_TEXT_BLOCK} for text, not {model.block}")
+    ouro = {"mlp": "swiglu", "positions": "rope", "bias": False, "norm_between": True}
+    start = str(folder / start) if start and (folder / start).exists() else start  # else a hub name
+    return settings.model_copy(
+        update={"model": ModelSettings.parse(model.model_dump() | ouro), "start": start}
+    )
 
 
 def _objective_name(objective: ObjectiveSettings) -> str:

@@ -23,6 +23,7 @@ from haltwise.errors import InputError, located, unknown
 from haltwise.storage import read_text
 
 MOST_POINTS = 10_000
+PATHS = ("task.path", "task.tokenizer", "start")  # in a file, these start at its folder
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def _points(
 ) -> list[Point]:
     base, grids = _flat(content), [_flat(table) for table in tables]
     for key, value in map(parse_override, overrides):
+        if key in PATHS and isinstance(value, str) and Path(value).exists():
+            value = str(Path(value).resolve())  # as typed, it starts where the user is
         for grid in grids:
             if key.startswith("grid."):
                 grid[key.removeprefix("grid.")] = value

@@ -86,3 +86,12 @@ def first_fit(lengths: NDArray[np.int64], row_length: int) -> NDArray[np.int64]:
 def _with_room(sizes: list[int]) -> int:
     """A size that later batches are unlikely to pass: the largest seen, plus the range seen."""
     return 2 * max(sizes) - min(sizes)
+
+
+def window_batch(windows: NDArray[np.int64], *, rank: int = 0, processes: int = 1) -> Batch:
+    """Windows of text [B, L + 1] as a batch in which every token predicts the next."""
+    share = torch.from_numpy(windows[rank::processes])
+    tokens, targets = share[:, :-1].contiguous(), share[:, 1:].flatten()
+    positions = torch.arange(tokens.shape[1]).repeat(len(tokens), 1)
+    weights = torch.full(targets.shape, 1 / windows[:, 1:].size)
+    return Batch(tokens, positions, torch.arange(len(targets)), targets, weights, weights)

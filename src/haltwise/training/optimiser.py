@@ -68,7 +68,11 @@ class Optimiser:
         for_muon = [
             matrix for matrix in block.parameters() if matrix.ndim == 2 and settings.optimiser == "muon"
         ]
-        others = [parameter for parameter in model.parameters() if parameter not in set(for_muon)]
+        others = [
+            parameter
+            for parameter in model.parameters()
+            if parameter.requires_grad and parameter not in set(for_muon)
+        ]
         groups: list[dict[str, Any]] = [
             {"params": [parameter for parameter in others if parameter.ndim >= 2]},
             {"params": [parameter for parameter in others if parameter.ndim < 2], "weight_decay": 0.0},

@@ -54,7 +54,7 @@ class Step:
             loss, measures = self.forward(Batch(*batch))
         (loss * self.processes).backward()  # DDP averages, but the processes' losses are shares of a sum
         for parameters in self.clipped_together:
-            nn.utils.clip_grad_norm_(parameters, self.clip, foreach=self.device.type != "mps")
+            nn.utils.clip_grad_norm_(parameters, self.clip)
         self.optimiser.step()
         self.objective.zero_grad()
         return measures

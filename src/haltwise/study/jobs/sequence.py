@@ -1,0 +1,88 @@
+"""A looped Transformer on MANO, parity or a task file."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.errors import InputError
+from haltwise.models.transformer import checkpoint
+from haltwise.models.transformer.network import LoopedTransformer
+from haltwise.policy import Policy
+from haltwise.runtime.sequence import About, SequenceModel
+from haltwise.study.folder import RunFolder
+from haltwise.study.plan import RunSettings
+from haltwise.tasks.sequence import Listed, SequenceTask
+from haltwise.team import Team
+from haltwise.training.batch import Batch, PackedBatches
+from haltwise.training.objective import Trainable
+from haltwise.training.step import should_compile
+from haltwise.trajectories import Trajectories
+
+TIMED_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class SequenceJob:
+    settings: RunSettings
+    task: SequenceTask
+
+    @property
+    def tokens_per_example(self) -> float:
+        return self.task.mean_tokens
+
+    @property
+    def files(self) -> list[Path]:
+        """Those of the user's that the run reads."""
+        return [Path(self.task.path)] if isinstance(self.task, Listed) else []
+
+    def check(self) -> None:
+        longest, block = self.task.longest, self.settings.model.block
+        if longest > block:
+            raise InputError(f"the longest example has {longest} tokens, but model.block is {block}")
+        if isinstance(self.task, Listed):
+            self.task.split("train")  # a file may have too few rows to split
+
+    def prepare(
+        self, folder: RunFolder, team: Team
+    ) -> tuple[Trainable, Callable[[int], Batch], Callable[[Path], None]]:
+        """The network to train, each step's batch, and what saves the network in a folder."""
+        settings, alphabet, gpu = self.settings, self.task.alphabet(), team.device.type == "cuda"
+        network = LoopedTransformer(
+            settings.model,
+            vocabulary=len(alphabet.symbols),
+            classes=alphabet.classes,
+            gate=settings.objective.gate_kind,
+        )
+        batches = PackedBatches(
+            self.task.stream(settings.train.batch, settings.seed),
+            gpu=gpu,
+            steady=gpu or should_compile(settings.train, team.device),
+            rank=team.rank,
+            processes=team.size,
+        )
+        about = About(task=self.task, alphabet=alphabet, seed=settings.seed).model_dump()
+        return network, batches, lambda place: checkpoint.save(network, place, about)
+
+    def load(self, folder: RunFolder, device: torch.device, dtype: torch.dtype) -> SequenceModel:
+        return SequenceModel(folder.model, device=device, dtype=dtype)
+
+    def record(self, model: Any, split: str, items: Any, rows: NDArray, hidden_bytes: int) -> Trajectories:
+        """These rows of the split's items."""
+        options = {"groups": rows, "hidden_bytes": hidden_bytes}
+        return model._record_examples(items[rows], task=str(self.task), split=split, **options)
+
+    def time(self, model: Any, policy: Policy, folder: RunFolder) -> dict[str, Any]:
+        examples = self.task.split("test")
+        enough = examples.lengths.cumsum().searchsorted(TIMED_BATCHES * model._batch_tokens) + 1
+        return asdict(model.bench(examples[:enough], policy=policy))
+
+    def overlap(self) -> float | None:
+        """The share of test examples that a fixed training set has too. Short MANO expressions are few."""
+        if isinstance(self.task, Listed) or self.task.data == "fresh":
+            return None
+        return float(np.isin(self.task.split("test").ids, self.task.split("train").ids).mean())

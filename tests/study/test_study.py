@@ -1,0 +1,179 @@
+import csv
+import io
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import tiny
+
+import haltwise as hw
+from haltwise.cli import COMMANDS, main
+from haltwise.study import conduct
+from haltwise.study.worker import work
+
+GRID = '[[grid]]\nobjective.kind = ["fixed", "gate"]\n'
+RUNS = ["fixed-uniform-seed0", "linear-uniform-beta0.1-seed0"]
+
+
+def in_this_process(folders, device, dtype, workers, tick):
+    for folder in folders:
+        work(str(folder.path), device.type, dtype, timed=False)
+        tick()
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A finished study, run by real worker processes."""
+    folder = tmp_path_factory.mktemp("study")
+    (folder / "tiny.toml").write_text(tiny.RECIPE + GRID, encoding="utf-8")
+    assert main(["study", str(folder / "tiny.toml"), "--out", str(folder / "out"), "--device", "cpu"]) == 0
+    return folder / "out"
+
+
+@pytest.fixture
+def again(study, tmp_path, cli, monkeypatch):
+    """Runs the study's command on a copy of its folder."""
+    monkeypatch.setattr(conduct, "launch_locally", in_this_process)
+    monkeypatch.setattr(conduct, "write_report", lambda folder: None)
+    shutil.copytree(study, tmp_path / "out")
+    return lambda *more: cli(
+        "study", study.parent / "tiny.toml", "--out", tmp_path / "out", "--device", "cpu", *more
+    )
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
+
+
+def test_a_studys_folder_has_the_report_and_each_runs_files(study):
+    assert {"report.html", "summary.json", "figures", *RUNS} <= {path.name for path in study.iterdir()}
+    for run in RUNS:
+        test = hw.Trajectories.load(study / run / "test.safetensors")
+        assert (test.origin.split, test.origin.seed, len(test)) == ("test", 44, 200)
+        assert len(hw.Policy.load(study / run / "policy.json").depths(test)) == 200
+        assert ("gate" in test.readouts) == run.startswith("linear")
+
+
+def test_finished_runs_are_skipped_and_a_larger_grid_adds_to_them(again, tmp_path):
+    before = stamps(tmp_path)
+    summary = again("--set", "grid.seed=[0,1]", "--json").json
+    assert len(summary["runs"]) == 4
+    assert before.items() < stamps(tmp_path).items()
+
+
+def test_changed_training_is_refused_and_changed_analysis_is_redone(again, tmp_path):
+    before = stamps(tmp_path)
+    assert "model.width was 16 and is now 32" in again("--set", "model.width=32").err
+    outcome = again("--set", "analysis.max_drop=0.2")
+    assert (outcome.code, stamps(tmp_path)) == (0, before)
+    assert "its policy and analysis are made again" in outcome.err
+    assert hw.Policy.load(tmp_path / "out" / RUNS[0] / "policy.json").calibration["max_drop"] == 0.2
+
+
+def test_a_failed_run_spoils_no_other(again, tmp_path):
+    outcome = again("--set", "objective.kind=fixed", "--set", "grid.train.lr=[1e30,0.02]", "--json")
+    assert outcome.code == 1
+    assert "failed: the loss turned NaN" in outcome.err
+    assert [run["status"] for run in json.loads(outcome.out)["runs"]] == ["failed", "finished"]
+
+
+def test_record_gives_the_studys_own_record_again(cli, study, tmp_path):
+    assert (
+        cli("record", study / RUNS[1] / "model", "--task", "mano", "--out", tmp_path / "a.safetensors").code
+        == 0
+    )
+    ours, studys = (
+        hw.Trajectories.load(path)
+        for path in (tmp_path / "a.safetensors", study / RUNS[1] / "test.safetensors")
+    )
+    np.testing.assert_allclose(ours.logits, studys.logits, atol=1e-4)
+    assert ours.origin == studys.origin
+
+
+def test_predict_reads_a_file_as_saved_or_standard_input(cli, study, tmp_path, monkeypatch):
+    texts, policy = ["+ 1 2", "* - 0 1 2"], hw.Policy.fixed(2)
+    policy.save(tmp_path / "policy.json")
+    want = [
+        {"input": text, "answer": answer, "depth": depth}
+        for text, (answer, depth) in zip(
+            texts, hw.load(study / RUNS[0]).predict(texts, policy=policy), strict=True
+        )
+    ]
+    command = ("predict", study / RUNS[0], "--policy", tmp_path / "policy.json", "--json")
+    saved = b"\xef\xbb\xbf+ 1 2\r\n\r\n  * - 0 1 2 \r\n"
+    (tmp_path / "a.txt").write_bytes(saved)
+    assert cli(*command, tmp_path / "a.txt", "--out", tmp_path / "a.csv").json == want
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
+        assert next(csv.DictReader(file))["input"] == "'+ 1 2"  # no formula to a spreadsheet
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(saved)))
+    assert cli(*command).json == want
+
+
+def test_a_malformed_expression_is_one_message_with_its_line(cli, study, tmp_path):
+    (tmp_path / "a.txt").write_text("+ 1 2\n\n+ 1 \x1b\n", encoding="utf-8")
+    outcome = cli("predict", study / RUNS[0], tmp_path / "a.txt")
+    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+    assert "a.txt: line 3: '\\x1b' is not among" in outcome.err
+
+
+def test_bench_gives_the_speedup_and_its_ceiling(cli, study, tmp_path):
+    hw.Policy.fixed(1).save(tmp_path / "policy.json")
+    timing = cli(
+        "bench", study / RUNS[0], "--policy", tmp_path / "policy.json", "--repeats", 1, "--json"
+    ).json
+    assert (timing["rows"], timing["mean_depth"]) == (200, 1)
+    assert 1 < timing["ceiling"] < 3
+    assert timing["speedup"] == timing["full_seconds"] / timing["policy_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("model.safetensors", lambda data: data[:-8], "truncated"),
+        ("model.safetensors", lambda data: data[:-4] + b"\0\0\0\1", "not the weights"),
+        (
+            "haltwise.json",
+            lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'),
+            "upgrade haltwise",
+        ),
+        ("haltwise.json", lambda data: data.replace(b'"width": 16', b'"width": 32'), "does not fit"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named(cli, study, tmp_path, file, damage, cause):
+    path = shutil.copytree(study / RUNS[0] / "model", tmp_path / "model") / file
+    path.write_bytes(damage(path.read_bytes()))
+    outcome = cli("record", tmp_path / "model", "--out", tmp_path / "a.safetensors")
+    assert outcome.code == 2
+    assert file in outcome.err
+    assert cause in outcome.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(cli, command):
+    outcome = cli(command, "--help")
+    assert outcome.code == 0
+    assert f"haltwise {command}" in outcome.out
+    assert command in cli("--help").out
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it(again, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "submitit", None)
+    assert 'pip install ".[slurm]"' in again("--set", "seed=1", "--slurm").err
+
+
+@pytest.mark.slow
+def test_a_grid_runs_through_submitit(again, tmp_path, monkeypatch):
+    """On submitit's local executor, which runs the same jobs as its Slurm one."""
+    submitit = pytest.importorskip("submitit")
+
+    class Local(submitit.LocalExecutor):
+        def update_parameters(self, **parameters):
+            assert parameters["partition"] == "short"
+            super().update_parameters(timeout_min=10)
+
+    monkeypatch.setattr(submitit, "SlurmExecutor", Local)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    summary = again("--set", "seed=1", "--slurm", "--sbatch", "partition=short", "--json").json
+    assert [(run["status"], run["timing"]["rows"]) for run in summary["runs"]] == [("finished", 200)] * 2
