@@ -86,9 +86,15 @@ def curves(
     layers = [line.add_params(picked), band, hover]
     if any("mark" in row for row in rows):
         marked = base.transform_filter("datum.mark").transform_filter(picked).encode(fill=fill)
+        # Two dots may nearly coincide, so every second label goes below and to the right.
+        sides = {"align": "'left' : 'right'", "dx": "4 : -11", "dy": "24 : 0"}
+        place: Json = {key: alt.ExprRef(f"datum.order % 2 == 0 ? {both}") for key, both in sides.items()}
+        labels = marked.transform_window(order="row_number()", groupby=["panel"]).mark_text(
+            fontSize=13, fontWeight="bold", **place
+        )
         layers[2:2] = [
             marked.mark_circle(size=110, opacity=1, stroke="white", strokeWidth=1.5),
-            marked.mark_text(align="right", dx=-11, fontSize=13, fontWeight="bold").encode(text="mark:N"),
+            labels.encode(text="mark:N"),
         ]
     return _panels(layers, rows, legend=220, widest=widest)
 
