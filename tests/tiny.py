@@ -9,6 +9,7 @@ from haltwise.models.transformer import checkpoint
 from haltwise.models.transformer.network import LoopedTransformer
 from haltwise.models.transformer.settings import ModelSettings
 from haltwise.runtime.sequence import About
+from haltwise.study.worker import work
 from haltwise.tasks.sequence import Mano
 
 TASK = Mano(modulus=5, difficulty=(1, 5), targets="all", validation_examples=150, test_examples=150)
@@ -66,6 +67,13 @@ def saved(folder, shape="small", *, task=TASK, **changes):
     about = About(task=task, alphabet=task.alphabet(), seed=0)
     checkpoint.save(network(shape, task=task, **changes), folder, about.model_dump())
     return folder
+
+
+def in_this_process(folders, device, dtype, workers, tick):
+    """Stands in for `launch_locally`, which spends seconds on starting each worker."""
+    for folder in folders:
+        work(str(folder.path), device.type, dtype, timed=False)
+        tick()
 
 
 def naive_hidden(model, tokens):

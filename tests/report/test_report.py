@@ -39,7 +39,7 @@ def folder(tmp_path_factory, summary):
     marked["experiments"][0]["difficulty_name"] = marked["name"] = marked["description"] = MARKUP
     marked["runs"].append({"name": "lost", "experiment": "", "status": "failed", "error": MARKUP})
     write_json(folder / "summary.json", "summary", marked)
-    write_report(folder, pdf=True)
+    write_report(folder)
     return folder
 
 

@@ -11,16 +11,9 @@ import tiny
 import haltwise as hw
 from haltwise.cli import COMMANDS, main
 from haltwise.study import conduct
-from haltwise.study.worker import work
 
 GRID = '[[grid]]\nobjective.kind = ["fixed", "gate"]\n'
 RUNS = ["fixed-uniform-seed0", "linear-uniform-beta0.1-seed0"]
-
-
-def in_this_process(folders, device, dtype, workers, tick):
-    for folder in folders:
-        work(str(folder.path), device.type, dtype, timed=False)
-        tick()
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +28,7 @@ def study(tmp_path_factory):
 @pytest.fixture
 def again(study, tmp_path, cli, monkeypatch):
     """Runs the study's command on a copy of its folder."""
-    monkeypatch.setattr(conduct, "launch_locally", in_this_process)
+    monkeypatch.setattr(conduct, "launch_locally", tiny.in_this_process)
     monkeypatch.setattr(conduct, "write_report", lambda folder: None)
     shutil.copytree(study, tmp_path / "out")
     return lambda *more: cli(
@@ -107,7 +100,7 @@ def test_predict_reads_a_file_as_saved_or_standard_input(cli, study, tmp_path, m
     assert cli(*command, tmp_path / "a.txt", "--out", tmp_path / "a.csv").json == want
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.DictReader(file))["input"] == "'+ 1 2"  # no formula to a spreadsheet
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(saved)))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(saved), encoding="cp1252"))
     assert cli(*command).json == want
 
 

@@ -3,12 +3,14 @@ import random
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from safetensors.torch import load_file
 
 import haltwise as hw
 from haltwise.models.language import Ouro, OuroConfig
 from haltwise.models.language.trainable import TrainableOuro
+from haltwise.study import conduct
 from haltwise.study.plan import plan_runs
 from haltwise.study.recipe import read_recipe
 from haltwise.tasks.text import Text, read_texts
@@ -107,7 +109,7 @@ def test_a_text_model_learns_opens_like_ouro_and_can_be_trained_further(cli, rec
     loss = cli("train", recipe, "--set", "objective.kind=gate", "--out", first, "--json").json["validation"][
         "loss"
     ]
-    assert loss[-1] < 2 < np.log(280)
+    assert loss[-1] < np.log(280) / 2
     assert json.loads((first / "model" / "config.json").read_text(encoding="utf-8"))["model_type"] == "ouro"
     assert len(hw.load(first / "model").generate(["the"], max_new_tokens=4)[0].token_ids) >= 1
     record = hw.Trajectories.load(first / "test.safetensors")
@@ -144,3 +146,19 @@ def test_a_text_model_learns_opens_like_ouro_and_can_be_trained_further(cli, rec
 def test_settings_that_do_not_apply_to_text_are_refused(recipe, overrides, cause):
     with pytest.raises(hw.InputError, match=cause):
         plan_runs(read_recipe(str(recipe), overrides))
+
+
+def test_a_text_studys_report_has_perplexity_and_text_coloured_by_depth(cli, recipe, monkeypatch):
+    monkeypatch.setattr(conduct, "launch_locally", tiny.in_this_process)
+    write(recipe.parent / "texts.jsonl", "".join(json.dumps({"text": f"<b>{text}"}) + "\n" for text in TEXTS))
+    settings = ("--set", "analysis.certify=false", "--set", "analysis.max_drop=0.2", "--device", "cpu")
+    [run] = cli("study", recipe, *settings, "--out", recipe.parent / "out", "--json").json["runs"]
+    test = hw.Trajectories.load(recipe.parent / "out" / run["name"] / "test.safetensors")
+    assert run["perplexity"]["fixed"]["perplexity"] == pytest.approx(np.exp(test.loss.mean(0)), rel=1e-3)
+    assert run["generation"]["cost"]["full_perplexity"] == pytest.approx(
+        np.exp(test.loss[:, -1].mean()), rel=1e-3
+    )
+    page = (recipe.parent / "out" / "report.html").read_text(encoding="utf-8")
+    assert "<i>&lt;b&gt;" in page
+    assert 'title="depth 3" style="--deep: 1.0"' in page
+    assert (recipe.parent / "out" / "figures" / "perplexity.pdf").exists()

@@ -1,3 +1,5 @@
+"""`haltwise report`, and how a study ends in the terminal."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +12,15 @@ if TYPE_CHECKING:
 FEW_RUNS = 6  # a larger study is printed by variant, and leaves single runs to the report
 
 
-def report(folder: Path, /, *, pdf: bool = False, json: Json = False) -> None:
+def report(folder: Path, /, *, json: Json = False) -> None:
     """Write the report and its figures again, from the folder's summary.json.
 
     Args:
         folder: Where a study was written.
-        pdf: Save each chart as PDF too.
     """
     from haltwise.report import write_report
 
-    page = write_report(folder, pdf=pdf)
+    page = write_report(folder)
     if json:
         print_json({"report": str(page), "figures": str(folder / "figures")})
     else:

@@ -4,7 +4,7 @@ Names from a summary only ever appear as data or as titles, never as a field or 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import altair as alt
 import vl_convert
@@ -45,13 +45,19 @@ def to_svg(spec: Json) -> str:
 
 
 def curves(
-    rows: Sequence[Json], looks: Mapping[str, Look], *, x: str, loops: int | None = None, widest: int = 440
+    rows: Sequence[Json],
+    looks: Mapping[str, Look],
+    *,
+    x: str,
+    y: Literal["accuracy", "perplexity"] = "accuracy",
+    loops: int | None = None,
+    widest: int = 440,
 ) -> Json:
-    """Accuracy against `x`, for rows of panel, curve, x, accuracy and perhaps sd. The legend picks curves.
+    """For rows of panel, curve, x, the measure `y` and perhaps an accuracy's sd. The legend picks curves.
 
     A row with a `mark` is a dot with that label, and no part of the line.
     """
-    names = _distinct(rows, "curve")
+    names, title = _distinct(rows, "curve"), y.capitalize()
     styles = [looks.get(name, Look(GREY, DOTTED)) for name in names]
     legend = alt.Legend(title=None, symbolType="stroke", symbolOpacity=1, rowPadding=3)
     picked = alt.selection_point(name="picked", fields=["curve"], bind="legend", toggle="true")
@@ -60,7 +66,12 @@ def curves(
     fill = alt.Fill("curve:N", scale=colours, legend=None)
     base = alt.Chart().encode(
         x=_loops("x", x, loops) if loops else alt.X("x:Q", title=x, axis=alt.Axis(tickCount=5)),
-        y=alt.Y("accuracy:Q", title="Accuracy", scale=alt.Scale(zero=False), axis=ACCURACY),
+        y=alt.Y(
+            f"{y}:Q",
+            title=title,
+            scale=alt.Scale(zero=False),
+            axis=ACCURACY if y == "accuracy" else alt.Axis(),
+        ),
     )
     band = (
         base.transform_filter("isValid(datum.sd)")
@@ -68,7 +79,7 @@ def curves(
             low="max(0, datum.accuracy - datum.sd)", high="min(1, datum.accuracy + datum.sd)"
         )
         .mark_area()
-        .encode(y=alt.Y("low:Q", title="Accuracy"), y2="high:Q", fill=fill)
+        .encode(y=alt.Y("low:Q", title=title), y2="high:Q", fill=fill)
         .encode(opacity=alt.when(picked).then(alt.value(0.13)).otherwise(alt.value(0)))
     )
     coloured = base.encode(color=alt.Color("curve:N", scale=colours, legend=legend))
@@ -80,9 +91,7 @@ def curves(
             opacity=alt.when(picked).then(alt.value(1)).otherwise(alt.value(0.08)),
         )
     )
-    hover = _hover(
-        base.transform_filter(picked), ("curve:N", "Curve"), ("x:Q", x), ("accuracy:Q", "Accuracy")
-    )
+    hover = _hover(base.transform_filter(picked), ("curve:N", "Curve"), ("x:Q", x), (f"{y}:Q", title))
     layers = [line.add_params(picked), band, hover]
     if any("mark" in row for row in rows):
         marked = base.transform_filter("datum.mark").transform_filter(picked).encode(fill=fill)

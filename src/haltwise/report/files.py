@@ -27,7 +27,7 @@ TEMPLATES = Environment(
 )
 
 
-def write_report(folder: Path, *, pdf: bool = False) -> Path:
+def write_report(folder: Path) -> Path:
     """From `summary.json` alone, write `report.html` and `figures/`, and return the page's path."""
     heading, parts = _read(folder / "summary.json")
     exported = [(part.stem(p), p) for part in parts for p in part.pieces() if isinstance(p, Figure | Table)]
@@ -38,9 +38,7 @@ def write_report(folder: Path, *, pdf: bool = False) -> Path:
             continue
         svg = to_svg(piece.spec)
         write_text(folder / "figures" / f"{stem}.svg", svg)
-        # A PDF from an earlier report is made again, so that none shows old results.
-        if (file := folder / "figures" / f"{stem}.pdf").exists() or pdf:
-            _write_bytes(file, vl_convert.svg_to_pdf(svg))
+        _write_bytes(folder / "figures" / f"{stem}.pdf", vl_convert.svg_to_pdf(svg))
         if piece is lead:
             _write_bytes(folder / "figures" / "lead.png", vl_convert.svg_to_png(svg, scale=2))
     page = TEMPLATES.get_template("page.html").render(

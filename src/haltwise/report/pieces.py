@@ -41,7 +41,18 @@ class Note:
     lists: dict[str, Sequence[str]] = field(default_factory=dict)
 
 
-Piece = Figure | Table | Note
+@dataclass(frozen=True)
+class Sample:
+    """Prompts, each with its continuation as (text, depth) for each token."""
+
+    kind: ClassVar[str] = "sample"
+
+    title: str
+    loops: int
+    texts: Sequence[tuple[str, Sequence[tuple[str, int]]]]
+
+
+Piece = Figure | Table | Note | Sample
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a study's page says, and in which order."""
 
-from haltwise.report import figures, runs, tables
+from haltwise.report import figures, generation, runs, tables
 from haltwise.report.pieces import Json, Note, Part, Piece
 
 TARGETS = {
@@ -29,7 +29,7 @@ def _part(summary: Json, experiment: Json, name: str) -> Part:
     untimed = Note("", "No run was timed. The command haltwise bench times a model under its policy.")
     sections: dict[str, list[Piece]] = {
         "": [*figures.gates_against_priors(experiment)],
-        "Frontiers": [*figures.readout_frontiers(experiment)],
+        "Frontiers": [*figures.readout_frontiers(experiment), *generation.perplexity_frontiers(featured)],
         "Trajectories": [*figures.exits_by_difficulty(experiment), *figures.forced_exits(experiment)],
         "Depth needed": [*tables.objectives(experiment), *tables.readouts(experiment)],
         "Time": [*tables.timing(experiment, finished)] or [untimed],
@@ -43,6 +43,7 @@ def _part(summary: Json, experiment: Json, name: str) -> Part:
             *runs.policies(finished),
             *runs.slices(featured),
         ],
+        "Generation": [*generation.exit_costs(finished), *generation.samples(featured)],
         "Refitted gates": [*figures.refits(experiment), *tables.refits(experiment)],
         "Difficulty": [*figures.signals_by_difficulty(experiment), *tables.ordering(experiment)],
         "Claims": [*tables.claims(experiment)],
@@ -65,7 +66,9 @@ def _facts(experiment: Json, count: int) -> dict[str, str]:
     )
     return {
         "Task": f"{experiment['task']}; the commonest answer scores {experiment['majority_rate']:.1%}",
-        "Training targets": TARGETS[task.get("targets", "answer")],
+        "Training targets": "every next token"
+        if task["name"] == "text"
+        else TARGETS[task.get("targets", "answer")],
         "Model": f"{layers} of width {model['width']}, {loops}",
         "Training": f"{' or '.join(sorted(budgets))}; {data}",
         "Examples": f"{experiment['validation_rows']:,} for validation, {experiment['test_rows']:,} for test",

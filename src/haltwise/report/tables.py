@@ -69,12 +69,15 @@ def timing(experiment: Json, runs: Sequence[Json]) -> Iterator[Table]:
     }
     timed = [variant for variant in best_variants(experiment) if variant["timing"]]
     timings = [run["timing"] for run in runs if run["timing"]]
+    rows = (
+        "tokens generated at batch 1" if experiment["settings"]["task"]["name"] == "text" else "test examples"
+    )
     if timed:
         hardware = "; ".join(dict.fromkeys(each["hardware"] for each in timings))
         yield Table(
             "time",
             "Measured time under each model's policy",
-            f"For {timings[0]['rows']:,} test examples, on {hardware}. The speed-up is against the same "
+            f"For {timings[0]['rows']:,} {rows}, on {hardware}. The speed-up is against the same "
             "runtime at full depth with no signals. The ceiling estimates what the skipped loops could give, "
             "from the time of one loop, L, and outside the loops, F; the realised saving is the share of "
             "that achieved. The paper's Table 4.",

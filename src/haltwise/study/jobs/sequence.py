@@ -83,6 +83,6 @@ class SequenceJob:
 
     def overlap(self) -> float | None:
         """The share of test examples that a fixed training set has too. Short MANO expressions are few."""
-        if isinstance(self.task, Listed) or self.task.data == "fresh":
+        if not isinstance(self.task, Listed) and self.task.data == "fresh":
             return None
         return float(np.isin(self.task.split("test").ids, self.task.split("train").ids).mean())

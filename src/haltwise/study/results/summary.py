@@ -63,7 +63,7 @@ def compact(summary: Json) -> Json:
 
     def run(full: Json) -> Json:
         policy, diagnosis, timing = (full.get(key) or {} for key in ("policy", "diagnosis", "timing"))
-        return _without(full, "experiment", "policy", "diagnosis", "timing", "evidence") | {
+        return _without(full, "experiment", "policy", "diagnosis", "timing", "evidence", "perplexity") | {
             "policy": policy.get("calibration", {}).get("policy"),
             "policy_test": policy.get("test"),
             "bottleneck": diagnosis.get("bottleneck"),
@@ -101,7 +101,7 @@ def _results(out: Path, finished: Finished, reference: Finished | None) -> Json:
             diagnosis |= {"against": against}
         except InputError as error:
             log.warning("%s is not diagnosed: %s", name, error)
-    return {
+    return _of_text(RunFolder(out / name), finished) | {
         "accuracy": finished.forced_exits[-1],
         "first_loop_accuracy": finished.forced_exits[0],
         "evidence": {
@@ -111,6 +111,18 @@ def _results(out: Path, finished: Finished, reference: Finished | None) -> Json:
         "policy": finished.analysis["policy"],
         "diagnosis": diagnosis,
         "timing": finished.timing,
+    }
+
+
+def _of_text(folder: RunFolder, finished: Finished) -> Json:
+    """Each readout's test frontier in perplexity, and what real exits cost. Other tasks have neither."""
+    curves = {name: frontier["test"] for name, frontier in finished.analysis["frontiers"].items()}
+    if "perplexity" not in curves.get("fixed", ()):
+        return {}
+    generation = read_json(folder.generation, "summary") if folder.generation.exists() else None
+    return {
+        "perplexity": {name: _without(curve, "accuracy") for name, curve in curves.items()},
+        "generation": generation,
     }
 
 
