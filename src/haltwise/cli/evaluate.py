@@ -76,4 +76,4 @@ def _print_evaluation(run: dict[str, Any]) -> None:
     say("", diagnosis.text)
     for heading, items in diagnosis.lists.items():
         say(f"{heading}:", *(f"- {item}" for item in items))
-    say("", evaluation.policy(run).text)
+    say("", "The policy, from validation data:", evaluation.policy(run).text)

@@ -65,13 +65,14 @@ def frontiers(evaluations: Sequence[Json]) -> Iterator[Figure]:
         ]
         spec = charts.curves(rows, looks, x=DEPTH, loops=loops, widest=680)
         spec["resolve"] = spec.get("resolve", {}) | {"scale": {"y": "independent"}}
+        unlabelled = [not run["labelled"] for run in group]
+        for layer in spec["spec"]["layer"] if all(unlabelled) else ():
+            layer["encoding"]["y"]["title"] = "Agreement with full depth"
         yield Figure(
             "frontiers" if len(models) == 1 else f"frontiers-{number}",
             f"Accuracy against mean depth: {model}",
             "Up and to the left is better. Each curve is a readout's frontier on test data, with thresholds "
-            "from validation data. The paper's Figure 7."
-            + f" {UNLABELLED}"
-            * any(not run["labelled"] for run in group),
+            "from validation data. The paper's Figure 7." + f" {UNLABELLED}" * any(unlabelled),
             spec,
         )
 
@@ -90,7 +91,7 @@ def policy(run: Json) -> Note:
         else f"gives full depth's answer to {test['accuracy']:.1%} of the questions"
     )
     measured = f" On test data it runs {test['depth']:.2f} loops and {kept}." * (test["depth"] < run["loops"])
-    return Note("", run["policy"]["calibration"]["statement"] + measured)
+    return Note("From validation data", run["policy"]["calibration"]["statement"] + measured)
 
 
 def _finished(summary: Json) -> list[Json]:

@@ -11,6 +11,8 @@ PAPERS_POINTS = "The paper does not say how it picks its points, so depths need 
 def points(run: Json) -> Table:
     """One row of the paper's Table 3, with its intervals."""
     shown = {role: point for role, point in run["table"].items() if point}
+    if shown["fixed"]["depth"] == run["loops"]:
+        del shown["fixed"]  # it is the last row over again
     full = run["evidence"]["forced_exits"]["accuracy"][-1]
     columns = {
         "Rule": [
@@ -70,7 +72,7 @@ def table_3(runs: Sequence[Json]) -> Table:
         f"points, with its paired 95% interval. {PAPERS_POINTS}"
     )
     title = "The paper's Table 3, measured"
-    title += f" with another {', '.join(departures)}: not a reproduction" * bool(departures)
+    title += f" (not a reproduction; changed: {', '.join(departures)})" * bool(departures)
     header = [
         "Run",
         "Readout",

@@ -117,15 +117,15 @@ def _check(settings: Evaluation, out: Path, running: Running) -> tuple[Splits, J
 
 def _load(settings: Evaluation, running: Running) -> tuple[LanguageModel, Json]:
     """Also how to load just this model again: a hub name's revision becomes the commit that it means now."""
-    loading = settings.loading
-    model = loading.load(settings.model, device=running.device, dtype=running.dtype)
+    folder = locate(settings.model, settings.revision)
+    loading = settings.loading.model_copy(update={"revision": None})
+    model = loading.load(str(folder), device=running.device, dtype=running.dtype)
     if not isinstance(model, LanguageModel):
         raise InputError(f"{settings.model} is not a language model; use haltwise record, then compare")
     if model.loops < 2:
         raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
-    if not Path(settings.model).expanduser().is_dir():
-        loading = loading.model_copy(update={"revision": locate(settings.model, loading.revision).name})
-    return model, {"source": settings.model, **loading.model_dump(mode="json")}
+    commit = None if folder == Path(settings.model).expanduser() else folder.name
+    return model, {"source": settings.model, **loading.model_dump(mode="json"), "revision": commit}
 
 
 def _prepare(model: LanguageModel, splits: Splits, out: Path, running: Running) -> list[Recording]:

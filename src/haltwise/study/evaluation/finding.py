@@ -9,12 +9,12 @@ def finding(run: Json) -> str:
         opening = f"On {run['task']}, {run['model']['name']} scores {run['accuracy']:.1%} ({run['metric']})"
         opening += f" with all {loops} loops"
     else:
-        opening = f"On {run['task']}, which has no answers, {run['model']['name']} is held to its own"
-        opening += f" after all {loops} loops"
+        opening = f"{run['task']} has no answers, so early exits are compared with "
+        opening += f"what {run['model']['name']} answers after all {loops} loops"
 
     def reaches(point: Json) -> str:
         share = f"{point['accuracy']:.1%}" + " agreement" * (not run["labelled"])
-        return f"{share} in {point['depth']:.2f}"
+        return f"{share} in {point['depth']:.2f} loops"
 
     gate, best = run["table"]["gate"], run["table"]["best"]
     points = [f"its gate reaches {reaches(gate)}"] if gate else []
