@@ -176,3 +176,17 @@ def test_bfloat16_stays_close_to_float32(few_tokens, compile):
     rounded.few_tokens = few_tokens
     for want, found in zip(unroll(exact, EXAMPLES), unroll(rounded, EXAMPLES), strict=True):
         torch.testing.assert_close(found["logits"].cpu(), want["logits"], atol=0.1, rtol=0)
+
+
+def test_thousands_of_loops_are_no_problem():
+    class Counter:
+        loops = 3000
+        start = staticmethod(torch.tensor)
+        step = staticmethod(lambda left, loop: left - 1)
+        observe = staticmethod(
+            lambda left, fields: {"logits": torch.stack([0 * left, (left <= 0).float()], 1)}
+        )
+        select = staticmethod(lambda left, rows: left[rows])
+
+    found = hw.Model(Counter()).predict([2500.0, 1.0, 4000.0], policy=hw.Policy("margin", 1.0))
+    assert list(found) == [(1, 2500), (1, 1), (0, 3000)]

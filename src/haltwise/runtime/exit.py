@@ -1,11 +1,10 @@
 """Live early exit: a row that stops leaves its batch and costs nothing more.
 
-Each loop is a stage of a pipeline, which takes batches and passes on their survivors. Where a model
-can merge states (`_merge`), the survivors of several batches are pooled before the next loop, so late
-loops run on full batches too.
+Where a model can merge states (`_merge`), a batch that has thinned out waits before its next loop for
+the survivors of other batches, so late loops run on full batches too.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,8 @@ from haltwise.errors import InputError
 from haltwise.models.protocol import LoopedModel
 from haltwise.readouts import Observation, Readout, Watch, should_stop
 from haltwise.runtime.batching import Batches
+
+HALF_FULL = 0.5  # batches wait until they are this full together, which never makes one too large
 
 
 @dataclass
@@ -32,27 +33,26 @@ def run(
     model: LoopedModel, batches: Batches, readout: Readout | None, threshold: float, cap: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each input's answer and depth, in input order."""
-    return _Pipeline(model, batches, readout, threshold, cap).run()
+    return _Engine(model, batches, readout, threshold, cap).run()
 
 
-class _Pipeline:
+class _Engine:
     def __init__(
         self, model: LoopedModel, batches: Batches, readout: Readout | None, threshold: float, cap: int
     ) -> None:
         self.model, self.batches, self.threshold, self.cap = model, batches, threshold, cap
         self.readout = readout if readout and readout.first_loop < cap else None
+        self.pooling = self.readout is not None and hasattr(model, "_merge") and batches.most_rows > 1
+        self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
         self.finished: list[tuple[NDArray[np.int64], Tensor, int]] = []  # rows, answers, depth
 
     def run(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        stream: Iterable[_Batch] = (
-            _Batch(rows, self.model.start(inputs), Watch(self.readout) if self.readout else None)
-            for rows, inputs in self.batches
-        )
-        pooling = self.readout is not None and hasattr(self.model, "_merge") and self.batches.most_rows > 1
-        for loop in range(1, self.cap + 1):
-            stream = self._stage(self._pool(stream) if pooling and loop > 1 else stream, loop)
-        for _ in stream:  # nothing survives the last stage; asking for it drives them all
-            pass
+        for places, inputs in self.batches:
+            watch = Watch(self.readout) if self.readout else None
+            self._advance(_Batch(places, self.model.start(inputs), watch), 1)
+        while self.waiting:
+            loop = min(self.waiting)
+            self._advance(self._merge(self.waiting.pop(loop)), loop)
         if not self.finished:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         rows, answers, depths = zip(*self.finished, strict=True)
@@ -60,13 +60,19 @@ class _Pipeline:
         each_depth = np.repeat(depths, [len(part) for part in rows])
         return torch.cat(answers).numpy(force=True)[input_order], each_depth[input_order]
 
-    def _stage(self, stream: Iterable[_Batch], loop: int) -> Iterator[_Batch]:
-        for batch in stream:
+    def _advance(self, batch: _Batch, first_loop: int) -> None:
+        """Run a batch until all its rows have stopped, or it is left waiting."""
+        for loop in range(first_loop, self.cap):
             batch.state = self.model.step(batch.state, loop)
-            if loop == self.cap:
-                self.finished.append((batch.rows, self._answers(batch, {}), loop))
-            elif batch.watch is None or self._thin_out(batch, batch.watch, loop):
-                yield batch
+            if batch.watch and not self._thin_out(batch, batch.watch, loop):
+                return
+            if self.pooling and self._fullness(batch) < HALF_FULL:
+                self.waiting[loop + 1].append(batch)
+                if sum(map(self._fullness, self.waiting[loop + 1])) < HALF_FULL:
+                    return
+                batch = self._merge(self.waiting.pop(loop + 1))
+        batch.state = self.model.step(batch.state, self.cap)
+        self.finished.append((batch.rows, self._answers(batch, {}), self.cap))
 
     def _thin_out(self, batch: _Batch, watch: Watch, loop: int) -> bool:
         """Finish the rows that stop here. Returns whether any go on."""
@@ -94,20 +100,9 @@ class _Pipeline:
             observation = self.model.observe(batch.state, ("logits",))
         return observation["logits"].argmax(-1)
 
-    def _pool(self, stream: Iterable[_Batch]) -> Iterator[_Batch]:
-        waiting: list[_Batch] = []
-        rows = tokens = 0
-        for batch in stream:
-            size = int(self.batches.tokens[batch.rows].sum())
-            if waiting and (
-                tokens + size > self.batches.most_tokens or rows + len(batch.rows) > self.batches.most_rows
-            ):
-                yield self._merge(waiting)
-                waiting, rows, tokens = [], 0, 0
-            waiting.append(batch)
-            rows, tokens = rows + len(batch.rows), tokens + size
-        if waiting:
-            yield self._merge(waiting)
+    def _fullness(self, batch: _Batch) -> float:
+        tokens = self.batches.tokens[batch.rows].sum()
+        return max(tokens / self.batches.most_tokens, len(batch.rows) / self.batches.most_rows)
 
     def _merge(self, batches: list[_Batch]) -> _Batch:
         if len(batches) == 1:

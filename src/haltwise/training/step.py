@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +15,14 @@ from haltwise.training.objective import Objective
 from haltwise.training.optimiser import Optimiser
 from haltwise.training.settings import TrainSettings
 
-# Compiling takes about as long as this many steps gain from it; see the performance page.
-STEPS_TO_REPAY_COMPILING = {"cpu": 5_000, "cuda": 2_000}
+STEPS_TO_REPAY_COMPILING = 10_000  # on a GPU; on a CPU compiling gains too little. See docs/performance.md
 
 
 def should_compile(settings: TrainSettings, device: torch.device) -> bool:
     if settings.compile != "auto":
         return settings.compile
-    repays = settings.steps >= STEPS_TO_REPAY_COMPILING.get(device.type, torch.inf)
-    return repays and shutil.which(os.environ.get("CXX", "g++")) is not None
+    has_tools = find_spec("triton") is not None and shutil.which(os.environ.get("CC", "gcc")) is not None
+    return device.type == "cuda" and settings.steps >= STEPS_TO_REPAY_COMPILING and has_tools
 
 
 class Step:
