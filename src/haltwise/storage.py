@@ -1,9 +1,11 @@
-"""Stored files: JSON or safetensors, stamped with their kind and format version, written atomically."""
+"""Files, written atomically. Stored ones are JSON or safetensors, stamped with a kind and a version."""
 
+import csv
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -21,6 +23,8 @@ PathLike = str | os.PathLike[str]
 
 # Raising a version needs a migration in the kind's reader, and a new fixture beside the old one.
 FORMAT_VERSIONS = {"checkpoint": 1, "policy": 1, "record": 1, "run": 1, "summary": 1, "training state": 1}
+
+_FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
 
 @contextmanager
@@ -62,6 +66,17 @@ def read_text(path: PathLike) -> str:
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it. None is left empty."""
+    # Without the byte-order mark, Excel does not take the file for UTF-8.
+    with atomic(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that no semicolon starts a cell
+        for row in (header, *rows):
+            writer.writerow(
+                f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row
+            )
 
 
 def read_json(path: PathLike, kind: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haltwise.errors import InputError
-from haltwise.tasks.table import read_table, write_csv
+from haltwise.storage import write_csv
+from haltwise.tasks.table import read_table
 
 COLUMNS = ["input", "target"]
 ROWS = [{"input": "a,\nb", "target": "007"}, {"input": "None", "target": "NA"}]
@@ -69,7 +70,7 @@ def test_a_bad_table_is_refused_with_its_name_and_the_cause(write, name, content
 
 def test_written_cells_are_never_formulas(tmp_path):
     formulas = ["=1+1", "+A1", "-2+A1", "@SUM(A1)", " =1", "\t=1"]
-    write_csv(tmp_path / "o.csv", [{"=h": cell} for cell in [*formulas, "-5", -0.5, "é;=1"]])
+    write_csv(tmp_path / "o.csv", ["=h"], [[cell] for cell in [*formulas, "-5", -0.5, "é;=1"]])
     with (tmp_path / "o.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = [cell for (cell,) in csv.reader(file)]
     assert cells == ["'=h", *(f"'{formula}" for formula in formulas), "-5", "-0.5", "é;=1"]
@@ -78,5 +79,5 @@ def test_written_cells_are_never_formulas(tmp_path):
 @given(st.lists(st.text('ab0 ,;|\t"\n\u2028é').map(lambda text: f"x{text}x"), min_size=1, max_size=4))
 def test_what_is_written_is_read_back(tmp_path, texts):
     rows = [{"input": text, "target": text[::-1]} for text in texts]
-    write_csv(tmp_path / "o.csv", rows)
+    write_csv(tmp_path / "o.csv", rows[0], (row.values() for row in rows))
     assert [row.cells for row in read_table(tmp_path / "o.csv", columns=COLUMNS)] == rows

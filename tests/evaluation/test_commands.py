@@ -9,7 +9,7 @@ from evaluation.made_up import drawn, write_arc, write_questions
 
 import haltwise as hw
 from haltwise.tasks.choice import QuestionOptions, load_task
-from haltwise.tasks.choice.whole import pose_whole
+from haltwise.tasks.choice.files import pose_whole
 
 
 def adaptive(policy_file, record):

@@ -49,7 +49,7 @@ def predict(
         check_out(out, file, policy, suffix=".csv")
     from haltwise import Policy
     from haltwise.cli.inputs import open_inputs
-    from haltwise.tasks.table import write_csv
+    from haltwise.storage import write_csv
 
     import_signals(signals)
     rule = Policy.load(policy) if policy else None
@@ -58,7 +58,7 @@ def predict(
     )
     rows = inputs.predict(file, policy=rule, batch_size=batch_size, force=force)
     if out:
-        write_csv(out, rows)
+        write_csv(out, rows[0], (row.values() for row in rows))
     if json:
         print_json(rows)
         return

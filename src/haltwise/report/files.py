@@ -1,8 +1,5 @@
 """Write a folder's report: one page that needs no network, and each chart and table as a file."""
 
-import csv
-import io
-import re
 from pathlib import Path
 
 import vl_convert
@@ -12,7 +9,7 @@ from haltwise.errors import InputError
 from haltwise.report import evaluation, study
 from haltwise.report.charts import VEGA_LITE, to_svg
 from haltwise.report.pieces import Figure, Json, Part, Table
-from haltwise.storage import atomic, read_json, write_text
+from haltwise.storage import atomic, read_json, write_csv, write_text
 from haltwise.version import __version__
 
 # For each type of summary, what its page is made of.
@@ -34,7 +31,7 @@ def write_report(folder: Path) -> Path:
     lead = next((piece for _, piece in exported if isinstance(piece, Figure)), None)
     for stem, piece in exported:
         if isinstance(piece, Table):
-            write_text(folder / "figures" / f"{stem}.csv", _csv(piece))
+            write_csv(folder / "figures" / f"{stem}.csv", piece.header, piece.rows)
             continue
         svg = to_svg(piece.spec)
         write_text(folder / "figures" / f"{stem}.svg", svg)
@@ -63,16 +60,6 @@ def _read(file: Path) -> tuple[Json, list[Part]]:
         )
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file}: damaged ({error!r}); run the study again, which rewrites it") from error
-
-
-def _csv(table: Table) -> str:
-    def inert(cell: str) -> str:
-        """A spreadsheet would run a cell that starts like a formula."""
-        return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"-[\d.]+%?", cell) else cell
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (table.header, *table.rows))
-    return "\ufeff" + text.getvalue()  # without the mark, Excel misreads ± and λ
 
 
 def _write_bytes(file: Path, content: bytes) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,7 +11,6 @@ from haltwise.hardware import choose_device, choose_dtype
 from haltwise.models.language import locate
 from haltwise.models.transformer import checkpoint
 from haltwise.runtime import language
-from haltwise.runtime.model import Model
 from haltwise.runtime.sequence import SequenceModel
 from haltwise.storage import PathLike
 
@@ -25,8 +25,10 @@ def load(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     compile: bool = False,
-) -> Model:
+) -> Any:
     """Open a hub name, a checkpoint folder, or a run's folder. No code in it is ever run.
+
+    The result is a `Model`. A language model can also `score` and `generate`, hence the open type.
 
     `exits` are the layers after which a model without loops may stop. `seed` draws Huginn's first
     state, which is otherwise zero. `loops` changes a looped language model's T. `compile` speeds up

@@ -99,8 +99,8 @@ def _expand(base: Mapping[str, Any], grid: Mapping[str, Any]) -> list[Point]:
         if not values:
             raise InputError(f"grid.{key} is an empty list")
     points = []
-    for values in product(*lists.values()):
-        swept = dict(zip(lists, values, strict=True))
+    for combination in product(*lists.values()):
+        swept = dict(zip(lists, combination, strict=True))
         changes = singles | swept
         # Another task has other settings, so it starts from its own defaults.
         new_task = changes.get("task.name", base.get("task.name")) != base.get("task.name")
@@ -123,7 +123,7 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

@@ -1,10 +1,10 @@
-"""Users' tables: one reader for CSV, TSV, JSONL, JSON and Parquet, and a CSV writer safe for spreadsheets."""
+"""Users' tables: one reader for CSV, TSV, JSONL, JSON and Parquet."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.errors import InputError, located, log
-from haltwise.storage import PathLike, atomic, read_text
+from haltwise.storage import PathLike, read_text
 
 HEADER_SEARCH_ROWS = 50
 _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
-_FORMULA = re.compile(r"(?![+-]?[\d.]+\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
 
 @dataclass(frozen=True)
@@ -66,20 +65,6 @@ def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tup
             f"line {line}: a quote is stray or never closed, or a cell is too long ({error}); "
             'put a cell that holds quotes in quotes, and double those inside: "a ""quoted"" word"'
         ) from None
-
-
-def write_csv(path: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it. None is left empty."""
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    # Without the byte-order mark, Excel does not take the file for UTF-8.
-    with atomic(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that no semicolon starts a cell
-        writer.writerow(map(_inert, columns))
-        writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
-
-
-def _inert(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def _names(headings: Iterable[str]) -> list[str]:

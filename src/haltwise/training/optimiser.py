@@ -60,10 +60,8 @@ class Optimiser:
     """Rates are tensors on the device, so that a recorded CUDA graph follows the schedule."""
 
     def __init__(self, model: nn.Module, block: nn.Module, settings: TrainSettings) -> None:
-        self.settings, self.names = (
-            settings,
-            {parameter: name for name, parameter in model.named_parameters()},
-        )
+        self.settings = settings
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         device = next(model.parameters()).device
         for_muon = [
             matrix for matrix in block.parameters() if matrix.ndim == 2 and settings.optimiser == "muon"

@@ -5,6 +5,8 @@ runtime finishes the answer position before the others.
 """
 
 import math
+from collections.abc import Iterable
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -76,7 +78,7 @@ class LoopedTransformer(nn.Module):
 
     def loop(self, x: Tensor, turns: Tensor | None, mask: Tensor | None) -> Tensor:
         """h_{t-1} to h_t, both [rows, L, D]."""
-        for layer in self.layers:
+        for layer in cast(Iterable[Layer], self.layers):
             x = layer.finish(x, layer.attend(layer.project(x), turns, mask))
         return self.leave_loop(x)
 

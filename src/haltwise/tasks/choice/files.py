@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import punctuation
-from typing import Any
+from typing import Any, Self
 
 from haltwise.errors import InputError, located, log
 from haltwise.settings import Settings
@@ -43,39 +44,71 @@ class FilePrompt(Settings):
         ]
 
 
+@dataclass(frozen=True)
+class _File:
+    """A file's items, with the template and classes that the options or the file itself decide."""
+
+    name: str
+    options: QuestionOptions
+    template: Template
+    classes: tuple[str, ...]
+    items: list[Item]
+
+    @classmethod
+    def read(cls, path: PathLike, options: QuestionOptions, *, partly_labelled: bool) -> Self:
+        typed = None if options.template is None else Template(_unescaped(options.template).rstrip(" "))
+        rows = read_rows(path, options, typed)
+        with located(path):
+            columns = find_columns(_present(rows), options)
+            if not partly_labelled:
+                _check_labelled_throughout(path, rows, columns)
+            classes, form = ((), options.answers) if columns.choices else _classes(rows, columns, options)
+            template = typed or Template(_CLASSIFICATION_TEMPLATE if classes else _QUESTION_TEMPLATE)
+            return cls(
+                Path(path).name, options, template, classes, _items(rows, columns, template, classes, form)
+            )
+
+    def pose(self, shots: Sequence[Item] = ()) -> QuestionSet:
+        """Every item, in order."""
+        options, scores_names = self.options, self.classes or self.template.lettered
+        prompt = FilePrompt(
+            template=self.template.text,
+            header=f"{_unescaped(options.header).strip()}\n\n" if options.header else "",
+            shots=tuple(map(self.template.shot, shots)),
+            classes=self.classes,
+            **options.model_dump(include={"text_column", "choice_columns", "answer_column", "id_column"}),
+        )
+        return QuestionSet(
+            tuple(prompt.pose(self.items)),
+            task=self.name,
+            split="new",
+            seed=options.seed,
+            prompt=prompt.model_dump(mode="json", exclude_defaults=True),
+            normalisation=options.normalisation or ("none" if scores_names else "characters"),
+        )
+
+
 def load_file(path: PathLike, options: QuestionOptions) -> Splits:
-    typed = None if options.template is None else Template(_unescaped(options.template).rstrip(" "))
-    rows = read_rows(path, options, typed)
+    file = _File.read(path, options, partly_labelled=False)
     with located(path):
-        columns = find_columns(_present(rows), options)
-        _check_labelled_throughout(path, rows, columns)
-        classes, form = ((), options.answers) if columns.choices else _classes(rows, columns, options)
-        template = typed or Template(_CLASSIFICATION_TEMPLATE if classes else _QUESTION_TEMPLATE)
-        items = _items(rows, columns, template, classes, form)
-        order, shots = shuffled(items, options.seed), options.shots or 0
+        order, shots = shuffled(file.items, options.seed), options.shots or 0
         validation, test = cut(order[shots:], options.validation_fraction or 0.5)
         if spare := sum(len(group) - 1 for group in order[:shots]):
             log.warning("%s: rows that repeat a shot are in neither split: %d", path, spare)
-        prompt = FilePrompt(
-            template=template.text,
-            header=f"{_unescaped(options.header).strip()}\n\n" if options.header else "",
-            shots=tuple(template.shot(items[group[0]]) for group in order[:shots]),
-            classes=classes,
-            **options.model_dump(include={"text_column", "choice_columns", "answer_column", "id_column"}),
-        )
-        questions = prompt.pose(items)
+        whole = file.pose([file.items[group[0]] for group in order[:shots]])
 
-    def question_set(split: str, members: list[int]) -> QuestionSet:
-        return QuestionSet(
-            sample([questions[at] for at in members], options.limit, options.seed),
-            task=Path(path).name,
-            split=split,
-            seed=options.seed,
-            prompt=prompt.model_dump(mode="json", exclude_defaults=True),
-            normalisation=options.normalisation or ("none" if classes or template.lettered else "characters"),
-        )
+    def part(split: str, members: list[int]) -> QuestionSet:
+        questions = sample([whole.questions[at] for at in members], options.limit, options.seed)
+        return replace(whole, questions=questions, split=split)
 
-    return Splits(lambda: question_set("validation", validation), question_set("test", test))
+    return Splits(lambda: part("validation", validation), part("test", test))
+
+
+def pose_whole(path: PathLike, options: QuestionOptions) -> QuestionSet:
+    """Every question of a file when no policy says how to pose it, and so without splits or shots."""
+    file = _File.read(path, options, partly_labelled=True)
+    with located(path):
+        return file.pose()
 
 
 def pose_file(path: PathLike, prompt: FilePrompt, form: AnswerForm) -> list[Question]:

@@ -1,0 +1,76 @@
+"""Files written by haltwise 0.1.0, which every later version must open. Never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import haltwise as hw
+from haltwise.storage import FORMAT_VERSIONS
+
+STORED = Path(__file__).parent / "version-1"
+EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+
+
+def test_every_format_version_has_its_fixtures():
+    for version in FORMAT_VERSIONS.values():
+        assert (STORED.parent / f"version-{version}").is_dir()
+
+
+def test_the_record_and_the_policies():
+    test = hw.Trajectories.load(STORED / "run/test.safetensors")
+    assert test.correct.mean(0).tolist() == EXPECTED["accuracy"]
+    assert (len(test.readouts), test.hidden.shape, test.origin.split) == (11, (40, 3, 8), "test")
+    policy = hw.Policy.load(STORED / "run/policy.json")
+    assert policy.depths(test).tolist() == EXPECTED["depths"]
+    assert policy.calibrated_for.model == test.origin.model
+    assert policy.calibration["statement"].startswith("Uncertified")
+    assert hw.Policy.load(STORED / "fitted-policy.json").depths(test).tolist() == EXPECTED["fitted_depths"]
+
+
+def test_the_checkpoint_still_gives_its_record_and_accepts_its_policy(cli, copy):
+    assert cli("record", "run/model", "--out", "again.safetensors", "--device", "cpu").code == 0
+    again, stored = map(hw.Trajectories.load, ("again.safetensors", "run/test.safetensors"))
+    assert np.array_equal(again.ids, stored.ids)
+    np.testing.assert_allclose(again.logits, stored.logits, atol=1e-4)
+    assert hw.Policy.load("run/policy.json").depths(again).tolist() == EXPECTED["depths"]
+
+
+def test_the_training_state_resumes_to_the_finished_runs_weights(cli, copy):
+    assert cli("train", "recipe.toml", "--out", "stopped", "--device", "cpu").code == 0
+    resumed, finished = (load_file(f"{run}/model/model.safetensors") for run in ("stopped", "run"))
+    for name in (
+        name for name in finished if name != "layers.0.qkv.bias"
+    ):  # keys' biases follow rounding alone
+        torch.testing.assert_close(resumed[name], finished[name], atol=1e-3, rtol=0)
+
+
+def test_a_study_takes_the_finished_run_as_it_is(cli, copy):
+    stored = json.loads(Path("study/summary.json").read_text(encoding="utf-8"))
+    shutil.move("run", Path("study", stored["runs"][0]["name"]))
+    outcome = cli("study", "recipe.toml", "--out", "study", "--device", "cpu", "--json")
+    assert "0 of 1 runs to do" in outcome.err
+    assert outcome.json["runs"][0]["timing"] == stored["runs"][0]["timing"]
+
+
+@pytest.mark.parametrize("folder", ["study", "evaluation"])
+def test_a_summary_gives_its_report(cli, copy, folder):
+    assert cli("report", folder).code == 0
+    assert Path(folder, "figures", "lead.png").exists()
+
+
+def test_the_text_model_and_its_evaluation(cli, copy):
+    scores = hw.load("text-model", device="cpu").score("2 and 2 make", [" 4", " x"])
+    np.testing.assert_allclose(scores, EXPECTED["score"], atol=1e-3)
+    rows = cli("predict", "text-model", "questions.csv", "--policy", "evaluation/policy.json", "--json").json
+    assert len(rows) == 16
+    assert hw.Trajectories.load("evaluation/test.safetensors").origin.unit == "question"
