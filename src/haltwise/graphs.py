@@ -1,5 +1,6 @@
 """CUDA graphs: replay a function's kernels without the Python that launched them."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 WARM_UP_CALLS = 3
+
+_Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # with its inputs and its output
 
 
 class Graphed:
@@ -16,11 +19,11 @@ class Graphed:
     warm-up calls are real ones, so a function with effects, such as a training step, has them once.
     """
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
+        self.function, self.device = function, device
         self.calls: Counter[tuple[torch.Size, ...]] = Counter()
-        self.graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
-        self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self.graphs: dict[tuple[torch.Size, ...], _Recording] = {}
+        self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         shapes = tuple(argument.shape for argument in arguments)
@@ -28,9 +31,7 @@ class Graphed:
             self.calls[shapes] += 1
             if self.calls[shapes] <= WARM_UP_CALLS:
                 return self._warm_up(arguments)
-            graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
-            with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
-                self.graphs[shapes] = graph, inputs, self.function(*inputs)
+            self.graphs[shapes] = self._record(arguments)
         graph, inputs, output = self.graphs[shapes]
         for fixed, argument in zip(inputs, arguments, strict=True):
             fixed.copy_(argument)
@@ -39,8 +40,26 @@ class Graphed:
 
     def _warm_up(self, arguments: tuple[Tensor, ...]) -> Tensor:
         """On the stream that will record, where libraries then set up their workspaces."""
-        self.stream.wait_stream(torch.cuda.current_stream())
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             output = self.function(*arguments)
-        torch.cuda.current_stream().wait_stream(self.stream)
+        torch.cuda.current_stream(self.device).wait_stream(self.stream)
         return output
+
+    def _record(self, arguments: tuple[Tensor, ...]) -> _Recording:
+        gradients, collecting = torch.is_grad_enabled(), gc.isenabled()
+        gc.disable()  # collecting a dead model's graphs in the middle would spoil this one
+        try:
+            # All graphs share the random generator's tensors. Made in inference mode, those would
+            # refuse any later graph outside it, such as a training step's.
+            with (
+                torch.cuda.device(self.device),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(gradients),
+            ):
+                graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
+                with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
+                    return graph, inputs, self.function(*inputs)
+        finally:
+            if collecting:
+                gc.enable()

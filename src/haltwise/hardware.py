@@ -5,11 +5,15 @@ import platform
 from typing import Literal, get_args
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from haltwise.errors import InputError, unknown
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+
+# For lengths that seldom repeat. cuDNN's kernel is left out, because it plans anew for every shape.
+CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import haltwise as hw
+from haltwise.models.transformer import live
 from haltwise.models.transformer.live import LiveTransformer
-from haltwise.readouts import BUILT_IN
+from haltwise.readouts import BUILT_IN, Watch
 from haltwise.runtime.batching import Batches
 from haltwise.runtime.record import unroll
 
@@ -153,6 +154,23 @@ def test_batches_hold_each_input_once_and_keep_to_their_size(tokens, most_tokens
     assert sorted(item for _, inputs in batches for item in inputs) == list(range(len(tokens)))
     for rows, _ in batches:
         assert len(rows) == 1 or (len(rows) <= most_rows and sum(tokens[row] for row in rows) <= most_tokens)
+
+
+def test_rows_beyond_a_kernels_limit_attend_in_parts(model, record, monkeypatch):
+    monkeypatch.setattr(live, "MOST_ATTENDING_ROWS", 50)
+    assert len(record) > 50
+    np.testing.assert_allclose(model.record(EXAMPLES).logits, record.logits, atol=1e-4)
+
+
+def test_a_fitted_gate_still_replays_after_running_live_on_another_device():
+    values = np.random.default_rng(0).normal(size=(40, 3, 4))
+    record = hw.Trajectories.from_arrays(values, labels=np.arange(40) % 4, hidden=values)
+    gate = hw.fit_gate(record)
+    before = record.signal(gate)
+    with torch.inference_mode():
+        seen = {"hidden": torch.zeros(3, record.hidden.shape[-1], device="meta")}
+        assert Watch(hw.Policy(gate, 0.5)._live_readout()).update(seen).is_meta
+    assert np.array_equal(record.signal(gate), before)
 
 
 @pytest.mark.gpu

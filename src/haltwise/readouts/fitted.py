@@ -1,6 +1,7 @@
 """A gate fitted to a frozen trajectory. It reads hidden states, and is a readout like any other."""
 
 from base64 import b64decode, b64encode
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ class FittedGate:
     gate: Gate  # takes raw hidden states: any standardisation is folded into its first layer
     # Keys of the rows that fitted it, so that it is never tuned or judged on them.
     _fitted_on: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
+    _copies: dict[torch.device, Gate] = field(default_factory=dict, init=False)
 
     @property
     def readout(self) -> Readout:
@@ -34,7 +36,10 @@ class FittedGate:
             raise InputError(
                 f"{self.name} was fitted to hidden states of width {width}, not {hidden.shape[-1]}"
             )
-        return self.gate.to(hidden.device)(pool_positions(hidden, mask))
+        # A copy: weights that were moved in inference mode could never be used outside it again.
+        if not hidden.is_cpu and hidden.device not in self._copies:
+            self._copies[hidden.device] = deepcopy(self.gate).to(hidden.device)
+        return self._copies.get(hidden.device, self.gate)(pool_positions(hidden, mask))
 
     def to_json(self) -> dict[str, Any]:
         weights = {name: tensor.tolist() for name, tensor in self.gate.state_dict().items()}

@@ -40,7 +40,7 @@ class Step:
         self.forward: nn.Module = DistributedDataParallel(objective) if processes > 1 else objective
         self.run: Callable[..., Tensor] = self._run
         if self.device.type == "cuda" and processes == 1:
-            self.run = Graphed(self._run)
+            self.run = Graphed(self._run, self.device)
 
     def __call__(self, number: int, batch: Batch) -> Tensor:
         self.optimiser.prepare(number)

@@ -11,12 +11,10 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
+from haltwise.hardware import CUDA_ATTENTION
 from haltwise.models.language.config import RopeScaling
-
-# cuDNN's kernel is left out: it plans anew for every length, and lengths here seldom repeat.
-_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Rotary:
@@ -86,7 +84,7 @@ def attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, causal: bool = False
 ) -> Tensor:
     """[B, S, heads, head size] in and out. Keys and values may have fewer heads."""
-    with sdpa_kernel(_CUDA_KERNELS) if queries.is_cuda else nullcontext():
+    with sdpa_kernel(CUDA_ATTENTION) if queries.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(
             queries.transpose(1, 2),
             keys.transpose(1, 2),

@@ -14,14 +14,17 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from haltwise.graphs import Graphed
+from haltwise.hardware import CUDA_ATTENTION
 from haltwise.models.transformer.layout import Layout
 from haltwise.models.transformer.network import Layer, LoopedTransformer
 
 # With fewer tokens than this, launching the operations costs more than doing them, so a step is
 # better taken whole: on a GPU, as one graph.
 FEW_TOKENS = {"cpu": 64, "cuda": 2048, "mps": 2048}
+MOST_ATTENDING_ROWS = 65_535  # CUDA's attention kernels cannot be launched on more
 
 
 class Sequences(Protocol):
@@ -54,7 +57,7 @@ class LiveTransformer:
                 module.to(dtype)
         self.project = torch.compile(Layer.project, dynamic=True) if compile else Layer.project
         self.finish = torch.compile(Layer.finish, dynamic=True) if compile else Layer.finish
-        self.graphed = Graphed(self._loop_on_grid) if self.device.type == "cuda" else None
+        self.graphed = Graphed(self._loop_on_grid, self.device) if self.device.type == "cuda" else None
         self.few_tokens = FEW_TOKENS[self.device.type]
 
     def start(self, inputs: Sequences) -> State:
@@ -66,7 +69,7 @@ class LiveTransformer:
 
     def step(self, state: State, loop: int) -> State:
         layout, rows = state.layout, state.layout.rows
-        with self._precision():
+        with self._precision(), sdpa_kernel(CUDA_ATTENTION) if self.graphed else nullcontext():
             x = torch.cat((self._finished_context(state), state.last))
             if loop > 1 and state.embedded:
                 x[:-rows] += state.embedded[0]
@@ -124,8 +127,11 @@ class LiveTransformer:
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def _attend(self, layer: Layer, x: Tensor, layout: Layout) -> Tensor:
-        qkv = layout.to_grid(self.project(layer, x))
-        return layout.to_flat(layer.attend(qkv, self._turns(layout.longest), None))
+        qkv, turns = layout.to_grid(self.project(layer, x)), self._turns(layout.longest)
+        if layout.rows <= MOST_ATTENDING_ROWS:
+            return layout.to_flat(layer.attend(qkv, turns, None))
+        parts = [layer.attend(part, turns, None) for part in qkv.split(MOST_ATTENDING_ROWS)]
+        return layout.to_flat(torch.cat(parts))
 
     def _leave_loop(self, x: Tensor, attended: Tensor) -> Tensor:
         return self.network.leave_loop(self.finish(self.layers[-1], x, attended))
