@@ -73,11 +73,12 @@ def test_the_id_of_padding_is_an_ordinary_token(ouro):
 
 def test_the_record(ouro, tmp_path):
     asked, finished = questions(), []
-    ouro.record(asked, columns=6, advance=finished.append, batch_size=5).save(tmp_path / "record.safetensors")
+    ouro.record(asked, advance=finished.append, batch_size=5).save(tmp_path / "record.safetensors")
     record = Trajectories.load(tmp_path / "record.safetensors")
     assert finished == [5, 5, 2]
     assert record.labels.tolist() == [question.answer for question in asked.questions]
-    assert record._columns["choice_lengths"][2].tolist() == [1, 11, 5, 5, 1, 0]
+    assert record._columns["choice_lengths"][2].tolist() == [1, 11, 5, 5, 1]
+    assert ((record._columns["choice_lengths"] == 0) == np.isinf(record.logits[:, 0])).all()
     np.testing.assert_allclose(
         record.logits[2, :, :5], record._columns["choice_sums"][2, :, :5] / [1, 11, 5, 5, 1]
     )
@@ -94,10 +95,10 @@ def test_the_record(ouro, tmp_path):
     last = torch.cat(ouro._network(ids[None]))[:, -1].detach()
     np.testing.assert_allclose(record.hidden[3], last, atol=1e-4)
     np.testing.assert_allclose(record.gate_logits[3], ouro._network.gate(last).detach(), atol=1e-4)
-    part = ouro.record(replace(asked, questions=asked.questions[3:5]), columns=6)
-    assert (part.ids == record.ids[3:5]).all()
-    assert (part.groups == record.groups[3:5]).all()
-    np.testing.assert_allclose(part.logits, record.logits[3:5], atol=1e-4)
+    part = ouro.record(replace(asked, questions=asked.questions[2:5]))
+    assert (part.ids == record.ids[2:5]).all()
+    assert (part.groups == record.groups[2:5]).all()
+    np.testing.assert_allclose(part.logits, record.logits[2:5], atol=1e-4)
 
 
 def test_huginns_coda_counts_as_cost(folders):

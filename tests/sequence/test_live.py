@@ -156,6 +156,13 @@ def test_batches_hold_each_input_once_and_keep_to_their_size(tokens, most_tokens
         assert len(rows) == 1 or (len(rows) <= most_rows and sum(tokens[row] for row in rows) <= most_tokens)
 
 
+def test_a_folder_may_start_at_the_users_home(tmp_path, monkeypatch):
+    tiny.saved(tmp_path / "model", "small")
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert hw.load("~/model", device="cpu").loops == hw.load(tmp_path / "model", device="cpu").loops
+
+
 def test_rows_beyond_a_kernels_limit_attend_in_parts(model, record, monkeypatch):
     monkeypatch.setattr(live, "MOST_ATTENDING_ROWS", 50)
     assert len(record) > 50

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from haltwise.report import charts, evaluation_tables, runs, tables
-from haltwise.report.figures import DEPTH, READOUTS
+from haltwise.report.figures import DEPTH, READOUT_LOOKS
 from haltwise.report.pieces import Figure, Json, Note, Part, Piece, Table, readout_name
 
 UNLABELLED = "These questions have no answers, so accuracy means agreement with full depth throughout."
@@ -52,7 +52,6 @@ def claims(summary: Json) -> Piece:
 
 def frontiers(evaluations: Sequence[Json]) -> Iterator[Figure]:
     """A figure for each model, with a panel for each task."""
-    looks = {readout_name(name): look for name, look in READOUTS.items()}
     models: dict[tuple[str, int], list[Json]] = {}
     for run in evaluations:
         models.setdefault((run["model"]["name"], run["loops"]), []).append(run)
@@ -63,7 +62,7 @@ def frontiers(evaluations: Sequence[Json]) -> Iterator[Figure]:
             for name, frontier in run["frontiers"].items()
             for depth, accuracy in zip(frontier["test"]["depth"], frontier["test"]["accuracy"], strict=True)
         ]
-        spec = charts.curves(rows, looks, x=DEPTH, loops=loops, widest=680)
+        spec = charts.curves(rows, READOUT_LOOKS, x=DEPTH, loops=loops, widest=680)
         spec["resolve"] = spec.get("resolve", {}) | {"scale": {"y": "independent"}}
         unlabelled = [not run["labelled"] for run in group]
         for layer in spec["spec"]["layer"] if all(unlabelled) else ():

@@ -12,6 +12,7 @@ from haltwise.errors import InputError, located, unknown
 from haltwise.models.protocol import LoopedModel
 from haltwise.policy import Policy, exit_depths
 from haltwise.readouts import Field
+from haltwise.runtime.batching import pick
 from haltwise.runtime.model import Model
 from haltwise.trajectories.recorder import check_observation
 
@@ -118,8 +119,7 @@ class _Probe:
                         rows, state = rows[1::2], self.module.select(state, kept)
 
     def _start(self, rows: np.ndarray) -> Any:
-        is_list = isinstance(self.inputs, list | tuple)
-        return self.module.start([self.inputs[row] for row in rows] if is_list else self.inputs[rows])
+        return self.module.start(pick(self.inputs, rows))
 
     def _unroll(self, rows: np.ndarray, fields: Sequence[str] = FIELDS) -> Iterator[Seen]:
         state = self._start(rows)

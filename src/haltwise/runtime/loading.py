@@ -36,14 +36,15 @@ def load(
     """
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
-    folder = Path(source, "model") if Path(source, "run.json").is_file() else Path(source)
+    path = Path(source).expanduser()
+    folder = path / "model" if (path / "run.json").is_file() else path
     if (folder / checkpoint.CONFIG).is_file():
         if any(option is not None for option in (revision, exits, seed, loops)):
             raise InputError(f"{source}: revision, exits, seed and loops apply only to language models")
         return SequenceModel(folder, device=device, dtype=dtype, compile=compile)
-    if folder != Path(source) and not folder.exists():
+    if folder != path and not folder.exists():
         raise InputError(f"{source}: this run has not finished training; run its command again")
     if compile:
         raise InputError(f"{source}: compile applies only to models trained on a sequence task")
-    folder = locate(source if folder == Path(source) else folder, revision)
+    folder = locate(source if folder == path else folder, revision)
     return language.load(folder, exits=exits, seed=seed, loops=loops, device=device, dtype=dtype)

@@ -1,6 +1,5 @@
 """The wrapper that records, runs and times any looped model."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -110,8 +109,6 @@ class Model:
     ) -> Timing:
         """Time the policy against full depth on these inputs."""
         rule, batches = self._rule(policy, self._origin(), force=force), self._batches(inputs, batch_size)
-        if not len(batches) or repeats < 1:
-            raise InputError("timing needs at least one input and one repeat")
         return time_policy(self.module, batches, *rule, device=self._device, repeats=repeats)
 
     @property
@@ -129,11 +126,7 @@ class Model:
     def _batches(self, inputs: Any, batch_size: int | None) -> Batches:
         if isinstance(inputs, str):
             raise InputError("give a list of inputs, not one string")
-        if batch_size is None:
-            return Batches(*self._encode(inputs), self._batch_tokens, sys.maxsize)
-        if batch_size < 1:
-            raise InputError(f"the batch size must be at least 1, not {batch_size}")
-        return Batches(*self._encode(inputs), 2**62, batch_size)
+        return Batches.sized(*self._encode(inputs), self._batch_tokens, batch_size)
 
     def _rule(
         self, policy: Policy | None, origin: Origin, *, force: bool

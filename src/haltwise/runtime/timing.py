@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from haltwise.errors import InputError
 from haltwise.hardware import describe, synchronize
 from haltwise.models.protocol import LoopedModel
 from haltwise.readouts import Readout
@@ -64,6 +65,8 @@ def time_policy(
     device: torch.device,
     repeats: int,
 ) -> Timing:
+    if not len(batches) or repeats < 1:
+        raise InputError("timing needs at least one input and one repeat")
     # The first run of each side is its warm-up. The share of time inside the loops comes from a run
     # of its own, because timing each step stalls a GPU.
     _, depths = run(model, batches, readout, threshold, cap)

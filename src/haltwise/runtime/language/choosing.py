@@ -1,6 +1,5 @@
 """The half of a language model's wrapper that answers questions."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from haltwise.errors import InputError, log
+from haltwise.errors import log
 from haltwise.models.language import Checkpoint
 from haltwise.policy import Policy
 from haltwise.progress import Advance
@@ -78,15 +77,14 @@ class ChoiceModel(Model):
         batch_size: int | None = None,
         hidden_bytes: int = HIDDEN_BYTES,
         normalisation: Normalisation | None = None,
-        columns: int | None = None,
         advance: Advance = lambda questions: None,
     ) -> Trajectories:
         """Run all loops and keep every signal. Labels, ids and the like default to the questions' own.
 
-        `columns` fixes C, for a set that is recorded in parts. `advance` is told of finished questions.
+        `advance` is called with the number of questions in each finished batch.
         """
         origin, questions = self._origin(inputs, normalisation), as_questions(inputs)
-        batches = self._batches(questions, batch_size, origin, columns)
+        batches = self._batches(questions, batch_size, origin)
         given = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups}
         recorder = record_questions(self.module, questions, batches, given, readouts, hidden_bytes, advance)
         return Trajectories._recorded(recorder, origin)
@@ -104,8 +102,6 @@ class ChoiceModel(Model):
         """Time the policy against full depth on these questions."""
         origin = self._origin(inputs, normalisation)
         rule, batches = self._rule(policy, origin, force=force), self._batches(inputs, batch_size, origin)
-        if not len(batches) or repeats < 1:
-            raise InputError("timing needs at least one question and one repeat")
         return time_policy(self.module, batches, *rule, device=self._device, repeats=repeats)
 
     def _origin(self, inputs: Any = None, normalisation: Normalisation | None = None) -> Origin:
@@ -119,7 +115,10 @@ class ChoiceModel(Model):
     def _batches(
         self, inputs: Any, batch_size: int | None, origin: Origin | None = None, columns: int | None = None
     ) -> Batches:
-        """Checks and tokenises every question, so a bad one is refused before any is run."""
+        """Checks and tokenises every question, so a bad one is refused before any is run.
+
+        `columns` fixes C, for a set that is recorded in parts.
+        """
         origin = origin or self._origin(inputs)
         encoded = self._encoder.encode(as_questions(inputs), origin.normalisation or "none", columns)
         if any(question.dropped_shots for question in encoded):
@@ -131,11 +130,7 @@ class ChoiceModel(Model):
 
     def _tree_batches(self, items: Sequence[Any], batch_size: int | None = None) -> Batches:
         tokens = np.array([item.tokens for item in items], np.int64)
-        if batch_size is None:
-            return TreeBatches(items, tokens, self._batch_tokens, sys.maxsize)
-        if batch_size < 1:
-            raise InputError(f"the batch size must be at least 1, not {batch_size}")
-        return TreeBatches(items, tokens, 2**62, batch_size)
+        return TreeBatches.sized(items, tokens, self._batch_tokens, batch_size)
 
     def _notify(self, notice: str) -> None:
         """Once, however many parts the work comes in."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from haltwise.errors import InputError
 from haltwise.models.language import Checkpoint, read_checkpoint
@@ -22,18 +21,9 @@ from haltwise.storage import PathLike
 from haltwise.trajectories import HIDDEN_BYTES, Origin, Trajectories
 
 
-def load(
-    folder: PathLike,
-    *,
-    exits: Sequence[int] | None = None,
-    seed: int | None = None,
-    loops: int | None = None,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> "LanguageModel":
-    return LanguageModel(
-        read_checkpoint(folder, exits=exits, seed=seed, loops=loops, device=device, dtype=dtype)
-    )
+def load(folder: PathLike, **options: Any) -> "LanguageModel":
+    """With the options of `read_checkpoint`."""
+    return LanguageModel(read_checkpoint(folder, **options))
 
 
 class LanguageModel(ChoiceModel):
@@ -108,7 +98,7 @@ class LanguageModel(ChoiceModel):
         """A row for each token but a text's first, and a group for each text. All tokens run all loops.
 
         A text is read in windows of the model's context, or of `window` tokens. `task`, `split` and
-        `seed` only label the record.
+        `seed` only label the record. `advance` is called with the number of tokens in each finished batch.
         """
         origin, read = self._token_origin(task=task, split=split, seed=seed), self._reader.texts(texts)
         batches = self._tree_batches(self._reader.spans(read, window), batch_size)
