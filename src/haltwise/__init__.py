@@ -11,7 +11,7 @@ from haltwise.errors import InputError
 from haltwise.version import __version__
 
 if TYPE_CHECKING:
-    from haltwise.analysis import audit, calibrate, compare, diagnose, fit_gate
+    from haltwise.analysis import audit, calibrate, compare, diagnose, evidence, fit_gate
     from haltwise.models.protocol import LoopedModel
     from haltwise.policy import Policy
     from haltwise.readouts import readout
@@ -30,6 +30,7 @@ _HOMES = {
     "check_adapter": "runtime.check",
     "compare": "analysis",
     "diagnose": "analysis",
+    "evidence": "analysis",
     "fit_gate": "analysis",
     "load": "runtime.loading",
     "readout": "readouts",
@@ -47,6 +48,7 @@ __all__ = [
     "check_adapter",
     "compare",
     "diagnose",
+    "evidence",
     "fit_gate",
     "load",
     "readout",

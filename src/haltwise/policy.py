@@ -72,7 +72,7 @@ class Policy:
 
     def save(self, path: PathLike) -> None:
         stored = _Stored(
-            readout=self.readout.to_json() if isinstance(self.readout, FittedGate) else self.readout,
+            readout=self.readout._to_json() if isinstance(self.readout, FittedGate) else self.readout,
             threshold=self.threshold
             if math.isfinite(self.threshold)
             else "inf"
@@ -90,7 +90,7 @@ class Policy:
         with located(path):
             stored = _Stored.parse(content)
             return cls(
-                FittedGate.from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout,
+                FittedGate._from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout,
                 float(stored.threshold),
                 max_depth=stored.max_depth,
                 calibrated_for=stored.calibrated_for,
@@ -99,7 +99,7 @@ class Policy:
 
     def _live_readout(self) -> Readout | None:
         if isinstance(self.readout, FittedGate):
-            return self.readout.readout
+            return self.readout._readout
         return None if self.readout is None else find(self.readout)
 
     def _cap(self, loops: int, origin: Origin, *, force: bool) -> int:

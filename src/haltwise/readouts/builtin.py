@@ -111,7 +111,7 @@ def margin(logits: Tensor) -> Tensor:
     return first - second
 
 
-@_built_in("logits", "below", keep=lambda logits, _: logits.log_softmax(-1))
+@_built_in("logits", "below", _keep=lambda logits, _: logits.log_softmax(-1))
 def kl(previous: Tensor, log_p: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - previous)).nansum(-1).clamp(min=0)
 
@@ -131,13 +131,13 @@ def hidden_rms(previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous, hidden) / math.sqrt(hidden.shape[-1])
 
 
-@_built_in("hidden", "below", keep=lambda hidden, _: F.normalize(hidden, dim=-1))
+@_built_in("hidden", "below", _keep=lambda hidden, _: F.normalize(hidden, dim=-1))
 def hidden_cosine(previous: Tensor, direction: Tensor) -> Tensor:
     # Equal to 1 - cos, but without the cancellation that leaves only rounding near convergence.
     return (direction - previous).square().sum(-1) / 2
 
 
-@_built_in("logits", "above", keep=lambda logits, _: logits.argmax(-1))
+@_built_in("logits", "above", _keep=lambda logits, _: logits.argmax(-1))
 def patience(first: Tensor, second: Tensor, *later: Tensor) -> Tensor:
     newest_first = torch.stack([first, second, *later][::-1])
     return (newest_first[1:] == newest_first[0]).cumprod(0).sum(0)
@@ -148,7 +148,7 @@ def acceleration(older: Tensor, previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous - older, hidden - previous)
 
 
-@_built_in("gate_logits", "above", at_last_loop=1.0)
+@_built_in("gate_logits", "above", _at_last_loop=1.0)
 def gate(*gate_logits: Tensor) -> Tensor:
     """Σ q so far. Rounding never takes it to 1 before the last loop, so a threshold of 1 runs them all."""
     still_running = F.logsigmoid(-torch.stack(gate_logits)).sum(0)

@@ -19,35 +19,35 @@ from haltwise.readouts.watch import Readout
 @dataclass(frozen=True, eq=False)
 class FittedGate:
     name: str
-    gate: Gate  # takes raw hidden states: any standardisation is folded into its first layer
+    _gate: Gate  # takes raw hidden states: any standardisation is folded into its first layer
     # Keys of the rows that fitted it, so that it is never tuned or judged on them.
     _fitted_on: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
     _copies: dict[torch.device, Gate] = field(default_factory=dict, init=False)
 
     @property
-    def readout(self) -> Readout:
-        return replace(BUILT_IN["gate"], name=self.name, reads="hidden", keep=self.logits)
+    def _readout(self) -> Readout:
+        return replace(BUILT_IN["gate"], name=self.name, reads="hidden", _keep=self._logits)
 
     @torch.no_grad()
-    def logits(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    def _logits(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
         """One loop's hidden states, [N, D] or [N, P, D], to exit logits [N]."""
-        width = self.gate[0].in_features
+        width = self._gate[0].in_features
         if hidden.shape[-1] != width:
             raise InputError(
                 f"{self.name} was fitted to hidden states of width {width}, not {hidden.shape[-1]}"
             )
         # A copy: weights that were moved in inference mode could never be used outside it again.
         if not hidden.is_cpu and hidden.device not in self._copies:
-            self._copies[hidden.device] = deepcopy(self.gate).to(hidden.device)
-        return self._copies.get(hidden.device, self.gate)(pool_positions(hidden, mask))
+            self._copies[hidden.device] = deepcopy(self._gate).to(hidden.device)
+        return self._copies.get(hidden.device, self._gate)(pool_positions(hidden, mask))
 
-    def to_json(self) -> dict[str, Any]:
-        weights = {name: tensor.tolist() for name, tensor in self.gate.state_dict().items()}
+    def _to_json(self) -> dict[str, Any]:
+        weights = {name: tensor.tolist() for name, tensor in self._gate.state_dict().items()}
         fitted_on = b64encode(self._fitted_on.astype("<u4").tobytes()).decode()
         return {"name": self.name, "weights": weights, "fitted_on": fitted_on}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
+    def _from_json(cls, stored: dict[str, Any]) -> Self:
         try:
             weights = {name: torch.tensor(values).float() for name, values in stored["weights"].items()}
             inner, width = weights["0.weight"].shape
@@ -63,7 +63,7 @@ class FittedGate:
         return cls(name, gate, fitted_on)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FittedGate) and self.to_json() == other.to_json()
+        return isinstance(other, FittedGate) and self._to_json() == other._to_json()
 
     def __hash__(self) -> int:
         return hash(self.name)

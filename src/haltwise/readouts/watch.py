@@ -26,9 +26,9 @@ class Readout:
     stops: Direction  # at or below the threshold, or at or above it
     function: Callable[..., Tensor]  # one argument per loop, oldest first
     first_loop: int = 1
-    remembers_all: bool = False  # else the function gets only the last `first_loop` loops
-    keep: Callable[[Tensor, Tensor | None], Tensor] | None = None  # (field, mask) to what is remembered
-    at_last_loop: float | None = None  # where the definition fixes the value at loop T
+    _remembers_all: bool = False  # else the function gets only the last `first_loop` loops
+    _keep: Callable[[Tensor, Tensor | None], Tensor] | None = None  # (field, mask) to what is remembered
+    _at_last_loop: float | None = None  # where the definition fixes the value at loop T
 
 
 def should_stop(signal: Any, stops: Direction, threshold: float) -> Any:
@@ -47,12 +47,12 @@ class Watch:
         """Take in the next loop. Returns the signal [N], or None while it is not yet defined."""
         readout, mask = self.readout, observation.get("mask")
         value = observation[readout.reads].float()
-        loops = (*self.history, readout.keep(value, mask) if readout.keep else value)
+        loops = (*self.history, readout._keep(value, mask) if readout._keep else value)
         if len(loops) < readout.first_loop:
             self._remember(loops)
             return None
         signal = readout.function(*loops)
-        self._remember(loops if readout.remembers_all else loops[1:])
+        self._remember(loops if readout._remembers_all else loops[1:])
         if not isinstance(signal, Tensor) or signal.ndim > 2 or signal.shape[:1] != value.shape[:1]:
             raise InputError(f"the signal {readout.name} must return a tensor with one number for each row")
         signal = signal.float()

@@ -164,17 +164,18 @@ class Trajectories:
     def signal(self, readout: str | Readout | FittedGate) -> NDArray[np.float32]:
         """[N, T]; NaN at the loops where the signal is not defined."""
         if isinstance(readout, FittedGate):
-            return self._replay(readout.readout)
+            return self._replay(readout._readout)
         name = readout if isinstance(readout, str) else readout.name
         if name in self._directions:
             return self._columns[SIGNAL + name]
         return self._replay(find(name))
 
-    def stops(self, readout: str | FittedGate) -> Direction:
+    def stops(self, readout: str | Readout | FittedGate) -> Direction:
         """On which side of a threshold this readout stops a row."""
         if isinstance(readout, FittedGate):
-            return readout.readout.stops
-        return self._directions.get(readout) or find(readout).stops
+            return readout._readout.stops
+        name = readout if isinstance(readout, str) else readout.name
+        return self._directions.get(name) or find(name).stops
 
     def with_signals(self, readouts: Sequence[Readout]) -> Self:
         """This record with more signals, computed from the logits or hidden states that it keeps."""
@@ -223,6 +224,6 @@ class Trajectories:
             for loop, observation in enumerate(observations(arrays, rows)):
                 if (values := watch.update(observation)) is not None:
                     signal[rows, loop] = values.numpy(force=True)
-        if readout.at_last_loop is not None:
-            signal[:, -1] = readout.at_last_loop
+        if readout._at_last_loop is not None:
+            signal[:, -1] = readout._at_last_loop
         return signal

@@ -53,8 +53,8 @@ class Recorder:
         if "hidden" in stacked:
             self._store_hidden(rows, stacked.pop("hidden"))
         for name, readout in self.readouts.items():
-            if readout.at_last_loop is not None:
-                stacked[SIGNAL + name][:, -1] = readout.at_last_loop
+            if readout._at_last_loop is not None:
+                stacked[SIGNAL + name][:, -1] = readout._at_last_loop
         if labels is not None:
             stacked["labels"] = labels.numpy(force=True)
         if "mask" in observation:

@@ -1,0 +1,69 @@
+"""What is public has to keep working, so nothing becomes public by accident."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import haltwise as hw
+from haltwise.runtime.language import LanguageModel
+
+VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))
+RECORD = hw.Trajectories.from_arrays(logits=VALUES, labels=np.arange(40) % 4, hidden=VALUES)
+
+
+@hw.readout(stops="below")
+def lowest(logits):
+    return logits.amin(-1)
+
+
+def members(thing):
+    return " ".join(name for name in dir(thing) if not name.startswith("_"))
+
+
+def test_the_packages_names():
+    assert members(hw) == (
+        "InputError LoopedModel Model Policy Trajectories audit calibrate check_adapter compare diagnose "
+        "evidence fit_gate load readout"
+    )
+    assert all(getattr(hw, name) for name in hw.__all__)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: lowest, "first_loop function name reads stops"),
+        (lambda: hw.fit_gate(RECORD), "name"),
+        (
+            lambda: hw.Policy.fixed(1),
+            "calibrated_for calibration depths fixed load max_depth name readout save threshold",
+        ),
+        (
+            lambda: RECORD,
+            "agrees correct difficulty from_arrays gate_logits groups hidden hidden_rows ids labelled labels "
+            "load logits loops loss mask origin predictions readouts save signal stops take tokens "
+            "with_signals",
+        ),
+        (lambda: hw.Model, "bench loops predict record"),
+        (
+            lambda: LanguageModel,
+            "bench bench_generation generate loops measure_exits predict record record_text score",
+        ),
+    ],
+)
+def test_members(make, names):
+    assert members(make()) == names
+
+
+def test_a_language_model_records_with_a_models_options_and_two_more():
+    general, language = (set(inspect.signature(kind.record).parameters) for kind in (hw.Model, LanguageModel))
+    assert language == general | {"normalisation", "advance"}
+
+
+def test_a_record_takes_a_readout_wherever_it_takes_its_name():
+    assert RECORD.stops(lowest) == RECORD.stops(lowest.name) == "below"
+    assert np.array_equal(RECORD.signal(lowest), RECORD.signal(lowest.name))
+
+
+def test_evidence_describes_one_record():
+    assert hw.evidence(RECORD).forced_exits.accuracy == tuple(RECORD.correct.mean(0))
