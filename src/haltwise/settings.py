@@ -45,7 +45,8 @@ def _reword(settings: type[BaseModel], problem: Mapping[str, Any]) -> InputError
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
     else:
-        cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r:.80}"
+        wanted = problem["msg"].partition(", unable to parse")[0].partition(" or instance of")[0]
+        cause = f"{wanted[0].lower()}{wanted[1:]}, not {problem['input']!r:.80}"
     return InputError(f"{place}: {cause}" if place else cause)
 
 

@@ -80,6 +80,8 @@ def write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[Any
 
 
 def read_json(path: PathLike, kind: str) -> dict[str, Any]:
+    if Path(path).is_dir():
+        raise InputError(f"{path}: is a folder; give the {kind}'s own file, such as {Path(path, kind)}.json")
     text = read_text(path)
     with located(path):
         return _unstamp(text, kind)
@@ -92,6 +94,8 @@ def write_json(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
 def read_tensors(path: PathLike, kind: str) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     """A file's tensors and header. The tensors are memory-mapped, so each is read when first used."""
     with located(path):
+        if Path(path).is_dir():
+            raise InputError(f"is a folder; give the {kind}'s own file")
         if not Path(path).is_file():
             raise InputError("no such file")
         try:

@@ -81,3 +81,9 @@ def test_what_is_written_is_read_back(tmp_path, texts):
     rows = [{"input": text, "target": text[::-1]} for text in texts]
     write_csv(tmp_path / "o.csv", rows[0], (row.values() for row in rows))
     assert [row.cells for row in read_table(tmp_path / "o.csv", columns=COLUMNS)] == rows
+
+
+def test_a_filled_column_without_a_name_gets_one_notice(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text(",input,,,target\n0,a,,x,b\n1,c,,y,d\n", encoding="utf-8")
+    assert read_table(tmp_path / "t.csv", columns=COLUMNS)[0].cells == {"input": "a", "target": "b"}
+    assert caplog.messages == [f"{tmp_path / 't.csv'}: line 2: column 4 has no name, so it is not read"]

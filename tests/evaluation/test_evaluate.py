@@ -135,6 +135,30 @@ def test_results_of_anything_else_are_neither_reused_nor_replaced(
     assert len(scored) == 40
 
 
+@pytest.mark.usefixtures("quick")
+def test_too_few_questions_are_said_before_the_recording(cli, checkpoints, questions, tmp_path):
+    command = "evaluate", checkpoints["ouro"], "--task", questions, "--out", tmp_path / "out"
+    notices = cli(*command).err
+    assert notices.index("needs 399 validation questions, and there are 20") < notices.index("to record")
+    assert hw.Policy.load(tmp_path / "out" / "policy.json").calibration["examples_needed"] == 399
+    assert "can be certified" not in cli(*command, "--max-drop", 0.4).err
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_damaged_file_is_named_and_its_mend_works(cli, checkpoints, questions, tmp_path):
+    out = tmp_path / "out"
+    command = "evaluate", checkpoints["ouro"], "--task", questions, "--out", out
+    cli(*command)
+    for file in (out / "policy.json", out / "timing.json", out / "test.safetensors"):
+        file.write_bytes(file.read_bytes()[:50])
+        refused = cli(*command)
+        assert refused.code == 2 and f"{file}: truncated" in refused.err and "delete that file" in refused.err
+        file.unlink()
+    assert "20 of 40 questions to record" in cli(*command).err
+    (out / "evaluation.json").write_text('{"kind": "run", "format_version": 1}', encoding="utf-8")
+    assert "evaluation.json: prompt is missing" in cli(*command).err
+
+
 def test_a_folder_that_is_busy_or_not_an_evaluation_is_refused(
     cli, checkpoints, questions, tmp_path, monkeypatch
 ):

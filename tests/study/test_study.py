@@ -1,16 +1,21 @@
 import csv
+import errno
 import io
 import json
+import os
 import shutil
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 import tiny
+import torch
 
 import haltwise as hw
 from haltwise.cli import COMMANDS, main
 from haltwise.study import conduct
+from haltwise.study.worker import work_as_child
 
 GRID = '[[grid]]\nobjective.kind = ["fixed", "gate"]\n'
 RUNS = ["fixed-uniform-seed0", "linear-uniform-beta0.1-seed0"]
@@ -70,6 +75,90 @@ def test_a_failed_run_spoils_no_other(again, tmp_path):
     assert outcome.code == 1
     assert "failed: the loss turned NaN" in outcome.err
     assert [run["status"] for run in json.loads(outcome.out)["runs"]] == ["failed", "finished"]
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:100])
+
+
+def hollow(file):
+    stored = json.loads(file.read_text(encoding="utf-8"))
+    file.write_text(json.dumps({key: stored[key] for key in ("kind", "format_version")}), encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        *product(["analysis.json", "diagnosis.json", "timing.json", "policy.json"], [cut, hollow]),
+        ("test.safetensors", cut),
+    ],
+)
+def test_a_damaged_result_is_named_and_its_mend_works(again, study, tmp_path, name, damage):
+    folder = tmp_path / "out" / RUNS[0]
+    damage(folder / name)
+    refused = again()
+    assert refused.code == 2 and f"{folder / name}: " in refused.err and "delete that file" in refused.err
+    (folder / name).unlink()
+    if "and analysis.json" in refused.err:
+        (folder / "analysis.json").unlink()
+    assert again().code == 0 and (folder / name).exists()
+    assert hw.Policy.load(folder / "policy.json") == hw.Policy.load(study / RUNS[0] / "policy.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("log.jsonl", b"{}\n"), ("log.jsonl", b'{"st\n\xff\n'), ("state.safetensors", b""), ("run.json", b"{")],
+)
+def test_damage_in_an_unfinished_run_is_named(again, tmp_path, name, content):
+    folder = tmp_path / "out" / RUNS[0]
+    (folder / "analysis.json").unlink()
+    (folder / name).write_bytes(content)
+    refused = again()
+    assert refused.code == 2 and f"{folder / name}: " in refused.err and "delete" in refused.err
+    if name != "run.json":
+        (folder / name).unlink()
+        assert again().code == 0
+
+
+@pytest.mark.usefixtures("again")
+def test_a_full_disk_names_what_it_could_not_write(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = tmp_path / "out" / RUNS[0]
+    (folder / "test.safetensors").unlink()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"test\.safetensors.*No space left"):
+        patch.setattr(os, "fsync", fail)
+        work_as_child(str(folder), "cpu", "auto", torch.get_num_threads())
+
+
+def test_predict_marks_its_answers_where_there_are_targets(cli, study, tmp_path):
+    (tmp_path / "a.csv").write_text("input,target\n+ 1 1,0\n+ 1 1,1\n+ 1 1,2\n", encoding="utf-8")
+    rows = cli("predict", study / RUNS[0], tmp_path / "a.csv", "--json").json
+    assert [row["correct"] for row in rows] == [str(rows[0]["answer"]) == target for target in "012"]
+    assert "33.3% are right" in cli("predict", study / RUNS[0], tmp_path / "a.csv").out
+
+
+def test_a_policy_from_arrays_is_used_with_a_notice(cli, study, tmp_path):
+    (tmp_path / "a.txt").write_text("+\t1 1", encoding="utf-8")
+    arrays = hw.Trajectories.from_arrays(np.random.default_rng(0).normal(size=(20, 3, 3)))
+    hw.calibrate(arrays).save(tmp_path / "policy.json")
+    command = "predict", study / RUNS[0], tmp_path / "a.txt", "--policy"
+    outcome = cli(*command, tmp_path / "policy.json")
+    assert "names no model" in outcome.err and "+       1 1" in outcome.out
+    assert "names no model" not in cli(*command, study / RUNS[0] / "policy.json").err
+
+
+def test_a_folder_for_a_file_and_a_file_for_a_folder_are_refused(cli, study):
+    run, record = study / RUNS[0], study / RUNS[0] / "test.safetensors"
+    for cause, *command in (
+        ("is a folder; give the record's", "calibrate", run),
+        (f"such as {run / 'policy.json'}", "audit", record, "--policy", run),
+        ("is not a file", "calibrate", record, "--out", run),
+        ("is not a folder", "train", study.parent / "tiny.toml", "--out", record),
+    ):
+        refused = cli(*command)
+        assert refused.code == 2 and cause in refused.err
 
 
 def test_record_gives_the_studys_own_record_again(cli, study, tmp_path):

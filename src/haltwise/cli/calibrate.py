@@ -3,9 +3,9 @@ from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
-from haltwise.cli.options import Json, Signals
+from haltwise.cli.options import Json, Signals, check_out
 from haltwise.cli.results import load_records, show_policy
-from haltwise.errors import InputError, located, log
+from haltwise.errors import located, log
 
 
 def calibrate(
@@ -34,11 +34,11 @@ def calibrate(
         readouts: Try only this readout, and fixed depth. May be repeated.
         fit_gates: Also try four fitted gates. They take half of the record, which then cannot certify.
     """
+    if out:
+        check_out(out, val)
     from haltwise import analysis
 
     (record,) = load_records([val], signals)
-    if out and out.exists() and out.samefile(val):
-        raise InputError(f"{out}: the policy would replace the record; give --out another file")
     with located(val):
         policy = analysis.calibrate(
             record,

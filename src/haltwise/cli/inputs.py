@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from haltwise.cli.language import flag, given
 from haltwise.cli.questions import Questions
 from haltwise.cli.sequences import Sequences
-from haltwise.errors import InputError, located
+from haltwise.errors import InputError, located, log
 from haltwise.policy import Policy
 from haltwise.runtime.language import LanguageModel
 from haltwise.runtime.model import Model
@@ -49,6 +49,8 @@ def open_inputs(
         if not inherited:
             raise
         raise InputError(f"{error} (the policy's own model had {_spelt(inherited)})") from None
+    if policy and not force and policy.calibration and policy.calibrated_for.model is None:
+        log.warning("this policy names no model, so nothing shows that it was calibrated for %s", source)
     if isinstance(model, SequenceModel):
         return Sequences(model, questions)
     assert isinstance(model, LanguageModel)

@@ -34,7 +34,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, titl
     for column, name in enumerate(header):
         table.add_column(Text(printable(name)), justify="right" if column else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text("n/a" if cell is None else printable(cell)) for cell in row))
+        table.add_row(*(Text("n/a" if cell is None else printable(cell).expandtabs()) for cell in row))
     _console().print(table)
 
 

@@ -24,7 +24,11 @@ class Sequences:
     def predict(self, file: Path | None, **options: Any) -> list[dict[str, Any]]:
         inputs, examples = self._read_file(file)
         found = self.model.predict(examples, **options)
-        return [{"input": row.text, **each._asdict()} for row, each in zip(inputs, found, strict=True)]
+        rows = [{"input": row.text, **each._asdict()} for row, each in zip(inputs, found, strict=True)]
+        if inputs[0].target is None:
+            return rows
+        marks = found.answers == self.model._answers[examples.answers]
+        return [row | {"correct": bool(mark)} for row, mark in zip(rows, marks, strict=True)]
 
     def record(self, task: str | None, split: str | None, **options: Any) -> Trajectories:
         examples, name, part = self._read_task(task, split or "test")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from haltwise.cli.options import Device, Dtype, Json, Overrides
+from haltwise.cli.options import Device, Dtype, Json, Overrides, check_out
 from haltwise.cli.output import print_json, print_table, say
 from haltwise.errors import log, unknown
 from haltwise.study.recipe import read_recipe
@@ -38,6 +38,7 @@ def train(
     if run is None and len(runs) > 1:
         log.info("%s has %d runs; training the first, %s. --run picks another", recipe, len(runs), name)
     out = out or Path("runs", read.name, name)
+    check_out(out, folder=True)
     if not conduct_run(runs[name], out, device=device, dtype=dtype):
         return
     folder = RunFolder(out)

@@ -9,6 +9,7 @@ from haltwise.errors import InputError, located, log
 from haltwise.hardware import choose_device
 from haltwise.progress import Advance, progress
 from haltwise.report import write_report
+from haltwise.study.damage import check_run_files
 from haltwise.study.folder import RunFolder, locked
 from haltwise.study.launch import launch_locally, launch_on_slurm
 from haltwise.study.plan import Run, plan_runs
@@ -49,9 +50,10 @@ def conduct_study(
         for run, folder in zip(runs, folders, strict=True):
             with locked(folder.path):
                 folder.claim(run.settings, dtype=dtype, data=data_fingerprint(run.settings))
+                check_run_files(folder)
                 folder.error.unlink(missing_ok=True)
-        last_stage = "timing" if here is None else "analysis"
-        pending = [folder for folder in folders if not getattr(folder, last_stage).exists()]
+        stages = ["analysis", "timing"] if here is None else ["analysis"]
+        pending = [each for each in folders if not all(getattr(each, stage).exists() for stage in stages)]
         log.info("%s: %d of %d runs to do, in %s", recipe.name, len(pending), len(runs), out)
         if pending:
             steps = sum(folder.settings().train.steps for folder in pending)
@@ -78,6 +80,7 @@ def conduct_run(run: Run, out: Path, *, device: str, dtype: str) -> bool:
     with join_team(choose_device(device)) as team, locked(out) if team.leads else nullcontext():
         if team.leads:
             folder.claim(run.settings, dtype=dtype, data=data_fingerprint(run.settings))
+            check_run_files(folder)
         team.wait()
         watch = (
             progress("training", run.settings.train.steps) if team.leads else nullcontext(lambda steps: None)

@@ -92,17 +92,22 @@ class RunFolder:
         return self / "error.txt"
 
     def settings(self) -> RunSettings:
-        stored = read_json(self.manifest, "run")
-        with located(self.manifest):
-            return RunSettings.parse(stored.get("settings"))
+        try:
+            stored = read_json(self.manifest, "run")
+            with located(self.manifest):
+                if "settings" not in stored:
+                    raise InputError("settings is missing")
+                return RunSettings.parse(stored["settings"])
+        except InputError as error:
+            raise InputError(f"{error}; restore that file, or delete its folder to train again") from None
 
     def claim(self, settings: RunSettings, *, dtype: str, data: str | None) -> None:
         """Tie the folder to these settings, unless it holds results of others. `data` is a fingerprint."""
         wanted = {"settings": settings.model_dump(mode="json"), "dtype": dtype, "data": data}
         if self.manifest.exists() and (self.state.exists() or self.model.exists()):
             # Read through today's settings, so that a key added since has its default.
-            stored = read_json(self.manifest, "run") | {"settings": self.settings().model_dump(mode="json")}
-            self._allow(dict(differences(stored, wanted)))
+            stored = {"settings": self.settings().model_dump(mode="json")}
+            self._allow(dict(differences(read_json(self.manifest, "run") | stored, wanted)))
         elif not self.manifest.exists() and self.model.exists():
             raise InputError(f"{self.model} exists but is not a run's; use another --out")
         else:

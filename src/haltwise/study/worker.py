@@ -38,6 +38,8 @@ def work_as_child(path: str, device: str, dtype: str, threads: int) -> None:
     torch.set_num_threads(threads)
     try:
         work(path, device, dtype, timed=False)
+    except OSError as error:  # it could not be noted in the folder, as on a full disk
+        sys.exit(f"haltwise: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -47,10 +49,13 @@ def failure_noted(folder: RunFolder) -> Iterator[None]:
     """Keep a failure in the run's folder, cause first, so that it stops no other run."""
     try:
         yield
-    except (InputError, OSError) as error:
-        write_text(folder.error, f"{error}\n")
     except Exception as error:
-        write_text(folder.error, f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
+        foreseen = isinstance(error, InputError | OSError)
+        note = f"{error}\n" if foreseen else f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
+        try:
+            write_text(folder.error, note)
+        except OSError:
+            raise error from None  # a full disk must not hide what failed first
 
 
 def _die_with_parent() -> None:

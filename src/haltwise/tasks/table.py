@@ -110,6 +110,9 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
         names = _names(header)
     while not names[-1]:
         names.pop()
+    unnamed = [
+        at for at, name in enumerate(names) if at and not name
+    ]  # the first may be a data frame's index
     for line, record in records:
         cells = [cell.strip() for cell in record]
         if any(cells[len(names) :]):
@@ -120,7 +123,9 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
         cells = (cells + [""] * len(names))[: len(names)]
         if len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=True)):
             continue  # the header again, where two files were joined
-        # A column with no name, such as the index that pandas writes, cannot be asked for.
+        for at in [at for at in unnamed if cells[at]]:
+            log.warning("%s: line %d: column %d has no name, so it is not read", path, line, at + 1)
+            unnamed.remove(at)
         yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=True) if name})
 
 

@@ -1,9 +1,11 @@
 """One evaluation, from its settings to its files. The same call again goes on where it stopped."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from haltwise.analysis.calibration import CHOOSING_SHARE, fewest_units
 from haltwise.errors import InputError, log
 from haltwise.hardware import choose_device, choose_dtype, describe
 from haltwise.models.language import locate
@@ -13,6 +15,7 @@ from haltwise.readouts import Readout
 from haltwise.report import write_report
 from haltwise.runtime.language import LanguageModel
 from haltwise.storage import write_json
+from haltwise.study.damage import check_evaluation_files
 from haltwise.study.evaluation import timing
 from haltwise.study.evaluation.finding import finding
 from haltwise.study.evaluation.folder import check_folder, claim_folder, describe_questions
@@ -112,7 +115,21 @@ def _check(settings: Evaluation, out: Path, running: Running) -> tuple[Splits, J
     signals = sorted({readout.name for readout in running.readouts})
     wanted = describe_questions(splits) | {"dtype": str(dtype).removeprefix("torch."), "signals": signals}
     check_folder(out, wanted)
+    check_evaluation_files(out)
+    _warn_if_too_few(splits[0], settings)
     return splits, wanted
+
+
+def _warn_if_too_few(validation: QuestionSet, settings: Evaluation) -> None:
+    """The certificate says so too, but only after the recording."""
+    distinct = len({question.group or question.id for question in validation.questions})
+    needed = math.ceil(fewest_units(settings.max_drop, 1 - settings.confidence) / (1 - CHOOSING_SHARE))
+    if distinct < needed:
+        log.warning(
+            f"no early exit can be certified: --max-drop {settings.max_drop} needs {needed:,} validation "
+            f"questions, and there are {distinct:,}. Add questions, or allow a larger drop; "
+            "readouts are compared all the same"
+        )
 
 
 def _load(settings: Evaluation, running: Running) -> tuple[LanguageModel, Json]:
@@ -144,5 +161,6 @@ def _save_policy(policy: Policy, loaded_as: Json, file: Path) -> None:
         old = Policy.load(file)
         rates = {key: (old.calibration or {}).get(key) for key in ("max_drop", "confidence")}
         if old != policy or not rates.items() <= calibration.items():
-            log.warning(f"{file} held {old}, for {rates}; it is replaced, and the records are kept")
+            promise = " and ".join(f"--{key.replace('_', '-')} {rate}" for key, rate in rates.items())
+            log.warning(f"{file} held {old}, for {promise}; it is replaced, and the records are kept")
     replace(policy, calibration=calibration | {"loaded_as": loaded_as}).save(file)

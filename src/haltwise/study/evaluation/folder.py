@@ -41,6 +41,8 @@ def check_folder(out: Path, wanted: Mapping[str, Any]) -> None:
         raise InputError(f"{result} exists but is not an evaluation's; use another --out")
     stored = read_json(out / MANIFEST, "run")
     for key, change in _CHANGES.items():
+        if key not in stored:
+            raise InputError(f"{out / MANIFEST}: {key} is missing; restore that file, or delete its folder")
         if key in wanted and stored.get(key) != wanted[key]:
             raise InputError(f"{out} holds results for {change}. Use another --out, or delete the folder")
 
