@@ -133,7 +133,7 @@ def test_a_full_disk_names_what_it_could_not_write(tmp_path, monkeypatch):
 
 
 def test_predict_marks_its_answers_where_there_are_targets(cli, study, tmp_path):
-    (tmp_path / "a.csv").write_text("input,target\n+ 1 1,0\n+ 1 1,1\n+ 1 1,2\n", encoding="utf-8")
+    (tmp_path / "a.csv").write_text("input,target\n+ 1 1,0\n+ 1 1,1.0\n+ 1 1,2\n", encoding="utf-8")
     rows = cli("predict", study / RUNS[0], tmp_path / "a.csv", "--json").json
     assert [row["correct"] for row in rows] == [str(rows[0]["answer"]) == target for target in "012"]
     assert "33.3% are right" in cli("predict", study / RUNS[0], tmp_path / "a.csv").out

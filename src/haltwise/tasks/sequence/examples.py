@@ -98,6 +98,8 @@ class Alphabet(Settings):
     def answer(self, target: str | None) -> int:
         if target is None:
             return NO_TARGET
+        if target not in self.token_of:
+            target = target.removesuffix(".0")  # as a data frame saves a column of integers
         if self.token_of.get(target, self.classes) >= self.classes:
             raise InputError(f"the target {target!r:.40} is not among the model's {self.classes} answers")
         return self.token_of[target]
