@@ -201,7 +201,7 @@ def test_a_certificate_does_not_cover_generation(ouro, caplog):
     ("options", "message"),
     [
         ({"prompts": "Once"}, "not one string"),
-        ({"prompts": ["a", [999]]}, "prompt 1: must be a string, or token ids"),
+        ({"prompts": ["a", [999]]}, "prompt 2: must be a string, or token ids"),
         ({"prompts": ["a" * 503]}, "exceeds the model's context of 512"),
         ({"prompts": ["a" * 10**7]}, "exceeds the model's context of 512"),
         ({"max_new_tokens": 0}, "max_new_tokens"),

@@ -203,7 +203,7 @@ def test_a_huge_question_is_refused_without_being_tokenised(ouro, monkeypatch):
         ([("a" * 600, [" b", " c"])], "too long"),
         ([("a", [" b"] * 40_000)], "give fewer"),
         ([Question("a", (" b", " c"), 2)], "has the answer 2"),
-        ([Question("a", (" b", " c"), 1), Question("a", (" b", " c"))], "question 1 has no answer"),
+        ([Question("a", (" b", " c"), 1), Question("a", (" b", " c"))], "question 2 has no answer"),
     ],
 )
 def test_bad_questions(ouro, inputs, message):

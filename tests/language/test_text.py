@@ -42,7 +42,7 @@ def test_token_ids_and_a_capped_sample_of_hidden_states(ouro):
     [
         ("abc", "not one string"),
         ([], "no texts"),
-        (["ab", "c"], "text 1: has fewer"),
+        (["ab", "c"], "text 2: has fewer"),
         ([[0.5, 1]], "token ids"),
     ],
 )

@@ -259,3 +259,7 @@ def test_a_grid_runs_through_submitit(again, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     summary = again("--set", "seed=1", "--slurm", "--sbatch", "partition=short", "--json").json
     assert [(run["status"], run["timing"]["rows"]) for run in summary["runs"]] == [("finished", 200)] * 2
+
+
+def test_a_studys_folder_is_no_model(cli, study):
+    assert f"give one of its runs, such as {study / RUNS[0]}" in cli("predict", study).err

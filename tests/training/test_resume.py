@@ -60,6 +60,14 @@ def test_training_learns_and_logs_each_loop(cli, recipe):
     assert log[-1]["loss"][-1] < log[0]["loss"][-1] / 2
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell's background jobs ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     "settings",
@@ -196,3 +204,10 @@ def test_two_torchrun_processes_match_one(cli, recipe, monkeypatch):
         for column in ("ids", "groups", "labels", "hidden_rows", "logits", "hidden"):
             np.testing.assert_allclose(getattr(found, column), getattr(want, column), atol=2e-3)
     np.testing.assert_allclose(*(read_log(run / "log.jsonl")[-1]["loss"] for run in (one, two)), atol=1e-4)
+
+
+def test_a_hosts_own_signal_handler_stays_in_place(cli, recipe, monkeypatch):
+    caught = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    at_step(monkeypatch, 5, lambda _: signal.raise_signal(signal.SIGINT))
+    assert (cli(*arguments(recipe, "run")).code, caught) == (0, [signal.SIGINT])

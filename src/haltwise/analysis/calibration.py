@@ -59,11 +59,16 @@ def calibrate(
     return replace(policy, calibrated_for=val.origin, calibration=found._stated(val.origin).to_json())
 
 
+def examples_needed(max_drop: float, confidence: float) -> int:
+    """With fewer rows or groups than this, no early exit can be certified."""
+    return math.ceil(fewest_units(max_drop, 1 - confidence) / (1 - CHOOSING_SHARE))
+
+
 def _certified(
     val: Trajectories, rules: Sequence[Rule], max_drop: float, confidence: float, seed: int
 ) -> tuple[Policy, Calibration]:
     groups, level = Groups(val.groups), 1 - confidence
-    needed = math.ceil(fewest_units(max_drop, level) / (1 - CHOOSING_SHARE))
+    needed = examples_needed(max_drop, confidence)
     if len(groups) < needed:
         policy = Policy.fixed(val.loops)
         return policy, replace(describe(policy, val, "too few", max_drop, confidence), examples_needed=needed)

@@ -14,7 +14,7 @@ from haltwise.policy import Policy, exit_depths
 from haltwise.readouts import Field
 from haltwise.runtime.batching import pick
 from haltwise.runtime.model import Model
-from haltwise.trajectories.recorder import check_observation
+from haltwise.trajectories.recorder import are_probabilities, check_observation
 
 FIELDS = get_args(Field)
 FEWEST_ROWS, MOST_ROWS = 4, 16
@@ -79,8 +79,7 @@ class _Probe:
             first, last = self.plain[0], self.plain[-1]
             if len(self.plain) > 1 and all(torch.equal(first[name], last[name]) for name in first):
                 raise InputError("the last loop shows what loop 1 does; step must return the new state")
-            sums = last["logits"].float().sum(-1)[last.get("mask", ...)]
-            if (last["logits"] >= 0).all() and ((sums - 1).abs() < 1e-2).all():
+            if are_probabilities(last):
                 raise InputError("the logits are probabilities; leave the softmax out, or take their log")
 
     def check_observe(self) -> None:

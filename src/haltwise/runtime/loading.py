@@ -44,6 +44,12 @@ def load(
         return SequenceModel(folder, device=device, dtype=dtype, compile=compile)
     if folder != path and not folder.exists():
         raise InputError(f"{source}: this run has not finished training; run its command again")
+    if (
+        folder == path
+        and not (path / "config.json").exists()
+        and (run := min(path.glob("*/run.json"), default=None))
+    ):
+        raise InputError(f"{source} holds a study; give one of its runs, such as {run.parent}")
     if compile:
         raise InputError(f"{source}: compile applies only to models trained on a sequence task")
     folder = locate(source if folder == path else folder, revision)

@@ -52,8 +52,8 @@ def conduct_study(
                 folder.claim(run.settings, dtype=dtype, data=data_fingerprint(run.settings))
                 check_run_files(folder)
                 folder.error.unlink(missing_ok=True)
-        stages = ["analysis", "timing"] if here is None else ["analysis"]
-        pending = [each for each in folders if not all(getattr(each, stage).exists() for stage in stages)]
+        # A Slurm job also times its run, if that has a policy. Here, timing waits for an idle machine.
+        pending = [each for each in folders if not each.analysis.exists() or (here is None and each.untimed)]
         log.info("%s: %d of %d runs to do, in %s", recipe.name, len(pending), len(runs), out)
         if pending:
             steps = sum(folder.settings().train.steps for folder in pending)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from haltwise.errors import InputError
+from haltwise.models.transformer import checkpoint
 from haltwise.policy import Policy
 from haltwise.storage import read_json, read_tensors
 from haltwise.study.folder import RunFolder
@@ -29,6 +30,8 @@ def check_run_files(folder: RunFolder) -> None:
         "delete that file to train from the start",
     )
     if not analysed:
+        if (folder.model / checkpoint.CONFIG).exists():
+            _open(folder.model, checkpoint.load, f"delete {folder.path} to train again")
         _open(folder.log, _read_log, "delete that file, which only the training curves need")
     # A run that has its analysis is skipped, whatever else it lacks.
     _check_results(

@@ -91,6 +91,10 @@ class RunFolder:
         """Why the last attempt failed, if it did."""
         return self / "error.txt"
 
+    @property
+    def untimed(self) -> bool:
+        return self.policy.exists() and not self.timing.exists()
+
     def settings(self) -> RunSettings:
         try:
             stored = read_json(self.manifest, "run")

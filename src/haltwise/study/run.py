@@ -87,7 +87,7 @@ def record_run(folder: RunFolder, team: Team, dtype: str) -> None:
 
 
 def time_run(folder: RunFolder, device: torch.device, dtype: str) -> None:
-    if folder.timing.exists() or not folder.policy.exists():
+    if not folder.untimed:
         return
     job = job_for(folder.settings())
     model = job.load(folder, device, choose_dtype(dtype, device))

@@ -25,7 +25,7 @@ def work(path: str, device: str, dtype: str, *, timed: bool) -> None:
     folder, team = RunFolder(Path(path)), Team(choose_device(device))
     if team.device.index is not None:
         torch.cuda.set_device(team.device)
-    with failure_noted(folder), locked(folder.path):
+    with locked(folder.path), failure_noted(folder):
         train_run(folder, team, dtype)
         record_run(folder, team, dtype)
         analyse_run(folder)
@@ -38,7 +38,7 @@ def work_as_child(path: str, device: str, dtype: str, threads: int) -> None:
     torch.set_num_threads(threads)
     try:
         work(path, device, dtype, timed=False)
-    except OSError as error:  # it could not be noted in the folder, as on a full disk
+    except (InputError, OSError) as error:  # not noted in the folder, which is locked or on a full disk
         sys.exit(f"haltwise: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -28,8 +28,11 @@ class Log:
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
-        with self.path.open("a", encoding="utf-8", newline="\n") as file:
-            file.write(json.dumps(entry) + "\n")
+        try:
+            with self.path.open("a", encoding="utf-8", newline="\n") as file:
+                file.write(json.dumps(entry) + "\n")
+        except OSError as error:
+            raise OSError(f"{self.path}: could not be written ({error.strerror})") from None
         if self.board:
             for name in MEASURES:
                 for loop, value in enumerate(entry[name], start=1):

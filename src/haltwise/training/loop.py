@@ -83,7 +83,12 @@ def _finite(objective: Objective) -> bool:
 def _deferred_stop() -> Iterator[threading.Event]:
     """Turn Ctrl-C and SIGTERM into a request, so that the step under way ends whole."""
     stop = threading.Event()
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    # A handler of someone else's stays: submitit's ignores SIGTERM, so as to requeue a preempted job.
+    usual = (signal.SIG_DFL, signal.default_int_handler)
+    in_charge = threading.current_thread() is threading.main_thread()
+    signals = [
+        each for each in (signal.SIGINT, signal.SIGTERM) if in_charge and signal.getsignal(each) in usual
+    ]
     before = {number: signal.signal(number, lambda *_: stop.set()) for number in signals}
     try:
         yield stop

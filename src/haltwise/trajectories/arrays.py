@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.errors import InputError, unknown
+from haltwise.errors import InputError, log, unknown
 from haltwise.readouts import Observation, Readout
 from haltwise.storage import PathLike
-from haltwise.trajectories.recorder import Recorder
+from haltwise.trajectories.recorder import Recorder, are_probabilities
 
 ARRAY_NAMES = ("logits", "labels", "hidden", "gate_logits", "difficulty", "mask", "ids", "groups", "tokens")
 
+_SAMPLED_ROWS = 100
 _CHUNK_VALUES = 2**19  # small enough for the temporaries of all signals to stay in the cache
 
 
@@ -30,6 +31,11 @@ def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Reco
         _check_lacking_choices(arrays, rows)
         recorder.add(
             rows, observations(arrays, rows), None if labels is None else torch.from_numpy(labels[rows])
+        )
+    if all(map(are_probabilities, observations(arrays, next(chunks(count, arrays))[:_SAMPLED_ROWS]))):
+        log.warning(
+            "the logits are never negative and sum to 1; if they are probabilities, give their log, "
+            "or every loss and confidence will be wrong"
         )
     return recorder
 

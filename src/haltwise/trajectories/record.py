@@ -62,6 +62,8 @@ class Trajectories:
         if Path(path).suffix.lower() == ".npz":
             with located(path):
                 return cls._recorded(record_arrays(read_npz(path), ()), Origin())
+        if Path(path).suffix.lower() in (".npy", ".pt", ".pth", ".pkl"):
+            raise InputError(f"{path}: is no record; save arrays with np.savez(path, logits=..., labels=...)")
         tensors, stored = read_tensors(path, "record")
         with located(path):
             header = Header.parse(stored)

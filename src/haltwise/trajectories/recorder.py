@@ -124,6 +124,12 @@ def locate(rows: NDArray[np.int64], sample: NDArray[np.int64]) -> tuple[NDArray[
     return slots, sample[slots] == rows
 
 
+def are_probabilities(observation: Observation) -> bool:
+    """Whether the logits look as if they had been through a softmax."""
+    logits = observation["logits"].float()[observation.get("mask", ...)]
+    return bool((logits >= 0).all() and ((logits.sum(-1) - 1).abs() < 1e-2).all())
+
+
 def check_observation(observation: Observation, rows: NDArray[np.int64]) -> None:
     """Refuse values from which no signal can be computed. Masked positions may hold anything."""
     logits, mask = observation["logits"], observation.get("mask")

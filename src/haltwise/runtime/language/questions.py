@@ -71,7 +71,7 @@ class Encoder:
         columns = columns or max((len(question.choices) for question in questions), default=0)
         encoded = []
         for row, question in enumerate(questions):
-            with located(f"question {question.id or row}"):
+            with located(f"question {question.id or row + 1}"):
                 if (count := len(question.choices)) < least_choices:
                     raise InputError(f"needs at least {least_choices} choices, but has {count}")
                 if count > columns:

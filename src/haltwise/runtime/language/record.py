@@ -62,7 +62,7 @@ def _all_or_none(questions: Sequence[Question], name: str) -> list[Any] | None:
     if None in values:
         row = values.index(None)
         raise InputError(
-            f"question {questions[row].id or row} has no {name}, but others do; give all or none"
+            f"question {questions[row].id or row + 1} has no {name}, but others do; give all or none"
         )
     return values
 
@@ -74,7 +74,7 @@ def _labels(values: Any, questions: Sequence[Question]) -> torch.Tensor:
     for row, (label, question) in enumerate(zip(labels, questions, strict=True)):
         if not 0 <= label < len(question.choices):
             raise InputError(
-                f"question {question.id or row} has the answer {label}, but its choices count from 0 to "
+                f"question {question.id or row + 1} has the answer {label}, but its choices count from 0 to "
                 f"{len(question.choices) - 1}"
             )
     return torch.from_numpy(labels)

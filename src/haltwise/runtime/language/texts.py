@@ -39,7 +39,7 @@ class TextReader:
 
     def texts(self, texts: Any) -> list[Ids]:
         read = []
-        for index, text in enumerate(_listed(texts, "texts")):
+        for index, text in enumerate(_listed(texts, "texts"), start=1):
             with located(f"text {index}"):
                 read.append(self._ids(text))
                 if len(read[-1]) < 2:
@@ -52,7 +52,7 @@ class TextReader:
         self, prompts: Any, new_tokens: int, *, chat: bool = False, options: Mapping[str, Any] | None = None
     ) -> list[Ids]:
         read, context = [], self.network.context_length
-        for index, prompt in enumerate(_listed(prompts, "prompts")):
+        for index, prompt in enumerate(_listed(prompts, "prompts"), start=1):
             with located(f"prompt {index}"):
                 if chat:
                     prompt = self.tokenizer.render_chat(_messages(prompt), options or {})

@@ -1,11 +1,10 @@
 """One evaluation, from its settings to its files. The same call again goes on where it stopped."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from haltwise.analysis.calibration import CHOOSING_SHARE, fewest_units
+from haltwise.analysis.calibration import examples_needed
 from haltwise.errors import InputError, log
 from haltwise.hardware import choose_device, choose_dtype, describe
 from haltwise.models.language import locate
@@ -123,7 +122,7 @@ def _check(settings: Evaluation, out: Path, running: Running) -> tuple[Splits, J
 def _warn_if_too_few(validation: QuestionSet, settings: Evaluation) -> None:
     """The certificate says so too, but only after the recording."""
     distinct = len({question.group or question.id for question in validation.questions})
-    needed = math.ceil(fewest_units(settings.max_drop, 1 - settings.confidence) / (1 - CHOOSING_SHARE))
+    needed = examples_needed(settings.max_drop, settings.confidence)
     if distinct < needed:
         log.warning(
             f"no early exit can be certified: --max-drop {settings.max_drop} needs {needed:,} validation "
