@@ -23,7 +23,7 @@ from haltwise.training.objective import Trainable
 from haltwise.training.step import should_compile
 from haltwise.trajectories import Trajectories
 
-TIMED_BATCHES = 8
+TIMED_BATCHES = 4
 
 
 @dataclass(frozen=True)
