@@ -9,7 +9,7 @@ demo: .venv/has-haltwise
 	$(BIN)/haltwise study quick
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n auto -m "not slow"
+	$(BIN)/python -m pytest -n auto --dist loadfile -m "not slow"
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -n auto -m slow
