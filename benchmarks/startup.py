@@ -16,7 +16,7 @@ if __name__ == "__main__":
         command: partial(subprocess.run, [sys.executable, *command.split()], check=True, capture_output=True)
         for command in COMMANDS
     }
-    for command, seconds in interleave(sides, 15, torch.device("cpu")).items():
+    for command, seconds in interleave(sides, 9, torch.device("cpu")).items():
         print(
             f"python {command}: {statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
         )

@@ -69,12 +69,18 @@ class Ouro(Decoder):
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator | None = None) -> Self:
-        """Weights to start training from: normal matrices, norms of one, and a gate of zero."""
+        """Weights to start training from: normal matrices, and a gate of zero.
+
+        Each branch is normed before it is added, so it would drown small embeddings. They start at the
+        size of a loop's normed output, so that loop 1 is like the others, unless they are the head too.
+        """
+        stream = 0.1 if self.lm_head is None else 1.0
         for name, weight in self.named_parameters():
             if "early_exit_gate" in name:
                 weight.zero_()
             elif weight.ndim == 1:
-                weight.fill_(1)
+                weight.fill_(stream / 2 if name.endswith("layernorm_2.weight") else 1)
             else:
-                weight.normal_(0, INITIAL_DEVIATION, generator=generator)
+                deviation = stream if "embed_tokens" in name else INITIAL_DEVIATION
+                weight.normal_(0, deviation, generator=generator)
         return self
