@@ -151,3 +151,10 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
     assert (tokenizer.bos, tokenizer.eos, tokenizer.chat_template) == (1, (0, 2), "{{ messages }}")
     assert "gate" not in model.record([("a", [" b", " c"])]).readouts  # it was never trained
     assert open_model(tmp_path, dtype=torch.bfloat16)._fingerprint == model._fingerprint
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1), (2,), (16, 1), (3, 5), (65,)])
+def test_the_product_for_few_rows_equals_the_plain_one(shape):
+    torch.manual_seed(0)
+    x, weight = torch.randn(*shape, 256), torch.randn(300, 256)
+    torch.testing.assert_close(product(x, weight), x @ weight.T, atol=1e-4, rtol=0)

@@ -7,9 +7,23 @@ from torch import Tensor, nn
 from haltwise.models.language.attention import Context
 from haltwise.models.language.config import DecoderConfig
 
+FEW_ROWS, LARGE_WEIGHT = 64, 2**16
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x Wᵀ. For the few rows of a generating batch, a CPU is quicker at (W xᵀ)ᵀ."""
+    if x.is_cpu and 1 < x.numel() // x.shape[-1] <= FEW_ROWS and weight.numel() >= LARGE_WEIGHT:
+        return (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    return F.linear(x, weight)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return product(x, self.weight)
+
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
+    return Linear(inputs, outputs, bias=False)
 
 
 def embedding(vocabulary: int, width: int) -> nn.Embedding:

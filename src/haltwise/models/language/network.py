@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.models.language.attention import CachedContext, Causal, Context, Rotary
 from haltwise.models.language.config import Config, DecoderConfig
-from haltwise.models.language.layers import RMSNorm, embedding, linear
+from haltwise.models.language.layers import RMSNorm, embedding, linear, product
 
 
 class Network(nn.Module, ABC):
@@ -48,7 +47,7 @@ class Network(nn.Module, ABC):
         return self.hidden(state)
 
     def head(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.embeddings)
+        return product(features, self.embeddings)
 
     def gate(self, hidden: Tensor) -> Tensor:
         """Exit logits [...], where `has_gate`."""
