@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from haltwise.models.language import Ouro, OuroConfig, Tokenizer, save_ouro
 from haltwise.models.language.checkpoint import build
+from haltwise.models.language.layers import product
 
 IDS = torch.randint(3, 250, (70,), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {
