@@ -15,7 +15,7 @@ from haltwise.training.objective import Objective
 from haltwise.training.optimiser import Optimiser
 from haltwise.training.settings import TrainSettings
 
-STEPS_TO_REPAY_COMPILING = 10_000  # on a GPU; on a CPU compiling gains too little. See docs/performance.md
+STEPS_TO_REPAY_COMPILING = 10_000  # on a GPU; a guess, and on a CPU compiling gains too little
 
 
 def should_compile(settings: TrainSettings, device: torch.device) -> bool:
