@@ -1,5 +1,6 @@
 """The manual's quick commands and snippets run as they are printed."""
 
+import json
 import os
 import re
 import shutil
@@ -75,3 +76,10 @@ def test_your_own_arrays_and_signal(tmp_path, monkeypatch):
     names = run("your-model.md", tmp_path, monkeypatch, lambda code: "" if "check_adapter" in code else code)
     assert "snippet:total_variation" in names["val"].readouts
     assert (tmp_path / "policy.json").exists()
+
+
+def test_the_reproductions_verdicts_are_its_summarys():
+    summary = json.loads((ROOT / "docs" / "laptop-summary.json").read_text(encoding="utf-8"))
+    page = (ROOT / "docs" / "reproduction.md").read_text(encoding="utf-8")
+    verdicts = {claim["id"]: claim["status"] for claim in summary["experiments"][0]["claims"]}
+    assert dict(re.findall(r"^\| (C\d) \|.*\| ([a-z ]+) \|$", page, re.M)) == verdicts
