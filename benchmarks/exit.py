@@ -24,9 +24,9 @@ from haltwise.models.transformer import checkpoint
 from haltwise.models.transformer.live import LiveTransformer, State
 from haltwise.readouts import BUILT_IN
 from haltwise.runtime.batching import Batches
-from haltwise.runtime.exit import run
+from haltwise.runtime.exit import LivePolicy, run
 from haltwise.runtime.sequence import BATCH_VALUES
-from haltwise.runtime.timing import interleave, time_policy
+from haltwise.runtime.timing import interleave, time_policies
 from haltwise.study.folder import RunFolder
 from haltwise.tasks.sequence import Examples
 
@@ -93,7 +93,8 @@ def main(
     loops, network = settings.model.loops, network.to(device)
     live = LiveTransformer(copy.deepcopy(network), choose_dtype("auto", device), compile=compile)
     model = live if trained else Replay(live)
-    rule = policy._live_readout(), policy.threshold, policy.max_depth or loops
+    early = LivePolicy(policy._live_readout(), policy.threshold, policy.max_depth or loops)
+    full = LivePolicy.fixed(loops)
     test = settings.task.model_copy(update={"test_examples": max(rows, rows_at_batch_1)}).split("test")
 
     def batches_of(size: int) -> Batches:
@@ -105,14 +106,14 @@ def main(
     print(f"{describe(device)}; {policy if trained else 'replayed depths'}")
     for size in batch_sizes:
         batches = batches_of(size)
-        timing = time_policy(model, batches, *rule, device=device, repeats=repeats)
+        [timing] = time_policies(model, batches, [early], device=device, repeats=repeats)
         least, most = timing.speedup_range
         plain_size = size or round(batches.most_tokens / batches.tokens.max())
         sides = {
             "plain": lambda: plain.predict(network, batches.inputs, plain_size),  # noqa: B023
-            "policy": lambda: run(model, batches, *rule),  # noqa: B023
+            "policy": lambda: run(model, batches, early),  # noqa: B023
         }
-        agreement = np.mean(sides["plain"]() == run(live, batches, None, 0, loops)[0])
+        agreement = np.mean(sides["plain"]() == run(live, batches, full)[0])
         seconds = interleave(sides, repeats, device)
         print(
             f"batch {size or 'default'}, {timing.rows} rows: depth {timing.mean_depth:.2f} "
@@ -127,8 +128,8 @@ def main(
     for readout in (BUILT_IN[name] for name in never):
         unreachable = -np.inf if readout.stops == "below" else np.inf
         sides = {
-            "full": lambda: run(live, batches, None, 0, loops),
-            "never": lambda: run(live, batches, readout, unreachable, loops),  # noqa: B023
+            "full": lambda: run(live, batches, full),
+            "never": lambda: run(live, batches, LivePolicy(readout, unreachable, loops)),  # noqa: B023
         }
         sides["never"]()
         seconds = interleave(sides, repeats, device)

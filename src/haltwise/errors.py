@@ -37,6 +37,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError:
-        raise InputError(
-            f'this needs the {extra} extra: in the haltwise checkout, run pip install ".[{extra}]"'
-        ) from None
+        raise InputError(f'this needs the {extra} extra: pip install "haltwise[{extra}]"') from None

@@ -64,14 +64,10 @@ class HaltwiseLM(TemplateLM):
         self.model, self.force, self._device = model, force, model._device
         self.depth = model.loops if depth is None else depth
         self.adaptive = policy is not None
-        self.policy = (
-            policy
-            if isinstance(policy, Policy)
-            else Policy.load(policy)
-            if policy
-            else Policy.fixed(self.depth)
-        )
-        self._rule = model._token_rule(self.policy, force)
+        if not isinstance(policy, Policy):
+            policy = Policy.load(policy) if policy else None
+        self.policy = policy or Policy.fixed(self.depth)
+        self._live = model._live_for_tokens(self.policy, force)
         context = model._network.context_length
         self.max_length = min(max_length or context, context)
 
@@ -149,7 +145,7 @@ class HaltwiseLM(TemplateLM):
         if self.adaptive:
             wholes = [np.array(context + scored) for context, scored in windows]
             read = read_with_exits(
-                self.model._network, [Span(ids[:-1], ids[1:]) for ids in wholes], self._rule, None
+                self.model._network, [Span(ids[:-1], ids[1:]) for ids in wholes], self._live, None
             )
             sums = [
                 -losses[-len(scored) :].sum() for (losses, _), (_, scored) in zip(read, windows, strict=True)

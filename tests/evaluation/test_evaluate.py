@@ -182,6 +182,7 @@ def test_all_data_and_flags_are_checked_before_the_model_is_looked_for(cli, tmp_
     ):
         refused = cli(*command, *flags)
         assert refused.code == 2 and cause in refused.err
+    assert "absent: no such folder" in cli(*command, "--validation-fraction", 0.5).err
     assert not (tmp_path / "out").exists()
 
 

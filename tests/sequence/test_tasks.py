@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from haltwise import InputError
 from haltwise.tasks.sequence import NO_TARGET, Listed, Mano, Parity
+from haltwise.tasks.sequence.rows import read_inputs
 
 APPLY = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -105,7 +106,7 @@ def test_ids_tell_examples_apart():
     assert len(set(examples.ids)) == len(np.unique(examples.tokens, axis=0))
 
 
-@pytest.mark.parametrize("text", ["* - 12 2 4", "*-12 2 4", " ×\t− 12 02 4 = ", "* - 12 2 4="])
+@pytest.mark.parametrize("text", ["* - 12 2 4", "*-12 2 4", " ×\t− 12 02 4 = ", "* - 12 2 4=", "'* - 12 2 4"])
 def test_an_expression_is_read_as_people_type_it(text):
     assert Mano().encode(text, Mano().alphabet()) == [25, 24, 12, 2, 4, 26]
 
@@ -156,12 +157,17 @@ def test_a_task_file_from_a_spreadsheet_gives_the_same_examples(tmp_path):
     assert np.array_equal(task_file(tmp_path, saved).split("test").ids, clean.ids)
 
 
+def test_a_difficulty_is_read_as_a_questions_is(tmp_path):
+    path = task_file(tmp_path, "input;target;difficulty\na b;1;0,5\na c;2;Hard\n").path
+    assert [row.difficulty for row in read_inputs(path)] == [0.5, 3]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("input,label\na b,1\n", "no column named target"),
         ("input,target\na b,1\na c,\n", "line 3: the target is empty"),
-        ("input,target,difficulty\na b,1,hard\n", "line 2: the difficulty must be a number"),
+        ("input,target,difficulty\na b,1,tough\n", "line 2: the difficulty must be a number"),
         ("input,target\nab,1\nac,2\n", "characters"),
         ("input,target\na b,1\na c,1\n", "different targets, not 1"),
         ("input,target\na b,1\na c,2\n", "too few"),

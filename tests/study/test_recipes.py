@@ -2,8 +2,9 @@ import pytest
 import tiny
 
 from haltwise import InputError
+from haltwise.study.folder import RunFolder
 from haltwise.study.plan import plan_runs
-from haltwise.study.recipe import read_recipe
+from haltwise.study.recipe import BUILT_IN, read_recipe
 
 
 def runs(source, *overrides):
@@ -45,6 +46,23 @@ def test_paper_mano_has_the_papers_settings(cli):
     for section, settings in paper.items():
         assert {key: run["settings"][section][key] for key in settings} == settings
     assert run["flops"] == 6 * (4 * 12 * 512**2) * 6 * (40_000 * 1024 * 13)
+
+
+def test_a_folder_that_an_earlier_laptop_recipe_began_goes_on_with_it(cli, tmp_path):
+    def planned(folder):
+        outcome = cli("study", "laptop", "--dry-run", "--json", "--out", tmp_path / folder)
+        settings = outcome.json["runs"][0]["settings"]
+        return settings["task"]["difficulty"], settings["train"]["steps"], "earlier laptop" in outcome.err
+
+    for folder, source in (("old", BUILT_IN / "earlier" / "laptop.toml"), ("new", "laptop")):
+        for run in runs(source)[::20]:
+            RunFolder(tmp_path / folder / run.name).claim(run.settings, dtype="auto", data=None)
+    assert planned("old") == ([1, 5], 4000, True)
+    assert planned("new") == planned("empty") == ([1, 6], 5200, False)
+
+    small = [f"--set={key}=8" for key in ("train.steps", "task.validation_examples", "task.test_examples")]
+    assert cli("train", BUILT_IN / "earlier" / "laptop.toml", *small, "--out", tmp_path / "run").code == 0
+    assert cli("train", "laptop", *small, "--out", tmp_path / "run").code == 0
 
 
 def test_overrides_pin_or_sweep_any_setting():

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 import haltwise as hw
 from haltwise.cli import COMMANDS, main
+from haltwise.storage import read_json
 from haltwise.study import conduct
 from haltwise.study.worker import work_as_child
 
@@ -68,6 +70,36 @@ def test_changed_training_is_refused_and_changed_analysis_is_redone(again, tmp_p
     assert (outcome.code, stamps(tmp_path)) == (0, before)
     assert "its policy and analysis are made again" in outcome.err
     assert hw.Policy.load(tmp_path / "out" / RUNS[0] / "policy.json").calibration["max_drop"] == 0.2
+
+
+def test_results_outlive_their_model_and_are_still_not_reused(again, tmp_path):
+    for run in RUNS:
+        shutil.rmtree(tmp_path / "out" / run / "model")
+    assert "model.width was 16 and is now 32" in again("--set", "model.width=32").err
+    assert again().code == 0
+
+
+def test_an_evaluations_folder_is_not_taken_over(cli, study, tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "stored/version-1/evaluation", tmp_path / "out")
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    for command, cause in (("study", "of another kind (evaluation)"), ("train", "is not a run's")):
+        refused = cli(command, study.parent / "tiny.toml", "--out", out)
+        assert refused.code == 2 and cause in refused.err
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_each_readout_of_table_4_is_timed_at_its_operating_point(study):
+    summary = read_json(study / "summary.json", "summary")
+    timed = [{"fixed", "entropy", "top1", "margin", "kl", "hidden_l2"}, {"gate"}]
+    for variant, names in zip(summary["experiments"][0]["variants"], timed, strict=True):
+        assert {name for name, found in variant["readouts"].items() if found["timing"]} == names
+        for found in map(variant["readouts"].get, names):
+            assert found["timing"]["mean_depth"] == found["operating_point"]["depth"]
+            assert found["timing"]["full_seconds"] == variant["timing"]["full_seconds"]
+    with (study / "figures" / "time-by-readout.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    gate = summary["runs"][1]["timing"]["readouts"]["gate"]
+    assert len(rows) == 7 and rows[-1]["Speed-up"] == f"{gate['speedup']:.2f}"
 
 
 def test_a_failed_run_spoils_no_other(again, tmp_path):
@@ -191,6 +223,8 @@ def test_predict_reads_a_file_as_saved_or_standard_input(cli, study, tmp_path, m
         assert next(csv.DictReader(file))["input"] == "'+ 1 2"  # no formula to a spreadsheet
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(saved), encoding="cp1252"))
     assert cli(*command).json == want
+    again = cli(*command, tmp_path / "a.csv").json
+    assert [row["answer"] for row in again] == [row["answer"] for row in want]
 
 
 def test_a_malformed_expression_is_one_message_with_its_line(cli, study, tmp_path):
@@ -242,7 +276,7 @@ def test_every_command_has_help(cli, command):
 
 def test_a_missing_extra_gives_the_command_that_installs_it(again, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "submitit", None)
-    assert 'pip install ".[slurm]"' in again("--set", "seed=1", "--slurm").err
+    assert 'pip install "haltwise[slurm]"' in again("--set", "seed=1", "--slurm").err
 
 
 @pytest.mark.slow

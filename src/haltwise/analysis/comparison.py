@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -174,6 +174,13 @@ def compare(
     return Comparison(
         test.loops, len(val), len(test), tuple(targets), max_drop, forced, oracles, frontiers, best
     )
+
+
+def policy_at(readout: str, point: Mapping[str, Any]) -> Policy:
+    """The policy of a readout's `Point`, from its JSON."""
+    if point["threshold"] is None:
+        return Policy.fixed(point["max_depth"])
+    return Policy(readout, point["threshold"])
 
 
 def shared_readouts(val: Trajectories, test: Trajectories) -> list[Rule]:

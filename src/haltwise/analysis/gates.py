@@ -16,7 +16,7 @@ from haltwise.readouts import FittedGate
 from haltwise.readouts.fitted import pool_positions
 from haltwise.trajectories import Trajectories
 
-Objective = Literal["ponder", "marginal_utility"]
+GateObjective = Literal["ponder", "marginal_utility"]
 
 MOST_ROWS = 16_384
 INNER_WIDTH = 32
@@ -29,7 +29,7 @@ def fit_gate(
     record: Trajectories,
     *,
     kind: GateKind = "linear",
-    objective: Objective = "ponder",
+    objective: GateObjective = "ponder",
     share: float = 0.5,
     prior: Literal["uniform"] | float = 0.3,
     beta: float = 0.1,
@@ -42,7 +42,7 @@ def fit_gate(
     judge it on them. Give `share=1` for a record that is set aside for fitting. `prior` (a geometric
     rate, or "uniform") and `beta` belong to the ponder objective.
     """
-    for what, value, known in (("kind of gate", kind, GateKind), ("objective", objective, Objective)):
+    for what, value, known in (("kind of gate", kind, GateKind), ("objective", objective, GateObjective)):
         if value not in get_args(known):
             raise unknown(what, str(value), get_args(known))
     check_record(record, "record")
@@ -82,7 +82,7 @@ def fit_gates(record: Trajectories) -> list[FittedGate]:
     return [
         fit_gate(record, kind=kind, objective=objective)
         for kind in get_args(GateKind)
-        for objective in get_args(Objective)
+        for objective in get_args(GateObjective)
     ]
 
 

@@ -45,17 +45,17 @@ def bench(
     from haltwise.cli.inputs import open_inputs
 
     import_signals(signals)
-    rule = Policy.load(policy)
+    loaded_policy = Policy.load(policy)
     inputs = open_inputs(
-        model, loading, questions, rule, force=force, device=device, dtype=dtype, compile=compile
+        model, loading, questions, loaded_policy, force=force, device=device, dtype=dtype, compile=compile
     )
     timing = inputs.model.bench(
-        inputs.for_timing(task), policy=rule, batch_size=batch_size, repeats=repeats, force=force
+        inputs.for_timing(task), policy=loaded_policy, batch_size=batch_size, repeats=repeats, force=force
     )
     if json:
         print_json(asdict(timing))
     else:
-        print_timing(timing, title=str(rule))
+        print_timing(timing, title=str(loaded_policy))
 
 
 def print_timing(timing: "Timing", *, title: str) -> None:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.style import Style
 from tyro.conf import UseAppendAction, arg
 
+from haltwise.cli.language import AS_IT_IS, LoadingFlags
 from haltwise.cli.options import Device, Dtype, Force, Json, Signals, import_signals
 from haltwise.cli.output import print_json, print_table, printable
 from haltwise.errors import InputError
@@ -41,10 +42,7 @@ def generate(
     thinking: bool = False,
     measure: bool = False,
     batch_size: int | None = None,
-    revision: str | None = None,
-    exits: tuple[int, ...] = (),
-    loops: int | None = None,
-    state_seed: int | None = None,
+    loading: LoadingFlags = AS_IT_IS,
     signals: Signals = (),
     force: Force = False,
     device: Device = "auto",
@@ -70,12 +68,8 @@ def generate(
         thinking: Ask the chat template for reasoning first, as Ouro's Thinking models can.
         measure: Print no text, but what the policy costs and saves. The prompts are then sample texts.
         batch_size: Prompts in a batch. By default as many as fit, up to 64.
-        revision: The branch, tag or commit of a hub name.
-        exits: The layers after which a Llama-style model may exit. By default six, evenly spaced.
-        loops: Run a looped model with this many loops, not its config's.
-        state_seed: Draw Huginn's first state, which is otherwise zero.
     """
-    from haltwise import Policy, load
+    from haltwise import Policy
     from haltwise.runtime.language import LanguageModel
 
     if (system or thinking) and not chat:
@@ -84,20 +78,12 @@ def generate(
         raise InputError("--measure needs a --policy, and takes no options for chat, sampling or stopping")
     texts = _read_prompts(prompts, file)
     import_signals(signals)
-    rule = Policy.load(policy) if policy else None
-    loaded = load(
-        model,
-        revision=revision,
-        exits=exits or None,
-        seed=state_seed,
-        loops=loops,
-        device=device,
-        dtype=dtype,
-    )
+    loaded_policy = Policy.load(policy) if policy else None
+    loaded = loading.load(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise InputError(f"{model} is not a language model; use haltwise predict")
     common: dict[str, Any] = {
-        "policy": rule,
+        "policy": loaded_policy,
         "max_new_tokens": max_new_tokens,
         "batch_size": batch_size,
         "force": force,

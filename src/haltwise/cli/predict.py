@@ -52,11 +52,11 @@ def predict(
     from haltwise.storage import write_csv
 
     import_signals(signals)
-    rule = Policy.load(policy) if policy else None
+    loaded_policy = Policy.load(policy) if policy else None
     inputs = open_inputs(
-        model, loading, questions, rule, force=force, device=device, dtype=dtype, compile=compile
+        model, loading, questions, loaded_policy, force=force, device=device, dtype=dtype, compile=compile
     )
-    rows = inputs.predict(file, policy=rule, batch_size=batch_size, force=force)
+    rows = inputs.predict(file, policy=loaded_policy, batch_size=batch_size, force=force)
     if out:
         write_csv(out, rows[0], (row.values() for row in rows))
     if json:

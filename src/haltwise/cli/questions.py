@@ -11,8 +11,8 @@ from haltwise.progress import progress
 from haltwise.runtime.language import LanguageModel
 from haltwise.tasks.choice import Question, QuestionOptions, QuestionSet, load_task, pose
 from haltwise.tasks.choice.files import pose_whole
-from haltwise.tasks.choice.harness import BenchmarkPrompt
 from haltwise.tasks.choice.item import LETTERS
+from haltwise.tasks.choice.shots import BenchmarkPrompt
 from haltwise.tasks.choice.splits import sample
 from haltwise.tasks.text import read_texts
 from haltwise.trajectories import Origin, Trajectories

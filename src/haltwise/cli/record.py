@@ -51,9 +51,9 @@ def record(
     from haltwise.cli.inputs import open_inputs
 
     options = {"readouts": import_signals(signals), "batch_size": batch_size}
-    rule = Policy.load(policy) if policy else None
+    loaded_policy = Policy.load(policy) if policy else None
     # A record of another model is no harm: the audit is what refuses it.
-    inputs = open_inputs(model, loading, questions, rule, force=True, device=device, dtype=dtype)
+    inputs = open_inputs(model, loading, questions, loaded_policy, force=True, device=device, dtype=dtype)
     made = (
         inputs.record_text(Path(task), window=window, **options)
         if text and task

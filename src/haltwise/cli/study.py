@@ -50,8 +50,10 @@ def study(
         return _evaluate(read, out, dry_run=dry_run, device=device, dtype=dtype, json=json)
     from haltwise.cli.report import print_summary
     from haltwise.study.conduct import checked_runs, conduct_study
+    from haltwise.study.earlier import as_begun
     from haltwise.study.folder import RunFolder
 
+    read = as_begun(read, overrides, out)
     runs = checked_runs(read, dtype)
     if dry_run:
         _print_plan(runs, device, dtype, json=json)

@@ -28,9 +28,11 @@ def train(
     """
     read = read_recipe(recipe, overrides)
     from haltwise.study.conduct import checked_runs, conduct_run
+    from haltwise.study.earlier import as_begun
     from haltwise.study.folder import RunFolder
     from haltwise.trajectories import Trajectories
 
+    read = as_begun(read, overrides, out or Path("runs", read.name))
     runs = {planned.name: planned for planned in checked_runs(read, dtype)}
     name = run or next(iter(runs))
     if name not in runs:

@@ -32,7 +32,7 @@ def _part(summary: Json, experiment: Json, name: str) -> Part:
         "Frontiers": [*figures.readout_frontiers(experiment), *generation.perplexity_frontiers(featured)],
         "Trajectories": [*figures.exits_by_difficulty(experiment), *figures.forced_exits(experiment)],
         "Depth needed": [*tables.objectives(experiment), *tables.readouts(experiment)],
-        "Time": [*tables.timing(experiment, finished)] or [untimed],
+        "Time": [*tables.timing(experiment, finished), *tables.timing_by_readout(experiment)] or [untimed],
         "Diagnosis": [
             *runs.diagnosis_note(featured[-1]),
             *runs.diagnoses(finished),

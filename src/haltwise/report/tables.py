@@ -80,7 +80,7 @@ def timing(experiment: Json, runs: Sequence[Json]) -> Iterator[Table]:
             f"For {timings[0]['rows']:,} {rows}, on {hardware}. The speed-up is against the same "
             "runtime at full depth with no signals. The ceiling estimates what the skipped loops could give, "
             "from the time of one loop, L, and outside the loops, F; the realised saving is the share of "
-            "that achieved. The paper's Table 4.",
+            "that achieved.",
             ["Model", *(title for title, _ in columns.values())],
             [
                 [model_name(v)]
@@ -90,6 +90,35 @@ def timing(experiment: Json, runs: Sequence[Json]) -> Iterator[Table]:
                 ]
                 for v in timed
             ],
+        )
+
+
+def timing_by_readout(experiment: Json) -> Iterator[Table]:
+    rows = [
+        [
+            model_name(variant),
+            readout_name(name),
+            mean_sd(found["operating_point"]["accuracy"], ".1%"),
+            *(
+                mean_sd(found["timing"][key], spec, seeds=len(variant["seeds"]))
+                for key, spec in (("mean_depth", ".2f"), ("policy_seconds", ".3f"), ("speedup", ".2f"))
+            ),
+        ]
+        for variant in best_variants(experiment)
+        for name, found in variant["readouts"].items()
+        if found.get("timing")  # a summary from haltwise 0.1.0 has none
+    ]
+    if rows:
+        yield Table(
+            "time-by-readout",
+            "Measured time by readout",
+            "Each readout at its cheapest validation point within "
+            f"{100 * experiment['settings']['analysis']['max_drop']:g}% of full depth, which is uncertified. "
+            "Accuracy is on all test examples, and the rest on the timed ones. The paper's Table 4.",
+            ["Model", "Readout", "Accuracy", "Mean depth", "Seconds", "Speed-up"],
+            rows,
+            words=2,
+            shown_rows=20,
         )
 
 

@@ -6,7 +6,7 @@ the survivors of other batches, so late loops run on full batches too.
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,22 @@ from haltwise.runtime.batching import Batches
 HALF_FULL = 0.5  # batches wait until they are this full together, which never makes one too large
 
 
+class LivePolicy(NamedTuple):
+    """A policy as the runtime follows it: checked against the model, and with its signal's code at hand."""
+
+    readout: Readout | None  # None where nothing can stop a row before the cap
+    threshold: float
+    cap: int
+
+    @classmethod
+    def fixed(cls, depth: int) -> "LivePolicy":
+        return cls(None, 0.0, depth)
+
+    @property
+    def reads_logits(self) -> bool:
+        return self.readout is not None and self.readout.reads == "logits"
+
+
 @dataclass
 class _Batch:
     rows: NDArray[np.int64]  # places in the input
@@ -30,18 +46,16 @@ class _Batch:
 
 @torch.inference_mode()
 def run(
-    model: LoopedModel, batches: Batches, readout: Readout | None, threshold: float, cap: int
+    model: LoopedModel, batches: Batches, policy: LivePolicy
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each input's answer and depth, in input order."""
-    return _Engine(model, batches, readout, threshold, cap).run()
+    return _Engine(model, batches, policy).run()
 
 
 class _Engine:
-    def __init__(
-        self, model: LoopedModel, batches: Batches, readout: Readout | None, threshold: float, cap: int
-    ) -> None:
-        self.model, self.batches, self.threshold, self.cap = model, batches, threshold, cap
-        self.readout = readout if readout and readout.first_loop < cap else None
+    def __init__(self, model: LoopedModel, batches: Batches, policy: LivePolicy) -> None:
+        self.model, self.batches = model, batches
+        self.readout, self.threshold, self.cap = policy
         self.pooling = self.readout is not None and hasattr(model, "_merge") and batches.most_rows > 1
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
         self.finished: list[tuple[NDArray[np.int64], Tensor, int]] = []  # rows, answers, depth

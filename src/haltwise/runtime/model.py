@@ -15,9 +15,9 @@ from haltwise.models.protocol import LoopedModel
 from haltwise.policy import Policy
 from haltwise.readouts import Readout
 from haltwise.runtime.batching import Batches
-from haltwise.runtime.exit import run
+from haltwise.runtime.exit import LivePolicy, run
 from haltwise.runtime.record import record_batches
-from haltwise.runtime.timing import Timing, time_policy
+from haltwise.runtime.timing import Timing, time_policies
 from haltwise.storage import digest
 from haltwise.trajectories import HIDDEN_BYTES, Origin, Recorder, Trajectories, describe_rows
 from haltwise.trajectories.arrays import as_array, whole_numbers
@@ -71,8 +71,8 @@ class Model:
         self, inputs: Any, *, policy: Policy | None = None, batch_size: int | None = None, force: bool = False
     ) -> Predictions:
         """Answer each input, running only the loops that the policy asks for; all of them by default."""
-        rule = self._rule(policy, self._origin(), force=force)
-        return Predictions(*run(self.module, self._batches(inputs, batch_size), *rule))
+        live = self._live(policy, self._origin(), force=force)
+        return Predictions(*run(self.module, self._batches(inputs, batch_size), live))
 
     def record(
         self,
@@ -108,8 +108,8 @@ class Model:
         force: bool = False,
     ) -> Timing:
         """Time the policy against full depth on these inputs."""
-        rule, batches = self._rule(policy, self._origin(), force=force), self._batches(inputs, batch_size)
-        return time_policy(self.module, batches, *rule, device=self._device, repeats=repeats)
+        live = self._live(policy, self._origin(), force=force)
+        return self._time(self._batches(inputs, batch_size), [live], repeats)[0]
 
     @property
     def _device(self) -> torch.device:
@@ -128,12 +128,13 @@ class Model:
             raise InputError("give a list of inputs, not one string")
         return Batches.sized(*self._encode(inputs), self._batch_tokens, batch_size)
 
-    def _rule(
-        self, policy: Policy | None, origin: Origin, *, force: bool
-    ) -> tuple[Readout | None, float, int]:
-        """The readout, threshold and depth cap for the live runtime."""
+    def _live(self, policy: Policy | None, origin: Origin, *, force: bool) -> LivePolicy:
         policy = policy or Policy.fixed(self.loops)
-        return policy._live_readout(), policy.threshold, policy._cap(self.loops, origin, force=force)
+        readout, cap = policy._live_readout(), policy._cap(self.loops, origin, force=force)
+        return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
+
+    def _time(self, batches: Batches, policies: Sequence[LivePolicy], repeats: int) -> list[Timing]:
+        return time_policies(self.module, batches, policies, device=self._device, repeats=repeats)
 
 
 def fingerprint(module: object) -> str | None:

@@ -2,22 +2,25 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from haltwise.errors import InputError
 from haltwise.hardware import describe, synchronize
 from haltwise.models.protocol import LoopedModel
-from haltwise.readouts import Readout
 from haltwise.runtime.batching import Batches
-from haltwise.runtime.exit import run
+from haltwise.runtime.exit import LivePolicy, run
 
 # Below this share of the time, the possible saving is too small to take a fraction of.
 LEAST_POSSIBLE_SAVING = 0.01
+
+Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -40,70 +43,71 @@ class Timing:
     hardware: str
 
 
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
 def interleave(
-    sides: Mapping[str, Callable[[], object]], repeats: int, device: torch.device
-) -> dict[str, list[float]]:
+    sides: Mapping[Name, Callable[[], object]], repeats: int, device: torch.device
+) -> dict[Name, list[float]]:
     """Each side's seconds. They take turns, in alternating order, so that drift falls on all alike."""
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    seconds: dict[Name, list[float]] = {name: [] for name in sides}
     for repeat in range(repeats):
         for name in list(sides)[:: -1 if repeat % 2 else 1]:
-            synchronize(device)
-            start = time.perf_counter()
-            sides[name]()
-            synchronize(device)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(seconds_of(sides[name], device))
     return seconds
 
 
-def time_policy(
+def time_policies(
     model: LoopedModel,
     batches: Batches,
-    readout: Readout | None,
-    threshold: float,
-    cap: int,
+    policies: Sequence[LivePolicy],
     *,
     device: torch.device,
     repeats: int,
-) -> Timing:
+) -> list[Timing]:
+    """All take turns with the same runs at full depth."""
     if not len(batches) or repeats < 1:
         raise InputError("timing needs at least one input and one repeat")
+    full_depth = LivePolicy.fixed(model.loops)
+    sides = {place: partial(run, model, batches, each) for place, each in enumerate([full_depth, *policies])}
     # The first run of each side is its warm-up. The share of time inside the loops comes from a run
     # of its own, because timing each step stalls a GPU.
-    _, depths = run(model, batches, readout, threshold, cap)
-    run(model, batches, None, 0, model.loops)
+    _, *depths = (side()[1] for side in sides.values())
     clocked = _Clocked(model, device)
-    total = interleave({"": lambda: run(clocked, batches, None, 0, model.loops)}, 1, device)[""][0]
-    seconds = interleave(
-        {
-            "full": lambda: run(model, batches, None, 0, model.loops),
-            "policy": lambda: run(model, batches, readout, threshold, cap),
-        },
-        repeats,
-        device,
-    )
-    full, early = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
-    loop = full * clocked.seconds / total / model.loops
-    fixed = full - loop * model.loops
-    weighted_depth = float(np.average(depths, weights=batches.tokens))
-    ceiling = full / (fixed + weighted_depth * loop)
-    possible = 1 - 1 / ceiling
-    ratios = np.divide(seconds["full"], seconds["policy"])
-    return Timing(
-        speedup=full / early,
-        ceiling=ceiling,
-        realised_saving=(1 - early / full) / possible if possible >= LEAST_POSSIBLE_SAVING else None,
-        speedup_range=(float(ratios.min()), float(ratios.max())),
-        full_seconds=full,
-        policy_seconds=early,
-        loop_seconds=loop,
-        fixed_seconds=fixed,
-        mean_depth=float(depths.mean()),
-        token_weighted_depth=weighted_depth,
-        loops=model.loops,
-        rows=len(batches),
-        repeats=repeats,
-        hardware=describe(device),
-    )
+    total = seconds_of(partial(run, clocked, batches, full_depth), device)
+    at_full_depth, *under_policies = interleave(sides, repeats, device).values()
+
+    full, looping = statistics.median(at_full_depth), clocked.seconds / total
+    loop, fixed = full * looping / model.loops, full * (1 - looping)
+
+    def timing(seconds: list[float], depths: NDArray[np.int64]) -> Timing:
+        early, ratios = statistics.median(seconds), np.divide(at_full_depth, seconds)
+        weighted_depth = float(np.average(depths, weights=batches.tokens))
+        ceiling = full / (fixed + weighted_depth * loop)
+        possible = 1 - 1 / ceiling
+        return Timing(
+            speedup=full / early,
+            ceiling=ceiling,
+            realised_saving=(1 - early / full) / possible if possible >= LEAST_POSSIBLE_SAVING else None,
+            speedup_range=(float(ratios.min()), float(ratios.max())),
+            full_seconds=full,
+            policy_seconds=early,
+            loop_seconds=loop,
+            fixed_seconds=fixed,
+            mean_depth=float(depths.mean()),
+            token_weighted_depth=weighted_depth,
+            loops=model.loops,
+            rows=len(batches),
+            repeats=repeats,
+            hardware=describe(device),
+        )
+
+    return list(map(timing, under_policies, depths))
 
 
 class _Clocked:

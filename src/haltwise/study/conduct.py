@@ -10,7 +10,7 @@ from haltwise.hardware import choose_device
 from haltwise.progress import Advance, progress
 from haltwise.report import write_report
 from haltwise.study.damage import check_run_files
-from haltwise.study.folder import RunFolder, locked
+from haltwise.study.folder import RunFolder, check_summary, locked
 from haltwise.study.launch import launch_locally, launch_on_slurm
 from haltwise.study.plan import Run, plan_runs
 from haltwise.study.recipe import Recipe
@@ -47,6 +47,7 @@ def conduct_study(
     here = choose_device(device) if slurm is None else None
     folders = [RunFolder(out / run.name) for run in runs]
     with locked(out):
+        check_summary(out, "study")
         for run, folder in zip(runs, folders, strict=True):
             with locked(folder.path):
                 folder.claim(run.settings, dtype=dtype, data=data_fingerprint(run.settings))

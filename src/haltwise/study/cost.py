@@ -1,12 +1,12 @@
 """An estimate of what runs cost, from their arithmetic and this machine's speed at matrix products."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from haltwise.hardware import choose_device, choose_dtype, describe, synchronize
+from haltwise.hardware import choose_device, choose_dtype, describe
+from haltwise.runtime.timing import seconds_of
 from haltwise.study.jobs import job_for
 from haltwise.study.plan import Run
 
@@ -42,11 +42,5 @@ def _cost(run: Run, flops_per_second: float) -> dict[str, Any]:
 
 def _flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
     side = 768 if device.type == "cpu" else 4096
-    matrix, seconds = torch.ones(side, side, device=device, dtype=dtype), []
-    for _ in range(4):
-        synchronize(device)
-        start = time.perf_counter()
-        torch.mm(matrix, matrix)
-        synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    return 2 * side**3 / min(seconds)
+    matrix = torch.ones(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, device) for _ in range(4))

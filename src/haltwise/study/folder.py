@@ -37,6 +37,17 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def check_summary(folder: Path, kind: str) -> None:
+    """A report is made again at will, but never in place of one of another type."""
+    if (file := folder / "summary.json").exists():
+        try:
+            stored = read_json(file, "summary").get("type")
+        except InputError as error:
+            raise InputError(f"{error}; delete that file, or use another --out") from None
+        if stored not in (kind, None):
+            raise InputError(f"{folder} holds results of another kind ({stored}); use another --out")
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """Each file appears whole, and marks its stage as done."""
@@ -93,7 +104,7 @@ class RunFolder:
 
     @property
     def untimed(self) -> bool:
-        return self.policy.exists() and not self.timing.exists()
+        return self.analysis.exists() and self.policy.exists() and not self.timing.exists()
 
     def settings(self) -> RunSettings:
         try:
@@ -108,12 +119,14 @@ class RunFolder:
     def claim(self, settings: RunSettings, *, dtype: str, data: str | None) -> None:
         """Tie the folder to these settings, unless it holds results of others. `data` is a fingerprint."""
         wanted = {"settings": settings.model_dump(mode="json"), "dtype": dtype, "data": data}
-        if self.manifest.exists() and (self.state.exists() or self.model.exists()):
+        results = (self.model, self.state, self.record("validation"), self.record("test"), self.analysis)
+        result = next((path for path in results if path.exists()), None)
+        if result and not self.manifest.exists():
+            raise InputError(f"{result} exists but is not a run's; use another --out")
+        if result:
             # Read through today's settings, so that a key added since has its default.
             stored = {"settings": self.settings().model_dump(mode="json")}
             self._allow(dict(differences(read_json(self.manifest, "run") | stored, wanted)))
-        elif not self.manifest.exists() and self.model.exists():
-            raise InputError(f"{self.model} exists but is not a run's; use another --out")
         else:
             shutil.rmtree(self.scratch, ignore_errors=True)  # it may have been made for other settings
         write_json(self.manifest, "run", wanted)

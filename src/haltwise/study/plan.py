@@ -83,11 +83,11 @@ def _run(point: Point, recipe: Recipe) -> Run:
     paths = {key: path for key in ("path", "tokenizer") if (path := getattr(task, key, None))}
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
     others = [
-        f"{key.rpartition('.')[2]}{_slug(value)}"
+        f"{key.rpartition('.')[2]}{slug(value)}"
         for key, value in point.swept.items()
         if key != "seed" and not key.startswith("objective.")
     ]
-    experiment = "-".join(filter(None, [_slug(point.experiment), *others]))
+    experiment = "-".join(filter(None, [slug(point.experiment), *others]))
     variant = "-".join(filter(None, [experiment, _objective_name(objective)]))
     return Run(experiment, variant, settings.model_copy(update={"objective": objective, "task": task}))
 
@@ -123,13 +123,13 @@ def _for_text(settings: RunSettings, folder: Path) -> RunSettings:
 
 
 def _objective_name(objective: ObjectiveSettings) -> str:
-    prior = f"lambda{objective.prior}" if isinstance(objective.prior, float) else _slug(objective.prior)
+    prior = f"lambda{objective.prior}" if isinstance(objective.prior, float) else slug(objective.prior)
     if objective.kind == "fixed":
         return f"fixed-{prior}"
     gate = objective.gate if objective.kind == "gate" else f"detached-{objective.gate}"
     return f"{gate}-{prior}-beta{objective.beta:g}"
 
 
-def _slug(value: Any) -> str:
+def slug(value: Any) -> str:
     """A value as part of a folder's name."""
     return re.sub(r"[^\w.]+", "_", str(value)).strip("_.")[-60:]

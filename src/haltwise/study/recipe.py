@@ -14,7 +14,6 @@ import math
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from typing import Any
 from haltwise.errors import InputError, located, unknown
 from haltwise.storage import read_text
 
+BUILT_IN = Path(__file__).with_name("recipes")
 MOST_POINTS = 10_000
 PATHS = ("task.path", "task.tokenizer", "start")  # in a file, these start at its folder
 
@@ -43,7 +43,7 @@ class Recipe:
 
 
 def built_in_recipes() -> list[str]:
-    return sorted(path.name.removesuffix(".toml") for path in (files("haltwise.study") / "recipes").iterdir())
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
 def read_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -51,7 +51,7 @@ def read_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     if Path(source).is_file() or source.endswith(".toml"):
         text, folder = read_text(source), Path(source).resolve().parent
     elif source in built_in_recipes():
-        text, folder = (files("haltwise.study") / "recipes" / f"{source}.toml").read_text("utf-8"), Path.cwd()
+        text, folder = read_text(BUILT_IN / f"{source}.toml"), Path.cwd()
     else:
         raise unknown("recipe", source, built_in_recipes())
     with located(source):

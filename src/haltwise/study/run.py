@@ -8,7 +8,6 @@ import torch
 
 from haltwise.errors import InputError, import_extra
 from haltwise.hardware import choose_dtype
-from haltwise.policy import Policy
 from haltwise.progress import Advance
 from haltwise.storage import write_json
 from haltwise.study.folder import RunFolder
@@ -70,15 +69,15 @@ def record_run(folder: RunFolder, team: Team, dtype: str) -> None:
     job = job_for(folder.settings())
     missing = [split for split in job.task.split_names if not folder.record(split).exists()]
     team.wait()
-    model = job.load(folder, team.device, choose_dtype(dtype, team.device))
+    record = job.recorder(folder, team.device, choose_dtype(dtype, team.device))
     for split in missing:
-        items = job.task.split(split)
-        shares = [rows for rows in np.array_split(np.arange(len(items)), team.size) if len(rows)]
+        everything = np.arange(len(job.task.split(split)))
+        shares = [rows for rows in np.array_split(everything, team.size) if len(rows)]
         files = [folder.record(f"{split}.{rank}" if team.size > 1 else split) for rank in range(len(shares))]
         # Gates are fitted and judged on hidden states, but never on the harder split's.
         hidden_bytes = 0 if split == "harder" else HIDDEN_BYTES // team.size
         if team.rank < len(shares):
-            job.record(model, split, items, shares[team.rank], hidden_bytes).save(files[team.rank])
+            record(split, shares[team.rank], hidden_bytes).save(files[team.rank])
         team.wait()
         if team.size > 1 and team.leads:
             concatenate([Trajectories.load(file) for file in files]).save(folder.record(split))
@@ -87,12 +86,6 @@ def record_run(folder: RunFolder, team: Team, dtype: str) -> None:
 
 
 def time_run(folder: RunFolder, device: torch.device, dtype: str) -> None:
-    if not folder.untimed:
-        return
-    job = job_for(folder.settings())
-    model = job.load(folder, device, choose_dtype(dtype, device))
-    write_json(folder.timing, "summary", job.time(model, Policy.load(folder.policy), folder))
-
-
-def overlap(settings: RunSettings) -> float | None:
-    return job_for(settings).overlap()
+    if folder.untimed:
+        timing = job_for(folder.settings()).time(folder, device, choose_dtype(dtype, device))
+        write_json(folder.timing, "summary", timing)

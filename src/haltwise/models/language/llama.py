@@ -10,7 +10,7 @@ from haltwise.errors import InputError
 from haltwise.models.language.attention import CachedContext, Context
 from haltwise.models.language.config import DecoderConfig
 from haltwise.models.language.layers import MLP, Attention, RMSNorm
-from haltwise.models.language.network import Decoder, Stack, weight_count
+from haltwise.models.language.network import Stack, StackNetwork, weight_count
 
 DEFAULT_EXITS = 6
 
@@ -27,7 +27,7 @@ class Layer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Llama(Decoder):
+class Llama(StackNetwork):
     """Every exit goes through the model's one final norm and head."""
 
     def __init__(self, config: DecoderConfig, *, exits: Sequence[int] | None = None) -> None:

@@ -83,7 +83,7 @@ class Stack(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-class Decoder(Network):
+class StackNetwork(Network):
     """The frame that Ouro and Llama share: embeddings, layers, a final norm and a head."""
 
     def __init__(self, config: DecoderConfig, model: Stack) -> None:

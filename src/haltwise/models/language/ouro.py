@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from haltwise.models.language.attention import Context
 from haltwise.models.language.config import Count, DecoderConfig
 from haltwise.models.language.layers import MLP, Attention, RMSNorm
-from haltwise.models.language.network import Decoder, Stack
+from haltwise.models.language.network import Stack, StackNetwork
 
 INITIAL_DEVIATION = 0.02
 
@@ -40,7 +40,7 @@ class GatedStack(Stack):
         self.early_exit_gate = nn.Linear(config.hidden_size, 1)
 
 
-class Ouro(Decoder):
+class Ouro(StackNetwork):
     """The normed state is the next loop's input, and feeds the gate and the head as it is."""
 
     config: OuroConfig

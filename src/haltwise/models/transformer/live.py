@@ -51,7 +51,7 @@ class LiveTransformer:
     ) -> None:
         self.network, self.dtype = network.eval().requires_grad_(False), dtype
         self.loops, self.device = network.settings.loops, network.embedding.weight.device
-        self.layers: list[Layer] = [layer for layer in network.layers if isinstance(layer, Layer)]
+        self.layers = list(network.each_layer())
         for module in network.layers.modules():
             if isinstance(module, nn.Linear):
                 module.to(dtype)

@@ -72,13 +72,16 @@ class LoopedTransformer(nn.Module):
         # Made last, so that a seed gives the same backbone with any gate or none.
         self.gate = Gate(gate, width, width) if gate else None
 
+    def each_layer(self) -> Iterable[Layer]:
+        return cast(Iterable[Layer], self.layers)
+
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         embedded = self.embedding(tokens)
         return embedded if self.position is None else embedded + self.position(positions)
 
     def loop(self, x: Tensor, turns: Tensor | None, mask: Tensor | None) -> Tensor:
         """h_{t-1} to h_t, both [rows, L, D]."""
-        for layer in cast(Iterable[Layer], self.layers):
+        for layer in self.each_layer():
             x = layer.finish(x, layer.attend(layer.project(x), turns, mask))
         return self.leave_loop(x)
 

@@ -20,7 +20,7 @@ from haltwise.runtime.language.scoring import Scorer
 from haltwise.runtime.language.tree import TreeBatches
 from haltwise.runtime.model import Model, Predictions
 from haltwise.runtime.record import unroll
-from haltwise.runtime.timing import Timing, time_policy
+from haltwise.runtime.timing import Timing
 from haltwise.tasks.choice.question import Normalisation, QuestionSet
 from haltwise.trajectories import HIDDEN_BYTES, Origin, Trajectories
 
@@ -62,8 +62,8 @@ class ChoiceModel(Model):
     ) -> Predictions:
         """Answer each question, running only the loops that the policy asks for; all of them by default."""
         origin = self._origin(inputs, normalisation)
-        rule = self._rule(policy, origin, force=force)
-        return Predictions(*run(self.module, self._batches(inputs, batch_size, origin), *rule))
+        live = self._live(policy, origin, force=force)
+        return Predictions(*run(self.module, self._batches(inputs, batch_size, origin), live))
 
     def record(
         self,
@@ -101,8 +101,8 @@ class ChoiceModel(Model):
     ) -> Timing:
         """Time the policy against full depth on these questions."""
         origin = self._origin(inputs, normalisation)
-        rule, batches = self._rule(policy, origin, force=force), self._batches(inputs, batch_size, origin)
-        return time_policy(self.module, batches, *rule, device=self._device, repeats=repeats)
+        live = self._live(policy, origin, force=force)
+        return self._time(self._batches(inputs, batch_size, origin), [live], repeats)[0]
 
     def _origin(self, inputs: Any = None, normalisation: Normalisation | None = None) -> Origin:
         known: dict[str, Any] = {"normalisation": normalisation or "none"}

@@ -1,7 +1,6 @@
 """Run a batch's next tokens through the cache, each only as deep as the policy asks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +9,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.models.language import Network
 from haltwise.models.language.tokenizer import Ids
-from haltwise.readouts import Readout, Watch, should_stop
+from haltwise.readouts import Watch, should_stop
+from haltwise.runtime.exit import LivePolicy
 from haltwise.runtime.language.cache import Cache, Window
 
 PROMPT_TOKENS = 2048  # read at a time, padding included
-
-
-class Rule(NamedTuple):
-    readout: Readout | None
-    threshold: float
-    cap: int
-
-    @property
-    def reads_logits(self) -> bool:
-        return self.readout is not None and self.readout.reads == "logits"
-
-    def costs(self, network: Network) -> np.ndarray:
-        """[T + 1]: the work in loops of a token of each depth, with the looks that did not end it."""
-        look = network.logits_cost if self.reads_logits else 0
-        return np.array([0, *(network.cost(d) + look * (d - 1) for d in range(1, network.loops + 1))], float)
 
 
 class Decoder:
@@ -57,19 +42,19 @@ class Decoder:
         window = Window(self.cache, np.arange(len(ids)), starts, ids.shape[1])
         return self.network.head(self._at_full_depth(ids, window))
 
-    def step(self, ids: Tensor, positions: Ids, rule: Rule) -> tuple[Tensor, Ids]:
+    def step(self, ids: Tensor, positions: Ids, policy: LivePolicy) -> tuple[Tensor, Ids]:
         """One token [n] for each row, to its logits [n, V] and its depth [n]."""
-        network, readout = self.network, rule.readout
+        network, readout = self.network, policy.readout
         everyone = window = Window(self.cache, np.arange(len(ids)), positions)
         state, watch = network.embed(ids[:, None], window), Watch(readout) if readout else None
         # What a token leaves with: its logits if the readout needs them anyway, else its state.
         exits: list[tuple[Ids, Tensor, int]] = []
-        for loop in range(1, rule.cap + 1):
+        for loop in range(1, policy.cap + 1):
             state = self.loop(state, loop, window)
-            result = self._logits(state, window) if rule.reads_logits else state
-            if watch is None or loop == rule.cap or (signal := self._signal(watch, result)) is None:
+            result = self._logits(state, window) if policy.reads_logits else state
+            if watch is None or loop == policy.cap or (signal := self._signal(watch, result)) is None:
                 continue
-            stop = should_stop(signal.numpy(force=True), watch.readout.stops, rule.threshold)
+            stop = should_stop(signal.numpy(force=True), watch.readout.stops, policy.threshold)
             stopping = np.count_nonzero(stop)
             if stopping == len(stop):
                 break
@@ -87,7 +72,7 @@ class Decoder:
             result = result.new_empty(len(ids), *result.shape[1:])
             for rows, part, depth in exits:
                 result[rows], depths[rows] = part, depth
-        return result if rule.reads_logits else self._logits(result, everyone), depths
+        return result if policy.reads_logits else self._logits(result, everyone), depths
 
     def loop(self, state: Tensor, loop: int, window: Window) -> Tensor:
         """One loop of `step`: what an exit saves, and so what timing clocks."""

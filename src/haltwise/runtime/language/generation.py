@@ -10,9 +10,10 @@ from torch import Tensor
 
 from haltwise.models.language import Network, Tokenizer
 from haltwise.models.language.tokenizer import Ids
+from haltwise.runtime.exit import LivePolicy
 from haltwise.runtime.language.cache import rows_that_fit
 from haltwise.runtime.language.continuation import Continuation, Decoding, Generation, Token
-from haltwise.runtime.language.decoder import Decoder, Rule
+from haltwise.runtime.language.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Generator:
     network: Network
     tokenizer: Tokenizer
     decoding: Decoding
-    rule: Rule
+    policy: LivePolicy
     make_decoder: Callable[[Network, int, int], Decoder] = Decoder
 
     @torch.inference_mode()
@@ -47,7 +48,7 @@ class Generator:
         return [row.result() for row in continuations]
 
     def _finish(self, rows: list[Continuation], decoder: Decoder) -> None:
-        loops, costs = self.network.loops, self.rule.costs(self.network)
+        loops, costs = self.network.loops, self._costs()
         logits = decoder.read_prompts([row.prompt for row in rows])
         for row, token in zip(rows, self._choose(logits, rows), strict=True):
             row.work += loops
@@ -60,7 +61,7 @@ class Generator:
     def _step(
         self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids, costs: np.ndarray
     ) -> None:
-        logits, depths = decoder.step(newest, positions, self.rule)
+        logits, depths = decoder.step(newest, positions, self.policy)
         for row, token, depth in zip(rows, self._choose(logits, rows), depths.tolist(), strict=True):
             row.work += costs[depth]
             row.add(token, depth)
@@ -72,7 +73,7 @@ class Generator:
         loops, count = self.network.loops, min(self.decoding.draft_tokens, max(row.room for row in rows) - 1)
         ids, depths = [newest], np.empty((len(rows), count), np.int64)
         for ahead in range(count):
-            logits, depths[:, ahead] = decoder.step(ids[-1], positions + ahead, self.rule)
+            logits, depths[:, ahead] = decoder.step(ids[-1], positions + ahead, self.policy)
             ids.append(logits.argmax(-1))
         drafts = torch.stack(ids, 1)
         verified = decoder.verify(drafts, positions).argmax(-1)
@@ -88,6 +89,12 @@ class Generator:
                 if row.ending or not accepted:
                     break
             row.drafted += min(usable, ahead + 1) if row.ending else usable  # none past the end
+
+    def _costs(self) -> np.ndarray:
+        """[T + 1]: the work in loops of a token of each depth, with the looks that did not end it."""
+        network = self.network
+        look = network.logits_cost if self.policy.reads_logits else 0
+        return np.array([0, *(network.cost(d) + look * (d - 1) for d in range(1, network.loops + 1))], float)
 
     def _choose(self, logits: Tensor, rows: list[Continuation]) -> list[int]:
         if not self.decoding.temperature:

@@ -10,9 +10,9 @@ from haltwise.models.language import Checkpoint, read_checkpoint
 from haltwise.policy import Policy, exit_depths
 from haltwise.progress import Advance
 from haltwise.readouts import Readout
+from haltwise.runtime.exit import LivePolicy
 from haltwise.runtime.language.choosing import ChoiceModel
 from haltwise.runtime.language.continuation import Decoding, Generation, Token
-from haltwise.runtime.language.decoder import Rule
 from haltwise.runtime.language.generation import Generator
 from haltwise.runtime.language.quality import ExitCost, agreement, perplexity, read_with_exits
 from haltwise.runtime.language.texts import TextReader, record_tokens
@@ -122,13 +122,13 @@ class LanguageModel(ChoiceModel):
         early, full = (self._generator(side, force, **options) for side in (policy, None))
         if prompt_tokens < 1:
             raise InputError(f"prompt_tokens must be at least 1, not {prompt_tokens}")
-        read, (readout, threshold, cap) = self._reader.texts(texts), early.rule
+        read, (readout, threshold, cap) = self._reader.texts(texts), early.policy
         prompts = self._reader.prompts([ids[:prompt_tokens] for ids in read], max_new_tokens)
         record = self.record_text(read, window=window, readouts=[readout] if readout else [], hidden_bytes=0)
         recorded = np.full(len(record), cap)
         if readout:
             recorded = exit_depths(record.signal(readout), readout.stops, threshold, cap)
-        real = read_with_exits(self._network, self._reader.spans(read, window), early.rule, batch_size)
+        real = read_with_exits(self._network, self._reader.spans(read, window), early.policy, batch_size)
         losses, depths = map(np.concatenate, zip(*real, strict=True))
         return ExitCost(
             full_perplexity=perplexity(record.loss[:, -1]),
@@ -165,14 +165,14 @@ class LanguageModel(ChoiceModel):
         cost = self._network.logits_cost
         return Origin.parse({"model": self._fingerprint, "unit": "token", "logits_cost": cost} | labels)
 
-    def _token_rule(self, policy: Policy | None, force: bool) -> Rule:
-        readout, threshold, cap = self._rule(policy, self._token_origin(), force=force)
-        if readout and readout.reads == "gate_logits" and not self.module.has_gate:
-            raise InputError(f"the readout {readout.name} reads gate_logits, which this model lacks")
-        return Rule(readout if readout and readout.first_loop < cap else None, threshold, cap)
+    def _live_for_tokens(self, policy: Policy | None, force: bool) -> LivePolicy:
+        live = self._live(policy, self._token_origin(), force=force)
+        if live.readout and live.readout.reads == "gate_logits" and not self.module.has_gate:
+            raise InputError(f"the readout {live.readout.name} reads gate_logits, which this model lacks")
+        return live
 
     def _generator(self, policy: Policy | None, force: bool, **options: Any) -> Generator:
-        decoding, rule = Decoding.parse(options), self._token_rule(policy, force)
+        decoding, live = Decoding.parse(options), self._live_for_tokens(policy, force)
         if decoding.lossless and (policy is None or decoding.temperature):
             raise InputError("lossless mode needs a policy to draft with, and is greedy: give no temperature")
         if decoding.top_p < 1 and not decoding.temperature:
@@ -182,4 +182,4 @@ class LanguageModel(ChoiceModel):
                 "this policy's certificate comes from a record at full depth, and does not cover generation; "
                 "measure what it costs there (measure_exits, --measure), or use lossless mode"
             )
-        return Generator(self._network, self._tokenizer, decoding, rule)
+        return Generator(self._network, self._tokenizer, decoding, live)

@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.models.language import Network
 from haltwise.models.language.tokenizer import Ids
+from haltwise.runtime.exit import LivePolicy
 from haltwise.runtime.language.cache import rows_that_fit
 from haltwise.runtime.language.continuation import Generation
-from haltwise.runtime.language.decoder import Decoder, Rule
+from haltwise.runtime.language.decoder import Decoder
 from haltwise.runtime.language.questions import Encoded
 from haltwise.runtime.language.scoring import Scorer
 from haltwise.runtime.language.texts import Span
@@ -40,7 +41,7 @@ class ExitCost:
 
 @torch.inference_mode()
 def read_with_exits(
-    network: Network, spans: Sequence[Span], rule: Rule, batch_size: int | None
+    network: Network, spans: Sequence[Span], policy: LivePolicy, batch_size: int | None
 ) -> list[tuple[NDArray[np.float32], Ids]]:
     """Each span's losses and depths, when its own tokens are fed in and each really exits."""
     results = {}
@@ -60,7 +61,7 @@ def read_with_exits(
         for position in range(lengths[0]):
             count = np.count_nonzero(lengths > position)
             at = (position, slice(count))
-            logits, depths[at] = decoder.step(ids[at], np.full(count, position), rule)
+            logits, depths[at] = decoder.step(ids[at], np.full(count, position), policy)
             losses[at] = F.cross_entropy(logits.float(), targets[at], reduction="none")
         for row, (place, length) in enumerate(zip(batch, lengths, strict=True)):
             results[place] = (losses[:length, row].numpy(force=True), depths[:length, row])

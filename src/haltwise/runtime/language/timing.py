@@ -10,10 +10,11 @@ from torch import Tensor
 
 from haltwise.hardware import describe, synchronize
 from haltwise.models.language.tokenizer import Ids
+from haltwise.runtime.exit import LivePolicy
 from haltwise.runtime.language.cache import Window
-from haltwise.runtime.language.decoder import Decoder, Rule
+from haltwise.runtime.language.decoder import Decoder
 from haltwise.runtime.language.generation import Generator
-from haltwise.runtime.timing import LEAST_POSSIBLE_SAVING, interleave
+from haltwise.runtime.timing import LEAST_POSSIBLE_SAVING, Timing, interleave, seconds_of
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,24 @@ class GenerationTiming:
     repeats: int
     hardware: str
 
+    def _by_token(self) -> Timing:
+        """As the timing of any other model, with tokens for its rows. Lossless mode has none."""
+        shared = {name: value for name, value in vars(self).items() if name in Timing.__annotations__}
+        return Timing(
+            **shared,
+            full_seconds=self.tokens / self.full_tokens_per_second,
+            policy_seconds=self.tokens / self.policy_tokens_per_second,
+            token_weighted_depth=self.mean_cost,
+            rows=self.tokens,
+        )
+
 
 def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> GenerationTiming:
     """The generator must have no stops, so that both sides write the same number of tokens."""
     network, lossless = early.network, early.decoding.lossless
     device, loops = network.embeddings.device, network.loops
     full = replace(
-        early, rule=Rule(None, 0, loops), decoding=early.decoding.model_copy(update={"lossless": False})
+        early, policy=LivePolicy.fixed(loops), decoding=early.decoding.model_copy(update={"lossless": False})
     )
     in_loops: list[float] = []
 
@@ -59,7 +71,7 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     # The first run of each side is its warm-up. Timing each loop stalls a GPU, so that has its own run.
     made = early.run(prompts)
     full.run(prompts)
-    [clocked] = interleave({"": lambda: replace(full, make_decoder=Clocked).run(prompts)}, 1, device)[""]
+    clocked = seconds_of(lambda: replace(full, make_decoder=Clocked).run(prompts), device)
     seconds = interleave(
         {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}, repeats, device
     )

@@ -42,8 +42,9 @@ class Running:
 def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, label: str = "") -> Json:
     """Returns the summary. `label` is the model's name in the paper, where its own is another."""
     splits, wanted = _check(settings, out, running)
+    checkpoint = locate(settings.model, settings.revision)  # a mistyped name leaves no folder behind
     with locked(out):
-        model, loaded_as = _load(settings, running)
+        model, loaded_as = _load(checkpoint, settings, running)
         claim_folder(out, wanted | {"model": model._fingerprint})
         recordings = _prepare(model, splits, out, running)
         total = sum(len(split.questions) for split in splits)
@@ -78,7 +79,7 @@ def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, lab
 def estimate_evaluation(settings: Evaluation, out: Path, running: Running) -> Json:
     """Make every check, and run a few batches to estimate the time that is left. Nothing is written."""
     splits, wanted = _check(settings, out, running)
-    model, _ = _load(settings, running)
+    model, _ = _load(locate(settings.model, settings.revision), settings, running)
     check_folder(out, {"model": model._fingerprint})
     recordings = _prepare(model, splits, out, running)
     remaining = sum(len(each.remaining) for each in recordings)
@@ -131,9 +132,8 @@ def _warn_if_too_few(validation: QuestionSet, settings: Evaluation) -> None:
         )
 
 
-def _load(settings: Evaluation, running: Running) -> tuple[LanguageModel, Json]:
+def _load(folder: Path, settings: Evaluation, running: Running) -> tuple[LanguageModel, Json]:
     """Also how to load just this model again: a hub name's revision becomes the commit that it means now."""
-    folder = locate(settings.model, settings.revision)
     loading = settings.loading.model_copy(update={"revision": None})
     model = loading.load(str(folder), device=running.device, dtype=running.dtype)
     if not isinstance(model, LanguageModel):

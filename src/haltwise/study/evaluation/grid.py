@@ -8,13 +8,13 @@ from haltwise.errors import InputError, located, log, unknown
 from haltwise.hardware import choose_device
 from haltwise.report import write_report
 from haltwise.settings import Settings
-from haltwise.storage import read_json, read_text, write_json
+from haltwise.storage import read_text, write_json
 from haltwise.study.evaluation.conduct import Running, conduct_evaluation
 from haltwise.study.evaluation.paper import claim
 from haltwise.study.evaluation.results import METRICS
 from haltwise.study.evaluation.settings import Evaluation
-from haltwise.study.folder import RunFolder, locked
-from haltwise.study.plan import _slug
+from haltwise.study.folder import RunFolder, check_summary, locked
+from haltwise.study.plan import slug
 from haltwise.study.recipe import Point, Recipe
 from haltwise.study.results.records import Json
 from haltwise.study.worker import failure_noted
@@ -73,15 +73,14 @@ def _pair(point: Point, folder: Path) -> Pair:
         if key not in ("evaluate.model", "evaluate.task")
     ]
     parts = [*label.split("-"), Path(settings.task).stem, *others]
-    return Pair("-".join(map(_slug, parts)), label, settings)
+    return Pair("-".join(map(slug, parts)), label, settings)
 
 
 def conduct_pairs(recipe: Recipe, pairs: Sequence[Pair], out: Path, running: Running) -> Json:
     """One pair at a time, since each fills the device. One that fails is listed with its cause."""
     choose_device(running.device)
     with locked(out):
-        if (file := out / "summary.json").exists() and read_json(file, "summary").get("type") != TYPE:
-            raise InputError(f"{out} holds results of another kind; use another --out")
+        check_summary(out, TYPE)
         runs = []
         for number, pair in enumerate(pairs, 1):
             log.info(f"{pair.name}, {number} of {len(pairs)}")
@@ -96,7 +95,7 @@ def conduct_pairs(recipe: Recipe, pairs: Sequence[Pair], out: Path, running: Run
             "claims": [c7],
             "runs": runs,
         }
-        write_json(file, "summary", summary)
+        write_json(out / "summary.json", "summary", summary)
         write_report(out)
     return summary
 

@@ -14,7 +14,7 @@ from haltwise.study.evaluation.settings import Evaluation
 from haltwise.study.plan import AnalysisSettings
 from haltwise.study.results import analyse_records
 from haltwise.study.results.frontiers import TOLERANCE
-from haltwise.study.results.records import Json
+from haltwise.study.results.records import Json, diagnose_records
 from haltwise.trajectories import Trajectories
 
 METRICS = {"none": "acc", "characters": "acc_norm"}  # lm-evaluation-harness's names
@@ -31,8 +31,6 @@ def analyse(validation: Trajectories, test: Trajectories, settings: Evaluation) 
         unlabelled = validation._without("labels", "correct", "loss")
         policy = analysis.calibrate(unlabelled, max_drop=settings.max_drop, confidence=settings.confidence)
         content["policy"]["calibration"] = policy.calibration
-    diagnosis = analysis.diagnose(*judged).to_json()
-    diagnosis["nulls"] = diagnosis.pop("evidence")["nulls"]  # the analysis has the rest
     del content["harder"]
     return {
         "labelled": labelled,
@@ -42,7 +40,7 @@ def analyse(validation: Trajectories, test: Trajectories, settings: Evaluation) 
         "max_drop": settings.max_drop,
         "table": _table_row(content),
         "lead_over_gate": _lead_over_gate(*judged),
-        "diagnosis": diagnosis,
+        "diagnosis": diagnose_records(*judged),
         **content,
     }, policy
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from haltwise.analysis.comparison import policy_at
 from haltwise.errors import log
 from haltwise.hardware import describe
 from haltwise.policy import Policy
@@ -33,9 +34,7 @@ def worth_timing(policy: Policy, results: Json) -> tuple[Policy, bool]:
     cheapest = min(filter(None, results["table"].values()), key=lambda point: point["validation_cost"])
     if policy != Policy.fixed(results["loops"]) or cheapest["validation_cost"] >= results["loops"]:
         return policy, True
-    if cheapest["threshold"] is None:
-        return Policy.fixed(cheapest["max_depth"]), False
-    return Policy(cheapest["readout"], cheapest["threshold"]), False
+    return policy_at(cheapest["readout"], cheapest), False
 
 
 def measure(

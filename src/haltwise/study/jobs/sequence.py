@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from haltwise.analysis.comparison import policy_at
 from haltwise.errors import InputError
 from haltwise.models.transformer import checkpoint
 from haltwise.models.transformer.network import LoopedTransformer
 from haltwise.policy import Policy
 from haltwise.runtime.sequence import About, SequenceModel
+from haltwise.storage import read_json
 from haltwise.study.folder import RunFolder
 from haltwise.study.plan import RunSettings
 from haltwise.tasks.sequence import Listed, SequenceTask
@@ -23,7 +25,8 @@ from haltwise.training.objective import Trainable
 from haltwise.training.step import should_compile
 from haltwise.trajectories import Trajectories
 
-TIMED_BATCHES = 4
+TIMED_BATCHES, TIMED_REPEATS = 4, 5
+TIMED_READOUTS = ("fixed", "entropy", "top1", "margin", "kl", "hidden_l2")
 
 
 @dataclass(frozen=True)
@@ -68,18 +71,33 @@ class SequenceJob:
         about = About(task=self.task, alphabet=alphabet, seed=settings.seed).model_dump()
         return network, batches, lambda place: checkpoint.save(network, place, about)
 
-    def load(self, folder: RunFolder, device: torch.device, dtype: torch.dtype) -> SequenceModel:
-        return SequenceModel(folder.model, device=device, dtype=dtype)
+    def recorder(
+        self, folder: RunFolder, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[str, NDArray, int], Trajectories]:
+        """What records some rows of a split, with hidden states up to a number of bytes."""
+        model = SequenceModel(folder.model, device=device, dtype=dtype)
+        return lambda split, rows, hidden_bytes: model._record_examples(
+            self.task.split(split)[rows],
+            task=str(self.task),
+            split=split,
+            groups=rows,
+            hidden_bytes=hidden_bytes,
+        )
 
-    def record(self, model: Any, split: str, items: Any, rows: NDArray, hidden_bytes: int) -> Trajectories:
-        """These rows of the split's items."""
-        options = {"groups": rows, "hidden_bytes": hidden_bytes}
-        return model._record_examples(items[rows], task=str(self.task), split=split, **options)
-
-    def time(self, model: Any, policy: Policy, folder: RunFolder) -> dict[str, Any]:
-        examples = self.task.split("test")
+    def time(self, folder: RunFolder, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """The run's policy, and in turns with it the operating points of the paper's Table 4."""
+        model, examples = SequenceModel(folder.model, device=device, dtype=dtype), self.task.split("test")
         enough = examples.lengths.cumsum().searchsorted(TIMED_BATCHES * model._batch_tokens) + 1
-        return asdict(model.bench(examples[:enough], policy=policy))
+        frontiers = read_json(folder.analysis, "summary")["frontiers"]
+        wanted = TIMED_READOUTS if self.settings.objective.kind == "fixed" else ("gate",)
+        names = [name for name in wanted if name in frontiers]
+        policies = [
+            Policy.load(folder.policy),
+            *(policy_at(name, frontiers[name]["operating_point"]) for name in names),
+        ]
+        live = [model._live(policy, model._origin(), force=False) for policy in policies]
+        own, *others = map(asdict, model._time(model._batches(examples[:enough], None), live, TIMED_REPEATS))
+        return own | {"readouts": dict(zip(names, others, strict=True))}
 
     def overlap(self) -> float | None:
         """The share of test examples that a fixed training set has too. Short MANO expressions are few."""

@@ -1,7 +1,7 @@
 """A model of Ouro's architecture on the user's text, from scratch or from a checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from haltwise.models.language.checkpoint import build
 from haltwise.models.language.trainable import TrainableOuro
 from haltwise.policy import Policy
 from haltwise.runtime import language
-from haltwise.runtime.timing import Timing
+from haltwise.runtime.batching import pick
 from haltwise.storage import write_json
 from haltwise.study.folder import RunFolder
 from haltwise.study.plan import RunSettings
@@ -79,18 +79,29 @@ class TextJob:
             ),
         )
 
-    def load(self, folder: RunFolder, device: torch.device, dtype: torch.dtype) -> language.LanguageModel:
-        return language.load(folder.model, device=device, dtype=dtype)
+    def recorder(
+        self, folder: RunFolder, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[str, NDArray, int], Trajectories]:
+        model = language.load(folder.model, device=device, dtype=dtype)
 
-    def record(self, model: Any, split: str, items: Any, rows: NDArray, hidden_bytes: int) -> Trajectories:
-        source = {"task": str(self.task), "split": split, "seed": self.task.seed}
-        texts = [items[row] for row in rows]
-        return model.record_text(texts, window=self.settings.model.block, hidden_bytes=hidden_bytes, **source)
+        def record(split: str, rows: NDArray, hidden_bytes: int) -> Trajectories:
+            return model.record_text(
+                pick(self.task.split(split), rows),
+                window=self.settings.model.block,
+                hidden_bytes=hidden_bytes,
+                task=str(self.task),
+                split=split,
+                seed=self.task.seed,
+            )
 
-    def time(self, model: Any, policy: Policy, folder: RunFolder) -> dict[str, Any]:
+        return record
+
+    def time(self, folder: RunFolder, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         """Generation at batch 1. What its exits cost, and a sample, go in a file of their own."""
+        model, policy = language.load(folder.model, device=device, dtype=dtype), Policy.load(folder.policy)
         block, texts = self.settings.model.block, self.task.split("test")[:MEASURED_TEXTS]
-        lead, options = block // 4, {"policy": policy, "max_new_tokens": min(64, block // 2)}
+        lead = block // 4
+        options: dict[str, Any] = {"policy": policy, "max_new_tokens": min(64, block // 2)}
         prompts = [ids[:lead] for ids in model._reader.texts(texts[:TIMED_PROMPTS])]
         cost = model.measure_exits(texts, window=block, prompt_tokens=lead, **options)
         samples = [
@@ -103,12 +114,7 @@ class TextJob:
         ]
         timed = model.bench_generation(prompts, batch_size=1, **options)
         write_json(folder.generation, "summary", {"cost": asdict(cost), "samples": samples})
-        return {field.name: getattr(timed, field.name, None) for field in fields(Timing)} | {
-            "full_seconds": timed.tokens / timed.full_tokens_per_second,
-            "policy_seconds": timed.tokens / timed.policy_tokens_per_second,
-            "token_weighted_depth": timed.mean_cost,
-            "rows": timed.tokens,
-        }
+        return asdict(timed._by_token())
 
     def overlap(self) -> float:
         """No copy of a held-out text is trained on."""

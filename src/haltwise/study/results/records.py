@@ -51,6 +51,17 @@ def analyse_records(
     return content, policy
 
 
+def diagnose_records(
+    validation: Trajectories,
+    test: Trajectories,
+    *,
+    reference: tuple[Trajectories, Trajectories] | None = None,
+) -> Json:
+    diagnosis = analysis.diagnose(validation, test, reference=reference).to_json()
+    diagnosis["nulls"] = diagnosis.pop("evidence")["nulls"]  # the analysis has the rest
+    return diagnosis
+
+
 def _frontier(frontier: Frontier) -> Json:
     """The points as columns, shallowest first."""
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from haltwise import analysis
 from haltwise.storage import digest, read_json, write_json
 from haltwise.study.folder import RunFolder
-from haltwise.study.results.records import Json, analyse_records
-from haltwise.study.run import overlap
+from haltwise.study.jobs import job_for
+from haltwise.study.results.records import Json, analyse_records, diagnose_records
 from haltwise.training.log import read_log
 from haltwise.trajectories import Trajectories
 
@@ -27,7 +26,7 @@ def analyse_run(folder: RunFolder) -> None:
     write_json(
         folder.analysis,
         "summary",
-        {"type": "analysis", **content, "overlap": overlap(settings), "training": training},
+        {"type": "analysis", **content, "overlap": job_for(settings).overlap(), "training": training},
     )
 
 
@@ -38,8 +37,7 @@ def diagnose_run(folder: RunFolder, reference: RunFolder | None) -> Json:
     if file.exists() and (stored := read_json(file, "summary")).get("inputs") == inputs:
         return stored["diagnosis"]
     ours, *theirs = (_records(each, hidden=folder.settings().analysis.fit_gates) for each in folders)
-    diagnosis = analysis.diagnose(*ours, reference=theirs[0] if theirs else None).to_json()
-    diagnosis["nulls"] = diagnosis.pop("evidence")["nulls"]  # the analysis has the rest
+    diagnosis = diagnose_records(*ours, reference=theirs[0] if theirs else None)
     write_json(file, "summary", {"type": "diagnosis", "inputs": inputs, "diagnosis": diagnosis})
     return diagnosis
 

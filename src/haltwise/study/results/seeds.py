@@ -11,6 +11,10 @@ from haltwise.study.results.records import Json
 
 CURVE_POINTS = 41
 SHOWN_SIGNALS = ("entropy", "margin", "kl", "hidden_l2")
+TIMED = (
+    *("speedup", "ceiling", "realised_saving", "mean_depth", "token_weighted_depth", "rows"),
+    *("full_seconds", "policy_seconds", "loop_seconds", "fixed_seconds"),
+)
 
 
 def spread(values: Iterable[float | None]) -> Json:
@@ -28,7 +32,6 @@ def over_seeds(variant: Variant, *, best: bool) -> Json:
     evidence = [each["evidence"] for each in analyses]
     harder = [each["harder"] for each in analyses if each["harder"]]
     readouts = [name for name in analyses[0]["frontiers"] if all(name in a["frontiers"] for a in analyses)]
-    timings = [run.timing for run in variant.runs if run.timing]
     return {
         "name": variant.name,
         "kind": variant.kind,
@@ -48,13 +51,7 @@ def over_seeds(variant: Variant, *, best: bool) -> Json:
         "ordering": _ordering(evidence),
         "harder_ordering": _ordering(harder),
         "by_difficulty": [*_levels(evidence, harder=False), *_levels(harder, harder=True)],
-        "timing": {
-            name: spread(each[name] for each in timings)
-            for name in timings[0]
-            if name not in ("speedup_range", "loops", "repeats", "hardware")
-        }
-        if timings
-        else None,
+        "timing": _timing([run.timing for run in variant.runs]),
         "training": _training([each["training"] for each in analyses]),
     }
 
@@ -77,7 +74,16 @@ def _readout(variant: Variant, name: str) -> Json:
         "depth_at": [spread(each) for each in zip(*(f["depth_at"] for f in frontiers), strict=True)],
         "depth_needed": spread(curve.depth_needed() for curve in curves),
         "frontier": _mean_curve(curves),
+        "operating_point": {
+            key: spread(f["operating_point"]["test"][key] for f in frontiers) for key in ("accuracy", "depth")
+        },
+        "timing": _timing([(run.timing or {}).get("readouts", {}).get(name) for run in variant.runs]),
     }
+
+
+def _timing(seeds: Sequence[Json | None]) -> Json | None:
+    timed = list(filter(None, seeds))
+    return {name: spread(each[name] for each in timed) for name in TIMED} if timed else None
 
 
 def _mean_curve(curves: Sequence[Curve]) -> Json:

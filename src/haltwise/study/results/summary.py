@@ -54,7 +54,11 @@ def compact(summary: Json) -> Json:
     def variant(full: Json) -> Json:
         readouts = full["readouts"] if full["best"] else {full["readout"]: full["readouts"][full["readout"]]}
         shown = {"fixed", "entropy", "top1", "margin", "kl", "hidden_l2", "gate"}
-        kept = {name: _without(each, "frontier") for name, each in readouts.items() if name in shown}
+        kept = {
+            name: _without(each, "frontier", "timing") | {"speedup": (each["timing"] or {}).get("speedup")}
+            for name, each in readouts.items()
+            if name in shown
+        }
         orderings = {
             key: {name: each for name, each in full[key].items() if name in shown and full["best"]}
             for key in ("ordering", "harder_ordering")

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from haltwise.errors import InputError, located
-from haltwise.tasks.choice.cells import Answer, as_text, listed_choices, unnested
+from haltwise.tasks.choice.cells import Answer, listed_choices, unnested
 from haltwise.tasks.choice.item import Item
 from haltwise.tasks.choice.question import Normalisation
 from haltwise.tasks.table import Row
+from haltwise.tasks.values import as_text
 
 Cells = dict[str, Any]
 Parsed = tuple[dict[str, str], list[str], list[str], Any]  # fields, choices, their labels, the answer

@@ -1,54 +1,26 @@
-"""What single cells mean: text, a list of choices, an answer."""
+"""What a question's cells mean: a list of choices, an answer."""
 
 import ast
 import json
-import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
-from decimal import Decimal
 from typing import Any
 
 from haltwise.errors import InputError
-from haltwise.tasks.choice.item import LETTERS, MAX_CHARACTERS, fold
+from haltwise.tasks.choice.item import LETTERS, MAX_CHARACTERS
 from haltwise.tasks.choice.options import AnswerForm
+from haltwise.tasks.values import fold
 
 _LETTER = re.compile(r"(?:(?:choice|option)[ _]?)?\(?([a-z])[.)]?", re.ASCII | re.IGNORECASE)
 _NUMBER = re.compile(r"\(?(\d{1,9})(?:[.,]0*|\))?", re.ASCII)  # pandas writes 2 as 2.0
-_DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _FORMS: dict[AnswerForm, str] = {
     "letter": "letters",
     "from-0": "numbers counted from 0",
     "from-1": "numbers counted from 1",
     "text": "the choices' text",
 }
-
-
-def as_text(cell: Any) -> str:
-    """A single value as text, which is empty where the value is missing."""
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return ""
-    if not isinstance(cell, str | int | float | Decimal | date):
-        raise InputError(f"expected text or a number, not {cell!r:.60}")
-    return str(cell).replace("\r\n", "\n").strip()
-
-
-def as_difficulty(cell: Any) -> float | None:
-    if not (text := as_text(cell)):
-        return None
-    if fold(text) in _DIFFICULTIES:
-        return _DIFFICULTIES[fold(text)]
-    with suppress(ValueError):
-        # A decimal comma, unless it could as well separate thousands.
-        number = float(re.sub(r"^(-?0),|,(?!\d{3}$)", r"\1.", text))
-        if math.isfinite(number):
-            return number
-    raise InputError(
-        f"the difficulty must be a number such as 2 or 0.5, or easy, medium or hard, not {text!r:.40}; "
-        "mend it, or rename the column"
-    )
 
 
 def unnested(cells: dict[str, Any]) -> dict[str, Any]:

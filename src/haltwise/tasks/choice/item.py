@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 from string import ascii_uppercase
-from unicodedata import normalize
 
 from haltwise.errors import InputError
 from haltwise.storage import digest
 from haltwise.tasks.choice.question import Question
 from haltwise.tasks.table import column_name
+from haltwise.tasks.values import fold
 
 MAX_CHARACTERS = 100_000  # of a question with its choices, and of a template
 MAX_CHOICES = 256
@@ -78,10 +78,6 @@ class Template:
             raise InputError(f"question {item.id} has no answer, so it cannot be a shot; use --shots 0")
         question = self.pose(item)
         return f"{question.text}{question.choices[item.answer]}\n\n"
-
-
-def fold(text: str) -> str:
-    return " ".join(normalize("NFKC", text).casefold().split())
 
 
 def _check_size(characters: int) -> None:

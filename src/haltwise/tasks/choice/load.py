@@ -8,9 +8,9 @@ from haltwise.errors import InputError, located, unknown
 from haltwise.storage import PathLike
 from haltwise.tasks.choice.benchmarks import BENCHMARKS
 from haltwise.tasks.choice.files import FilePrompt, load_file, pose_file
-from haltwise.tasks.choice.harness import BenchmarkPrompt, load_benchmark, pose_like_benchmark
 from haltwise.tasks.choice.options import AnswerForm, QuestionOptions
 from haltwise.tasks.choice.question import Normalisation, QuestionSet
+from haltwise.tasks.choice.shots import BenchmarkPrompt, load_benchmark, pose_like_benchmark
 from haltwise.tasks.choice.splits import Splits
 
 _FOR_BOTH = {"shots", "limit", "seed", "validation_fraction", "normalisation"}

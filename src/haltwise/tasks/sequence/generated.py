@@ -71,9 +71,9 @@ class Generated(Settings):
         return SPLITS[1:] if self.harder else SPLITS[1:3]
 
     def encode(self, text: str, alphabet: Alphabet) -> list[int]:
-        return (
-            self.read(text.strip().removesuffix(MARKER), alphabet) + [alphabet.token_of[MARKER]] * self.marker
-        )
+        # An apostrophe is what keeps a spreadsheet from taking "+ 1 2" for a formula.
+        bare = text.strip().removeprefix("'").removesuffix(MARKER)
+        return self.read(bare, alphabet) + [alphabet.token_of[MARKER]] * self.marker
 
     def split_seed(self, name: str) -> int:
         if name not in SPLITS:

@@ -1,6 +1,5 @@
 """Inputs from a user's file: a table with an input column, or plain text with one input a line."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from haltwise.errors import InputError, located
 from haltwise.storage import PathLike, read_text
 from haltwise.tasks.sequence.examples import Alphabet, Examples
 from haltwise.tasks.table import Row, read_table
+from haltwise.tasks.values import as_difficulty
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -73,12 +73,7 @@ def _cell(row: Row, column: str) -> str:
     return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
 
 
-def _difficulty(row: Row) -> float:
+def _difficulty(row: Row) -> float | None:
     text = _cell(row, "difficulty")
-    try:
-        difficulty = float(text)
-    except ValueError:
-        difficulty = math.nan
-    if not math.isfinite(difficulty):
-        raise InputError(f"{row.place}: the difficulty must be a number such as 3 or 0.5, not {text!r:.40}")
-    return difficulty
+    with located(row.place):
+        return as_difficulty(text)

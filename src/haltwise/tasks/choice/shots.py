@@ -12,10 +12,10 @@ from haltwise.errors import InputError, located, log, unknown
 from haltwise.settings import Settings
 from haltwise.storage import PathLike
 from haltwise.tasks.choice.benchmarks import BENCHMARKS, Benchmark, Cells
-from haltwise.tasks.choice.files import new_items, read_rows
 from haltwise.tasks.choice.item import Item, Template
 from haltwise.tasks.choice.options import MAX_SHOTS, AnswerForm, QuestionOptions
 from haltwise.tasks.choice.question import Question, QuestionSet
+from haltwise.tasks.choice.rows import new_items, read_rows
 from haltwise.tasks.choice.sources import read_split
 from haltwise.tasks.choice.splits import Splits, cut, flattened, groups, sample, shuffled
 

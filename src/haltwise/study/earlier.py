@@ -1,0 +1,36 @@
+"""A release may change a built-in recipe. A folder that was begun before that goes on as it began."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from haltwise.errors import InputError, log
+from haltwise.study.folder import RunFolder
+from haltwise.study.plan import RunSettings, plan_runs
+from haltwise.study.recipe import BUILT_IN, Recipe, built_in_recipes, read_recipe
+
+
+def as_begun(recipe: Recipe, overrides: Sequence[str], out: Path) -> Recipe:
+    """The recipe; or its earlier form, if that made a run in `out`, a study's or a run's folder."""
+    file = BUILT_IN / "earlier" / f"{recipe.name}.toml"
+    if recipe.source not in built_in_recipes() or Path(recipe.source).is_file() or not file.is_file():
+        return recipe
+    earlier = replace(recipe, points=read_recipe(str(file), overrides).points)
+    manifests = (*out.glob("run.json"), *out.glob("*/run.json"))
+    begun = {_training(RunFolder(manifest.parent).settings()) for manifest in manifests}
+    if not begun & (_trainings(earlier) - _trainings(recipe)):
+        return recipe
+    log.warning("%s was begun with an earlier %s recipe, and goes on with it", out, recipe.name)
+    return earlier
+
+
+def _trainings(recipe: Recipe) -> set[tuple[str, int]]:
+    try:
+        return {_training(run.settings) for run in plan_runs(recipe)}
+    except InputError:  # the overrides fit only the other form
+        return set()
+
+
+def _training(settings: RunSettings) -> tuple[str, int]:
+    """What the forms differ in."""
+    return settings.task.model_dump_json(), settings.train.steps
