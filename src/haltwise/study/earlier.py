@@ -11,14 +11,14 @@ from haltwise.study.recipe import BUILT_IN, Recipe, built_in_recipes, read_recip
 
 
 def as_begun(recipe: Recipe, overrides: Sequence[str], out: Path) -> Recipe:
-    """The recipe; or its earlier form, if that made a run in `out`, a study's or a run's folder."""
+    """The recipe; or its earlier form, if that alone made the runs in `out`, a study's or a run's folder."""
     file = BUILT_IN / "earlier" / f"{recipe.name}.toml"
     if recipe.source not in built_in_recipes() or Path(recipe.source).is_file() or not file.is_file():
         return recipe
     earlier = replace(recipe, points=read_recipe(str(file), overrides).points)
     manifests = (*out.glob("run.json"), *out.glob("*/run.json"))
     begun = {_training(RunFolder(manifest.parent).settings()) for manifest in manifests}
-    if not begun & (_trainings(earlier) - _trainings(recipe)):
+    if not begun or begun <= _trainings(recipe) or not begun <= _trainings(earlier):
         return recipe
     log.warning("%s was begun with an earlier %s recipe, and goes on with it", out, recipe.name)
     return earlier
