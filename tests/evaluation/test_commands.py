@@ -8,6 +8,7 @@ import pytest
 from evaluation.made_up import drawn, write_arc, write_questions
 
 import haltwise as hw
+from haltwise.cli.output import print_table
 from haltwise.tasks.choice import QuestionOptions, load_task
 from haltwise.tasks.choice.files import pose_whole
 
@@ -90,6 +91,16 @@ def test_plain_text_is_recorded_by_token(cli, checkpoints, tmp_path, name, flags
     record = hw.Trajectories.load(out)
     assert record.origin.unit == "token" and len(record) == len(text) - 1
     np.testing.assert_allclose(record.loss, hw.load(checkpoints["ouro"]).record_text([text]).loss, atol=1e-5)
+
+
+def test_a_terminal_table_has_text_on_the_left_and_numbers_on_the_right(capsys):
+    print_table(["id", "answer", "depth"], [[1, "a long choice", 10], [2, "no", None], [3, "4", 2]])
+    lines = capsys.readouterr().out.splitlines()[2:]
+    assert [line.rstrip() for line in lines] == [
+        "1    a long choice      10",
+        "2    no                n/a",
+        "3    4                   2",
+    ]
 
 
 def test_bad_flags_are_refused_before_the_model_is_looked_for(cli, questions, tmp_path):

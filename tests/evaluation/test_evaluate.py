@@ -8,6 +8,7 @@ from filelock import FileLock
 from language.tiny import altered
 
 import haltwise as hw
+from haltwise.report import evaluation
 from haltwise.study.evaluation import recording
 from haltwise.study.evaluation.recording import Recording
 from haltwise.tasks.choice import QuestionOptions, load_task
@@ -43,6 +44,9 @@ def test_the_summary_holds_what_the_records_say_and_the_page_is_made_from_it(cli
     policy = hw.Policy.load(out / "policy.json")
     assert policy == hw.calibrate(validation, max_drop=0.4) != hw.Policy.fixed(4)
     assert (summary["timing"]["policy"], summary["timing"]["certified"]) == (str(policy), True)
+    for greatest, slower in ((0.9, True), (1.1, False)):
+        timed = summary | {"timing": summary["timing"] | {"speedup_range": [0.8, greatest]}}
+        assert ("slower than full depth" in evaluation.policy(timed).text) == slower
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;.csv" in page and "<b>.csv" not in page
     (out / "report.html").unlink()
@@ -141,7 +145,15 @@ def test_too_few_questions_are_said_before_the_recording(cli, checkpoints, quest
     notices = cli(*command).err
     assert notices.index("needs 399 validation questions, and there are 20") < notices.index("to record")
     assert hw.Policy.load(tmp_path / "out" / "policy.json").calibration["examples_needed"] == 399
-    assert "can be certified" not in cli(*command, "--max-drop", 0.4).err
+    assert "allow a drop of 0.19 or more" in notices
+    assert "can be certified" in cli(*command, "--max-drop", 0.18, "--dry-run").err
+    assert "can be certified" not in cli(*command, "--max-drop", 0.19).err
+
+
+def test_uneven_exits_get_a_notice(cli, checkpoints, questions):
+    command = "evaluate", checkpoints["llama"], "--task", questions, "--limit", 1, "--dry-run", "--exits"
+    assert "the first already takes 75% of the layers" in cli(*command, 3).err
+    assert "unevenly" not in cli(*command, 2).err
 
 
 @pytest.mark.usefixtures("quick")

@@ -172,6 +172,12 @@ def test_bench_runs_the_policy(ouro):
     assert (timing.rows, timing.mean_depth, timing.loops) == (3, 2, 4)
 
 
+def test_the_ceiling_counts_the_layers_before_an_uneven_exit(folders):
+    timing = open_model(folders["llama"], exits=[3]).bench(questions(3), policy=Policy.fixed(1), repeats=1)
+    in_layers = timing.loops * timing.loop_seconds
+    assert timing.ceiling == pytest.approx(timing.full_seconds / (timing.fixed_seconds + in_layers * 3 / 4))
+
+
 def test_a_long_prompt_loses_whole_shots_with_one_notice(folders, tmp_path, caplog):
     question = Question("Q: four?\nA:", (" yes", " no"), shots=SHOTS, header="Quiz\n")
     exactly = len(question.prompt(dropped_shots=1)) + len(" yes") - 1

@@ -15,6 +15,7 @@ from rich.text import Text
 
 # Control characters but for newline and tab, and those that reorder text on the screen.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FIGURE = re.compile(r"[-+]?\d|n/a|$", re.IGNORECASE)  # how a cell starts in a column of numbers
 
 
 def printable(text: object) -> str:
@@ -31,10 +32,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, titl
     if title:
         _console().print(Text(f"\n{printable(title)}", style="bold"))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    lines = [["n/a" if cell is None else printable(cell).expandtabs() for cell in row] for row in rows]
     for column, name in enumerate(header):
-        table.add_column(Text(printable(name)), justify="right" if column else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("n/a" if cell is None else printable(cell).expandtabs()) for cell in row))
+        numbers = column and all(_FIGURE.match(line[column]) for line in lines)
+        table.add_column(Text(printable(name)), justify="right" if numbers else "left", overflow="fold")
+    for line in lines:
+        table.add_row(*map(Text, line))
     _console().print(table)
 
 

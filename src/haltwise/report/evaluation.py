@@ -90,6 +90,13 @@ def policy(run: Json) -> Note:
         else f"gives full depth's answer to {test['accuracy']:.1%} of the questions"
     )
     measured = f" On test data it runs {test['depth']:.2f} loops and {kept}." * (test["depth"] < run["loops"])
+    timing = run["timing"]
+    if measured and timing["speedup_range"][1] < 1:
+        measured += (
+            f" But on the {timing['rows']} timed questions it was slower than full depth "
+            f"({timing['speedup']:.2f}×): watching its signal can cost more than the skipped loops save. "
+            "Time more with haltwise bench before relying on it."
+        )
     return Note("From validation data", run["policy"]["calibration"]["statement"] + measured)
 
 

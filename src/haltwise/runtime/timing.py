@@ -84,11 +84,13 @@ def time_policies(
 
     full, looping = statistics.median(at_full_depth), clocked.seconds / total
     loop, fixed = full * looping / model.loops, full * (1 - looping)
+    # The work up to each exit, in mean loops. A model whose loops differ in size says so.
+    work = np.array(getattr(model, "_work", range(1, model.loops + 1)))
 
     def timing(seconds: list[float], depths: NDArray[np.int64]) -> Timing:
         early, ratios = statistics.median(seconds), np.divide(at_full_depth, seconds)
         weighted_depth = float(np.average(depths, weights=batches.tokens))
-        ceiling = full / (fixed + weighted_depth * loop)
+        ceiling = full / (fixed + float(np.average(work[depths - 1], weights=batches.tokens)) * loop)
         possible = 1 - 1 / ceiling
         return Timing(
             speedup=full / early,

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from haltwise.errors import InputError, located, log
+from haltwise.errors import InputError, import_extra, located, log
 from haltwise.hardware import choose_device
 from haltwise.progress import Advance, progress
 from haltwise.report import write_report
@@ -44,6 +44,8 @@ def conduct_study(
         raise InputError("torchrun shares one run between processes: use it with haltwise train")
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, not {workers}")
+    if slurm is not None:
+        import_extra("submitit", "slurm")  # before any folder is made
     here = choose_device(device) if slurm is None else None
     folders = [RunFolder(out / run.name) for run in runs]
     with locked(out):

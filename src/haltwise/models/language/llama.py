@@ -51,10 +51,13 @@ class Llama(StackNetwork):
             layer = self.layers[slot]
             context.write(slot, *layer.self_attn.entries(layer.input_layernorm(state), context))
 
+    def work(self, depth: int) -> float:
+        return self.exits[depth - 1] * self.loops / self.slots
+
     def cost(self, depth: int) -> float:
-        layer, run = self.layers[0], self.exits[depth - 1]
+        layer, work = self.layers[0], self.work(depth)
         skipping = weight_count(layer.self_attn.k_proj, layer.self_attn.v_proj) / weight_count(layer)
-        return (run + skipping * (self.slots - run)) * self.loops / self.slots
+        return work + skipping * (self.loops - work)
 
 
 def _exits(exits: Sequence[int] | None, layers: int) -> tuple[int, ...]:

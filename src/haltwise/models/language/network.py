@@ -58,9 +58,13 @@ class Network(nn.Module, ABC):
         done = loop * self.slots_per_loop
         context.repeat(slice(done - self.slots_per_loop, done), slice(done, self.loops * self.slots_per_loop))
 
-    def cost(self, depth: int) -> float:
-        """The work, in loops, of a generated token that exits at this depth."""
+    def work(self, depth: int) -> float:
+        """What it takes to reach this depth, in loops of the mean size."""
         return depth
+
+    def cost(self, depth: int) -> float:
+        """The work of a generated token that exits at this depth, with what `skip` then does."""
+        return self.work(depth)
 
     def derived(self) -> dict[str, Tensor | None]:
         """Tensors that a checkpoint may hold though it need not, with the values that they must have."""

@@ -26,6 +26,8 @@ from haltwise.study.folder import locked
 from haltwise.study.results.records import Json
 from haltwise.tasks.choice import QuestionSet, load_task
 
+UNEVEN = 1.5  # a first loop of this many mean ones makes depths flatter a policy
+
 Splits = tuple[QuestionSet, QuestionSet]  # validation and test
 
 
@@ -125,9 +127,12 @@ def _warn_if_too_few(validation: QuestionSet, settings: Evaluation) -> None:
     distinct = len({question.group or question.id for question in validation.questions})
     needed = examples_needed(settings.max_drop, settings.confidence)
     if distinct < needed:
+        drops = (percent / 100 for percent in range(1, 51))
+        least = next((drop for drop in drops if examples_needed(drop, settings.confidence) <= distinct), None)
+        or_allow = f", or allow a drop of {least} or more" if least else ""
         log.warning(
             f"no early exit can be certified: --max-drop {settings.max_drop} needs {needed:,} validation "
-            f"questions, and there are {distinct:,}. Add questions, or allow a larger drop; "
+            f"questions, and there are {distinct:,}. Add questions{or_allow}; "
             "readouts are compared all the same"
         )
 
@@ -140,6 +145,11 @@ def _load(folder: Path, settings: Evaluation, running: Running) -> tuple[Languag
         raise InputError(f"{settings.model} is not a language model; use haltwise record, then compare")
     if model.loops < 2:
         raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
+    if (first := model._network.work(1)) >= UNEVEN:
+        log.warning(
+            f"a depth counts exits, which are unevenly spaced here: the first already takes "
+            f"{first / model.loops:.0%} of the layers, so judge savings by the measured time"
+        )
     commit = None if folder == Path(settings.model).expanduser() else folder.name
     return model, {"source": settings.model, **loading.model_dump(mode="json"), "revision": commit}
 
