@@ -1,6 +1,8 @@
 """What is public has to keep working, so nothing becomes public by accident."""
 
 import inspect
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import haltwise as hw
 from haltwise.runtime.language import LanguageModel
 
+FLAGS = Path(__file__).with_name("released-flags.txt").read_text(encoding="utf-8")
 VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))
 RECORD = hw.Trajectories.from_arrays(logits=VALUES, labels=np.arange(40) % 4, hidden=VALUES)
 
@@ -53,6 +56,12 @@ def test_the_packages_names():
 )
 def test_members(make, names):
     assert members(make()) == names
+
+
+@pytest.mark.parametrize("line", FLAGS.splitlines(), ids=lambda line: line.split()[0])
+def test_a_commands_flags(cli, line):
+    command, *flags = line.split()
+    assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z-]*)", cli(command, "--help").out, re.M)) == flags
 
 
 def test_a_language_model_records_with_a_models_options_and_two_more():

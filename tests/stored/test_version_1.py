@@ -1,4 +1,4 @@
-"""Files written by haltwise 0.1.0, which every later version must open. Never write them again."""
+"""Files written by haltwise 0.1.0 and 0.2.0, which every later version must open. Never write them again."""
 
 import json
 import shutil
@@ -66,6 +66,18 @@ def test_a_study_takes_the_finished_run_as_it_is(cli, copy):
 def test_a_summary_gives_its_report(cli, copy, folder):
     assert cli("report", folder).code == 0
     assert Path(folder, "figures", "lead.png").exists()
+
+
+def test_times_by_readout_open_in_a_summary_and_in_a_run(cli, copy):
+    later = STORED.with_name("version-1-from-0.2.0")
+    shutil.copy(later / "summary.json", "study")
+    assert cli("report", "study").code == 0
+    assert '"gate","42.5%"' in Path("study/figures/time-by-readout.csv").read_text(encoding="utf-8-sig")
+    shutil.copy(later / "timing.json", "run")
+    stored = json.loads((later / "summary.json").read_text(encoding="utf-8"))["runs"][0]
+    shutil.move("run", Path("study", stored["name"]))
+    summary = cli("study", "recipe.toml", "--out", "study", "--device", "cpu", "--json").json
+    assert summary["runs"][0]["timing"] == stored["timing"]
 
 
 def test_the_text_model_and_its_evaluation(cli, copy):

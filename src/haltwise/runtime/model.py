@@ -134,7 +134,12 @@ class Model:
         return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
 
     def _time(self, batches: Batches, policies: Sequence[LivePolicy], repeats: int) -> list[Timing]:
-        return time_policies(self.module, batches, policies, device=self._device, repeats=repeats)
+        return time_policies(
+            self.module, batches, policies, device=self._device, repeats=repeats, work=self._work
+        )
+
+    def _work(self, depth: int) -> float:
+        return depth
 
 
 def fingerprint(module: object) -> str | None:

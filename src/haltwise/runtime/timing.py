@@ -69,8 +69,9 @@ def time_policies(
     *,
     device: torch.device,
     repeats: int,
+    work: Callable[[int], float] = float,
 ) -> list[Timing]:
-    """All take turns with the same runs at full depth."""
+    """All take turns with the same runs at full depth. `work` is a depth's, where loops differ in size."""
     if not len(batches) or repeats < 1:
         raise InputError("timing needs at least one input and one repeat")
     full_depth = LivePolicy.fixed(model.loops)
@@ -84,13 +85,12 @@ def time_policies(
 
     full, looping = statistics.median(at_full_depth), clocked.seconds / total
     loop, fixed = full * looping / model.loops, full * (1 - looping)
-    # The work up to each exit, in mean loops. A model whose loops differ in size says so.
-    work = np.array(getattr(model, "_work", range(1, model.loops + 1)))
+    work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
 
     def timing(seconds: list[float], depths: NDArray[np.int64]) -> Timing:
         early, ratios = statistics.median(seconds), np.divide(at_full_depth, seconds)
         weighted_depth = float(np.average(depths, weights=batches.tokens))
-        ceiling = full / (fixed + float(np.average(work[depths - 1], weights=batches.tokens)) * loop)
+        ceiling = full / (fixed + float(np.average(work_to[depths - 1], weights=batches.tokens)) * loop)
         possible = 1 - 1 / ceiling
         return Timing(
             speedup=full / early,

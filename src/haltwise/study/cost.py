@@ -10,14 +10,15 @@ from haltwise.runtime.timing import seconds_of
 from haltwise.study.jobs import job_for
 from haltwise.study.plan import Run
 
-# Roughly the share of a training step that goes to matrix products.
-SHARE_OF_PRODUCTS = 0.5
+# Products grow with the square of the width, and all else in a step with the width. On a CPU they take about
+# as long as each other at this width, judging by steps at widths 64 and 512.
+BALANCED_WIDTH = 200
 
 
 def estimate(runs: Sequence[Run], device_name: str, dtype: str) -> dict[str, Any]:
     """Each run's size, and its seconds of training if it had the device to itself."""
     device = choose_device(device_name)
-    rate = SHARE_OF_PRODUCTS * _flops_per_second(device, choose_dtype(dtype, device))
+    rate = _flops_per_second(device, choose_dtype(dtype, device))
     costs = [_cost(run, rate) for run in runs]
     totals = {key: sum(cost[key] for cost in costs) for key in ("flops", "seconds")}
     return {"runs": costs, **totals, "hardware": describe(device)}
@@ -35,7 +36,7 @@ def _cost(run: Run, flops_per_second: float) -> dict[str, Any]:
         "steps": train.steps,
         "tokens": tokens,
         "flops": flops,
-        "seconds": flops / flops_per_second,
+        "seconds": flops / flops_per_second * (1 + BALANCED_WIDTH / model.width),
         "settings": run.settings.model_dump(mode="json"),
     }
 

@@ -104,6 +104,9 @@ class ChoiceModel(Model):
         live = self._live(policy, origin, force=force)
         return self._time(self._batches(inputs, batch_size, origin), [live], repeats)[0]
 
+    def _work(self, depth: int) -> float:
+        return self._network.work(depth)
+
     def _origin(self, inputs: Any = None, normalisation: Normalisation | None = None) -> Origin:
         known: dict[str, Any] = {"normalisation": normalisation or "none"}
         if isinstance(inputs, QuestionSet):

@@ -75,7 +75,6 @@ class Scorer:
 
     def __init__(self, network: Network) -> None:
         self.network, self.loops, self.has_gate = network, network.loops, network.has_gate
-        self._work = [network.work(depth) for depth in range(1, self.loops + 1)]
 
     def start(self, inputs: Sequence[Encoded]) -> State:
         layout = Layout(inputs, self.network)

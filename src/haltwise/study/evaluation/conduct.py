@@ -145,7 +145,7 @@ def _load(folder: Path, settings: Evaluation, running: Running) -> tuple[Languag
         raise InputError(f"{settings.model} is not a language model; use haltwise record, then compare")
     if model.loops < 2:
         raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
-    if (first := model._network.work(1)) >= UNEVEN:
+    if (first := model._work(1)) >= UNEVEN:
         log.warning(
             f"a depth counts exits, which are unevenly spaced here: the first already takes "
             f"{first / model.loops:.0%} of the layers, so judge savings by the measured time"
