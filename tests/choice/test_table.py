@@ -87,3 +87,8 @@ def test_a_filled_column_without_a_name_gets_one_notice(tmp_path, caplog):
     (tmp_path / "t.csv").write_text(",input,,,target\n0,a,,x,b\n1,c,,y,d\n", encoding="utf-8")
     assert read_table(tmp_path / "t.csv", columns=COLUMNS)[0].cells == {"input": "a", "target": "b"}
     assert caplog.messages == [f"{tmp_path / 't.csv'}: line 2: column 4 has no name, so it is not read"]
+
+
+def test_rows_that_lack_cells_get_one_notice(write, caplog):
+    read_table(write("a.csv", "question,A,B,answer\nq1,x,y,A\n\nq2,x,B\nq3,x,y\n"), columns=["question"])
+    assert caplog.text.count("fewer cells") == caplog.text.count("line 4 has fewer cells") == 1

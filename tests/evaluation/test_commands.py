@@ -93,6 +93,12 @@ def test_plain_text_is_recorded_by_token(cli, checkpoints, tmp_path, name, flags
     np.testing.assert_allclose(record.loss, hw.load(checkpoints["ouro"]).record_text([text]).loss, atol=1e-5)
 
 
+def test_a_generation_flag_that_does_nothing_gets_a_notice(cli, checkpoints):
+    command = "generate", checkpoints["ouro"], "--prompt", "a", "--max-new-tokens", 1, "--seed", 1
+    assert cli(*command, "--draft-tokens", 2).err.count("does nothing") == 2
+    assert "does nothing" not in cli(*command, "--temperature", 1).err
+
+
 def test_a_terminal_table_has_text_on_the_left_and_numbers_on_the_right(capsys):
     print_table(["id", "answer", "depth"], [[1, "a long choice", 10], [2, "no", None], [3, "4", 2]])
     lines = capsys.readouterr().out.splitlines()[2:]

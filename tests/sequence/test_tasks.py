@@ -157,6 +157,18 @@ def test_a_task_file_from_a_spreadsheet_gives_the_same_examples(tmp_path):
     assert np.array_equal(task_file(tmp_path, saved).split("test").ids, clean.ids)
 
 
+def test_targets_that_may_be_one_class_get_a_notice_and_nan_is_none(tmp_path, caplog):
+    task_file(tmp_path, "input,target\na b,-1\na c,1\na d,10\na e,+\na f,-\n").alphabet()
+    assert not caplog.text
+    assert task_file(tmp_path, "input,target\na b,1\na c,1.0\na d,Yes\na e,yes\n").alphabet().classes == 4
+    assert "'1' and '1.0'" in caplog.text and "'Yes' and 'yes'" in caplog.text
+    (tmp_path / "a.jsonl").write_text(
+        '{"input": "a", "target": 1}\n{"input": "b", "target": NaN}', encoding="utf-8"
+    )
+    with pytest.raises(InputError, match="line 2: the target is empty"):
+        read_inputs(tmp_path / "a.jsonl")
+
+
 def test_a_difficulty_is_read_as_a_questions_is(tmp_path):
     path = task_file(tmp_path, "input;target;difficulty\na b;1;0,5\na c;2;Hard\n").path
     assert [row.difficulty for row in read_inputs(path)] == [0.5, 3]

@@ -57,12 +57,28 @@ def test_a_folder_that_an_earlier_laptop_recipe_began_goes_on_with_it(cli, tmp_p
     for folder, source in (("old", BUILT_IN / "earlier" / "laptop.toml"), ("new", "laptop")):
         for run in runs(source)[::20]:
             RunFolder(tmp_path / folder / run.name).claim(run.settings, dtype="auto", data=None)
+    stray = runs("laptop", "train.steps=7")[0]
+    RunFolder(tmp_path / "old" / "mine").claim(stray.settings, dtype="auto", data=None)
     assert planned("old") == ([1, 5], 4000, True)
     assert planned("new") == planned("empty") == ([1, 6], 5200, False)
 
     small = [f"--set={key}=8" for key in ("train.steps", "task.validation_examples", "task.test_examples")]
     assert cli("train", BUILT_IN / "earlier" / "laptop.toml", *small, "--out", tmp_path / "run").code == 0
     assert cli("train", "laptop", *small, "--out", tmp_path / "run").code == 0
+
+
+def test_a_path_in_an_override_starts_where_the_user_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "arc_easy").mkdir()
+    for name in ("q.csv", "arc_easy/recipe.toml"):
+        (tmp_path / name).touch()
+    for key, typed, meant in (
+        ("task", "q.csv", tmp_path / "q.csv"),
+        ("task", "arc_easy", "arc_easy"),
+        ("data", "arc_easy", tmp_path / "arc_easy"),
+    ):
+        (point,) = read_recipe("arc_easy/recipe.toml", [f"evaluate.{key}={typed}"]).points
+        assert point.settings["evaluate"][key] == str(meant)
 
 
 def test_overrides_pin_or_sweep_any_setting():

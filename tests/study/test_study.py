@@ -86,6 +86,24 @@ def test_an_evaluations_folder_is_not_taken_over(cli, study, tmp_path):
         refused = cli(command, study.parent / "tiny.toml", "--out", out)
         assert refused.code == 2 and cause in refused.err
     assert before == {path: path.read_bytes() for path in before}
+    (out / "summary.json").unlink()  # as when it was interrupted
+    assert "of another kind" in cli("study", study.parent / "tiny.toml", "--out", out).err
+
+
+def test_an_out_replaces_only_a_file_of_its_own_kind(cli, study, tmp_path):
+    run = shutil.copytree(study / RUNS[0], tmp_path / "run")
+    calibrate, record = ("calibrate", run / "validation.safetensors", "--out"), ("record", run, "--out")
+    for *command, name in (
+        (*calibrate, "test.safetensors"),
+        (*calibrate, "run.json"),
+        (*record, "model/model.safetensors"),
+    ):
+        refused = cli(*command, run / name)
+        assert refused.code == 2 and "would be replaced" in refused.err
+        assert (run / name).read_bytes() == (study / RUNS[0] / name).read_bytes()
+    (run / "empty").touch()
+    assert cli(*calibrate, run / "policy.json").code == cli(*calibrate, run / "empty").code == 0
+    assert cli(*record, run / "test.safetensors").code == 0
 
 
 def test_each_readout_of_table_4_is_timed_at_its_operating_point(study):

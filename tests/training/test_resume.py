@@ -119,7 +119,12 @@ def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
     )
     assert cli(*command).code == 0
     assert hw.load(recipe.parent / "run").predict(["a1 b2"])[0].answer in ("yes", "no")
+    record = "record", recipe.parent / "run", "--out", recipe.parent / "again.safetensors"
+    (recipe.parent / "task.csv").write_text(rows, encoding="utf-8-sig", newline="\r\n")
+    assert cli(*record).code == 0
+    assert "recorded whole" in cli(*record, "--task", recipe.parent / "task.csv", "--split", "test").err
     (recipe.parent / "task.csv").write_text(rows + "a1 a1,no\n", encoding="utf-8")
+    assert "has changed since" in cli(*record).err
     assert "its data has changed" in cli(*command).err
 
 

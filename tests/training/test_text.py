@@ -64,6 +64,18 @@ def test_a_bad_text_file_is_explained(tmp_path, content, cause):
         read_texts(tmp_path / "a.jsonl")
 
 
+def test_ndjson_is_jsonl_and_doubtful_files_get_a_notice(tmp_path, caplog):
+    (tmp_path / ".cache").mkdir()
+    for name in ("a.ndjson", "a.json", ".cache/a.txt"):
+        (tmp_path / name).write_text('{"text": "caf\\u00e9"}', encoding="utf-8")
+    assert (
+        read_texts(tmp_path / "a.ndjson") == ["café"] and read_texts(tmp_path / ".cache") and not caplog.text
+    )
+    for path, notice in ((tmp_path / "a.json", "as plain text"), (tmp_path, "hidden folders")):
+        read_texts(path)
+        assert notice in caplog.text
+
+
 def test_no_copy_of_a_held_out_text_is_trained_on(recipe):
     task = Text(path=str(recipe.parent / "texts.jsonl"), held_out_texts=6)
     validation, test, training = (

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
-from haltwise.cli.options import Json, Signals, check_out
+from haltwise.cli.options import Json, Signals, check_out, check_replaceable
 from haltwise.cli.results import load_records, show_policy
 from haltwise.errors import located, log
 
@@ -34,9 +34,11 @@ def calibrate(
         readouts: Try only this readout, and fixed depth. May be repeated.
         fit_gates: Also try four fitted gates. They take half of the record, which then cannot certify.
     """
+    from haltwise import Policy, analysis
+
     if out:
         check_out(out, val)
-    from haltwise import analysis
+        check_replaceable(out, Policy.load)
 
     (record,) = load_records([val], signals)
     with located(val):

@@ -12,7 +12,7 @@ from tyro.conf import UseAppendAction, arg
 from haltwise.cli.language import AS_IT_IS, LoadingFlags
 from haltwise.cli.options import Device, Dtype, Force, Json, Signals, import_signals
 from haltwise.cli.output import print_json, print_table, printable
-from haltwise.errors import InputError
+from haltwise.errors import InputError, log
 from haltwise.storage import read_text
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # From shallow to deep, among the terminal's 256 colours that read well on light and on dark.
 COLOURS = (33, 38, 36, 70, 142, 172, 166, 160)
+DRAFT_TOKENS = 4
 MEASURED_PROMPT = 16  # tokens of each sample text that are continued
 
 
@@ -32,7 +33,7 @@ def generate(
     policy: Path | None = None,
     max_new_tokens: int = 64,
     lossless: bool = False,
-    draft_tokens: int = 4,
+    draft_tokens: int = DRAFT_TOKENS,
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
@@ -76,6 +77,10 @@ def generate(
         raise InputError("--system and --thinking apply only to a chat; add --chat")
     if measure and (not policy or chat or temperature or top_p != 1 or stop):
         raise InputError("--measure needs a --policy, and takes no options for chat, sampling or stopping")
+    if seed and not temperature:
+        log.warning("--seed does nothing without a --temperature; Huginn's first state takes --state-seed")
+    if draft_tokens != DRAFT_TOKENS and not lossless:
+        log.warning("--draft-tokens does nothing without --lossless")
     texts = _read_prompts(prompts, file)
     import_signals(signals)
     loaded_policy = Policy.load(policy) if policy else None

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -59,3 +60,12 @@ def check_out(out: Path, *inputs: str | Path | None, suffix: str = "", folder: b
         raise InputError(f"{out}: is an input, which would be replaced; use another --out")
     if suffix and out.suffix.lower() != suffix:
         raise InputError(f"{out}: --out must end in {suffix}")
+
+
+def check_replaceable(out: Path, load: Callable[[Path], object]) -> None:
+    """An --out may replace a file of its own kind, which `load` opens, but not such as a model's weights."""
+    if out.is_file() and out.stat().st_size:
+        try:
+            load(out)
+        except InputError as error:
+            raise InputError(f"{error}. It would be replaced, so delete it or use another --out") from None

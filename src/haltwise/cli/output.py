@@ -50,8 +50,16 @@ def complain(message: str) -> None:
 
 
 class Notices(logging.Handler):
+    """A warning is said once, though a study may read one file for many runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.getMessage())
+        if record.levelno < logging.WARNING or record.getMessage() not in self.said:
+            self.said.add(record.getMessage())
+            complain(record.getMessage())
 
 
 def use_utf8() -> None:

@@ -3,7 +3,16 @@
 from pathlib import Path
 
 from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
-from haltwise.cli.options import BatchSize, Device, Dtype, Json, Signals, check_out, import_signals
+from haltwise.cli.options import (
+    BatchSize,
+    Device,
+    Dtype,
+    Json,
+    Signals,
+    check_out,
+    check_replaceable,
+    import_signals,
+)
 from haltwise.cli.output import print_json, say
 from haltwise.errors import InputError
 
@@ -47,9 +56,10 @@ def record(
         raise InputError("plain text is recorded whole: give its file as --task, and no --split")
     if window is not None and not text:
         raise InputError("--window applies only to plain text; leave it out")
-    from haltwise import Policy
+    from haltwise import Policy, Trajectories
     from haltwise.cli.inputs import open_inputs
 
+    check_replaceable(out, Trajectories.load)
     options = {"readouts": import_signals(signals), "batch_size": batch_size}
     loaded_policy = Policy.load(policy) if policy else None
     # A record of another model is no harm: the audit is what refuses it.

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.cli.language import allow_only
-from haltwise.errors import InputError, located
+from haltwise.errors import InputError, located, log
 from haltwise.runtime.sequence import SequenceModel
+from haltwise.study.folder import RunFolder
 from haltwise.tasks.choice import QuestionOptions
 from haltwise.tasks.sequence import Examples, Listed
 from haltwise.tasks.sequence.rows import Input, parse_lines, read_inputs
@@ -32,6 +33,10 @@ class Sequences:
 
     def record(self, task: str | None, split: str | None, **options: Any) -> Trajectories:
         examples, name, part = self._read_task(task, split or "test")
+        if part is None and split not in (None, "all"):
+            log.warning(
+                f"{task}: a file is recorded whole; for the model's own {split} split, leave out --task"
+            )
         return self.model._record_examples(examples, task=name, split=part, **options)
 
     def record_text(self, file: Path, *, window: int | None, **options: Any) -> Trajectories:
@@ -59,7 +64,7 @@ class Sequences:
         """A split of the model's own task, or the whole of a file. Returns them with their task and split."""
         own = self.model._task
         if task is None or task == own.name:
-            if isinstance(own, Listed) and own.alphabet() != self.model._alphabet:
+            if isinstance(own, Listed) and self._has_changed(own):
                 raise InputError(f"{own.path}: has changed since the model was trained; give it as --task")
             return own.split(split)[: self.limit], str(own), split
         if not Path(task).suffix and not Path(task).exists():
@@ -67,3 +72,12 @@ class Sequences:
                 f"this model was trained on {own.name}; --task takes that, or a file, not {task!r}"
             )
         return self._read_file(Path(task))[1], Path(task).name, None
+
+    def _has_changed(self, task: Listed) -> bool:
+        """Any new row deals the splits anew, and so moves training rows into the others."""
+        if task.alphabet() != self.model._alphabet:
+            return True
+        run = RunFolder(self.model._folder.parent)
+        if not (run.manifest.exists() and run.record("test").exists()):
+            return False
+        return set(Trajectories.load(run.record("test")).ids) != set(task.split("test").ids)

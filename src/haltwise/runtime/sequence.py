@@ -43,7 +43,7 @@ class SequenceModel(Model):
         with located(folder / checkpoint.CONFIG):
             about = About.parse(self._config.about)
         super().__init__(LiveTransformer(network.to(device), dtype, compile=compile))
-        self._task, self._alphabet = about.task, about.alphabet
+        self._folder, self._task, self._alphabet = folder, about.task, about.alphabet
         self._batch_tokens = BATCH_VALUES[device.type] // network.settings.width
 
     def predict(

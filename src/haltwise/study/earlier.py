@@ -16,19 +16,21 @@ def as_begun(recipe: Recipe, overrides: Sequence[str], out: Path) -> Recipe:
     if recipe.source not in built_in_recipes() or Path(recipe.source).is_file() or not file.is_file():
         return recipe
     earlier = replace(recipe, points=read_recipe(str(file), overrides).points)
-    manifests = (*out.glob("run.json"), *out.glob("*/run.json"))
-    begun = {_training(RunFolder(manifest.parent).settings()) for manifest in manifests}
-    if not begun or begun <= _trainings(recipe) or not begun <= _trainings(earlier):
+    old, new = _trainings(earlier), _trainings(recipe)
+    folders = (RunFolder(path) for path in (out, *(out / name for name in old)))
+    begun = {_training(folder.settings()) for folder in folders if folder.manifest.exists()}
+    if begun <= set(new.values()) or not begun <= set(old.values()):
         return recipe
     log.warning("%s was begun with an earlier %s recipe, and goes on with it", out, recipe.name)
     return earlier
 
 
-def _trainings(recipe: Recipe) -> set[tuple[str, int]]:
+def _trainings(recipe: Recipe) -> dict[str, tuple[str, int]]:
+    """By the run's name."""
     try:
-        return {_training(run.settings) for run in plan_runs(recipe)}
+        return {run.name: _training(run.settings) for run in plan_runs(recipe)}
     except InputError:  # the overrides fit only the other form
-        return set()
+        return {}
 
 
 def _training(settings: RunSettings) -> tuple[str, int]:

@@ -18,6 +18,7 @@ from haltwise.study.recipe import PATHS
 _FREE_TO_CHANGE = ("train.compile", "train.log_every", "train.checkpoint_seconds", "train.tensorboard")
 
 
+EVALUATION = "evaluation.json"  # marks an evaluation's folder, as run.json does a run's
 LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 
 
@@ -39,6 +40,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def check_summary(folder: Path, kind: str) -> None:
     """A report is made again at will, but never in place of one of another type."""
+    if kind != "evaluation" and (folder / EVALUATION).exists():  # an unfinished one has no summary yet
+        raise InputError(f"{folder} holds results of another kind (evaluation); use another --out")
     if (file := folder / "summary.json").exists():
         try:
             stored = read_json(file, "summary").get("type")

@@ -71,7 +71,7 @@ def _points(
 ) -> list[Point]:
     base, grids = _flat(content), [_flat(table) for table in tables]
     for key, value in map(parse_override, overrides):
-        if key in PATHS and isinstance(value, str) and Path(value).exists():
+        if isinstance(value, str) and _is_path(key, Path(value)):
             value = str(Path(value).resolve())  # as typed, it starts where the user is
         for grid in grids:
             if key.startswith("grid."):
@@ -82,6 +82,13 @@ def _points(
     if count > MOST_POINTS:
         raise InputError(f"the grid has {count:,} points; the limit is {MOST_POINTS:,}")
     return [point for grid in grids for point in _expand(base, grid)]
+
+
+def _is_path(key: str, value: Path) -> bool:
+    """A benchmark's name stays one, though a folder of its data is often called the same."""
+    if key == "evaluate.task":
+        return value.is_file()
+    return key in (*PATHS, "evaluate.model", "evaluate.data") and value.exists()
 
 
 @dataclass(frozen=True)

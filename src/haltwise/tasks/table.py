@@ -110,15 +110,19 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
         names = _names(header)
     while not names[-1]:
         names.pop()
-    unnamed = [
-        at for at, name in enumerate(names) if at and not name
-    ]  # the first may be a data frame's index
+    # The first column may be a data frame's index.
+    unnamed, noticed_short = [at for at, name in enumerate(names) if at and not name], False
     for line, record in records:
         cells = [cell.strip() for cell in record]
         if any(cells[len(names) :]):
             raise InputError(
                 f"line {line}: more cells than the header's {len(names)}; "
                 f"name every column, and put a cell that holds {delimiter!r} in quotes"
+            )
+        if any(cells) and len(cells) < len(names) and not noticed_short:
+            noticed_short = True
+            log.warning(
+                "%s: line %d has fewer cells than the header, so its last are taken as empty", path, line
             )
         cells = (cells + [""] * len(names))[: len(names)]
         if len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=True)):

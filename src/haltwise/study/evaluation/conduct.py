@@ -22,7 +22,7 @@ from haltwise.study.evaluation.paper import paper_row
 from haltwise.study.evaluation.recording import Recording
 from haltwise.study.evaluation.results import analyse
 from haltwise.study.evaluation.settings import Evaluation
-from haltwise.study.folder import locked
+from haltwise.study.folder import check_summary, locked
 from haltwise.study.results.records import Json
 from haltwise.tasks.choice import QuestionSet, load_task
 
@@ -117,6 +117,7 @@ def _check(settings: Evaluation, out: Path, running: Running) -> tuple[Splits, J
     signals = sorted({readout.name for readout in running.readouts})
     wanted = describe_questions(splits) | {"dtype": str(dtype).removeprefix("torch."), "signals": signals}
     check_folder(out, wanted)
+    check_summary(out, "evaluation")
     check_evaluation_files(out)
     _warn_if_too_few(splits[0], settings)
     return splits, wanted

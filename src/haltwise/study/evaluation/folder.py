@@ -7,9 +7,9 @@ from typing import Any
 
 from haltwise.errors import InputError
 from haltwise.storage import digest, read_json, write_json
+from haltwise.study.folder import EVALUATION
 from haltwise.tasks.choice import QuestionSet
 
-MANIFEST = "evaluation.json"
 RESULTS = ("*.safetensors", "*.parts/*.safetensors", "policy.json", "summary.json", "report.html", "run.json")
 
 # What decides a record, in the order in which a change is reported.
@@ -37,16 +37,16 @@ def check_folder(out: Path, wanted: Mapping[str, Any]) -> None:
     result = next((path for pattern in RESULTS for path in out.glob(pattern)), None)
     if result is None:
         return
-    if not (out / MANIFEST).exists():
+    if not (out / EVALUATION).exists():
         raise InputError(f"{result} exists but is not an evaluation's; use another --out")
-    stored = read_json(out / MANIFEST, "run")
+    stored = read_json(out / EVALUATION, "run")
     for key, change in _CHANGES.items():
         if key not in stored:
-            raise InputError(f"{out / MANIFEST}: {key} is missing; restore that file, or delete its folder")
+            raise InputError(f"{out / EVALUATION}: {key} is missing; restore that file, or delete its folder")
         if key in wanted and stored.get(key) != wanted[key]:
             raise InputError(f"{out} holds results for {change}. Use another --out, or delete the folder")
 
 
 def claim_folder(out: Path, wanted: Mapping[str, Any]) -> None:
     check_folder(out, wanted)
-    write_json(out / MANIFEST, "run", wanted)
+    write_json(out / EVALUATION, "run", wanted)

@@ -1,7 +1,6 @@
 """The user's own questions: from a table's rows to items."""
 
 from collections import Counter
-from string import punctuation
 from typing import Any
 
 from haltwise.errors import InputError, located, log
@@ -11,7 +10,7 @@ from haltwise.tasks.choice.columns import LABEL, Columns, find_columns, header_n
 from haltwise.tasks.choice.item import MAX_CHOICES, Item, Template
 from haltwise.tasks.choice.options import AnswerForm, QuestionOptions
 from haltwise.tasks.table import Row, read_table
-from haltwise.tasks.values import as_difficulty, as_text, fold
+from haltwise.tasks.values import as_difficulty, as_text, fold, warn_of_alike
 
 _MAIN_TEXT = ("question", "text")  # a template's names for the text column, whatever the file calls it
 
@@ -121,10 +120,7 @@ def find_classes(
             "give their meanings with --classes, or name the choices with --choice-columns",
             ", ".join(classes),
         )
-    for name in classes:
-        bare = fold(name).strip(punctuation)
-        if bare != fold(name) and bare in commonest_spelling:
-            log.warning("the labels %r and %r are taken as two classes", commonest_spelling[bare], name)
+    warn_of_alike(classes)
     return classes, "text"
 
 

@@ -14,6 +14,7 @@ from haltwise.settings import Settings
 from haltwise.tasks.sequence.examples import Alphabet, Examples
 from haltwise.tasks.sequence.order import Stream, shuffled_passes
 from haltwise.tasks.sequence.rows import Input, read_inputs, to_examples
+from haltwise.tasks.values import warn_of_alike
 
 MOST_CLASSES = 10_000
 
@@ -85,6 +86,7 @@ class Listed(Settings):
                 f"{self.path}: every input is a single word; put spaces between symbols, "
                 'or set task.symbols = "characters"'
             )
+        warn_of_alike(sorted({row.target for row in rows if row.target}))
         return rows
 
     @cached_property

@@ -1,5 +1,6 @@
 """Inputs from a user's file: a table with an input column, or plain text with one input a line."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -68,7 +69,7 @@ def _cell(row: Row, column: str) -> str:
     cell = row.cells.get(column)
     if isinstance(cell, float) and cell.is_integer():  # as a data frame saves a column of integers
         cell = int(cell)
-    if cell is None or not str(cell).strip():
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip():
         raise InputError(f"{row.place}: the {column} is empty")
     return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
 

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from haltwise.errors import InputError, located
+from haltwise.errors import InputError, located, log
 from haltwise.storage import PathLike, open_text
 from haltwise.tasks.table import column_name
 
 SUFFIXES = (".txt", ".raw", ".jsonl")  # of the files that are read from a folder
+JSON_LINES = (".jsonl", ".ndjson")
 
 # Plain text is cut at the first line end after this many characters. A text is the unit that splits,
 # intervals and certificates take as independent.
@@ -24,7 +25,7 @@ def each_text(path: PathLike) -> Iterator[str]:
     found = False
     for file in text_files(path):
         with open_text(file) as lines, located(file):
-            for text in _from_jsonl(lines) if file.suffix.lower() == ".jsonl" else _from_plain(lines):
+            for text in _from_jsonl(lines) if file.suffix.lower() in JSON_LINES else _from_plain(lines):
                 found = True
                 yield text
     if not found:
@@ -33,8 +34,15 @@ def each_text(path: PathLike) -> Iterator[str]:
 
 def text_files(path: PathLike) -> list[Path]:
     if not Path(path).is_dir():
+        if Path(path).suffix.lower() in (".json", ".csv", ".tsv"):
+            log.warning("%s: is read as plain text, markup and all; give a text on each line as .jsonl", path)
         return [Path(path)]
-    return sorted(file for file in Path(path).rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
+    files = sorted(file for file in Path(path).rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
+    if hidden := [
+        file for file in files if any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]:
+        log.warning("%s: files in hidden folders are read too, such as %s", path, hidden[0])
+    return files
 
 
 def _from_plain(lines: Iterable[str]) -> Iterator[str]:
