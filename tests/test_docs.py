@@ -81,5 +81,22 @@ def test_your_own_arrays_and_signal(tmp_path, monkeypatch):
 def test_the_reproductions_verdicts_are_its_summarys():
     summary = json.loads((ROOT / "docs" / "laptop-summary.json").read_text(encoding="utf-8"))
     page = (ROOT / "docs" / "reproduction.md").read_text(encoding="utf-8")
-    verdicts = {claim["id"]: claim["status"] for claim in summary["experiments"][0]["claims"]}
-    assert dict(re.findall(r"^\| (C\d) \|.*\| ([a-z ]+) \|$", page, re.M)) == verdicts
+    verdicts = {
+        experiment["name"]: {claim["id"]: claim["status"] for claim in experiment["claims"]}
+        for experiment in summary["experiments"]
+    }
+    main = verdicts.pop("mano") | {"C9": verdicts["parity"]["C9"]}
+    assert dict(re.findall(r"^\| (C\d) \|.*\| ([a-z ]+) \|$", page, re.M)) == main
+    for name, found in verdicts.items():
+        assert f"| {name} | {' | '.join(found[f'C{number}'] for number in '1234568')} |" in page
+
+
+def test_the_reproductions_summary_is_of_the_whole_laptop_recipe():
+    summary = json.loads((ROOT / "docs" / "laptop-summary.json").read_text(encoding="utf-8"))
+    planned = plan_runs(read_recipe("laptop"))
+    assert [(run["name"], run["status"]) for run in summary["runs"]] == [
+        (r.name, "finished") for r in planned
+    ]
+    for experiment in summary["experiments"]:
+        settings = next(run.settings for run in planned if run.experiment == experiment["name"])
+        assert experiment["settings"] == settings.model_dump(mode="json", exclude={"seed", "objective"})

@@ -25,7 +25,7 @@ def as_begun(recipe: Recipe, overrides: Sequence[str], out: Path) -> Recipe:
     return earlier
 
 
-def _trainings(recipe: Recipe) -> dict[str, tuple[str, int]]:
+def _trainings(recipe: Recipe) -> dict[str, str]:
     """By the run's name."""
     try:
         return {run.name: _training(run.settings) for run in plan_runs(recipe)}
@@ -33,6 +33,6 @@ def _trainings(recipe: Recipe) -> dict[str, tuple[str, int]]:
         return {}
 
 
-def _training(settings: RunSettings) -> tuple[str, int]:
+def _training(settings: RunSettings) -> str:
     """What the forms differ in."""
-    return settings.task.model_dump_json(), settings.train.steps
+    return settings.model_dump_json(include={"task": True, "model": True, "train": {"steps"}})
