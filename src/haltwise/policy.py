@@ -14,6 +14,8 @@ from haltwise.settings import Settings
 from haltwise.storage import PathLike, read_json, write_json
 from haltwise.trajectories import Origin, Trajectories
 
+AnyReadout = str | FittedGate | None  # by name, or fitted; None is fixed depth
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -23,7 +25,7 @@ class Policy:
     and the evidence for it.
     """
 
-    readout: str | FittedGate | None  # None stops at `max_depth` alone
+    readout: AnyReadout  # None stops at `max_depth` alone
     threshold: float
     _: KW_ONLY
     max_depth: int | None = None
@@ -50,7 +52,7 @@ class Policy:
     @property
     def name(self) -> str:
         """The readout's name, or "fixed"."""
-        return self.readout.name if isinstance(self.readout, FittedGate) else self.readout or "fixed"
+        return name_of(self.readout)
 
     def __str__(self) -> str:
         if self.readout is None:
@@ -73,11 +75,7 @@ class Policy:
     def save(self, path: PathLike) -> None:
         stored = _Stored(
             readout=self.readout._to_json() if isinstance(self.readout, FittedGate) else self.readout,
-            threshold=self.threshold
-            if math.isfinite(self.threshold)
-            else "inf"
-            if self.threshold > 0
-            else "-inf",
+            threshold={math.inf: "inf", -math.inf: "-inf"}.get(self.threshold, self.threshold),
             max_depth=self.max_depth,
             calibrated_for=self.calibrated_for,
             calibration=self.calibration,
@@ -112,6 +110,15 @@ class Policy:
         if self.readout is None and self.max_depth is not None and self.max_depth > loops:
             raise InputError(f"fixed depth {self.max_depth} is beyond the {loops} loops that there are")
         return min(self.max_depth or loops, loops)
+
+
+def name_of(readout: AnyReadout | Readout) -> str:
+    return readout.name if isinstance(readout, FittedGate | Readout) else readout or "fixed"
+
+
+def by_name(readout: str | Readout) -> str | None:
+    """A readout that a user gave, as a policy holds it."""
+    return None if readout == "fixed" else name_of(readout)
 
 
 def exit_depths(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PathLike = str | os.PathLike[str]
+Json = dict[str, Any]
 
 # Raising a version needs a migration in the kind's reader, and a new fixture beside the old one.
 FORMAT_VERSIONS = {"checkpoint": 1, "policy": 1, "record": 1, "run": 1, "summary": 1, "training state": 1}

@@ -10,9 +10,9 @@ from haltwise.analysis.candidates import Chain, chains, choose_chain, harm_sweep
 from haltwise.analysis.certificate import Calibration, Method, describe
 from haltwise.analysis.rows import check_rate, check_record, holding, part, tuning_rows
 from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, most_harm, p_value
-from haltwise.analysis.sweep import Rule, Sweeper, rule_of
+from haltwise.analysis.sweep import Sweeper
 from haltwise.errors import InputError
-from haltwise.policy import Policy
+from haltwise.policy import AnyReadout, Policy, by_name
 from haltwise.readouts import FittedGate, Readout
 from haltwise.trajectories import Trajectories
 
@@ -47,12 +47,12 @@ def calibrate(
     if isinstance(readouts, str | Readout):
         raise InputError('give readouts as a list, such as ["margin"]')
     readouts = val.readouts if readouts is None else readouts
-    rules = [None, *map(rule_of, readouts), *gates]
+    candidates = [None, *map(by_name, readouts), *gates]
     usable = tuning_rows(holding(val, readouts), gates)
     if certify and mean_depth is None:
-        policy, found = _certified(usable, rules, max_drop, confidence, seed)
+        policy, found = _certified(usable, candidates, max_drop, confidence, seed)
     else:
-        policy = _uncertified(usable, rules, max_drop, mean_depth)
+        policy = _uncertified(usable, candidates, max_drop, mean_depth)
         method: Method = "uncertified" if mean_depth is None else "mean depth"
         found = replace(describe(policy, usable, method, max_drop, confidence), mean_depth_budget=mean_depth)
     found = replace(found, rows_left_out=len(val) - len(usable))
@@ -65,7 +65,7 @@ def examples_needed(max_drop: float, confidence: float) -> int:
 
 
 def _certified(
-    val: Trajectories, rules: Sequence[Rule], max_drop: float, confidence: float, seed: int
+    val: Trajectories, readouts: Sequence[AnyReadout], max_drop: float, confidence: float, seed: int
 ) -> tuple[Policy, Calibration]:
     groups, level = Groups(val.groups), 1 - confidence
     needed = examples_needed(max_drop, confidence)
@@ -74,13 +74,13 @@ def _certified(
         return policy, replace(describe(policy, val, "too few", max_drop, confidence), examples_needed=needed)
     # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
     chosen = groups.sample(CHOOSING_SHARE, seed + 1)
-    fitted = any(isinstance(rule, FittedGate) for rule in rules)
+    fitted = any(isinstance(readout, FittedGate) for readout in readouts)
     choosing, certifying = (part(val, rows, hidden=fitted) for rows in (chosen, ~chosen))
     count, sweeper = len(Groups(certifying.groups)), harm_sweeper(certifying)
 
     def walk(chain: Chain) -> tuple[Policy, float | None]:
         """The cheapest candidate before the first that fails, and its p-value. Full depth needs none."""
-        sweep = sweeper.sweep(chain.sweep.rule, chain.sweep.thresholds)
+        sweep = sweeper.sweep(chain.sweep.readout, chain.sweep.thresholds)
         passed: dict[int, float | None] = {chain.places[0]: None}
         for place in chain.places[1:]:
             p = p_value(sweep.means["harm"].flat[place], count, max_drop, grouped=groups.shared)
@@ -91,18 +91,18 @@ def _certified(
         return sweep.policy(cheapest), passed[cheapest]
 
     passing_rate = (most_harm(count, max_drop, level, grouped=groups.shared) + 0.5) / count
-    policy, p = walk(choose_chain(choosing, rules, passing_rate))
+    policy, p = walk(choose_chain(choosing, readouts, passing_rate))
     fixed, _ = walk(next(chains(sweeper.sweep(None))))  # its order, T - 1 down to 1, needs no data
     found = describe(policy, certifying, "certified", max_drop, confidence)
     return policy, replace(found, p_value=p, examples_needed=needed, fixed_depth=fixed.max_depth)
 
 
 def _uncertified(
-    val: Trajectories, rules: Sequence[Rule], max_drop: float, mean_depth: float | None
+    val: Trajectories, readouts: Sequence[AnyReadout], max_drop: float, mean_depth: float | None
 ) -> Policy:
     sweeper = Sweeper(val, score=val.correct if val.labelled else val.agrees)
     best = []
-    for sweep in map(sweeper.sweep, rules):
+    for sweep in map(sweeper.sweep, readouts):
         score, cost = sweep.means["score"].ravel(), sweep.cost.ravel()
         if mean_depth is None:
             allowed, first, second = score >= sweep.means["score"][-1, 0] - max_drop - ROUNDING, cost, -score

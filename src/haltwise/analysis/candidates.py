@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from scipy.special import betainc
 
 from haltwise.analysis.statistics import ROUNDING, Groups
-from haltwise.analysis.sweep import Rule, Sweep, Sweeper
+from haltwise.analysis.sweep import Sweep, Sweeper
+from haltwise.policy import AnyReadout
 from haltwise.trajectories import Trajectories
 
 WORTH_A_SIGNAL = 0.05  # loops that a readout must save over fixed depth, which computes no signal
@@ -35,7 +36,7 @@ def harm_sweeper(record: Trajectories) -> Sweeper:
     return Sweeper(record, harm=harmful(record) * weights, changed=~record.agrees * weights)
 
 
-def choose_chain(record: Trajectories, rules: Sequence[Rule], passing_rate: float) -> Chain:
+def choose_chain(record: Trajectories, readouts: Sequence[AnyReadout], passing_rate: float) -> Chain:
     """The chain whose walk should save most, if a harm rate under `passing_rate` is what passes."""
 
     def expected_saving(chain: Chain) -> float:
@@ -43,16 +44,18 @@ def choose_chain(record: Trajectories, rules: Sequence[Rule], passing_rate: floa
         # The chance that the true rate passes, given the harm seen here, under Jeffreys' prior.
         reached = betainc(len(record) * harm + 0.5, len(record) * (1 - harm) + 0.5, passing_rate)
         saving = float(reached @ -np.diff(np.minimum.accumulate(chain.sweep.cost.flat[chain.places])))
-        return saving if chain.sweep.rule is None else saving - WORTH_A_SIGNAL
+        return saving if chain.sweep.readout is None else saving - WORTH_A_SIGNAL
 
     sweeper = harm_sweeper(record)
-    return max((chain for rule in rules for chain in chains(sweeper.sweep(rule))), key=expected_saving)
+    return max(
+        (chain for readout in readouts for chain in chains(sweeper.sweep(readout))), key=expected_saving
+    )
 
 
 def chains(sweep: Sweep) -> Iterator[Chain]:
     """For each cap: the plainly safe thresholds, then caps down to that one, then the other thresholds."""
     places = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
-    if sweep.rule is None:
+    if sweep.readout is None:
         yield Chain(sweep, places[::-1, 0])
         return
     # Plainly safe is the stricter half of those that change no answer here. Coming first, they leave

@@ -13,10 +13,10 @@ from haltwise.analysis.exits import ForcedExits, Oracles, perplexity
 from haltwise.analysis.result import Block, Result, Table, cell
 from haltwise.analysis.rows import check_rate, check_split, judging_rows, part, tuning_rows
 from haltwise.analysis.statistics import ROUNDING, Groups, Interval
-from haltwise.analysis.sweep import Rule, Sweep, Sweeper, at_exit, name_of
+from haltwise.analysis.sweep import Sweep, Sweeper, at_exit
 from haltwise.errors import log
 from haltwise.hardware import cores
-from haltwise.policy import Policy
+from haltwise.policy import AnyReadout, Policy, name_of
 from haltwise.readouts import PAPER, FittedGate
 from haltwise.trajectories import Trajectories
 
@@ -144,15 +144,15 @@ def compare(
         splits.append((list(gates), tuning_rows(val, gates), judging_rows(test, gates)))
     frontiers: dict[str, Frontier] = {}
     gate_depths = None
-    for rules, tuning, rows in splits:
+    for readouts, tuning, rows in splits:
         judging = part(test, rows)
         groups = Groups(judging.groups)
         curve_of = partial(_curve, val=_sweeper(tuning), test=_sweeper(judging), max_drop=max_drop)
         with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as pool:
-            curves = dict(zip(map(name_of, rules), pool.map(curve_of, rules), strict=True))
+            curves = dict(zip(map(name_of, readouts), pool.map(curve_of, readouts), strict=True))
         if "gate" in curves:
             gate_depths = curves["gate"].policy.depths(test)
-        for rule, (name, curve) in zip(rules, curves.items(), strict=True):
+        for readout, (name, curve) in zip(readouts, curves.items(), strict=True):
             depths = curve.policy.depths(judging)
             frontiers[name] = Frontier(
                 readout=name,
@@ -164,7 +164,7 @@ def compare(
                 if gate_depths is None or name == "gate"
                 else _difference(judging, groups, depths, gate_depths[rows]),
                 constant=curve.constant,
-                fitted=isinstance(rule, FittedGate),
+                fitted=isinstance(readout, FittedGate),
                 validation_rows=len(tuning),
                 test_rows=len(judging),
             )
@@ -183,7 +183,7 @@ def policy_at(readout: str, point: Mapping[str, Any]) -> Policy:
     return Policy(readout, point["threshold"])
 
 
-def shared_readouts(val: Trajectories, test: Trajectories) -> list[Rule]:
+def shared_readouts(val: Trajectories, test: Trajectories) -> list[AnyReadout]:
     """Fixed depth, then the readouts that both records hold."""
     ours, theirs = val.readouts, test.readouts
     if lone := sorted({*ours} ^ {*theirs}):
@@ -203,12 +203,12 @@ def _sweeper(record: Trajectories) -> Sweeper:
     return Sweeper(record, accuracy=record.correct, loss=record.loss, token_depth=token_depth)
 
 
-def _curve(rule: Rule, val: Sweeper, test: Sweeper, max_drop: float) -> _Curve:
-    tuned = val.sweep(rule)
-    judged = test.sweep(rule, tuned.thresholds)
+def _curve(readout: AnyReadout, val: Sweeper, test: Sweeper, max_drop: float) -> _Curve:
+    tuned = val.sweep(readout)
+    judged = test.sweep(readout, tuned.thresholds)
     places = np.arange(tuned.depth.size).reshape(tuned.depth.shape)
     points = {}
-    for place in places[:, 0] if rule is None else places[-1, ::-1]:
+    for place in places[:, 0] if readout is None else places[-1, ::-1]:
         policy = tuned.policy(place)
         points[place] = Point(
             None if policy.readout is None else policy.threshold,

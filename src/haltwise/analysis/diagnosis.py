@@ -10,10 +10,10 @@ from haltwise.analysis.findings import Nulls, evidence
 from haltwise.analysis.gates import fit_gates
 from haltwise.analysis.rows import check_paired, check_rate, check_split, holding, judging_rows, part
 from haltwise.analysis.statistics import Groups, Interval
-from haltwise.analysis.sweep import Rule, name_of, rule_of
 from haltwise.analysis.tuning import Mix, Tuner
 from haltwise.analysis.verdict import Bottleneck, Diagnosis, Gap, Tuned, findings, next_steps, verdict
 from haltwise.errors import InputError, located
+from haltwise.policy import AnyReadout, by_name, name_of
 from haltwise.readouts import FittedGate, Readout
 from haltwise.trajectories import Trajectories
 
@@ -38,16 +38,16 @@ def diagnose(
     and test records of the same examples. A gap within `tolerance` does not count.
     """
     _check(val, test, target, reference, budget, tolerance)
-    examined: Rule
+    examined: AnyReadout
     if isinstance(readout, str | Readout):
-        val, test, examined = holding(val, [readout]), holding(test, [readout]), rule_of(readout)
+        val, test, examined = holding(val, [readout]), holding(test, [readout]), by_name(readout)
     else:
         examined = readout or ("gate" if "gate" in val.readouts and "gate" in test.readouts else None)
-    rules = shared_readouts(val, test)
+    shared = shared_readouts(val, test)
     given = [examined] if isinstance(examined, FittedGate) else []
     judging_rows(test, given)
     refitted = [gate for gate in _refit(val, test) if gate.name != name_of(examined)]
-    tuner = Tuner(val, rules if given or examined in rules else [*rules, examined], given + refitted)
+    tuner = Tuner(val, shared if given or examined in shared else [*shared, examined], given + refitted)
     rival = Tuner(reference[0], shared_readouts(*reference), _refit(*reference)) if reference else None
     if budget is None:
         budget = min(HEADROOM * (rival or tuner).depth_needed(tolerance), float(val.loops))
@@ -101,7 +101,7 @@ class _Judged:
         self.correct: NDArray[np.float64] = (self.exits * record.correct).sum(1)
         depth = float(self.exits.mean(0) @ np.arange(1, record.loops + 1))
         policies = tuple(map(str, mix.policies))
-        self.tuned = Tuned(name_of(mix.rule), policies, mix.shares, float(self.correct.mean()), depth)
+        self.tuned = Tuned(name_of(mix.readout), policies, mix.shares, float(self.correct.mean()), depth)
 
 
 def _check(

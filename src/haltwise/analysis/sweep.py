@@ -11,47 +11,37 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.policy import Policy
-from haltwise.readouts import BUILT_IN, FittedGate, Readout
+from haltwise.policy import AnyReadout, Policy
+from haltwise.readouts import BUILT_IN, FittedGate
 from haltwise.trajectories import Trajectories
-
-Rule = str | FittedGate | None  # as in a Policy: None is fixed depth
 
 QUANTILES = np.linspace(0.005, 0.995, 51)
 GATE_GRID = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
 
 
-def name_of(rule: Rule | Readout) -> str:
-    return rule.name if isinstance(rule, FittedGate | Readout) else rule or "fixed"
-
-
-def rule_of(readout: str | Readout) -> Rule:
-    return None if readout == "fixed" else name_of(readout)
-
-
-def grid(val: Trajectories, rule: Rule) -> NDArray[np.float32]:
+def grid(val: Trajectories, readout: AnyReadout) -> NDArray[np.float32]:
     """A readout's thresholds, strictest first and without repeats."""
-    if rule is None:
+    if readout is None:
         return np.empty(0, np.float32)
-    if rule == "gate" or isinstance(rule, FittedGate):
+    if readout == "gate" or isinstance(readout, FittedGate):
         return GATE_GRID[::-1]
-    if rule == "patience":
+    if readout == "patience":
         return np.arange(val.loops - 2, 0, -1, dtype=np.float32)
-    values = val.signal(rule)[:, :-1]
+    values = val.signal(readout)[:, :-1]
     values = np.sort(values[np.isfinite(values)])  # quicker than the partitions that quantile would make
     if not len(values):
         return values
     between = QUANTILES * (len(values) - 1)
     below, above = values[np.floor(between).astype(int)], values[np.ceil(between).astype(int)]
     thresholds = np.unique((below + between % 1 * (above.astype(float) - below)).astype(np.float32))
-    return thresholds if val.stops(rule) == "below" else thresholds[::-1]
+    return thresholds if val.stops(readout) == "below" else thresholds[::-1]
 
 
 @dataclass(frozen=True)
 class Sweep:
     """Means over rows, as [T, 1 + K]: a depth cap per line, and "never exit" before the K thresholds."""
 
-    rule: Rule
+    readout: AnyReadout
     thresholds: NDArray[np.float32]
     depth: NDArray[np.float64]
     cost: NDArray[np.float64]  # depth, plus the looks at the logits beyond the one that any answer needs
@@ -63,7 +53,7 @@ class Sweep:
         line, column = divmod(int(place), self.depth.shape[1])
         if not column:
             return Policy.fixed(line + 1)
-        return Policy(self.rule, float(self.thresholds[column - 1]), max_depth=line + 1)
+        return Policy(self.readout, float(self.thresholds[column - 1]), max_depth=line + 1)
 
 
 class Sweeper:
@@ -77,19 +67,19 @@ class Sweeper:
             for name, values in measures.items()
         }
 
-    def sweep(self, rule: Rule, thresholds: NDArray[np.float32] | None = None) -> Sweep:
+    def sweep(self, readout: AnyReadout, thresholds: NDArray[np.float32] | None = None) -> Sweep:
         """Without thresholds, this is a validation record and gives its own."""
         record, count = self.record, len(self.record)
-        thresholds = grid(record, rule) if thresholds is None else thresholds
+        thresholds = grid(record, readout) if thresholds is None else thresholds
         width = len(thresholds) + 1
         totals = {name: np.zeros((record.loops, width)) for name in ("depth", *self.steps)}
         totals["depth"][0] = count
         for name, steps in self.steps.items():
             totals[name][0] = steps[0].sum()
-        signal = np.zeros((count, record.loops), np.float32) if rule is None else record.signal(rule)
-        sign = np.float32(-1 if rule is not None and record.stops(rule) == "below" else 1)
+        signal = np.zeros((count, record.loops), np.float32) if readout is None else record.signal(readout)
+        sign = np.float32(-1 if readout is not None and record.stops(readout) == "below" else 1)
         surest = np.full(count, -np.inf, np.float32)
-        constant = rule is not None
+        constant = readout is not None
         for loop in range(1, record.loops):
             sureness = sign * signal[:, loop - 1]
             constant = constant and not np.fmax.reduce(sureness) > np.fmin.reduce(sureness)
@@ -100,13 +90,19 @@ class Sweeper:
         means = {name: total / count for name, total in totals.items()}
         depth = means.pop("depth")
         cost = depth.copy()
-        cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1) * _reads_logits(rule)
-        return Sweep(rule, thresholds, depth, cost, means, constant)
+        cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1) * _reads_logits(readout)
+        return Sweep(readout, thresholds, depth, cost, means, constant)
 
 
 def at_exit(values: NDArray, depths: NDArray[np.int64]) -> NDArray[np.float64]:
     """[N, T] to [N]: each row's value at its depth."""
     return values.take(np.arange(-1, values.size - 1, values.shape[1]) + depths).astype(np.float64)
+
+
+def rising(depth: NDArray[np.float64], accuracy: NDArray[np.float64]) -> NDArray[np.intp]:
+    """The places, shallowest first, of the points that are more accurate than every shallower one."""
+    order = np.lexsort((-accuracy, depth))
+    return order[np.diff(np.maximum.accumulate(accuracy[order]), prepend=-1) > 0]
 
 
 def _count_met(values: NDArray[np.float32], thresholds: NDArray[np.float32]) -> NDArray[np.intp]:
@@ -117,6 +113,6 @@ def _count_met(values: NDArray[np.float32], thresholds: NDArray[np.float32]) -> 
     return np.concatenate(counts, dtype=np.intp)
 
 
-def _reads_logits(rule: Rule) -> bool:
+def _reads_logits(readout: AnyReadout) -> bool:
     """A record does not say what a user's signal reads, so it is taken to read the logits."""
-    return isinstance(rule, str) and (rule not in BUILT_IN or BUILT_IN[rule].reads == "logits")
+    return isinstance(readout, str) and (readout not in BUILT_IN or BUILT_IN[readout].reads == "logits")

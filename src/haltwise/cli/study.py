@@ -65,10 +65,10 @@ def study(
     else:
         print_summary(summary)
         say("", f"Report: {out / 'report.html'}")
-    failures = [error for run in runs if (error := RunFolder(out / run.name).error).exists()]
-    for error in failures:
-        complain(f"{error.parent.name} failed: {error.read_text(encoding='utf-8').splitlines()[0]} ({error})")
-    return 1 if failures else 0
+    failed = [folder for run in runs if (folder := RunFolder(out / run.name)).error.exists()]
+    for folder in failed:
+        complain(f"{folder.path.name} failed: {folder.cause_of_failure()} ({folder.error})")
+    return 1 if failed else 0
 
 
 def _evaluate(recipe: Recipe, out: Path, *, dry_run: bool, device: str, dtype: str, json: bool) -> int:

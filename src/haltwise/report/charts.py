@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import altair as alt
 import vl_convert
 
-from haltwise.report.pieces import Json
+from haltwise.storage import Json
 
 INK, FAINT, GREY = "#1d2433", "#e6e9ef", "#6b7385"
 BLUE, ORANGE, PLUM, GREEN, SKY, GOLD = "#0b62b0", "#dd5f0b", "#b0479a", "#0a8f68", "#58b0e8", "#d9a400"

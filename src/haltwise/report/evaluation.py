@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from haltwise.report import charts, evaluation_tables, runs, tables
 from haltwise.report.figures import DEPTH, READOUT_LOOKS
-from haltwise.report.pieces import Figure, Json, Note, Part, Piece, Table, readout_name
+from haltwise.report.pieces import Figure, Note, Part, Piece, Table, readout_name
+from haltwise.storage import Json
 
 UNLABELLED = "These questions have no answers, so accuracy means agreement with full depth throughout."
 

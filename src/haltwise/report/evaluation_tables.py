@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from haltwise.report.pieces import Json, Table, number, readout_name
+from haltwise.report.pieces import Table, interval, number, readout_name
+from haltwise.storage import Json
 
 ROLES = {"gate": "gate", "best": "best readout", "fixed": "fixed depth"}
 PAPERS_POINTS = "The paper does not say how it picks its points, so depths need not match."
@@ -103,7 +104,7 @@ def forced_exits(run: Json) -> Table:
 
 def leads(runs: Sequence[Json]) -> Iterator[Table]:
     rows = [
-        [run["name"], lead["readout"], number(lead["budget"]), _interval(lead, 100, "+.1f")]
+        [run["name"], lead["readout"], number(lead["budget"]), interval(lead)]
         for run in runs
         if (lead := run["lead_over_gate"])
     ]
@@ -119,7 +120,7 @@ def diagnoses(runs: Sequence[Json]) -> Table:
             found["bottleneck"],
             *(readout_name(found[role]["readout"]) for role in ("examined", "best")),
             number(found["budget"]),
-            _interval(found["readout_gap"], 100, "+.1f"),
+            interval(found["readout_gap"]),
         ]
         for run in runs
         if (found := run["diagnosis"])
@@ -172,13 +173,8 @@ def _metric(run: Json) -> str:
 
 
 def _gain(difference: Json | None) -> str:
-    return _interval(difference["accuracy"], 100, "+.1f") if difference else ""
+    return interval(difference["accuracy"]) if difference else ""
 
 
 def _depth(difference: Json | None) -> str:
-    return _interval(difference["depth"], 1, "+.2f") if difference else ""
-
-
-def _interval(interval: Json, scale: int, spec: str) -> str:
-    value, low, high = (format(scale * interval[key], spec) for key in ("value", "low", "high"))
-    return f"{value} [{low}, {high}]"
+    return interval(difference["depth"], 1, "+.2f") if difference else ""

@@ -17,7 +17,8 @@ from haltwise.report.charts import (
     SOLID,
     Look,
 )
-from haltwise.report.pieces import Figure, Json, best_variants, model_name, readout_name
+from haltwise.report.pieces import Figure, best_variants, model_name, readout_name
+from haltwise.storage import Json
 
 DEPTH = "Mean depth (loops)"
 OBJECTIVES = {

@@ -8,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from haltwise.errors import InputError
 from haltwise.report import evaluation, study
 from haltwise.report.charts import VEGA_LITE, to_svg
-from haltwise.report.pieces import Figure, Json, Part, Table
-from haltwise.storage import atomic, read_json, write_csv, write_text
+from haltwise.report.pieces import Figure, Part, Table
+from haltwise.storage import Json, atomic, read_json, write_csv, write_text
 from haltwise.version import __version__
 
 # For each type of summary, what its page is made of.

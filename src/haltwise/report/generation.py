@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from haltwise.report import charts
 from haltwise.report.figures import DEPTH, READOUT_LOOKS
-from haltwise.report.pieces import Figure, Json, Sample, Table, number, readout_name
+from haltwise.report.pieces import Figure, Sample, Table, number, readout_name
+from haltwise.storage import Json
 
 
 def perplexity_frontiers(runs: Sequence[Json]) -> Iterator[Figure]:

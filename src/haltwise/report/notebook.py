@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from haltwise.report import charts
 from haltwise.report.figures import DEPTH, READOUT_LOOKS
 from haltwise.report.files import TEMPLATES
-from haltwise.report.pieces import Json, readout_name
+from haltwise.report.pieces import readout_name
+from haltwise.storage import Json
 
 Block = str | tuple[str, Sequence[str], Sequence[Sequence[object]]]  # a paragraph, or title, header and rows
 

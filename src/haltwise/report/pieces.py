@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
-Json = dict[str, Any]
+from haltwise.storage import Json
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,12 @@ def mean_sd(spread: Json | None, spec: str = ".2f", *, seeds: int | None = None)
     if spread["sd"] is not None:
         text += " ± " + format(spread["sd"], spec).removesuffix("%")
     return text if seeds in (None, spread["n"]) else f"{text} ({spread['n']} of {seeds} seeds)"
+
+
+def interval(found: Json, scale: int = 100, spec: str = "+.1f") -> str:
+    """By default a difference in points."""
+    value, low, high = (format(scale * found[key], spec) for key in ("value", "low", "high"))
+    return f"{value} [{low}, {high}]"
 
 
 def readout_name(name: str) -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from haltwise.report.pieces import Json, Note, Table, number, readout_name
+from haltwise.report.pieces import Note, Table, interval, number, readout_name
+from haltwise.storage import Json
 
 
 def featured(experiment: Json, runs: Sequence[Json]) -> list[Json]:
@@ -37,9 +38,7 @@ def diagnosis_note(run: Json) -> Iterator[Note]:
 
 def diagnoses(runs: Sequence[Json]) -> Iterator[Table]:
     def gap(found: Json | None) -> str:
-        if found is None:
-            return "not judged"
-        return "{:.1f} [{:.1f}, {:.1f}]".format(*(100 * found[key] for key in ("value", "low", "high")))
+        return "not judged" if found is None else interval(found, spec=".1f")
 
     rows = [
         [

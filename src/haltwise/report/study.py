@@ -1,7 +1,8 @@
 """What a study's page says, and in which order."""
 
 from haltwise.report import figures, generation, runs, tables
-from haltwise.report.pieces import Json, Note, Part, Piece
+from haltwise.report.pieces import Note, Part, Piece
+from haltwise.storage import Json
 
 TARGETS = {
     "answer": 'at the answer alone, as in the paper (targets = "answer")',

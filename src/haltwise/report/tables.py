@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from haltwise.report.pieces import Json, Table, best_variants, mean_sd, model_name, readout_name
+from haltwise.report.pieces import Table, best_variants, mean_sd, model_name, readout_name
+from haltwise.storage import Json
 
 DEPTH_AT = (
     "D@X is the least mean depth on the test frontier with X% accuracy, so it picks its point with test "

@@ -21,6 +21,7 @@ from haltwise.runtime.exit import LivePolicy, run
 LEAST_POSSIBLE_SAVING = 0.01
 
 Name = TypeVar("Name")
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,25 @@ class Timing:
     hardware: str
 
 
+@dataclass
+class Stopwatch:
+    """Adds up the time of the work that it runs, waiting for the device before and after."""
+
+    device: torch.device
+    seconds: float = 0.0
+
+    def run(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        synchronize(self.device)
+        start = time.perf_counter()
+        outcome = work(*arguments)
+        synchronize(self.device)
+        self.seconds += time.perf_counter() - start
+        return outcome
+
+
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    work()
-    synchronize(device)
-    return time.perf_counter() - start
+    (stopwatch := Stopwatch(device)).run(work)
+    return stopwatch.seconds
 
 
 def interleave(
@@ -79,11 +93,11 @@ def time_policies(
     # The first run of each side is its warm-up. The share of time inside the loops comes from a run
     # of its own, because timing each step stalls a GPU.
     _, *depths = (side()[1] for side in sides.values())
-    clocked = _Clocked(model, device)
-    total = seconds_of(partial(run, clocked, batches, full_depth), device)
+    in_loops = Stopwatch(device)
+    total = seconds_of(partial(run, _Clocked(model, in_loops), batches, full_depth), device)
     at_full_depth, *under_policies = interleave(sides, repeats, device).values()
 
-    full, looping = statistics.median(at_full_depth), clocked.seconds / total
+    full, looping = statistics.median(at_full_depth), in_loops.seconds / total
     loop, fixed = full * looping / model.loops, full * (1 - looping)
     work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
 
@@ -113,21 +127,8 @@ def time_policies(
 
 
 class _Clocked:
-    """A model that adds up the time spent in its steps."""
+    """A model whose steps are timed."""
 
-    def __init__(self, model: LoopedModel, device: torch.device) -> None:
-        self.model, self.device, self.seconds = model, device, 0.0
-        self.loops, self.start, self.observe, self.select = (
-            model.loops,
-            model.start,
-            model.observe,
-            model.select,
-        )
-
-    def step(self, state: Any, loop: int) -> Any:
-        synchronize(self.device)
-        start = time.perf_counter()
-        state = self.model.step(state, loop)
-        synchronize(self.device)
-        self.seconds += time.perf_counter() - start
-        return state
+    def __init__(self, model: LoopedModel, stopwatch: Stopwatch) -> None:
+        self.loops, self.step = model.loops, partial(stopwatch.run, model.step)
+        self.start, self.observe, self.select = model.start, model.observe, model.select

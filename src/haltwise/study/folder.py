@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from haltwise.errors import InputError, located, log
-from haltwise.storage import read_json, write_json
+from haltwise.storage import read_json, read_text, write_json
 from haltwise.study.plan import RunSettings
 from haltwise.study.recipe import PATHS
 
@@ -104,6 +104,9 @@ class RunFolder:
     def error(self) -> Path:
         """Why the last attempt failed, if it did."""
         return self / "error.txt"
+
+    def cause_of_failure(self) -> str | None:
+        return read_text(self.error).strip().partition("\n")[0] if self.error.exists() else None
 
     @property
     def untimed(self) -> bool:

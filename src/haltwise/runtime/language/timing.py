@@ -1,20 +1,19 @@
 """Measured time of generation under a policy, against full depth."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from haltwise.hardware import describe, synchronize
+from haltwise.hardware import describe
 from haltwise.models.language.tokenizer import Ids
 from haltwise.runtime.exit import LivePolicy
 from haltwise.runtime.language.cache import Window
 from haltwise.runtime.language.decoder import Decoder
 from haltwise.runtime.language.generation import Generator
-from haltwise.runtime.timing import LEAST_POSSIBLE_SAVING, Timing, interleave, seconds_of
+from haltwise.runtime.timing import LEAST_POSSIBLE_SAVING, Stopwatch, Timing, interleave, seconds_of
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,11 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     full = replace(
         early, policy=LivePolicy.fixed(loops), decoding=early.decoding.model_copy(update={"lossless": False})
     )
-    in_loops: list[float] = []
+    in_loops = Stopwatch(device)
 
     class Clocked(Decoder):
         def loop(self, state: Tensor, loop: int, window: Window) -> Tensor:
-            synchronize(device)
-            start = time.perf_counter()
-            state = super().loop(state, loop, window)
-            synchronize(device)
-            in_loops.append(time.perf_counter() - start)
-            return state
+            return in_loops.run(super().loop, state, loop, window)
 
     # The first run of each side is its warm-up. Timing each loop stalls a GPU, so that has its own run.
     made = early.run(prompts)
@@ -76,7 +70,7 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
         {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}, repeats, device
     )
     slow, fast = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
-    looping = sum(in_loops) / clocked
+    looping = in_loops.seconds / clocked
     # A first token is part of reading its prompt. A layer that only fills the cache is not wholly skipped.
     work = np.mean([network.cost(depth) for row in made for depth in row.depths[1:]])
     possible = looping * (1 - float(work) / loops)

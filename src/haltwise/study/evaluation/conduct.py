@@ -13,7 +13,7 @@ from haltwise.progress import progress
 from haltwise.readouts import Readout
 from haltwise.report import write_report
 from haltwise.runtime.language import LanguageModel
-from haltwise.storage import write_json
+from haltwise.storage import Json, write_json
 from haltwise.study.damage import check_evaluation_files
 from haltwise.study.evaluation import timing
 from haltwise.study.evaluation.finding import finding
@@ -23,7 +23,6 @@ from haltwise.study.evaluation.recording import Recording
 from haltwise.study.evaluation.results import analyse
 from haltwise.study.evaluation.settings import Evaluation
 from haltwise.study.folder import check_summary, locked
-from haltwise.study.results.records import Json
 from haltwise.tasks.choice import QuestionSet, load_task
 
 UNEVEN = 1.5  # a first loop of this many mean ones makes depths flatter a policy

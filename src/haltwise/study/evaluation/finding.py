@@ -1,6 +1,6 @@
 """An evaluation's finding: one plain sentence, made from its numbers."""
 
-from haltwise.study.results.records import Json
+from haltwise.storage import Json
 
 
 def finding(run: Json) -> str:

@@ -8,7 +8,7 @@ from haltwise.errors import InputError, located, log, unknown
 from haltwise.hardware import choose_device
 from haltwise.report import write_report
 from haltwise.settings import Settings
-from haltwise.storage import read_text, write_json
+from haltwise.storage import Json, write_json
 from haltwise.study.evaluation.conduct import Running, conduct_evaluation
 from haltwise.study.evaluation.paper import claim
 from haltwise.study.evaluation.results import METRICS
@@ -16,7 +16,6 @@ from haltwise.study.evaluation.settings import Evaluation
 from haltwise.study.folder import RunFolder, check_summary, locked
 from haltwise.study.plan import slug
 from haltwise.study.recipe import Point, Recipe
-from haltwise.study.results.records import Json
 from haltwise.study.worker import failure_noted
 from haltwise.tasks.choice import BENCHMARKS
 
@@ -106,7 +105,7 @@ def _conduct(pair: Pair, out: Path, running: Running) -> Json:
     with failure_noted(folder):
         summary = conduct_evaluation(pair.settings, out, running, label=pair.label)
         return summary | {"name": pair.name, "status": "finished", "error": None}
-    error = read_text(folder.error).partition("\n")[0]
+    error = folder.cause_of_failure()
     log.warning(f"{pair.name} failed: {error}")
     return {"name": pair.name, "status": "failed", "error": error}
 

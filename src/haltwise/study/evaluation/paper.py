@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from scipy.special import ndtri
 
+from haltwise.storage import Json
 from haltwise.study.evaluation.settings import Evaluation
 from haltwise.study.results.checks import CONFIDENCE, FAILS, HOLDS, INCONCLUSIVE, Value, check, conclude
 from haltwise.study.results.claims import CLAIMS
 from haltwise.study.results.frontiers import TOLERANCE
-from haltwise.study.results.records import Json
 
 # Accuracy in % and mean depth of the gate, and then of the best readout.
 TABLE_3 = {

@@ -10,11 +10,12 @@ from haltwise.analysis.statistics import Groups
 from haltwise.analysis.tuning import Tuner
 from haltwise.policy import Policy
 from haltwise.readouts import PAPER
+from haltwise.storage import Json
 from haltwise.study.evaluation.settings import Evaluation
 from haltwise.study.plan import AnalysisSettings
 from haltwise.study.results import analyse_records
 from haltwise.study.results.frontiers import TOLERANCE
-from haltwise.study.results.records import Json, diagnose_records
+from haltwise.study.results.records import diagnose_records
 from haltwise.trajectories import Trajectories
 
 METRICS = {"none": "acc", "characters": "acc_norm"}  # lm-evaluation-harness's names
@@ -94,4 +95,4 @@ def _lead_over_gate(validation: Trajectories, test: Trajectories) -> Json | None
     best = rivals.best(budget)
     chances = best.exit_chances(test) - gate.best(budget).exit_chances(test)
     lead = Groups(test.groups).interval((chances * test.correct).sum(1))
-    return {"readout": best.rule, "budget": budget, **lead.to_json()}
+    return {"readout": best.readout, "budget": budget, **lead.to_json()}

@@ -11,9 +11,8 @@ from haltwise.errors import log
 from haltwise.hardware import describe
 from haltwise.policy import Policy
 from haltwise.runtime.language import LanguageModel
-from haltwise.storage import read_json, write_json
+from haltwise.storage import Json, read_json, write_json
 from haltwise.study.evaluation.recording import Recording
-from haltwise.study.results.records import Json
 from haltwise.tasks.choice import QuestionSet
 from haltwise.tasks.choice.splits import sample
 

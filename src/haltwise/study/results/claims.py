@@ -11,6 +11,7 @@ from statistics import fmean
 
 import numpy as np
 
+from haltwise.storage import Json
 from haltwise.study.results.checks import FAILS, HOLDS, INCONCLUSIVE, Value, check, conclude
 from haltwise.study.results.experiment import Experiment, Finished, Variant
 from haltwise.study.results.frontiers import (
@@ -22,7 +23,6 @@ from haltwise.study.results.frontiers import (
     cheapest,
     saving,
 )
-from haltwise.study.results.records import Json
 
 SAVING = 0.05  # of the rival's loops: a smaller saving would be lost in the noise of a timing
 ORDERING = 0.5  # Spearman: nearer to a perfect order than to none

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from haltwise.storage import Json
 from haltwise.study.plan import Run, RunSettings
 from haltwise.study.results.frontiers import Curve, Split
-from haltwise.study.results.records import Json
 
 LEARNT = 0.05  # how far full depth must be above the commonest label's share
 

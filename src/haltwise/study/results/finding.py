@@ -9,10 +9,10 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
+from haltwise.storage import Json
 from haltwise.study.results.claims import SAVING
 from haltwise.study.results.experiment import Experiment, Variant
 from haltwise.study.results.frontiers import TOLERANCE, shared_accuracy
-from haltwise.study.results.records import Json
 from haltwise.study.results.seeds import relied_on
 
 Side = tuple[Variant, str]  # with a readout

@@ -7,7 +7,8 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.study.results.records import Json
+from haltwise.analysis.sweep import rising
+from haltwise.storage import Json
 
 TOLERANCE = 0.01  # accuracies this close count as the same
 
@@ -44,9 +45,7 @@ class Curve:
         return float(np.interp(np.linspace(1, self.depth[-1], 201), *self._rising()).mean())
 
     def _rising(self) -> tuple[NDArray, NDArray]:
-        """The points that are more accurate than every shallower one."""
-        order = np.lexsort((-self.accuracy, self.depth))
-        kept = order[np.diff(np.maximum.accumulate(self.accuracy[order]), prepend=-1) > 0]
+        kept = rising(self.depth, self.accuracy)
         return self.depth[kept], self.accuracy[kept]
 
 

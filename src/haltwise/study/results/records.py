@@ -1,18 +1,15 @@
 """One model's records, analysed into JSON. Nothing here knows what made the records."""
 
-from typing import Any
-
 import numpy as np
 
 from haltwise import analysis
 from haltwise.analysis.comparison import Frontier, Measures
 from haltwise.analysis.sweep import at_exit
 from haltwise.policy import Policy
+from haltwise.storage import Json
 from haltwise.study.plan import AnalysisSettings
 from haltwise.trajectories import Trajectories
 from haltwise.trajectories.join import concatenate
-
-Json = dict[str, Any]
 
 
 def analyse_records(

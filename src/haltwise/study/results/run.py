@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from haltwise.storage import digest, read_json, write_json
+from haltwise.storage import Json, digest, read_json, write_json
 from haltwise.study.folder import RunFolder
 from haltwise.study.jobs import job_for
-from haltwise.study.results.records import Json, analyse_records, diagnose_records
+from haltwise.study.results.records import analyse_records, diagnose_records
 from haltwise.training.log import read_log
 from haltwise.trajectories import Trajectories
 

@@ -5,9 +5,9 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from haltwise.storage import Json
 from haltwise.study.results.experiment import Variant
 from haltwise.study.results.frontiers import CONFIDENCE, Curve
-from haltwise.study.results.records import Json
 
 CURVE_POINTS = 41
 SHOWN_SIGNALS = ("entropy", "margin", "kl", "hidden_l2")

@@ -5,14 +5,13 @@ from typing import Any
 
 from haltwise.errors import InputError, log
 from haltwise.progress import progress
-from haltwise.storage import read_json, read_text, write_json
+from haltwise.storage import Json, read_json, write_json
 from haltwise.study.folder import RunFolder
 from haltwise.study.plan import Run
 from haltwise.study.recipe import Recipe
 from haltwise.study.results import claims
 from haltwise.study.results.experiment import Experiment, Finished, experiments
 from haltwise.study.results.finding import finding
-from haltwise.study.results.records import Json
 from haltwise.study.results.run import diagnose_run
 from haltwise.study.results.seeds import over_seeds
 
@@ -86,7 +85,7 @@ def compact(summary: Json) -> Json:
 
 def _load(folder: RunFolder, run: Run) -> tuple[Finished | None, Json]:
     """A run that failed after its analysis, while it was being timed, still has its results."""
-    error = read_text(folder.error).strip().partition("\n")[0] if folder.error.exists() else None
+    error = folder.cause_of_failure()
     if not folder.analysis.exists():
         return None, {"status": "unfinished" if error is None else "failed", "error": error}
     try:

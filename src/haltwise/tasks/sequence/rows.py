@@ -1,6 +1,5 @@
 """Inputs from a user's file: a table with an input column, or plain text with one input a line."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from haltwise.errors import InputError, located
 from haltwise.storage import PathLike, read_text
 from haltwise.tasks.sequence.examples import Alphabet, Examples
 from haltwise.tasks.table import Row, read_table
-from haltwise.tasks.values import as_difficulty
+from haltwise.tasks.values import as_difficulty, as_text
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -69,9 +68,10 @@ def _cell(row: Row, column: str) -> str:
     cell = row.cells.get(column)
     if isinstance(cell, float) and cell.is_integer():  # as a data frame saves a column of integers
         cell = int(cell)
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip():
-        raise InputError(f"{row.place}: the {column} is empty")
-    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
+    with located(row.place):
+        if not (text := " ".join(map(as_text, cell)) if isinstance(cell, list) else as_text(cell)):
+            raise InputError(f"the {column} is empty")
+    return text
 
 
 def _difficulty(row: Row) -> float | None:
