@@ -3,18 +3,28 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from evaluation.made_up import write_arc, write_questions
+from language.tiny import write_checkpoint
 
+import haltwise as hw
 from haltwise.study.plan import RunSettings, plan_runs
 from haltwise.study.recipe import read_recipe
+from haltwise.tasks.choice import QuestionOptions
+from haltwise.tasks.choice.files import pose_whole
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 def blocks(page):
@@ -23,16 +33,16 @@ def blocks(page):
     )
 
 
-def run(page, folder, monkeypatch, edit=lambda code: code):
+def run(page, folder, monkeypatch, edit=lambda code: code, **given):
     """In order, with the Python blocks sharing their names. `edit` may shorten a block, or drop it."""
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    names = {"__name__": "snippet"}
+    names = {"__name__": "snippet", **given}
     for language, code in blocks(page):
         if language == "python":
             exec(edit(code), names)
-        else:
+        elif language == "sh":
             subprocess.run(["sh", "-ec", edit(code)], check=True)
     return names
 
@@ -76,6 +86,70 @@ def test_your_own_arrays_and_signal(tmp_path, monkeypatch):
     names = run("your-model.md", tmp_path, monkeypatch, lambda code: "" if "check_adapter" in code else code)
     assert "snippet:total_variation" in names["val"].readouts
     assert (tmp_path / "policy.json").exists()
+
+
+def test_the_readouts_page(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).normal(size=(2, 60, 4, 3))
+    val, test = (hw.Trajectories.from_arrays(each, labels=np.arange(60) % 3, hidden=each) for each in values)
+    names = run("readouts.md", tmp_path, monkeypatch, val=val, test=test)
+    assert names["gate"].name in names["comparison"].frontiers
+
+
+@pytest.mark.slow
+def test_the_readmes_snippet(tmp_path, monkeypatch):
+    example = runpy.run_path(ROOT / "examples" / "own_model.py")
+    module, (inputs, labels, _) = example["module"], example["lines"](500)
+    example["test"].save(tmp_path / "test.safetensors")
+    logits = example["model"].record(inputs).logits
+    (code,) = (code for language, code in blocks("../README.md") if language == "python")
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {"logits": logits, "labels": labels, "module": module, "inputs": inputs})
+    assert names["policy"].calibration["certified"]
+
+
+def test_both_example_files_of_questions_are_the_same_questions(tmp_path):
+    posed = []
+    for language, code in blocks("questions.md"):
+        (file := tmp_path / f"questions.{language}").write_text(code, encoding="utf-8")
+        posed.append(
+            [(q.prompt(), q.choices, q.answer) for q in pose_whole(file, QuestionOptions()).questions]
+        )
+    assert posed[0] == posed[1]
+    assert [answer for *_, answer in posed[0]] == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_pretrained_page(tmp_path, monkeypatch):
+    names = run("pretrained.md", tmp_path, monkeypatch)
+    assert names["scores"].shape == (4, 2)
+    assert names["depth"] == hw.Policy("margin", 1.0).depths(names["record"])[-1]
+
+
+@pytest.mark.slow
+def test_the_generation_page(tmp_path, monkeypatch):
+    names = run("generation.md", tmp_path, monkeypatch)
+    assert names["answer"].depths[0] == 6
+    assert names["record"].loss.mean(0).argmin() == 5
+
+
+@pytest.mark.slow
+def test_the_evaluate_page_with_a_tiny_model_and_made_up_questions(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path / "checkpoint", "ouro", max_position_embeddings=2048)
+    write_arc(tmp_path / "data")
+    write_questions(tmp_path / "questions.csv")
+    write_questions(tmp_path / "new.csv", 3, labelled=False)
+
+    def local(code):
+        if "--out runs/paper-ouro" in code:
+            return code.splitlines()[0]  # the next line downloads Ouro
+        code = code.replace("--task arc_easy", "--task arc_easy --data data").replace(
+            "arc_easy,mmlu", "arc_easy"
+        )
+        return code.replace(SMOLLM2, "checkpoint")
+
+    run("evaluate.md", tmp_path, monkeypatch, local)
+    assert len((tmp_path / "answers.csv").read_text(encoding="utf-8").splitlines()) == 1 + 3
+    assert all((tmp_path / "runs" / name / "report.html").exists() for name in ("arc", "mine", "paper-ouro"))
 
 
 def test_the_reproductions_verdicts_are_its_summarys():

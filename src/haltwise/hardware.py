@@ -33,10 +33,14 @@ def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
     if name == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
-    name = str(name).removeprefix("torch.")
+    name = dtype_name(name)
     if name not in get_args(DtypeName):
         raise unknown("dtype", name, get_args(DtypeName))
     return getattr(torch, name)
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def cores() -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,17 @@ def test_members(make, names):
 def test_a_commands_flags(cli, line):
     command, *flags = line.split()
     assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z-]*)", cli(command, "--help").out, re.M)) == flags
+
+
+@pytest.mark.parametrize("name", ["audit", "calibrate", "compare", "diagnose", "generate", "bench"])
+def test_a_command_has_its_functions_defaults(name):
+    """They are written twice, so that --help need not import PyTorch."""
+    command = getattr(import_module(f"haltwise.cli.{name}"), name)
+    flags = inspect.signature(command).parameters
+    options = inspect.signature(getattr(hw, name, None) or getattr(LanguageModel, name)).parameters
+    shared = [key for key, option in options.items() if key in flags and option.default is not option.empty]
+    assert shared
+    assert [flags[key].default or None for key in shared] == [options[key].default or None for key in shared]
 
 
 def test_a_language_model_records_with_a_models_options_and_two_more():

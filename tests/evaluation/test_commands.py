@@ -55,6 +55,28 @@ def test_predict_loads_and_poses_as_the_policy_was_made(cli, checkpoints, questi
     assert not test.origin.conflicts(hw.Trajectories.load(tmp_path / "more.safetensors").origin)
 
 
+def test_python_poses_dicts_as_the_command_poses_a_file(cli, checkpoints, questions, tmp_path, quick, caplog):
+    out, ouro = tmp_path / "out", checkpoints["ouro"]
+    assert (
+        cli("evaluate", ouro, "--task", questions, "--out", out, "--shots", 2, "--header", "Say.").code == 0
+    )
+    policy = adaptive(out / "policy.json", hw.Trajectories.load(out / "test.safetensors"))
+    rows = cli("predict", ouro, questions, "--policy", out / "policy.json", "--json").json
+    model, new = hw.load(ouro), [{"Question": text, "choices": choices} for text, choices, _ in drawn(40, 0)]
+    assert list(model.predict(new, policy=policy)) == [("ABC".index(r["letter"]), r["depth"]) for r in rows]
+    assert model.bench(new[:3], policy=policy, repeats=1).rows == 3
+    for inputs, given, cause in (
+        ([new[0], {}], policy, "row 2"),
+        (new, None, "takes a policy from haltwise evaluate"),
+        ([("Is it?", [" yes", " no"])], policy, "'characters', not 'none'; give the normalisation"),
+    ):
+        with pytest.raises(hw.InputError, match=cause):
+            model.predict(inputs, policy=given)
+    assert "calibrated in" not in caplog.text
+    hw.load(ouro, dtype="bfloat16").predict(new[:1], policy=policy)
+    assert "calibrated in float32 and runs in bfloat16" in caplog.text
+
+
 def test_a_benchmark_is_recorded_calibrated_and_timed_by_separate_commands(cli, checkpoints, tmp_path):
     data, huginn = ("--data", write_arc(tmp_path / "data")), checkpoints["huginn"]
     file, policy, seed = tmp_path / "val.safetensors", tmp_path / "policy.json", ("--state-seed", 2)

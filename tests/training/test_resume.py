@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -126,6 +127,8 @@ def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
     (recipe.parent / "task.csv").write_text(rows + "a1 a1,no\n", encoding="utf-8")
     assert "has changed since" in cli(*record).err
     assert "its data has changed" in cli(*command).err
+    alone = shutil.copytree(recipe.parent / "run" / "model", recipe.parent / "copies" / "model")
+    assert "cannot tell whether this file has changed" in cli("record", alone, *record[2:]).err
 
 
 def test_two_processes_cannot_work_on_one_run(cli, recipe, monkeypatch):

@@ -161,7 +161,10 @@ def findings(diagnosis: Diagnosis) -> Iterator[str]:
                 f"and {null.shuffled:.1%} for its own depths shuffled."
             )
     if not diagnosis.refitted_gates:
-        yield "No gates were refitted, for want of hidden states, so a better readout may exist."
+        yield (
+            "No gates were refitted, so a better readout may exist. A refit takes hidden states in both "
+            "records, and in a study analysis.fit_gates."
+        )
     if diagnosis.test_rows < found.rows:
         yield f"The gaps use the {diagnosis.test_rows:,} of {found.rows:,} test rows that keep hidden states."
 

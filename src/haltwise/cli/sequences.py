@@ -79,5 +79,9 @@ class Sequences:
             return True
         run = RunFolder(self.model._folder.parent)
         if not (run.manifest.exists() and run.record("test").exists()):
+            log.warning(
+                f"{task.path}: away from its run's folder, the model cannot tell whether this file has "
+                "changed; if it has, these splits may hold rows that it was trained on"
+            )
             return False
         return set(Trajectories.load(run.record("test")).ids) != set(task.split("test").ids)

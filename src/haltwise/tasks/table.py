@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -24,18 +24,33 @@ class Row:
     cells: dict[str, Any]  # by `column_name`
 
 
+@dataclass(frozen=True)
+class GivenRows:
+    """A table that a program holds, in the place of a file. None of its rows is skipped."""
+
+    mappings: Sequence[Any]
+
+    def __str__(self) -> str:
+        return "the inputs"
+
+
+Source = PathLike | GivenRows
+
+
 def column_name(heading: str) -> str:
     """A heading without its case and spacing: " Choice 1" and "choice-1" are "choice_1"."""
     return re.sub(r"[\s_-]+", "_", heading.replace("\ufeff", "").strip().casefold())
 
 
-def read_table(path: PathLike, *, columns: Collection[str]) -> list[Row]:
+def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
     """A file's rows, at least one, without the blank ones. Errors name the file and the place.
 
     A CSV's header is the first row with two of `columns`, or else one; which must be there is for the
     caller to check. Its cells are text without surrounding spaces, and "" where empty. Other formats keep
     their types, and a JSON row has only the keys that it was given.
     """
+    if isinstance(path, GivenRows):
+        return [_row(f"row {number}", row) for number, row in enumerate(path.mappings, 1)]
     suffix = Path(path).suffix.lower()
     if suffix == ".parquet":
         rows = _parquet_rows(path)
@@ -166,6 +181,6 @@ def _parquet_rows(path: PathLike) -> Iterator[Row]:
 
 def _row(place: str, value: Any) -> Row:
     with located(place):
-        if not isinstance(value, dict):
-            raise InputError(f"a row must be a JSON object, not {json.dumps(value):.40}")
-        return Row(place, dict(zip(_names(value), value.values(), strict=True)))
+        if not isinstance(value, Mapping):
+            raise InputError(f"a row must be a JSON object, not {json.dumps(value, default=repr):.40}")
+        return Row(place, dict(zip(_names(map(str, value)), value.values(), strict=True)))

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from haltwise.errors import InputError, located, log
+from haltwise.hardware import dtype_name
 from haltwise.models.language.config import MOST_LOOPS, DecoderConfig, read_object
 from haltwise.models.language.huginn import Huginn, HuginnConfig
 from haltwise.models.language.llama import Llama
@@ -100,7 +101,7 @@ def save_ouro(
         "layer_types": ["full_attention"] * config.num_hidden_layers,
         "bos_token_id": tokenizer.bos,
         "eos_token_id": list(tokenizer.eos) if tokenizer.eos[1:] else next(iter(tokenizer.eos), None),
-        "torch_dtype": str(network.embeddings.dtype).removeprefix("torch."),
+        "torch_dtype": dtype_name(network.embeddings.dtype),
         "total_ut_steps": network.loops,
         "num_key_value_heads": config.key_heads,
         "head_dim": config.head_size,

@@ -1,19 +1,20 @@
 """The half of a language model's wrapper that answers questions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from haltwise.errors import log
+from haltwise.errors import InputError, log
+from haltwise.hardware import dtype_name
 from haltwise.models.language import Checkpoint
 from haltwise.policy import Policy
 from haltwise.progress import Advance
 from haltwise.readouts import Readout
 from haltwise.runtime.batching import Batches
-from haltwise.runtime.exit import run
+from haltwise.runtime.exit import LivePolicy, run
 from haltwise.runtime.language.questions import Encoder, as_questions
 from haltwise.runtime.language.record import record_questions
 from haltwise.runtime.language.scoring import Scorer
@@ -21,15 +22,18 @@ from haltwise.runtime.language.tree import TreeBatches
 from haltwise.runtime.model import Model, Predictions
 from haltwise.runtime.record import unroll
 from haltwise.runtime.timing import Timing
+from haltwise.tasks.choice import pose
 from haltwise.tasks.choice.question import Normalisation, QuestionSet
+from haltwise.tasks.table import GivenRows
 from haltwise.trajectories import HIDDEN_BYTES, Origin, Trajectories
 
 
 class ChoiceModel(Model):
     """Answers questions with one exit decision for each.
 
-    Questions are a QuestionSet, or a list of Questions or (prompt, choices) pairs. An answer is the
-    index of a choice. A set has its own `normalisation`; a list's is "none" unless you give another.
+    Questions are (prompt, choices) pairs, whose `normalisation` is "none" unless you give another, or a
+    task's QuestionSet. Under a policy that says how its questions were posed, they may also be dicts
+    with the columns of a file of questions. An answer is the index of a choice.
     """
 
     module: Scorer
@@ -61,9 +65,9 @@ class ChoiceModel(Model):
         normalisation: Normalisation | None = None,
     ) -> Predictions:
         """Answer each question, running only the loops that the policy asks for; all of them by default."""
-        origin = self._origin(inputs, normalisation)
-        live = self._live(policy, origin, force=force)
-        return Predictions(*run(self.module, self._batches(inputs, batch_size, origin), live))
+        return Predictions(
+            *run(self.module, *self._prepare(inputs, policy, batch_size, force, normalisation))
+        )
 
     def record(
         self,
@@ -100,9 +104,34 @@ class ChoiceModel(Model):
         normalisation: Normalisation | None = None,
     ) -> Timing:
         """Time the policy against full depth on these questions."""
+        batches, live = self._prepare(inputs, policy, batch_size, force, normalisation)
+        return self._time(batches, [live], repeats)[0]
+
+    def _prepare(
+        self,
+        inputs: Any,
+        policy: Policy | None,
+        batch_size: int | None,
+        force: bool,
+        normalisation: Normalisation | None,
+    ) -> tuple[Batches, LivePolicy]:
+        own = policy.calibrated_for if policy else Origin()
+        if own.prompt and isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+            inputs = pose(GivenRows(inputs), own.prompt, own.normalisation or "none")
         origin = self._origin(inputs, normalisation)
+        if own.normalisation not in (None, origin.normalisation) and not force:
+            raise InputError(
+                f"this policy was calibrated for {' and '.join(own.conflicts(origin))}; give the "
+                "normalisation that it names, or force it (force=True, --force) and lose its guarantee"
+            )
         live = self._live(policy, origin, force=force)
-        return self._time(self._batches(inputs, batch_size, origin), [live], repeats)[0]
+        dtype = dtype_name(self._network.embeddings.dtype)
+        if policy and (certified := (policy.calibration or {}).get("dtype", dtype)) != dtype:
+            self._notify(
+                f"this policy was calibrated in {certified} and runs in {dtype} here; rounding may move "
+                "exits and answers, so give the same dtype, or audit the policy in this one"
+            )
+        return self._batches(inputs, batch_size, origin), live
 
     def _work(self, depth: int) -> float:
         return self._network.work(depth)

@@ -1,7 +1,7 @@
 """Turn questions into tokens exactly as lm-evaluation-harness does, within the model's context."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -44,6 +44,11 @@ def _as_question(item: Any, row: int) -> Question:
             return item
         case (str() as prompt, [*choices]) if all(isinstance(choice, str) for choice in choices):
             return Question(prompt, tuple(choices))
+        case Mapping():
+            raise InputError(
+                f"input {row} is a dict, which takes a policy from haltwise evaluate to pose it; "
+                'without one, give a pair such as ("2 + 2 =", [" 4", " 5"])'
+            )
     raise InputError(f'input {row} must be a pair such as ("2 + 2 =", [" 4", " 5"]), not {item!r:.80}')
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from haltwise.analysis.calibration import examples_needed
 from haltwise.errors import InputError, log
-from haltwise.hardware import choose_device, choose_dtype, describe
+from haltwise.hardware import choose_device, choose_dtype, describe, dtype_name
 from haltwise.models.language import locate
 from haltwise.policy import Policy
 from haltwise.progress import progress
@@ -54,7 +54,7 @@ def conduct_evaluation(settings: Evaluation, out: Path, running: Running, *, lab
             validation, test = (each.finish(advance) for each in recordings)
         log.info("comparing, diagnosing and calibrating")
         results, policy = analyse(validation, test, settings)
-        _save_policy(policy, loaded_as, out / "policy.json")
+        _save_policy(policy, {"loaded_as": loaded_as, "dtype": wanted["dtype"]}, out / "policy.json")
         timed, certified = timing.worth_timing(policy, results)
         sample = timing.timed_sample(*splits)
         measured = timing.measure(model, sample, timed, out / "timing.json", running.batch_size)
@@ -114,7 +114,7 @@ def _check(settings: Evaluation, out: Path, running: Running) -> tuple[Splits, J
                 f"{split.task}: the {split.split} question {lacking[0]} has no answer; give all or none"
             )
     signals = sorted({readout.name for readout in running.readouts})
-    wanted = describe_questions(splits) | {"dtype": str(dtype).removeprefix("torch."), "signals": signals}
+    wanted = describe_questions(splits) | {"dtype": dtype_name(dtype), "signals": signals}
     check_folder(out, wanted)
     check_summary(out, "evaluation")
     check_evaluation_files(out)
@@ -163,7 +163,7 @@ def _prepare(model: LanguageModel, splits: Splits, out: Path, running: Running) 
     ]
 
 
-def _save_policy(policy: Policy, loaded_as: Json, file: Path) -> None:
+def _save_policy(policy: Policy, loading: Json, file: Path) -> None:
     """With how its model was loaded, so that `predict` and `bench` can do the same."""
     calibration = policy.calibration or {}
     if file.exists():
@@ -172,4 +172,4 @@ def _save_policy(policy: Policy, loaded_as: Json, file: Path) -> None:
         if old != policy or not rates.items() <= calibration.items():
             promise = " and ".join(f"--{key.replace('_', '-')} {rate}" for key, rate in rates.items())
             log.warning(f"{file} held {old}, for {promise}; it is replaced, and the records are kept")
-    replace(policy, calibration=calibration | {"loaded_as": loaded_as}).save(file)
+    replace(policy, calibration=calibration | loading).save(file)

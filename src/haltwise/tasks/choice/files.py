@@ -21,7 +21,7 @@ from haltwise.tasks.choice.rows import (
     read_rows,
 )
 from haltwise.tasks.choice.splits import Splits, cut, groups, sample, shuffled
-from haltwise.tasks.table import column_name
+from haltwise.tasks.table import Source, column_name
 
 _QUESTION_TEMPLATE = "Question: {question}\nAnswer:"
 _CLASSIFICATION_TEMPLATE = "Text: {text}\nLabel:"
@@ -119,7 +119,7 @@ def pose_whole(path: PathLike, options: QuestionOptions) -> QuestionSet:
         return file.pose()
 
 
-def pose_file(path: PathLike, prompt: FilePrompt, form: AnswerForm) -> list[Question]:
+def pose_file(path: Source, prompt: FilePrompt, form: AnswerForm) -> list[Question]:
     template = Template(prompt.template)
     named = prompt.model_dump(exclude={"template", "header", "shots"})
     rows = read_rows(path, QuestionOptions(**named), template)

@@ -12,6 +12,7 @@ from haltwise.tasks.choice.options import AnswerForm, QuestionOptions
 from haltwise.tasks.choice.question import Normalisation, QuestionSet
 from haltwise.tasks.choice.shots import BenchmarkPrompt, load_benchmark, pose_like_benchmark
 from haltwise.tasks.choice.splits import Splits
+from haltwise.tasks.table import Source
 
 _FOR_BOTH = {"shots", "limit", "seed", "validation_fraction", "normalisation"}
 _FOR_BENCHMARKS = {"data", "extra_validation"}
@@ -35,7 +36,7 @@ def load_task(task: PathLike, options: QuestionOptions | None = None) -> Splits:
 
 
 def pose(
-    path: PathLike,
+    path: Source,
     prompt: dict[str, Any],
     normalisation: Normalisation,
     *,
@@ -54,7 +55,7 @@ def pose(
         questions = pose_file(path, settings, answers)
     return QuestionSet(
         tuple(questions),
-        task=Path(path).name,
+        task=Path(str(path)).name,
         split="new",
         seed=0,
         prompt=prompt,

@@ -9,13 +9,13 @@ from haltwise.tasks.choice.cells import Answer, listed_choices, positions, unnes
 from haltwise.tasks.choice.columns import LABEL, Columns, find_columns, header_names, known
 from haltwise.tasks.choice.item import MAX_CHOICES, Item, Template
 from haltwise.tasks.choice.options import AnswerForm, QuestionOptions
-from haltwise.tasks.table import Row, read_table
+from haltwise.tasks.table import Row, Source, read_table
 from haltwise.tasks.values import as_difficulty, as_text, fold, warn_of_alike
 
 _MAIN_TEXT = ("question", "text")  # a template's names for the text column, whatever the file calls it
 
 
-def read_rows(path: PathLike, options: QuestionOptions, template: Template | None) -> list[Row]:
+def read_rows(path: Source, options: QuestionOptions, template: Template | None) -> list[Row]:
     names = dict.fromkeys([*header_names(options), *(template.fields if template else ())])
     return [Row(row.place, unnested(row.cells)) for row in read_table(path, columns=names)]
 

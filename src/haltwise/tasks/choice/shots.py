@@ -10,7 +10,6 @@ from pydantic import Field, NonNegativeInt
 
 from haltwise.errors import InputError, located, log, unknown
 from haltwise.settings import Settings
-from haltwise.storage import PathLike
 from haltwise.tasks.choice.benchmarks import BENCHMARKS, Benchmark, Cells
 from haltwise.tasks.choice.item import Item, Template
 from haltwise.tasks.choice.options import MAX_SHOTS, AnswerForm, QuestionOptions
@@ -18,6 +17,7 @@ from haltwise.tasks.choice.question import Question, QuestionSet
 from haltwise.tasks.choice.rows import new_items, read_rows
 from haltwise.tasks.choice.sources import read_split
 from haltwise.tasks.choice.splits import Splits, cut, flattened, groups, sample, shuffled
+from haltwise.tasks.table import Source
 
 _SHOT_SEED = 1234  # the harness's default
 _SUBJECT_HEADER = "The following are multiple choice questions (with answers) about {}.\n\n"
@@ -64,7 +64,7 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
 
 
 def pose_like_benchmark(
-    path: PathLike, prompt: BenchmarkPrompt, data: Path | None, form: AnswerForm
+    path: Source, prompt: BenchmarkPrompt, data: Path | None, form: AnswerForm
 ) -> list[Question]:
     """The file may have the benchmark's own columns, or those of any file of questions."""
     if prompt.benchmark not in BENCHMARKS:
