@@ -95,6 +95,14 @@ class Policy:
                 calibration=stored.calibration,
             )
 
+    def _own_model(self, origin: Origin) -> str:
+        """A fingerprint tells nobody which option they forgot."""
+        loaded_as = (self.calibration or {}).get("loaded_as")
+        if origin.model == self.calibrated_for.model or not isinstance(loaded_as, dict):
+            return ""
+        options = ", ".join(f"{key}={value!r}" for key, value in loaded_as.items() if value not in (None, []))
+        return f"load its own with hw.load({options.replace('state_seed=', 'seed=')}), or "
+
     def _live_readout(self) -> Readout | None:
         if isinstance(self.readout, FittedGate):
             return self.readout._readout
@@ -104,8 +112,8 @@ class Policy:
         """The last loop that this policy would run, after checking that it applies here."""
         if not force and (conflicts := self.calibrated_for.conflicts(origin)):
             raise InputError(
-                f"this policy was calibrated for {' and '.join(conflicts)}; calibrate again, "
-                "or force it (force=True, --force) and lose its guarantee"
+                f"this policy was calibrated for {' and '.join(conflicts)}; {self._own_model(origin)}"
+                "calibrate again, or force it (force=True, --force) and lose its guarantee"
             )
         if self.readout is None and self.max_depth is not None and self.max_depth > loops:
             raise InputError(f"fixed depth {self.max_depth} is beyond the {loops} loops that there are")

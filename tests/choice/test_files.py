@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -47,7 +48,15 @@ def many(count):
         ("q.csv", wide("3.0", "1.0", "question,option_a,option_b,option_c,Correct Answer")),
         ("q.csv", wide("NA", "Yes", "question,choice1,choice2,choice3,answer")),
         ("q.csv", 'question;choices;answer\nQ0?;["007", "None", "NA"];C\nQ1?;[\'yes\', \'no\'];A\n'),
+        ("q.csv", "question,choices,answer\nQ0?,['007' 'None' 'NA'],C\nQ1?,\"['yes'\n 'no']\",A\n"),
         ("q.jsonl", LISTED),
+        (
+            "q.jsonl",
+            [
+                {"question": "Q0?", "choices": {"C": "NA", "A": "007", "B": "None"}, "answer": "C"},
+                {"question": "Q1?", "choices": {"b": "no", "a": "yes"}, "answer": "a"},
+            ],
+        ),
         ("q.jsonl", [row | {"category": "trivia"} for row in LISTED]),
         ("q.jsonl", NESTED),
         ("q.parquet", LISTED),
@@ -61,6 +70,20 @@ def test_questions_read_the_same_in_every_layout(write, name, content):
     ]
     assert splits.test.prompt == {"template": "Question: {question}\nAnswer:"}
     assert splits.test.normalisation == "characters"
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "unread"),
+    [
+        ("question,Option A,Option B,Option C (if any),answer", {}, "option_c_(if_any)"),
+        ("question,choice1,choice2,choise3,answer", {}, "choise3"),
+        ("question,A,B,C,answer", {"classes": ("good", "bad")}, "a"),
+        ("question,A,B,comment,answer", {}, None),
+    ],
+)
+def test_a_column_that_looks_like_a_choice_is_not_dropped_silently(write, caplog, header, options, unread):
+    load(write("q.csv", wide("A", "B", header)), **options)
+    assert re.findall("the column '(.*)' is not read", caplog.text) == [unread] * bool(unread)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,8 @@ def test_a_row_of_column_names_does_not_displace_the_header(write):
         ("t.csv", "1,2\n3,4\n", "no header row"),
         ("t.csv", "input,target\na,b,c\n", "line 2: more cells"),
         ("t.csv", 'input,target\nx,y\n"a,b\nc,d\n', "line 3: a quote"),
+        ("t.csv", "input,target\n" + "a" * 140_000 + ",b\n", "line 2: a cell is too long"),
+        ("t.json", '{"input": {"0": "a"}, "target": {"0": "b"}}', 'orient="records"'),
         ("t.csv", "input,Input\na,b\n", "two columns are called 'input'"),
         ("t.csv", PLAIN.encode("utf-16"), "save it as UTF-8"),
         ("t.jsonl", '{"a": 1}\n{"a": ', "line 2: truncated"),
@@ -66,6 +68,19 @@ def test_a_row_of_column_names_does_not_displace_the_header(write):
 def test_a_bad_table_is_refused_with_its_name_and_the_cause(write, name, content, cause):
     with pytest.raises(InputError, match=f"{name}: .*{cause}"):
         read_table(write(name, content), columns=COLUMNS)
+
+
+@pytest.mark.parametrize("inputs", [['"Hamlet" is by whom?', "b"], ['"I loved it', "bad", 'it is 12"']])
+def test_a_tsv_without_quoting_keeps_its_quotes_and_its_rows(write, inputs):
+    path = write("t.tsv", "input\ttarget\n" + "".join(f"{text}\tx\n" for text in inputs))
+    assert [row.cells["input"] for row in read_table(path, columns=COLUMNS)] == inputs
+
+
+def test_a_quoted_cell_that_may_have_swallowed_rows_gets_a_notice(write, caplog):
+    read_table(write("t.csv", PLAIN), columns=COLUMNS)
+    assert not caplog.text
+    read_table(write("t.csv", 'input,target\n"I loved it,x\nit is 12",y\n'), columns=COLUMNS)
+    assert "line 2: a quoted cell runs over lines that look like rows" in caplog.text
 
 
 def test_written_cells_are_never_formulas(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 
 import numpy as np
 import pytest
@@ -73,8 +74,19 @@ def test_python_poses_dicts_as_the_command_poses_a_file(cli, checkpoints, questi
         with pytest.raises(hw.InputError, match=cause):
             model.predict(inputs, policy=given)
     assert "calibrated in" not in caplog.text
+    assert "scored as they are" in caplog.text
+    with pytest.raises(hw.InputError, match=r"load its own with hw.load\(source='.*ouro'\)"):
+        hw.load(ouro, loops=3).predict(new, policy=policy)
     hw.load(ouro, dtype="bfloat16").predict(new[:1], policy=policy)
     assert "calibrated in float32 and runs in bfloat16" in caplog.text
+
+
+@pytest.mark.skipif(os.name != "posix", reason="other systems allow no such names")
+def test_a_name_that_no_chart_could_hold_is_spelt_out(cli, checkpoints, tmp_path):
+    file = write_questions(tmp_path / "q\x1b[31m\uffff.csv", 8)
+    assert cli("evaluate", checkpoints["llama"], "--task", file, "--out", tmp_path / "out").code == 0
+    for page in ("report.html", "figures/frontiers.svg"):
+        assert r"q\x1b[31m\uffff.csv" in (tmp_path / "out" / page).read_text(encoding="utf-8")
 
 
 def test_a_benchmark_is_recorded_calibrated_and_timed_by_separate_commands(cli, checkpoints, tmp_path):

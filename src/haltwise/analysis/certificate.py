@@ -91,8 +91,9 @@ class Calibration(Result):
         fixed = f"Tested separately, the least certified fixed depth is {self.fixed_depth}."
         if self.p_value is None:
             return (
-                f"No early exit that was tried could be certified for {promise} on {self.n:,} {self._units}, "
-                f"so the policy is full depth. More {self._units} or a larger max_drop may allow one. {fixed}"
+                f"No early exit that was tried could be certified for {promise} on {self.n:,} {self._units} "
+                "(a quarter of the record chose what to try), so the policy is full depth. "
+                f"More {self._units} or a larger max_drop may allow one. {fixed}"
             )
         harm = "lost a right answer" if self.labelled else "changed the answer"
         return (

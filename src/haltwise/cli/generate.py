@@ -11,8 +11,9 @@ from tyro.conf import UseAppendAction, arg
 
 from haltwise.cli.language import AS_IT_IS, LoadingFlags
 from haltwise.cli.options import Device, Dtype, Force, Json, Signals, import_signals
-from haltwise.cli.output import print_json, print_table, printable
+from haltwise.cli.output import print_json, print_table
 from haltwise.errors import InputError, log
+from haltwise.printable import printable
 from haltwise.storage import read_text
 
 if TYPE_CHECKING:

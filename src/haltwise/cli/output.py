@@ -13,14 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-# Control characters but for newline and tab, and those that reorder text on the screen.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from haltwise.printable import printable
+
 _FIGURE = re.compile(r"[-+]?\d|n/a|$", re.IGNORECASE)  # how a cell starts in a column of numbers
-
-
-def printable(text: object) -> str:
-    """Spell out the characters that a terminal would obey."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def say(*paragraphs: object) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.cli.language import allow_only, given
-from haltwise.errors import InputError, located, unknown
+from haltwise.errors import InputError, located, log, unknown
 from haltwise.policy import Policy
 from haltwise.progress import progress
 from haltwise.runtime.language import LanguageModel
@@ -62,6 +62,7 @@ class Questions:
                 f"{file}: is read as plain text, but the policy is for questions; save them as .csv"
             )
         allow_only(self.options, ["limit"], "to plain text")
+        log.info(f"{file} is read as plain text, with a row for each token; questions go in a .csv file")
         texts = read_texts(file)[: self.options.limit]
         with located(file):
             read = self.model._reader.texts(texts)

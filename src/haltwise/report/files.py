@@ -6,6 +6,7 @@ import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from haltwise.errors import InputError
+from haltwise.printable import printable_json
 from haltwise.report import evaluation, study
 from haltwise.report.charts import VEGA_LITE, to_svg
 from haltwise.report.pieces import Figure, Part, Table
@@ -51,13 +52,12 @@ def write_report(folder: Path) -> Path:
 def _read(file: Path) -> tuple[Json, list[Part]]:
     if not file.exists():
         raise InputError(f"{file}: no such file; give the folder that a study wrote, its --out")
-    summary = read_json(file, "summary")
+    summary = printable_json(read_json(file, "summary"))
     if (kind := str(summary.get("type"))) not in PAGES:
         raise InputError(f"{file}: a summary of type {kind!r} has no report; it needs a whole summary.json")
     try:
-        return {key: str(summary[key]) for key in ("type", "name", "description", "finding")}, PAGES[kind](
-            summary
-        )
+        heading = {key: str(summary[key]) for key in ("type", "name", "description", "finding")}
+        return heading, PAGES[kind](summary)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file}: damaged ({error!r}); run the study again, which rewrites it") from error
 

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
 
+from haltwise.printable import printable_json
 from haltwise.report import charts
 from haltwise.report.figures import DEPTH, READOUT_LOOKS
 from haltwise.report.files import TEMPLATES
@@ -14,7 +15,7 @@ Block = str | tuple[str, Sequence[str], Sequence[Sequence[object]]]  # a paragra
 
 def notebook_html(result: Json, blocks: Iterable[Block]) -> str:
     """For a result's `to_json()` and `_blocks()`."""
-    spec = _chart(result)
+    spec = _chart(printable_json(result))
     image = spec and b64encode(charts.to_svg(spec).encode()).decode()
     return TEMPLATES.get_template("notebook.html").render(blocks=list(blocks), image=image)
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -76,8 +77,13 @@ def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tup
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"line {line}: a cell is too long, with over {csv.field_size_limit():,} characters, or its "
+                "quote is never closed; shorten or close it"
+            ) from None
         raise InputError(
-            f"line {line}: a quote is stray or never closed, or a cell is too long ({error}); "
+            f"line {line}: a quote is stray or never closed ({error}); "
             'put a cell that holds quotes in quotes, and double those inside: "a ""quoted"" word"'
         ) from None
 
@@ -112,6 +118,23 @@ def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
+def _table_records(text: str, delimiter: str, path: PathLike) -> Iterator[tuple[int, list[str]]]:
+    """Where every line looks like a whole row, a quote that spoils or joins rows may be part of the text."""
+    quoted = partial(csv_records, text, delimiter, skipinitialspace=True)
+    widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
+    if len(widths) > 1 or widths == {0}:
+        return quoted()
+    if delimiter == "\t":
+        with suppress(InputError):
+            if not any("\n" in cell for _, cells in quoted() for cell in cells):
+                return quoted()
+        return csv_records(text, delimiter, quoting=csv.QUOTE_NONE)  # as Google Sheets writes TSV
+    holds_a_row = re.compile(rf"{re.escape(delimiter)}\S.*\n").search
+    if joined := next((line for line, cells in quoted() if any(map(holds_a_row, cells))), None):
+        log.warning("%s: line %d: a quoted cell runs over lines that look like rows", path, joined)
+    return quoted()
+
+
 def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
     if not text.strip():
         return
@@ -119,7 +142,7 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
     *above, table = text.split("\n", header_line - 1)
     if any(line.strip(f' "{delimiter}') for line in above):
         log.warning("%s: the header is on line %d; what is above it is not read", path, header_line)
-    records = csv_records("\n" * len(above) + table, delimiter, skipinitialspace=True)
+    records = _table_records("\n" * len(above) + table, delimiter, path)
     header = next(cells for _, cells in records if cells)
     with located(f"line {header_line}"):
         names = _names(header)
@@ -158,6 +181,12 @@ def _json_rows(text: str) -> Iterator[Row]:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {line}: truncated, or not JSON ({error})") from None
+        if (
+            isinstance(value, dict)
+            and value
+            and all(isinstance(v, dict) and "0" in v for v in value.values())
+        ):
+            raise InputError(f'line {line}: holds columns, not rows; in pandas, save with orient="records"')
         if isinstance(value, list):
             yield from (_row(f"row {number}", item) for number, item in enumerate(value, in_arrays + 1))
             in_arrays += len(value)

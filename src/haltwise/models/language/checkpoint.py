@@ -48,7 +48,7 @@ def build(config_path: Path, **options: Any) -> Network:
         config = config.from_json(stored)
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() - set(applicable):
-        raise InputError(f"{name} does not apply to a {family.__name__} model; leave it out")
+        raise InputError(f"{name} does not apply to {family.__name__} models; leave it out")
     with torch.device("meta"):
         return family(config, **options)
 

@@ -50,7 +50,8 @@ def _download(name: str, revision: str | None) -> Path:
     except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (
-            f"is neither a folder nor in the hub's cache, and the hub could not be reached or refused it "
-            f"({cause}); check the name and the connection. Files already downloaded are kept"
+            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
+            f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
+            "Files already downloaded are kept"
         )
     raise InputError(f"{name} {problem}")

@@ -118,6 +118,11 @@ class ChoiceModel(Model):
         own = policy.calibrated_for if policy else Origin()
         if own.prompt and isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
             inputs = pose(GivenRows(inputs), own.prompt, own.normalisation or "none")
+        elif own.prompt and not (force or isinstance(inputs, QuestionSet)):
+            self._notify(
+                "these prompts are scored as they are, and the certificate covers only those posed as the "
+                "policy's were; give each question as a dict of its columns to have it posed so"
+            )
         origin = self._origin(inputs, normalisation)
         if own.normalisation not in (None, origin.normalisation) and not force:
             raise InputError(

@@ -43,7 +43,7 @@ def measure(
     asked = {"policy": str(policy), "hardware": describe(model._device), "batch_size": batch_size}
     if file.exists() and asked.items() <= (stored := read_json(file, "summary")).items():
         return stored
-    log.info("timing %s on %d questions", policy, len(questions.questions))
+    log.info("timing %s on a sample of %d", policy, len(questions.questions))
     timing = asdict(model.bench(questions, policy=policy, batch_size=batch_size, repeats=REPEATS)) | asked
     write_json(file, "summary", timing)
     return timing

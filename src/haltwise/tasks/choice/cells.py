@@ -15,6 +15,8 @@ from haltwise.tasks.values import fold
 
 _LETTER = re.compile(r"(?:(?:choice|option)[ _]?)?\(?([a-z])[.)]?", re.ASCII | re.IGNORECASE)
 _NUMBER = re.compile(r"\(?(\d{1,9})(?:[.,]0*|\))?", re.ASCII)  # pandas writes 2 as 2.0
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_NUMPY_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED}))++\]")  # ['yes' 'no'], which Python would join
 _FORMS: dict[AnswerForm, str] = {
     "letter": "letters",
     "from-0": "numbers counted from 0",
@@ -34,6 +36,8 @@ def unnested(cells: dict[str, Any]) -> dict[str, Any]:
 def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
     """The choices that one cell holds, and their labels if it gives any."""
     if isinstance(cell, str) and len(cell) <= MAX_CHARACTERS:
+        if _NUMPY_LIST.fullmatch(cell):
+            cell = f"[{','.join(re.findall(_QUOTED, cell))}]"
         for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 cell = parse(cell)
@@ -90,7 +94,8 @@ def positions(answers: Sequence[Answer], form: AnswerForm) -> list[int | None]:
         how = f", reading answers as {_FORMS[best]}" if form != "auto" or len(set(readings[best])) > 1 else ""
         raise InputError(
             f"{wrong.place}: the answer {wrong.given!r:.60} is none of the {len(wrong.choices)} choices"
-            f"{how}; give each answer as one letter, number or choice's text, in the same way throughout"
+            f"{how}; give each answer as one letter, a number from 0 or 1, or the choice's text, in the same "
+            "way throughout"
         )
     fitting = [each for each, reading in readings.items() if None not in reading]
     if any(readings[each] != readings[best] for each in fitting):
@@ -100,7 +105,7 @@ def positions(answers: Sequence[Answer], form: AnswerForm) -> list[int | None]:
         if "letter" in fitting:  # which the numbered forms also accept
             fitting = ["letter", "text"]
         raise InputError(
-            f"{doubtful.place}: the answer {doubtful.given!r:.60} is ambiguous, as all the answers could be "
+            f"{doubtful.place}: the answer {doubtful.given!r:.60} is ambiguous, as such answers could be "
             f"{' or '.join(_FORMS[each] for each in fitting)}; "
             f"say which with {' or '.join(f'--answers {each}' for each in fitting)}"
         )

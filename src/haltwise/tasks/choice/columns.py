@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from haltwise.errors import InputError, unknown
+from haltwise.errors import InputError, log, unknown
 from haltwise.tasks.choice.options import QuestionOptions
 from haltwise.tasks.table import column_name
 
@@ -35,6 +35,11 @@ def find_columns(present: Sequence[str], options: QuestionOptions) -> Columns:
     choices = tuple(known(name, present) for name in options.choice_columns)
     if not choices and not options.classes:
         choices = _choice_columns(present)
+        _warn_of_a_further_choice(choices, present)
+    elif not choices and (
+        unread := [name for name in present if name in (*LISTED, "a", "option_a", "choice_1")]
+    ):
+        log.warning("the column %r is not read: these texts are classified, not answered", unread[0])
     # Beside choices, or a column with a plainer name, these describe the question and do not answer it.
     answers = ANSWER[:-2] if choices or set(present) & set(ANSWER[:-2]) else ANSWER
     return Columns(
@@ -85,3 +90,16 @@ def _choice_columns(present: Sequence[str]) -> tuple[str, ...]:
         either = " or in ".join(", ".join(names) for names in found)
         raise InputError(f"the choices could be in {either}; name them with --choice-columns")
     return found[0] if found else ()
+
+
+def _warn_of_a_further_choice(choices: Sequence[str], present: Sequence[str]) -> None:
+    """Such as "Option C (if any)" after Option A and Option B."""
+    if last := choices and _NUMBERED.fullmatch(choices[-1]):
+        following = chr(ord(last[2]) + 1) if last[2] else str(int(last[3]) + 1)
+        for name in present:
+            if following in re.findall(r"[a-z]+|\d+", name):
+                log.warning(
+                    "the column %r is not read; if it is a choice, name it like %r, or give --choice-columns",
+                    name,
+                    choices[-1],
+                )

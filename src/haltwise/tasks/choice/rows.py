@@ -7,7 +7,7 @@ from haltwise.errors import InputError, located, log
 from haltwise.storage import PathLike
 from haltwise.tasks.choice.cells import Answer, listed_choices, positions, unnested
 from haltwise.tasks.choice.columns import LABEL, Columns, find_columns, header_names, known
-from haltwise.tasks.choice.item import MAX_CHOICES, Item, Template
+from haltwise.tasks.choice.item import LETTERS, MAX_CHOICES, Item, Template
 from haltwise.tasks.choice.options import AnswerForm, QuestionOptions
 from haltwise.tasks.table import Row, Source, read_table
 from haltwise.tasks.values import as_difficulty, as_text, fold, warn_of_alike
@@ -91,7 +91,11 @@ def _choices(cells: dict[str, Any], columns: tuple[str, ...]) -> tuple[tuple[str
         raise InputError(f"choice {choices.index('') + 1} is empty, though a later one is not; fill it in")
     if len(choices) < 2:
         raise InputError(f"a question needs at least 2 choices, not {len(choices)}")
-    return tuple(choices), tuple(as_text(label) for label in labels[: len(choices)])
+    labels = [as_text(label) for label in labels[: len(choices)]]
+    if sorted(label.upper() for label in labels) == list(LETTERS[: len(choices)]):  # keys have no order
+        in_order = sorted(zip(labels, choices, strict=True), key=lambda pair: pair[0].upper())
+        labels, choices = map(list, zip(*in_order, strict=True))
+    return tuple(choices), tuple(labels)
 
 
 def find_classes(
@@ -141,8 +145,8 @@ def check_labelled_throughout(path: PathLike, rows: list[Row], columns: Columns)
 def _no_choices(rows: list[Row]) -> str:
     return (
         f"no choices among the columns {', '.join(column_names(rows)):.300}; call them A, B, C... or "
-        "name them with --choice-columns, or, to classify texts, give --classes or a label column and "
-        "--template"
+        "name them with --choice-columns, or, to classify texts, name the labels with --answer-column or "
+        "give --classes"
     )
 
 
