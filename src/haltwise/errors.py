@@ -1,7 +1,7 @@
 """The one error that means "mend your input", and the pieces that its messages share."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
@@ -21,6 +21,18 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     nearest = get_close_matches(name, known, n=1)
     mend = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"
     return InputError(f"unknown {what} {name!r}; {mend}")
+
+
+def check_type(role: str, value: object, kind: type, mend: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{role} must be a {kind.__name__}, not a {type(value).__name__}; {mend}")
+
+
+def check_list(role: str, values: object, kind: type, mend: str) -> None:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"give {role} as a list, not a {type(values).__name__}; {mend}")
+    for value in values if isinstance(values, Collection) else ():  # an iterator can be read only once
+        check_type(f"each of {role}", value, kind, mend)
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.errors import InputError, located
+from haltwise.errors import InputError, check_type, located, log
 from haltwise.readouts import BUILT_IN, Direction, FittedGate, Readout, find, should_stop
 from haltwise.settings import Settings
 from haltwise.storage import PathLike, read_json, write_json
-from haltwise.trajectories import Origin, Trajectories
+from haltwise.trajectories import Origin, Trajectories, check_is_record
 
 AnyReadout = str | FittedGate | None  # by name, or fitted; None is fixed depth
 
@@ -41,6 +41,10 @@ class Policy:
         if not isinstance(self.threshold, Real) or math.isnan(self.threshold):
             raise InputError(f"the threshold must be a number, not {self.threshold!r}")
         object.__setattr__(self, "threshold", float(self.threshold))
+        if self.readout in ("top1", "gate", "halt") and 1 < self.threshold < math.inf:
+            log.warning(
+                f"{self.readout} is a fraction, so it never reaches {self.threshold:g} and no row exits"
+            )
         if self.max_depth is not None or self.readout is None:
             object.__setattr__(self, "max_depth", _depth(self.max_depth))
 
@@ -66,6 +70,7 @@ class Policy:
         self, record: Trajectories, *, max_depth: int | None = None, force: bool = False
     ) -> NDArray[np.int64]:
         """[N], from 1 to T: where each of the record's rows stops."""
+        check_is_record(record, "record")
         cap = self._cap(record.loops, record.origin, force=force)
         cap = cap if max_depth is None else min(cap, _depth(max_depth))
         if self.readout is None:
@@ -118,6 +123,12 @@ class Policy:
         if self.readout is None and self.max_depth is not None and self.max_depth > loops:
             raise InputError(f"fixed depth {self.max_depth} is beyond the {loops} loops that there are")
         return min(self.max_depth or loops, loops)
+
+
+def check_is_policy(policy: object) -> None:
+    check_type(
+        "the policy", policy, Policy, 'open a file with Policy.load, or make one: Policy("margin", 2.0)'
+    )
 
 
 def name_of(readout: AnyReadout | Readout) -> str:

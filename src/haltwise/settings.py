@@ -32,7 +32,9 @@ def _reword(settings: type[BaseModel], problem: Mapping[str, Any]) -> InputError
     if problem["type"] == "extra_forbidden":
         place = ".".join([*(part for part in parts[:-1] if part in names), parts[-1]])
         if place in keys:
-            return InputError(f"{place} does not apply to {parts[-2]}")
+            return InputError(
+                f"{place} does not apply to {parts[-2]}; leave it out, or set it in its own [[grid]]"
+            )
         return unknown("setting", place, keys)
     if problem["type"] == "union_tag_not_found":
         return InputError(f"{place}.name is missing")

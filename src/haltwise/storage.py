@@ -92,8 +92,11 @@ def write_json(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(_stamp(kind, content), indent=1, allow_nan=False) + "\n")
 
 
-def read_tensors(path: PathLike, kind: str) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
-    """A file's tensors and header. The tensors are memory-mapped, so each is read when first used."""
+def read_tensors(path: PathLike, kind: str, *, mend: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    """A file's tensors and header. The tensors are memory-mapped, so each is read when first used.
+
+    `mend` is for a file that another program wrote.
+    """
     with located(path):
         if Path(path).is_dir():
             raise InputError(f"is a folder; give the {kind}'s own file")
@@ -101,9 +104,13 @@ def read_tensors(path: PathLike, kind: str) -> tuple[dict[str, "Tensor"], dict[s
             raise InputError("no such file")
         try:
             with safe_open(path, framework="pt") as stored:
-                header = _unstamp((stored.metadata() or {}).get("haltwise", "{}"), kind)
+                if "haltwise" not in (metadata := stored.metadata() or {}):
+                    raise InputError(f"not a haltwise {kind}" + f"; {mend}" * bool(mend))
+                header = _unstamp(metadata["haltwise"], kind)
                 return {name: stored.get_tensor(name) for name in stored.keys()}, header  # noqa: SIM118
         except SafetensorError as error:
+            if Path(path).suffix.lower() == ".json":
+                raise InputError(f"a {kind} is a safetensors file, not JSON") from None
             raise InputError(f"truncated, or not a safetensors file ({error})") from None
 
 

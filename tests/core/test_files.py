@@ -112,7 +112,9 @@ def test_truncated_files(cli, tmp_path, record, kept):
 
 def test_files_that_are_missing_or_something_else(cli, tmp_path):
     save_file({"weight": np.zeros(3)}, tmp_path / "model.safetensors")
+    Policy.fixed(1).save(tmp_path / "policy.json")
     causes = {
+        "policy.json": "not JSON",
         "absent.npz": "no such",
         "absent.safetensors": "no such",
         "model.safetensors": "not a haltwise record",
@@ -130,6 +132,7 @@ def test_files_that_are_missing_or_something_else(cli, tmp_path):
         ("origin", lambda origin: origin | {"logits_cost": -1}, "logits_cost"),
         ("signal/margin", lambda a: with_value(a, (0, 0), np.nan), "has a NaN"),
         ("correct", lambda a: a.T.copy(), "'correct'"),
+        ("labels", lambda a: a + 7, "out of range for 3 choices"),
         ("tokens", lambda a: a - 1, "at least 1"),
         ("hidden_rows", lambda a: a + 1, "rows of this record"),
         ("hidden", lambda a: a[:, :, 0].copy(), "'hidden'"),

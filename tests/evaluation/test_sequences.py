@@ -2,9 +2,11 @@
 
 import io
 
+import pytest
 import tiny
 
 import haltwise as hw
+from haltwise.tasks.sequence import Listed
 
 
 def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkeypatch):
@@ -21,3 +23,29 @@ def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkey
     assert cli("record", model, "--split", "validation", "--out", out, "--json").json["rows"] == 150
     assert cli("bench", model, "--policy", policy, "--limit", 7, "--repeats", 1, "--json").json["rows"] == 7
     assert "--shots does not apply" in cli("predict", model, file, "--shots", 2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "code", "said"),
+    [
+        ("a.csv", "input,targets\n+ 1 2,3", 0, "'targets' is not read; if it is the target"),
+        ("a.csv", "input,label\n+ 1 2,3", 0, "'label' is not read; if it is the target"),
+        ("a.csv", "input,target,dificulty\n+ 1 2,3,1", 0, "'dificulty' is not read"),
+        ("a.txt", "input\ttarget\n+ 1 2\t3", 2, "a.txt: line 1: is a table's header"),
+    ],
+)
+def test_a_misnamed_column_or_table_is_pointed_out(cli, tmp_path, name, content, code, said):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    outcome = cli("predict", tiny.saved(tmp_path / "model"), tmp_path / name)
+    assert outcome.code == code and said in outcome.err
+
+
+def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
+    (file := tmp_path / "task.csv").write_text("input,target\na a,10\na b,-1\nb a,2\n", encoding="utf-8")
+    model = hw.load(tiny.saved(tmp_path / "model", task=Listed(path=str(file))))
+    inputs = ["a a", "a b", "b a"]
+    assert model.record(inputs, labels=model.predict(inputs).answers).correct[:, -1].all()
+    assert model.record(inputs, labels=["10", "-1", "2"]).labels.tolist() == [2, 1, 0]
+    assert not caplog.text
+    model.record(inputs[2:], labels=[2])
+    assert "give the targets as text" in caplog.text

@@ -67,6 +67,14 @@ def test_a_folder_that_an_earlier_laptop_recipe_began_goes_on_with_it(cli, tmp_p
     assert cli("train", "laptop", *small, "--out", tmp_path / "run").code == 0
 
 
+def test_a_students_first_changes_are_told_their_mend():
+    with pytest.raises(InputError, match=r"is \[5, 6\]; raise it too, or set task.harder = \[\]"):
+        runs("quick", "task.difficulty=[1,6]")
+    assert runs("quick", "task.difficulty=[1,6]", "task.harder=[]")[0].settings.task.harder is None
+    with pytest.raises(InputError, match="put this one inside another"):
+        runs("quick", "grid.task.difficulty=[1,3]")
+
+
 def test_a_path_in_an_override_starts_where_the_user_is(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "arc_easy").mkdir()

@@ -12,8 +12,8 @@ from haltwise.analysis.result import Block, Result
 from haltwise.analysis.rows import check_rate, check_record, judging_rows, part
 from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, p_value
 from haltwise.analysis.sweep import at_exit
-from haltwise.errors import located
-from haltwise.policy import Policy
+from haltwise.errors import located, log
+from haltwise.policy import Policy, check_is_policy
 from haltwise.readouts import FittedGate
 from haltwise.settings import Settings
 from haltwise.trajectories import Origin, Trajectories
@@ -57,6 +57,7 @@ class _Claim(Settings):
     labelled: bool = False
     changed_rate: float = Field(0.0, ge=0, le=1 + ROUNDING)
     n: PositiveInt = 1
+    loops: PositiveInt | None = None
 
 
 def audit(
@@ -72,6 +73,7 @@ def audit(
     `max_drop` and `confidence` are by default the policy's own, or else 0.01 and 0.95. `force` allows
     a record of another model or prompt than the policy was calibrated for.
     """
+    check_is_policy(policy)
     check_record(record, "record", labels=False)
     stored = policy.calibration or {}
     with located("the policy's calibration"):
@@ -81,6 +83,11 @@ def audit(
     check_rate("max_drop", max_drop)
     check_rate("confidence", confidence)
     policy._cap(record.loops, record.origin, force=force)
+    if claim.loops not in (None, record.loops):
+        log.warning(
+            f"the policy was calibrated on {claim.loops} loops and this record has {record.loops}, so its "
+            "drop is measured against another full depth"
+        )
     policy = Policy(policy.readout, policy.threshold, max_depth=policy.max_depth, calibrated_for=Origin())
     record = part(
         record, judging_rows(record, [policy.readout] if isinstance(policy.readout, FittedGate) else [])

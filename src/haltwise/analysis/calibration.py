@@ -8,7 +8,7 @@ import numpy as np
 
 from haltwise.analysis.candidates import Chain, chains, choose_chain, harm_sweeper
 from haltwise.analysis.certificate import Calibration, Method, describe
-from haltwise.analysis.rows import check_rate, check_record, holding, part, tuning_rows
+from haltwise.analysis.rows import check_gates, check_rate, check_record, holding, part, tuning_rows
 from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, most_harm, p_value
 from haltwise.analysis.sweep import Sweeper
 from haltwise.errors import InputError
@@ -42,6 +42,7 @@ def calibrate(
     check_record(val, "validation record", labels=False)
     check_rate("max_drop", max_drop, zero=not certify)
     check_rate("confidence", confidence)
+    check_gates(gates)
     if mean_depth is not None and not 1 <= mean_depth <= val.loops:
         raise InputError(f"mean_depth must be from 1 to {val.loops}, not {mean_depth!r}")
     if isinstance(readouts, str | Readout):

@@ -166,10 +166,10 @@ def calibration_blocks(calibration: Mapping[str, Any]) -> Iterator[Block]:
     """The paragraphs and tables for a `policy.calibration`."""
     yield calibration["statement"]
     drop = "drop" if calibration["labelled"] else "answers changed"
-    for kind in ("class", "difficulty"):
+    for kind, heading in {"class": "class number", "difficulty": "difficulty"}.items():
         if slices := calibration[f"by_{kind}"]:
             rows = [(s["label"], s["rows"], f"{s['drop']:.1%}", f"{s['depth']:.2f}") for s in slices]
-            yield Table(f"By {kind} (measured, not guaranteed)", (kind, "rows", drop, "mean depth"), rows)
+            yield Table(f"By {kind} (measured, not guaranteed)", (heading, "rows", drop, "mean depth"), rows)
 
 
 def _slices(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.exits import ForcedExits, Oracles, perplexity
 from haltwise.analysis.result import Block, Result, Table, cell
-from haltwise.analysis.rows import check_rate, check_split, judging_rows, part, tuning_rows
+from haltwise.analysis.rows import check_gates, check_rate, check_split, judging_rows, part, tuning_rows
 from haltwise.analysis.statistics import ROUNDING, Groups, Interval
 from haltwise.analysis.sweep import Sweep, Sweeper, at_exit
-from haltwise.errors import log
+from haltwise.errors import check_list, log
 from haltwise.hardware import cores
 from haltwise.policy import AnyReadout, Policy, name_of
 from haltwise.readouts import PAPER, FittedGate
@@ -137,6 +138,8 @@ def compare(
     """
     check_split(val, test, exits=False)
     check_rate("max_drop", max_drop, zero=True)
+    check_gates(gates or ())
+    check_list("targets", targets, Real, "they are accuracies, such as [0.95, 0.99]")
     for target in targets:
         check_rate("a target", target, one=True)
     splits = [(shared_readouts(val, test), val, np.arange(len(test)))]

@@ -11,7 +11,7 @@ from haltwise.analysis.exits import ForcedExits, Oracles, majority_rate
 from haltwise.analysis.result import Block, Result, Table, cell
 from haltwise.analysis.rows import check_record, judging_rows, part
 from haltwise.analysis.statistics import Groups, Interval
-from haltwise.policy import Policy
+from haltwise.policy import Policy, check_is_policy
 from haltwise.readouts import FittedGate
 from haltwise.trajectories import Trajectories
 
@@ -120,6 +120,7 @@ def evidence(record: Trajectories, *, policy: Policy | None = None) -> Evidence:
     levels = tuple(_levels(record, mass))
     nulls: tuple[Nulls, ...] = ()
     if policy is not None:
+        check_is_policy(policy)
         gates = [policy.readout] if isinstance(policy.readout, FittedGate) else []
         judged = part(record, judging_rows(record, gates))
         nulls = (Nulls._of(judged, str(policy), exit_chances(policy, judged)),)

@@ -6,30 +6,37 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.errors import InputError
+from haltwise.errors import InputError, check_list, log
 from haltwise.readouts import FittedGate, Readout, find
-from haltwise.trajectories import Trajectories
+from haltwise.trajectories import Origin, Trajectories, check_is_record
 
 # Independent draws from a small task do repeat an example at the same place now and then.
 COINCIDENCE = 0.02
 SAME_RECORD = 0.9
+FEW_ROWS = 10
 
 
 def check_rate(name: str, value: float, *, zero: bool = False, one: bool = False) -> None:
     if not isinstance(value, Real) or not (0 < value < 1 or (zero and value == 0) or (one and value == 1)):
-        raise InputError(f"{name} must be a fraction between 0 and 1, such as 0.05 for 5%, not {value!r}")
+        example = "0.95 for 95%" if name.endswith(("confidence", "target")) else "0.05 for 5%"
+        raise InputError(f"{name} must be a fraction between 0 and 1, such as {example}, not {value!r}")
+
+
+def check_gates(gates: Sequence[FittedGate]) -> None:
+    check_list("gates", gates, FittedGate, "haltwise.fit_gate makes one")
 
 
 def check_record(record: Trajectories, role: str, *, labels: bool = True, exits: bool = True) -> None:
-    if not isinstance(record, Trajectories):
-        raise InputError(
-            f"the {role} must be a Trajectories, not a {type(record).__name__}; "
-            "make one with Trajectories.load or Trajectories.from_arrays"
-        )
+    check_is_record(record, role)
     if not len(record):
         raise InputError(f"the {role} has no rows")
     if exits and record.loops < 2:
         raise InputError(f"the {role} has one loop, so there is no earlier loop to exit at; record 2 or more")
+    if not record.labelled and record.origin == Origin() and record.loops > max(4 * len(record), 64):
+        raise InputError(
+            f"the {role} has {len(record)} rows of {record.loops:,} loops, so its axes seem swapped; "
+            "rows come first, then loops"
+        )
     if labels and not record.labelled:
         raise InputError(f"the {role} has no labels, and accuracy needs them; calibrate and audit do not")
 
@@ -45,11 +52,7 @@ def check_split(val: Trajectories, test: Trajectories, *, exits: bool = True) ->
         )
     if conflicts := test.origin.conflicts(val.origin):
         raise InputError(f"the test record has {' and '.join(conflicts)} as the validation record has")
-    if same_rows(val, test):
-        raise InputError(
-            "the validation and the test record hold the same rows, so thresholds would be judged on "
-            "the examples that chose them; give two different splits, or divide one with record.take"
-        )
+    _check_apart(val, test)
 
 
 def check_paired(test: Trajectories, other: Trajectories) -> None:
@@ -63,15 +66,6 @@ def check_paired(test: Trajectories, other: Trajectories) -> None:
                 f"the reference's test record has other {name} than the test record; a paired comparison "
                 "needs both models recorded on the same examples in the same order"
             )
-
-
-def same_rows(first: Trajectories, second: Trajectories) -> bool:
-    """Whether one is a copy of the other in any order, or nearly all of it is taken from the other."""
-    contents = _content_keys(first), _content_keys(second)
-    if np.array_equal(np.sort(contents[0]), np.sort(contents[1])):
-        return True
-    keys = np.sort(np.concatenate([_with_ids(contents[0], first), _with_ids(contents[1], second)]))
-    return int(np.count_nonzero(keys[1:] == keys[:-1])) > SAME_RECORD * min(len(first), len(second))
 
 
 def holding(record: Trajectories, readouts: Sequence[str | Readout]) -> Trajectories:
@@ -119,6 +113,32 @@ def part(record: Trajectories, rows: NDArray, *, hidden: bool = True) -> Traject
     if rows.dtype != bool and len(rows) == len(record):
         return record
     return record._without("logits", "choice_sums", *() if hidden else ("hidden",)).take(rows)
+
+
+def _check_apart(val: Trajectories, test: Trajectories) -> None:
+    """Refuse a copy in any order, or a record nearly all taken from the other. Less gets a notice."""
+    contents, fewer = (_content_keys(val), _content_keys(test)), min(len(val), len(test))
+    keys = np.concatenate([_with_ids(contents[0], val), _with_ids(contents[1], test)])
+    shared = _repeats(keys)
+    if np.array_equal(np.sort(contents[0]), np.sort(contents[1])) or shared > SAME_RECORD * fewer:
+        raise InputError(
+            "the validation and the test record hold the same rows, so thresholds would be judged on "
+            "the examples that chose them; give two different splits, or divide one with record.take"
+        )
+    by_chance = max(COINCIDENCE * fewer, FEW_ROWS)
+    if shared > by_chance:  # a row that has a twin in its own record may as well have one in the other
+        shared = _repeats(keys[np.concatenate([*map(_without_twins, contents)])])
+    if shared > by_chance:
+        log.warning(f"{shared:,} test rows are validation rows too, which flatters every threshold")
+
+
+def _repeats(keys: NDArray[np.uint64]) -> int:
+    return int(np.count_nonzero(np.diff(np.sort(keys)) == 0))
+
+
+def _without_twins(keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    _, kinds, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[kinds] == 1
 
 
 def _hidden_rows(record: Trajectories, gates: Sequence[FittedGate], role: str) -> NDArray[np.int64]:

@@ -77,7 +77,7 @@ def p_value(rate: float, count: int, limit: float, *, grouped: bool) -> float:
     """
     if not count:
         return 1.0
-    tail = float(bdtr(min(max(math.ceil(count * rate - 1e-6), 0), count), count, limit))
+    tail = float(bdtr(min(max(math.ceil(count * rate - 1e-6), 0), count), count, float(limit)))
     if not grouped:
         return tail
     rate = min(max(rate, 0), limit)

@@ -36,7 +36,7 @@ def diagnose(
 
     paths = [val, test, *(reference or ())]
     records = load_records(paths, signals)
-    with located(" and ".join(map(str, paths))):
+    with located(" and ".join(dict.fromkeys(map(str, paths)))):
         diagnosis = analysis.diagnose(
             records[0],
             records[1],

@@ -6,7 +6,7 @@ A choice that a row lacks has logit -inf and must add nothing.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltwise.errors import InputError, unknown
+from haltwise.errors import InputError, check_list, unknown
 from haltwise.readouts.watch import Direction, Field, Readout
 
 Signal = Callable[..., Tensor]
@@ -57,7 +57,13 @@ def find(name: str) -> Readout:
             f"the signal {name!r} is not loaded, and a stored file never causes an import; "
             f"if you trust it, import its module, or pass --signal {name}"
         )
+    if name == "fixed":
+        raise InputError("fixed depth has no signal; its policy is Policy.fixed(depth)")
     raise unknown("readout", name, BUILT_IN)
+
+
+def check_readouts(readouts: Sequence[Readout]) -> None:
+    check_list("readouts", readouts, Readout, "give your own functions, decorated with @hw.readout(...)")
 
 
 def import_readout(name: str) -> Readout:

@@ -151,7 +151,8 @@ def slices(runs: Sequence[Json]) -> Iterator[Table]:
         yield Table(
             "policy-slices",
             "The drop by difficulty and class",
-            "Measured on validation data. The guarantee is for all examples together, not for a slice.",
+            "Measured on validation data. The guarantee is for all examples together, not for a slice. "
+            "Classes go by their numbers, from 0.",
             ["Run", "Slice", "Examples", "Drop", "Mean depth"],
             rows,
             words=2,

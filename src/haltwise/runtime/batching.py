@@ -11,6 +11,14 @@ from numpy.typing import NDArray
 from haltwise.errors import InputError
 
 
+def check_indexable(inputs: Any) -> None:
+    if type(inputs) is dict or not hasattr(inputs, "__getitem__"):
+        raise InputError(
+            "inputs must be a list, an array or a tensor with one entry for each row, not a "
+            f"{type(inputs).__name__}; haltwise makes the batches itself"
+        )
+
+
 def pick(inputs: Any, rows: NDArray[np.int64]) -> Any:
     """These rows of a list, or of anything that an array of indices can index."""
     return [inputs[row] for row in rows] if isinstance(inputs, list | tuple) else inputs[rows]

@@ -12,7 +12,7 @@ from haltwise.errors import InputError, located, unknown
 from haltwise.models.protocol import LoopedModel
 from haltwise.policy import Policy, exit_depths
 from haltwise.readouts import Field
-from haltwise.runtime.batching import pick
+from haltwise.runtime.batching import check_indexable, pick
 from haltwise.runtime.model import Model
 from haltwise.trajectories.recorder import are_probabilities, check_observation
 
@@ -34,6 +34,7 @@ def check_adapter(module: LoopedModel, inputs: Any) -> str:
     model = module if isinstance(module, Model) else Model(module)
     if not isinstance(model.loops, int) or model.loops < 1:
         raise InputError(f"loops must be a whole number of at least 1, not {model.loops!r}")
+    check_indexable(inputs)
     if isinstance(inputs, str) or len(inputs) < FEWEST_ROWS:
         raise InputError(f"give at least {FEWEST_ROWS} different inputs, so that rows can be told apart")
     inputs = inputs[:MOST_ROWS]

@@ -12,9 +12,9 @@ from torch import nn
 
 from haltwise.errors import InputError
 from haltwise.models.protocol import LoopedModel
-from haltwise.policy import Policy
+from haltwise.policy import Policy, check_is_policy
 from haltwise.readouts import Readout
-from haltwise.runtime.batching import Batches
+from haltwise.runtime.batching import Batches, check_indexable
 from haltwise.runtime.exit import LivePolicy, run
 from haltwise.runtime.record import record_batches
 from haltwise.runtime.timing import Timing, time_policies
@@ -121,6 +121,7 @@ class Model:
 
     def _encode(self, inputs: Any) -> tuple[Any, NDArray[np.int64]]:
         """The inputs as the module's `start` takes them, and each one's tokens."""
+        check_indexable(inputs)
         return inputs, np.ones(len(inputs), np.int64)
 
     def _batches(self, inputs: Any, batch_size: int | None) -> Batches:
@@ -129,7 +130,7 @@ class Model:
         return Batches.sized(*self._encode(inputs), self._batch_tokens, batch_size)
 
     def _live(self, policy: Policy | None, origin: Origin, *, force: bool) -> LivePolicy:
-        policy = policy or Policy.fixed(self.loops)
+        check_is_policy(policy := policy or Policy.fixed(self.loops))
         readout, cap = policy._live_readout(), policy._cap(self.loops, origin, force=force)
         return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from haltwise.errors import InputError, located
+from haltwise.errors import InputError, located, log
 from haltwise.models.transformer import checkpoint
 from haltwise.models.transformer.live import LiveTransformer
 from haltwise.policy import Policy
@@ -52,6 +52,17 @@ class SequenceModel(Model):
         found = super().predict(inputs, policy=policy, batch_size=batch_size, force=force)
         return Predictions(self._answers[found.answers], found.depths)
 
+    def record(self, inputs: Any, *, labels: Any = None, **options: Any) -> Trajectories:
+        """Labels may be answers as `predict` gives them. A record holds their classes' numbers."""
+        if np.iterable(labels) and isinstance(next(iter(labels), None), str):
+            labels = [self._alphabet.answer(str(label)) for label in labels]
+        elif labels is not None and not isinstance(inputs, Examples) and self._numerals_mislead:
+            log.warning(
+                "numbers as labels count this model's classes from 0, and are not its targets; give the "
+                'targets as text, such as "10"'
+            )
+        return super().record(inputs, labels=labels, **options)
+
     def _record_examples(
         self, examples: Examples, *, task: str, split: str | None = None, **options: Any
     ) -> Trajectories:
@@ -84,6 +95,11 @@ class SequenceModel(Model):
 
     def _origin(self) -> Origin:
         return Origin(model=self._config.fingerprint, unit="example")
+
+    @property
+    def _numerals_mislead(self) -> bool:
+        classes = self._alphabet.symbols[: self._alphabet.classes]
+        return any(name.isdigit() and name != str(number) for number, name in enumerate(classes))
 
     @cached_property
     def _answers(self) -> NDArray:

@@ -74,7 +74,14 @@ def plan_runs(recipe: Recipe) -> list[Run]:
 
 
 def _run(point: Point, recipe: Recipe) -> Run:
-    settings = RunSettings.parse(point.settings)
+    try:
+        settings = RunSettings.parse(point.settings)
+    except InputError as error:
+        if (key := str(error).partition(":")[0]) in point.swept and "tuple" in str(error):
+            raise InputError(
+                f"{error}; a grid sweeps each list, so put this one inside another: {key} = [[...]]"
+            ) from None
+        raise
     if isinstance(settings.task, Text):
         settings = _for_text(settings, recipe.folder)
     objective, task = settings.objective, settings.task

@@ -1,4 +1,4 @@
-"""Other frameworks' arrays: check their shapes and values, then record them as a live model would be."""
+"""Other frameworks' arrays: check them, then record them as a live model would be."""
 
 import hashlib
 import zipfile
@@ -14,24 +14,33 @@ from haltwise.errors import InputError, log, unknown
 from haltwise.readouts import Observation, Readout
 from haltwise.storage import PathLike
 from haltwise.trajectories.recorder import Recorder, are_probabilities
+from haltwise.trajectories.slips import (
+    check_choices_are_last,
+    check_lacking_choices,
+    check_shapes,
+    warn_of_slips,
+)
 
 ARRAY_NAMES = ("logits", "labels", "hidden", "gate_logits", "difficulty", "mask", "ids", "groups", "tokens")
 
+SAVE_ARRAYS = "save arrays with np.savez(path, logits=..., labels=...)"
 _SAMPLED_ROWS = 100
 _CHUNK_VALUES = 2**19  # small enough for the temporaries of all signals to stay in the cache
 
 
 def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Recorder:
     arrays = {name: as_array(name, values) for name, values in given.items() if values is not None}
-    _check_shapes(arrays)
+    check_shapes(arrays)
+    check_choices_are_last(arrays)
     count = len(arrays["logits"])
     recorder = Recorder(describe_rows(count, arrays), readouts=readouts, hidden_bytes=np.inf)
     labels = whole_numbers("labels", arrays["labels"]) if "labels" in arrays else None
     for rows in chunks(count, arrays):
-        _check_lacking_choices(arrays, rows)
+        check_lacking_choices(arrays, rows)
         recorder.add(
             rows, observations(arrays, rows), None if labels is None else torch.from_numpy(labels[rows])
         )
+    warn_of_slips(arrays)
     if all(map(are_probabilities, observations(arrays, next(chunks(count, arrays))[:_SAMPLED_ROWS]))):
         log.warning(
             "the logits are never negative and sum to 1; if they are probabilities, give their log, "
@@ -97,6 +106,8 @@ def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
 def as_array(name: str, values: Any) -> NDArray:
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    elif isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = [as_array(name, row) for row in values]
     try:
         array = np.asarray(values)
     except ValueError:
@@ -138,47 +149,5 @@ def read_npz(path: PathLike) -> dict[str, NDArray]:
             ) from None
         raise InputError(f"truncated, or not an .npz file ({error})") from None
     if "logits" not in arrays:
-        raise InputError("has no array named logits; save it with np.savez(path, logits=..., labels=...)")
+        raise InputError(f"has no array named logits; {SAVE_ARRAYS}")
     return arrays
-
-
-def _check_shapes(arrays: Mapping[str, NDArray]) -> None:
-    logits = arrays["logits"]
-    if logits.ndim not in (3, 4) or 0 in logits.shape:
-        raise InputError(
-            f"logits must be [rows, loops, choices] or [rows, loops, positions, choices], not "
-            f"{list(logits.shape)}; for a binary head with one logit z, give [0, z]"
-        )
-    count, loops, *positions, _ = logits.shape
-    width = arrays["hidden"].shape[-1:] if "hidden" in arrays else ()
-    allowed = {
-        "labels": {(count, *positions)},
-        "mask": {(count, *positions)},
-        "hidden": {(count, loops, *width), (count, loops, *positions, *width)},
-        "gate_logits": {(count, loops), (count, loops, *positions)},
-    }
-    if "mask" in arrays and not positions:
-        raise InputError("mask needs logits with positions: [rows, loops, positions, choices]")
-    for name, shapes in allowed.items():
-        if name in arrays and (arrays[name].shape not in shapes or not arrays[name].size):
-            expected = " or ".join(str(list(shape)) for shape in sorted(shapes, key=len))
-            raise InputError(
-                f"{name} has shape {list(arrays[name].shape)}, but logits {list(logits.shape)} need "
-                f"{expected}; are the axes swapped? Rows come first, then loops"
-            )
-    if "mask" in arrays and not np.isin(arrays["mask"], (0, 1)).all():
-        raise InputError("mask must be true or 1 where a position counts, and false or 0 elsewhere")
-
-
-def _check_lacking_choices(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> None:
-    lacking = arrays["logits"][rows] == -np.inf
-    if not lacking.any():
-        return
-    changes = (lacking != lacking[:, :1]).any(axis=(1, -1))
-    if "mask" in arrays:
-        changes &= arrays["mask"][rows].astype(bool)
-    if changes.any():
-        raise InputError(
-            f"row {rows[changes.nonzero()[0][0]]} has a logit that is -inf at some loops only; -inf "
-            "marks a choice that the row lacks. Are the axes swapped?"
-        )

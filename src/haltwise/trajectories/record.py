@@ -9,10 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from haltwise.errors import InputError, located
-from haltwise.readouts import Direction, FittedGate, Readout, Watch, find
+from haltwise.errors import InputError, check_type, located
+from haltwise.readouts import Direction, FittedGate, Readout, Watch, check_readouts, find
 from haltwise.storage import PathLike, read_tensors, write_tensors
-from haltwise.trajectories.arrays import check_kept, chunks, observations, read_npz, record_arrays
+from haltwise.trajectories.arrays import (
+    SAVE_ARRAYS,
+    check_kept,
+    chunks,
+    observations,
+    read_npz,
+    record_arrays,
+)
 from haltwise.trajectories.origin import Origin
 from haltwise.trajectories.recorder import SIGNAL, Recorder, locate
 from haltwise.trajectories.stored import Header, check_columns
@@ -47,6 +54,8 @@ class Trajectories:
         and labels and mask [N, P]. The other arrays are [N]: rows that are not independent share a
         group, and tokens weigh a row's cost. `readouts` are your own, from `haltwise.readout`.
         """
+        if logits is None or isinstance(logits, str | Path):
+            raise InputError(f"logits must be an array, not {logits!r:.80}; Trajectories.load opens a file")
         fields = {"logits": logits, "hidden": hidden, "gate_logits": gate_logits, "mask": mask}
         rows = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups, "tokens": tokens}
         return cls._recorded(record_arrays(fields | rows, readouts), Origin())
@@ -63,8 +72,8 @@ class Trajectories:
             with located(path):
                 return cls._recorded(record_arrays(read_npz(path), ()), Origin())
         if Path(path).suffix.lower() in (".npy", ".pt", ".pth", ".pkl"):
-            raise InputError(f"{path}: is no record; save arrays with np.savez(path, logits=..., labels=...)")
-        tensors, stored = read_tensors(path, "record")
+            raise InputError(f"{path}: is no record; {SAVE_ARRAYS}")
+        tensors, stored = read_tensors(path, "record", mend=SAVE_ARRAYS)
         with located(path):
             header = Header.parse(stored)
             columns = check_columns(tensors, header)
@@ -181,13 +190,17 @@ class Trajectories:
 
     def with_signals(self, readouts: Sequence[Readout]) -> Self:
         """This record with more signals, computed from the logits or hidden states that it keeps."""
+        check_readouts(readouts)
         signals = {SIGNAL + readout.name: self.signal(readout) for readout in readouts}
         directions = {readout.name: readout.stops for readout in readouts}
         return type(self)({**self._columns, **signals}, {**self._directions, **directions}, self.origin)
 
     def take(self, rows: Any) -> Self:
         """A record of these rows, given as indices, a mask or a slice."""
-        rows = np.arange(len(self))[rows]
+        if (rows := np.arange(len(self))[rows]).ndim != 1:
+            raise InputError(
+                "take needs a list of rows, a mask or a slice, such as slice(500) for the first 500"
+            )
         columns = {
             name: column[rows] for name, column in self._columns.items() if not name.startswith("hidden")
         }
@@ -229,3 +242,9 @@ class Trajectories:
         if readout._at_last_loop is not None:
             signal[:, -1] = readout._at_last_loop
         return signal
+
+
+def check_is_record(record: object, role: str) -> None:
+    check_type(
+        f"the {role}", record, Trajectories, "make one with Trajectories.load or Trajectories.from_arrays"
+    )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.errors import InputError
-from haltwise.readouts import BUILT_IN, Observation, Readout, Watch
+from haltwise.readouts import BUILT_IN, Observation, Readout, Watch, check_readouts
 
 HIDDEN_BYTES = 2**30
 SIGNAL = "signal/"  # the prefix of a signal's column
@@ -33,6 +33,7 @@ class Recorder:
         keep_logits: bool = True,
         hidden_bytes: float = HIDDEN_BYTES,
     ) -> None:
+        check_readouts(readouts)
         self.keep_logits, self.hidden_bytes = keep_logits, hidden_bytes
         self.extra_readouts = readouts
         self.columns = dict(described)

@@ -74,6 +74,10 @@ def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) ->
             raise InputError(f"the column {name!r} has a NaN")
     if (columns["tokens"] < 1).any():
         raise InputError("the column 'tokens' must be at least 1 for every row")
+    if "labels" in columns and "logits" in columns:
+        labels, choices = columns["labels"][columns.get("mask", ...)], columns["logits"].shape[-1]
+        if ((labels < 0) | (labels >= choices)).any():
+            raise InputError(f"the column 'labels' has a label that is out of range for {choices} choices")
     rows = columns.get("hidden_rows")
     if rows is not None and (rows[0] < 0 or rows[-1] >= count or (np.diff(rows) <= 0).any()):
         raise InputError("the column 'hidden_rows' must list rows of this record in ascending order")

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from haltwise.errors import InputError, log
 from haltwise.hardware import dtype_name
 from haltwise.models.language import Checkpoint
-from haltwise.policy import Policy
+from haltwise.policy import Policy, check_is_policy
 from haltwise.progress import Advance
 from haltwise.readouts import Readout
 from haltwise.runtime.batching import Batches
@@ -115,7 +115,8 @@ class ChoiceModel(Model):
         force: bool,
         normalisation: Normalisation | None,
     ) -> tuple[Batches, LivePolicy]:
-        own = policy.calibrated_for if policy else Origin()
+        check_is_policy(policy := policy or Policy.fixed(self.loops))
+        own = policy.calibrated_for
         if own.prompt and isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
             inputs = pose(GivenRows(inputs), own.prompt, own.normalisation or "none")
         elif own.prompt and not (force or isinstance(inputs, QuestionSet)):
@@ -131,7 +132,7 @@ class ChoiceModel(Model):
             )
         live = self._live(policy, origin, force=force)
         dtype = dtype_name(self._network.embeddings.dtype)
-        if policy and (certified := (policy.calibration or {}).get("dtype", dtype)) != dtype:
+        if (certified := (policy.calibration or {}).get("dtype", dtype)) != dtype:
             self._notify(
                 f"this policy was calibrated in {certified} and runs in {dtype} here; rounding may move "
                 "exits and answers, so give the same dtype, or audit the policy in this one"

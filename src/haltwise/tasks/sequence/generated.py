@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from haltwise.errors import InputError, unknown
 from haltwise.settings import Settings
@@ -31,13 +31,21 @@ class Generated(Settings):
     test_examples: Count = 50_000  # and in the harder split
     seed: NonNegativeInt = 42  # of the training split; each further split takes the next
 
+    @field_validator("harder", mode="before")
+    @classmethod
+    def _none_in_toml(cls, harder: object) -> object:
+        return None if harder in ([], "none") else harder
+
     @model_validator(mode="after")
     def _ranges_are_possible(self) -> Self:
         for name, (least, greatest) in (("difficulty", self.difficulty), ("harder", self.harder or (1, 1))):
             if least > greatest:
                 raise ValueError(f"{name} is [least, greatest], not {[least, greatest]}")
         if self.harder and self.harder[0] <= self.difficulty[1]:
-            raise ValueError(f"harder must start above the greatest difficulty, {self.difficulty[1]}")
+            raise ValueError(
+                f"harder must start above the greatest difficulty, {self.difficulty[1]}, and is "
+                f"{list(self.harder)}; raise it too, or set task.harder = [] for no such split"
+            )
         if self.longest > MOST_TOKENS:
             raise ValueError(f"examples would have {self.longest:,} tokens; the limit is {MOST_TOKENS:,}")
         return self

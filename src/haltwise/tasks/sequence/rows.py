@@ -1,18 +1,22 @@
 """Inputs from a user's file: a table with an input column, or plain text with one input a line."""
 
+import re
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from haltwise.errors import InputError, located
+from haltwise.errors import InputError, located, log
 from haltwise.storage import PathLike, read_text
 from haltwise.tasks.sequence.examples import Alphabet, Examples
 from haltwise.tasks.table import Row, read_table
 from haltwise.tasks.values import as_difficulty, as_text
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_OTHER_NAMES = {"target": ("label", "answer", "output"), "difficulty": ("level",)}
+_HEADER = re.compile(r'"?input"? *[,;\t|]', re.IGNORECASE)
 
 
 class Input(NamedTuple):
@@ -33,6 +37,15 @@ def read_inputs(path: PathLike) -> list[Input]:
     with located(path):
         if "input" not in given:
             raise InputError(f"there is no column named input, only {', '.join(sorted(given)):.200}")
+        for wanted, others in _OTHER_NAMES.items():
+            unread = sorted(given - {"input", *_OTHER_NAMES})
+            alike = [name for name in unread if name in others] or get_close_matches(
+                wanted, unread, cutoff=0.8
+            )
+            if alike and wanted not in given:
+                log.warning(
+                    "%s: the column %r is not read; if it is the %s, name it so", path, alike[0], wanted
+                )
         return [
             Input(
                 row.place,
@@ -49,6 +62,8 @@ def parse_lines(text: str) -> list[Input]:
     inputs = [Input(f"line {number}", line.strip()) for number, line in lines if line.strip()]
     if not inputs:
         raise InputError("there are no inputs; give one on each line")
+    if _HEADER.match(inputs[0].text):
+        raise InputError(f"{inputs[0].place}: is a table's header; give a table as a file named .csv or .tsv")
     return inputs
 
 
