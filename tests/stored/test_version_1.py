@@ -1,4 +1,4 @@
-"""Files written by haltwise 0.1.0 and 0.2.0, which every later version must open. Never write them again."""
+"""Files written by haltwise 0.1.0 to 0.3.0, which every later version must open. Never write them again."""
 
 import json
 import shutil
@@ -86,3 +86,18 @@ def test_the_text_model_and_its_evaluation(cli, copy):
     rows = cli("predict", "text-model", "questions.csv", "--policy", "evaluation/policy.json", "--json").json
     assert len(rows) == 16
     assert hw.Trajectories.load("evaluation/test.safetensors").origin.unit == "question"
+
+
+@pytest.mark.parametrize(
+    ("policy", "knows_its_dtype"),
+    [
+        (STORED / "evaluation/policy.json", False),
+        (STORED.with_name("version-1-from-0.3.0") / "policy.json", True),
+    ],
+)
+def test_a_policy_with_or_without_its_dtype(cli, copy, policy, knows_its_dtype):
+    outcome = cli(
+        "predict", "text-model", "questions.csv", "--policy", policy, "--dtype", "bfloat16", "--json"
+    )
+    assert len(outcome.json) == 16
+    assert ("calibrated in float32" in outcome.err) == knows_its_dtype
