@@ -1,6 +1,7 @@
 """A policy: all that is needed to stop."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Self
@@ -100,13 +101,20 @@ class Policy:
                 calibration=stored.calibration,
             )
 
-    def _own_model(self, origin: Origin) -> str:
-        """A fingerprint tells nobody which option they forgot."""
-        loaded_as = (self.calibration or {}).get("loaded_as")
-        if origin.model == self.calibrated_for.model or not isinstance(loaded_as, dict):
-            return ""
-        options = ", ".join(f"{key}={value!r}" for key, value in loaded_as.items() if value not in (None, []))
-        return f"load its own with hw.load({options.replace('state_seed=', 'seed=')}), or "
+    def _mends(self, origin: Origin) -> Iterator[str]:
+        """For a mismatch. A fingerprint alone tells nobody which option they forgot."""
+        own, loaded_as = self.calibrated_for, (self.calibration or {}).get("loaded_as")
+        if origin.model != own.model and isinstance(loaded_as, dict):
+            given = (
+                f"{key.removeprefix('state_')}={value!r}"
+                for key, value in loaded_as.items()
+                if value not in (None, [])
+            )
+            yield f"load its own with hw.load({', '.join(given)})"
+        if own.normalisation and origin.normalisation not in (None, own.normalisation):
+            yield "give the normalisation that it names"
+        yield "calibrate again"
+        yield "or force it (force=True, --force) and lose its guarantee"
 
     def _live_readout(self) -> Readout | None:
         if isinstance(self.readout, FittedGate):
@@ -116,10 +124,8 @@ class Policy:
     def _cap(self, loops: int, origin: Origin, *, force: bool) -> int:
         """The last loop that this policy would run, after checking that it applies here."""
         if not force and (conflicts := self.calibrated_for.conflicts(origin)):
-            raise InputError(
-                f"this policy was calibrated for {' and '.join(conflicts)}; {self._own_model(origin)}"
-                "calibrate again, or force it (force=True, --force) and lose its guarantee"
-            )
+            mends = ", ".join(self._mends(origin))
+            raise InputError(f"this policy was calibrated for {' and '.join(conflicts)}; {mends}")
         if self.readout is None and self.max_depth is not None and self.max_depth > loops:
             raise InputError(f"fixed depth {self.max_depth} is beyond the {loops} loops that there are")
         return min(self.max_depth or loops, loops)

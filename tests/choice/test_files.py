@@ -50,13 +50,6 @@ def many(count):
         ("q.csv", 'question;choices;answer\nQ0?;["007", "None", "NA"];C\nQ1?;[\'yes\', \'no\'];A\n'),
         ("q.csv", "question,choices,answer\nQ0?,['007' 'None' 'NA'],C\nQ1?,\"['yes'\n 'no']\",A\n"),
         ("q.jsonl", LISTED),
-        (
-            "q.jsonl",
-            [
-                {"question": "Q0?", "choices": {"C": "NA", "A": "007", "B": "None"}, "answer": "C"},
-                {"question": "Q1?", "choices": {"b": "no", "a": "yes"}, "answer": "a"},
-            ],
-        ),
         ("q.jsonl", [row | {"category": "trivia"} for row in LISTED]),
         ("q.jsonl", NESTED),
         ("q.parquet", LISTED),
@@ -78,12 +71,20 @@ def test_questions_read_the_same_in_every_layout(write, name, content):
         ("question,Option A,Option B,Option C (if any),answer", {}, "option_c_(if_any)"),
         ("question,choice1,choice2,choise3,answer", {}, "choise3"),
         ("question,A,B,C,answer", {"classes": ("good", "bad")}, "a"),
-        ("question,A,B,comment,answer", {}, None),
+        ("question,A,B,answer,Plan C", {}, None),
     ],
 )
 def test_a_column_that_looks_like_a_choice_is_not_dropped_silently(write, caplog, header, options, unread):
-    load(write("q.csv", wide("A", "B", header)), **options)
+    load(write("q.csv", f"{header}\nQ0?,x,y,A,A\nQ1?,x,y,B,B\n"), **options)
     assert re.findall("the column '(.*)' is not read", caplog.text) == [unread] * bool(unread)
+
+
+def test_choices_whose_letters_are_out_of_order_keep_their_order_with_a_notice(write, caplog):
+    rows = [{"question": f"Q{n}?", "choices": {"B": "no", "A": "yes"}, "answer": "A"} for n in range(2)]
+    assert [(q.choices, q.answer) for q in everything(load(write("q.jsonl", rows)))] == [
+        ((" no", " yes"), 1)
+    ] * 2
+    assert caplog.text.count("letters are out of order") == 1
 
 
 @pytest.mark.parametrize(

@@ -70,16 +70,24 @@ def test_a_bad_table_is_refused_with_its_name_and_the_cause(write, name, content
         read_table(write(name, content), columns=COLUMNS)
 
 
-@pytest.mark.parametrize("inputs", [['"Hamlet" is by whom?', "b"], ['"I loved it', "bad", 'it is 12"']])
-def test_a_tsv_without_quoting_keeps_its_quotes_and_its_rows(write, inputs):
-    path = write("t.tsv", "input\ttarget\n" + "".join(f"{text}\tx\n" for text in inputs))
-    assert [row.cells["input"] for row in read_table(path, columns=COLUMNS)] == inputs
+def test_a_tsv_without_quoting_keeps_its_quotes_with_a_notice(write, caplog):
+    rows = read_table(write("t.tsv", 'input\ttarget\n"Hamlet" is by whom?\tx\nb\ty\n'), columns=COLUMNS)
+    assert [row.cells["input"] for row in rows] == ['"Hamlet" is by whom?', "b"]
+    assert "all quotes are read as text" in caplog.text
 
 
-def test_a_quoted_cell_that_may_have_swallowed_rows_gets_a_notice(write, caplog):
+def test_a_quoted_tsv_may_hold_indented_code(write):
+    (row,) = read_table(write("t.tsv", 'target\tinput\npy\t"if x:\n\treturn 1"\n'), columns=COLUMNS)
+    assert row.cells["input"] == "if x:\n\treturn 1"
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_quoted_cell_that_may_have_swallowed_rows_gets_a_notice(write, caplog, delimiter):
     read_table(write("t.csv", PLAIN), columns=COLUMNS)
     assert not caplog.text
-    read_table(write("t.csv", 'input,target\n"I loved it,x\nit is 12",y\n'), columns=COLUMNS)
+    read_table(
+        write("t.csv", 'input,target\n"I loved it,x\nit is 12",y\n'.replace(",", delimiter)), columns=COLUMNS
+    )
     assert "line 2: a quoted cell runs over lines that look like rows" in caplog.text
 
 

@@ -60,7 +60,8 @@ def test_a_model_at_chance_is_not_taken_for_swapped_axes(rows, commonest):
 
 
 def test_one_long_trajectory_is_recorded_with_a_notice(caplog):
-    assert from_arrays(np.random.default_rng(0).normal(size=(1, 100, 3))).loops == 100
+    record = from_arrays(np.random.default_rng(0).normal(size=(1, 100, 3)))
+    assert hw.calibrate(record) == hw.Policy.fixed(100)
     assert "if loops come first" in caplog.text
 
 
@@ -111,8 +112,21 @@ def test_nan_logits_in_a_live_run_get_a_notice_and_spoil_no_other_row(caplog, po
     assert not caplog.text
     rows[5] = torch.nan
     spoilt = model.predict(rows, policy=policy)
-    assert "the logits of 1 inputs, the first at index 5, have a NaN" in caplog.text
+    assert "have a NaN: 1, the first at index 5" in caplog.text
     assert [spoilt[row] for row in range(8) if row != 5] == [sound[row] for row in range(8) if row != 5]
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_live_run_takes_an_attention_mask_of_integers(pooled):
+    class Masked(Toy):
+        def observe(self, state, fields):
+            shown = super().observe(state, fields)
+            return {
+                "logits": shown["logits"].mean(1) if pooled else shown["logits"],
+                "mask": shown["mask"].long(),
+            }
+
+    assert hw.Model(Masked()).predict(inputs(8, 3)).answers.shape == ((8,) if pooled else (8, 3))
 
 
 VAL, TEST, MODEL = gradual(0, 20), gradual(1, 20), hw.Model(Toy())

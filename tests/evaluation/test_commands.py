@@ -65,10 +65,17 @@ def test_python_poses_dicts_as_the_command_poses_a_file(cli, checkpoints, questi
     rows = cli("predict", ouro, questions, "--policy", out / "policy.json", "--json").json
     model, new = hw.load(ouro), [{"Question": text, "choices": choices} for text, choices, _ in drawn(40, 0)]
     assert list(model.predict(new, policy=policy)) == [("ABC".index(r["letter"]), r["depth"]) for r in rows]
+    from_a_frame = (
+        row | {"choices": np.array(row["choices"]), "id": np.int64(at), "answer": 1}
+        for at, row in enumerate(new)
+    )
+    assert list(model.predict(from_a_frame, policy=policy)) == list(model.predict(new, policy=policy))
+    assert not len(model.predict([], policy=policy))
     assert model.bench(new[:3], policy=policy, repeats=1).rows == 3
     for inputs, given, cause in (
         ([new[0], {}], policy, "row 2"),
-        (new, None, "takes a policy from haltwise evaluate"),
+        (new, None, "under a policy from haltwise evaluate"),
+        (new[0], policy, "a list of questions, not one"),
         ([("Is it?", [" yes", " no"])], policy, "'characters', not 'none'; give the normalisation"),
     ):
         with pytest.raises(hw.InputError, match=cause):

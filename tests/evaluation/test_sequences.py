@@ -7,6 +7,7 @@ import tiny
 
 import haltwise as hw
 from haltwise.tasks.sequence import Listed
+from haltwise.tasks.sequence.rows import read_inputs
 
 
 def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkeypatch):
@@ -49,3 +50,10 @@ def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
     assert not caplog.text
     model.record(inputs[2:], labels=[2])
     assert "give the targets as text" in caplog.text
+
+
+def test_an_input_may_be_any_json_list(tmp_path):
+    (file := tmp_path / "task.jsonl").write_text(
+        '{"input": [[3, 3], null, 2.5], "target": 1}', encoding="utf-8"
+    )
+    assert [(row.text, row.target) for row in read_inputs(file)] == [("[3, 3] None 2.5", "1")]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from haltwise.errors import InputError, check_list, log
 from haltwise.readouts import FittedGate, Readout, find
-from haltwise.trajectories import Origin, Trajectories, check_is_record
+from haltwise.trajectories import Trajectories, check_is_record
 
 # Independent draws from a small task do repeat an example at the same place now and then.
 COINCIDENCE = 0.02
@@ -32,11 +32,6 @@ def check_record(record: Trajectories, role: str, *, labels: bool = True, exits:
         raise InputError(f"the {role} has no rows")
     if exits and record.loops < 2:
         raise InputError(f"the {role} has one loop, so there is no earlier loop to exit at; record 2 or more")
-    if not record.labelled and record.origin == Origin() and record.loops > max(4 * len(record), 64):
-        raise InputError(
-            f"the {role} has {len(record)} rows of {record.loops:,} loops, so its axes seem swapped; "
-            "rows come first, then loops"
-        )
     if labels and not record.labelled:
         raise InputError(f"the {role} has no labels, and accuracy needs them; calibrate and audit do not")
 

@@ -18,12 +18,15 @@ def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Traje
     """Each file's record, with the user's signals added."""
     from haltwise.cli.options import import_signals
     from haltwise.trajectories import Trajectories
+    from haltwise.trajectories.slips import refuse_loops_first
 
     readouts, records = import_signals(signals), []
     with ThreadPoolExecutor() as pool:  # computing an .npz file's signals is mostly one core's work
         loaded = list(pool.map(Trajectories.load, paths))
     for path, record in zip(paths, loaded, strict=True):
         with located(path):
+            if path.suffix.lower() == ".npz":
+                refuse_loops_first(len(record), record.loops, labelled=record.labelled)
             records.append(record.with_signals(readouts))
     return records
 

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltwise.errors import InputError, log
+from haltwise.errors import InputError
 from haltwise.models.protocol import LoopedModel
 from haltwise.readouts import Observation, Readout, Watch, should_stop
 from haltwise.runtime.batching import Batches
@@ -48,7 +48,7 @@ class _Batch:
 def run(
     model: LoopedModel, batches: Batches, policy: LivePolicy
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each input's answer and depth, in input order."""
+    """Each input's answer and depth, in input order. The answer is -1 where the logits have a NaN."""
     return _Engine(model, batches, policy).run()
 
 
@@ -58,7 +58,7 @@ class _Engine:
         self.readout, self.threshold, self.cap = policy
         self.pooling = self.readout is not None and hasattr(model, "_merge") and batches.most_rows > 1
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
-        self.finished: list[tuple[NDArray[np.int64], Tensor, int]] = []  # rows, `_answers`, depth
+        self.finished: list[tuple[NDArray[np.int64], Tensor, int]] = []  # rows, answers, depth
 
     def run(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         for places, inputs in self.batches:
@@ -72,13 +72,7 @@ class _Engine:
         rows, answers, depths = zip(*self.finished, strict=True)
         input_order = np.concatenate(rows).argsort()
         each_depth = np.repeat(depths, [len(part) for part in rows])
-        found = torch.cat(answers).numpy(force=True)[input_order]
-        if len(unsound := np.unique((found < 0).nonzero()[0])):
-            log.warning(
-                f"the logits of {len(unsound):,} inputs, the first at index {unsound[0]}, have a NaN, so "
-                "their answers mean nothing; in float16, try bfloat16 or float32"
-            )
-        return found.clip(min=0), each_depth[input_order]
+        return torch.cat(answers).numpy(force=True)[input_order], each_depth[input_order]
 
     def _advance(self, batch: _Batch, first_loop: int) -> None:
         """Run a batch until all its rows have stopped, or it is left waiting."""
@@ -116,12 +110,13 @@ class _Engine:
         return True
 
     def _answers(self, batch: _Batch, observation: Observation) -> Tensor:
-        """-1 where the logits have a NaN, which is looked for only at the end, so that nothing waits."""
         if "logits" not in observation:
             observation = self.model.observe(batch.state, ("logits",))
         greatest, answers = observation["logits"].max(-1)
-        unsound = greatest.isnan()
-        return answers.masked_fill_(unsound & observation["mask"] if "mask" in observation else unsound, -1)
+        unsound, mask = greatest.isnan(), observation.get("mask")
+        if mask is not None and unsound.ndim == 2:
+            unsound &= mask.bool()
+        return answers.masked_fill_(unsound, -1)  # looked for only at the end, so that nothing waits
 
     def _fullness(self, batch: _Batch) -> float:
         tokens = self.batches.tokens[batch.rows].sum()

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
-from haltwise.errors import InputError
+from haltwise.errors import InputError, log
 from haltwise.models.protocol import LoopedModel
 from haltwise.policy import Policy, check_is_policy
 from haltwise.readouts import Readout
@@ -36,6 +36,16 @@ class Predictions:
 
     answers: NDArray
     depths: NDArray[np.int64]
+
+    @classmethod
+    def _of(cls, answers: NDArray[np.int64], depths: NDArray[np.int64]) -> "Predictions":
+        """From what the live exit returns."""
+        if len(unsound := np.unique((answers < 0).nonzero()[0])):
+            log.warning(
+                f"inputs whose logits have a NaN: {len(unsound):,}, the first at index {unsound[0]}. Their "
+                "answers mean nothing; in float16, try bfloat16 or float32"
+            )
+        return cls(answers.clip(min=0), depths)
 
     def __len__(self) -> int:
         return len(self.depths)
@@ -72,7 +82,7 @@ class Model:
     ) -> Predictions:
         """Answer each input, running only the loops that the policy asks for; all of them by default."""
         live = self._live(policy, self._origin(), force=force)
-        return Predictions(*run(self.module, self._batches(inputs, batch_size), live))
+        return Predictions._of(*run(self.module, self._batches(inputs, batch_size), live))
 
     def record(
         self,

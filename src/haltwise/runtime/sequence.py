@@ -1,6 +1,6 @@
 """A trained looped Transformer with its task, which turns text into its inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -54,7 +54,7 @@ class SequenceModel(Model):
 
     def record(self, inputs: Any, *, labels: Any = None, **options: Any) -> Trajectories:
         """Labels may be answers as `predict` gives them. A record holds their classes' numbers."""
-        if np.iterable(labels) and isinstance(next(iter(labels), None), str):
+        if isinstance(labels, Sized) and np.iterable(labels) and isinstance(next(iter(labels), None), str):
             labels = [self._alphabet.answer(str(label)) for label in labels]
         elif labels is not None and not isinstance(inputs, Examples) and self._numerals_mislead:
             log.warning(

@@ -29,7 +29,15 @@ class Row:
 class GivenRows:
     """A table that a program holds, in the place of a file. None of its rows is skipped."""
 
-    mappings: Sequence[Any]
+    mappings: Sequence[Mapping[Any, Any]]
+
+    def rows(self) -> Iterator[Row]:
+        for number, cells in enumerate(self.mappings, 1):
+            # A data frame's cells may be NumPy's arrays and numbers.
+            plain = {
+                str(key): cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in cells.items()
+            }
+            yield _row(f"row {number}", plain)
 
     def __str__(self) -> str:
         return "the inputs"
@@ -51,7 +59,7 @@ def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
     their types, and a JSON row has only the keys that it was given.
     """
     if isinstance(path, GivenRows):
-        return [_row(f"row {number}", row) for number, row in enumerate(path.mappings, 1)]
+        return list(path.rows())
     suffix = Path(path).suffix.lower()
     if suffix == ".parquet":
         rows = _parquet_rows(path)
@@ -124,14 +132,16 @@ def _table_records(text: str, delimiter: str, path: PathLike) -> Iterator[tuple[
     widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
     if len(widths) > 1 or widths == {0}:
         return quoted()
-    if delimiter == "\t":
-        with suppress(InputError):
-            if not any("\n" in cell for _, cells in quoted() for cell in cells):
-                return quoted()
-        return csv_records(text, delimiter, quoting=csv.QUOTE_NONE)  # as Google Sheets writes TSV
     holds_a_row = re.compile(rf"{re.escape(delimiter)}\S.*\n").search
-    if joined := next((line for line, cells in quoted() if any(map(holds_a_row, cells))), None):
-        log.warning("%s: line %d: a quoted cell runs over lines that look like rows", path, joined)
+    try:
+        joined = [line for line, cells in quoted() if any(map(holds_a_row, cells))]
+    except InputError:
+        if delimiter != "\t":
+            raise
+        log.warning("%s: a quote does not enclose its cell, so all quotes are read as text", path)
+        return csv_records(text, delimiter, quoting=csv.QUOTE_NONE)  # as Google Sheets writes TSV
+    if joined:
+        log.warning("%s: line %d: a quoted cell runs over lines that look like rows", path, joined[0])
     return quoted()
 
 
@@ -210,6 +220,6 @@ def _parquet_rows(path: PathLike) -> Iterator[Row]:
 
 def _row(place: str, value: Any) -> Row:
     with located(place):
-        if not isinstance(value, Mapping):
-            raise InputError(f"a row must be a JSON object, not {json.dumps(value, default=repr):.40}")
-        return Row(place, dict(zip(_names(map(str, value)), value.values(), strict=True)))
+        if not isinstance(value, dict):
+            raise InputError(f"a row must be a JSON object, not {json.dumps(value):.40}")
+        return Row(place, dict(zip(_names(value), value.values(), strict=True)))

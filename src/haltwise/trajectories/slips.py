@@ -68,6 +68,15 @@ def check_choices_are_last(arrays: Mapping[str, NDArray]) -> None:
         )
 
 
+def refuse_loops_first(count: int, loops: int, *, labelled: bool) -> None:
+    """For arrays that go straight to analysis. A program may have reason to keep a few long trajectories."""
+    if not labelled and loops > MANY_LOOPS * max(count, 4):
+        raise InputError(
+            f"has {count} rows of {loops:,} loops, so its axes seem swapped; rows come first, then loops. "
+            "If it is right, load it in Python and save it as a record"
+        )
+
+
 def warn_of_slips(arrays: Mapping[str, NDArray]) -> None:
     count, loops = arrays["logits"].shape[:2]
     if "labels" not in arrays and loops > max(count, MANY_LOOPS):

@@ -1,6 +1,6 @@
 """The half of a language model's wrapper that answers questions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,9 +65,8 @@ class ChoiceModel(Model):
         normalisation: Normalisation | None = None,
     ) -> Predictions:
         """Answer each question, running only the loops that the policy asks for; all of them by default."""
-        return Predictions(
-            *run(self.module, *self._prepare(inputs, policy, batch_size, force, normalisation))
-        )
+        batches, live = self._prepare(inputs, policy, batch_size, force, normalisation)
+        return Predictions._of(*run(self.module, batches, live))
 
     def record(
         self,
@@ -117,19 +116,19 @@ class ChoiceModel(Model):
     ) -> tuple[Batches, LivePolicy]:
         check_is_policy(policy := policy or Policy.fixed(self.loops))
         own = policy.calibrated_for
-        if own.prompt and isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
-            inputs = pose(GivenRows(inputs), own.prompt, own.normalisation or "none")
-        elif own.prompt and not (force or isinstance(inputs, QuestionSet)):
-            self._notify(
-                "these prompts are scored as they are, and the certificate covers only those posed as the "
-                "policy's were; give each question as a dict of its columns to have it posed so"
-            )
+        if isinstance(inputs, str | Mapping):
+            raise InputError("give a list of questions, not one")
+        if own.prompt and isinstance(inputs, Iterable):  # which a QuestionSet is not
+            if not (inputs := list(inputs)):
+                normalisation = own.normalisation
+            elif all(isinstance(row, Mapping) for row in inputs):
+                inputs = pose(GivenRows(inputs), own.prompt, own.normalisation or "none")
+            elif not force:
+                self._notify(
+                    "these prompts are scored as they are, and the certificate covers only those posed as "
+                    "the policy's were; give each question as a dict of its columns to have it posed so"
+                )
         origin = self._origin(inputs, normalisation)
-        if own.normalisation not in (None, origin.normalisation) and not force:
-            raise InputError(
-                f"this policy was calibrated for {' and '.join(own.conflicts(origin))}; give the "
-                "normalisation that it names, or force it (force=True, --force) and lose its guarantee"
-            )
         live = self._live(policy, origin, force=force)
         dtype = dtype_name(self._network.embeddings.dtype)
         if (certified := (policy.calibration or {}).get("dtype", dtype)) != dtype:

@@ -46,8 +46,8 @@ def _as_question(item: Any, row: int) -> Question:
             return Question(prompt, tuple(choices))
         case Mapping():
             raise InputError(
-                f"input {row} is a dict, which takes a policy from haltwise evaluate to pose it; "
-                'without one, give a pair such as ("2 + 2 =", [" 4", " 5"])'
+                f"input {row} is a dict. Only predict and bench take those, throughout, and under a policy "
+                'from haltwise evaluate; otherwise give a pair such as ("2 + 2 =", [" 4", " 5"])'
             )
     raise InputError(f'input {row} must be a pair such as ("2 + 2 =", [" 4", " 5"]), not {item!r:.80}')
 

@@ -96,7 +96,7 @@ def _warn_of_a_further_choice(choices: Sequence[str], present: Sequence[str]) ->
     """Such as "Option C (if any)" after Option A and Option B."""
     if last := choices and _NUMBERED.fullmatch(choices[-1]):
         following = chr(ord(last[2]) + 1) if last[2] else str(int(last[3]) + 1)
-        for name in present:
+        for name in present[present.index(choices[-1]) + 1 :][:1]:
             if following in re.findall(r"[a-z]+|\d+", name):
                 log.warning(
                     "the column %r is not read; if it is a choice, name it like %r, or give --choice-columns",

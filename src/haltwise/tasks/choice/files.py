@@ -131,7 +131,7 @@ def pose_file(path: Source, prompt: FilePrompt, form: AnswerForm) -> list[Questi
     if not any(column_name(name) in present for name in prompt.choice_columns):
         named["choice_columns"] = ()
     with located(path):
-        return prompt.pose(new_items(rows, QuestionOptions(**named, answers=form), template))
+        return prompt.pose(new_items(path, rows, QuestionOptions(**named, answers=form), template))
 
 
 def _unescaped(typed: str) -> str:

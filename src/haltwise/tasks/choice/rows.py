@@ -1,6 +1,7 @@
 """The user's own questions: from a table's rows to items."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from haltwise.errors import InputError, located, log
@@ -9,7 +10,7 @@ from haltwise.tasks.choice.cells import Answer, listed_choices, positions, unnes
 from haltwise.tasks.choice.columns import LABEL, Columns, find_columns, header_names, known
 from haltwise.tasks.choice.item import LETTERS, MAX_CHOICES, Item, Template
 from haltwise.tasks.choice.options import AnswerForm, QuestionOptions
-from haltwise.tasks.table import Row, Source, read_table
+from haltwise.tasks.table import GivenRows, Row, Source, read_table
 from haltwise.tasks.values import as_difficulty, as_text, fold, warn_of_alike
 
 _MAIN_TEXT = ("question", "text")  # a template's names for the text column, whatever the file calls it
@@ -20,11 +21,13 @@ def read_rows(path: Source, options: QuestionOptions, template: Template | None)
     return [Row(row.place, unnested(row.cells)) for row in read_table(path, columns=names)]
 
 
-def new_items(rows: list[Row], options: QuestionOptions, template: Template) -> list[Item]:
+def new_items(source: Source, rows: list[Row], options: QuestionOptions, template: Template) -> list[Item]:
     """The items of a file whose template, and any classes, are settled already."""
     columns = find_columns(column_names(rows), options)
     if not columns.choices and not options.classes:
         raise InputError(_no_choices(rows))
+    if isinstance(source, GivenRows):  # a program is told no marks, so its answers need not be understood
+        columns = replace(columns, answer=None)
     return read_items(rows, columns, template, options.classes, options.answers)
 
 
@@ -37,6 +40,7 @@ def read_items(
         with located(row.place):
             choices, labels = (classes, ()) if classes else _choices(row.cells, columns.choices)
             answers.append(Answer(row.place, as_text(_cell(row, columns.answer)), choices, labels))
+    _warn_of_letters_out_of_order(answers)
     items: list[Item] = []
     places: dict[str, str] = {}
     for number, (row, answer, position) in enumerate(
@@ -60,6 +64,18 @@ def read_items(
                 raise InputError(f"only one of this and {rows[0].place} has a difficulty; give all or none")
             items.append(Item(fields, answer.choices, position, id_, difficulty))
     return items
+
+
+def _warn_of_letters_out_of_order(answers: list[Answer]) -> None:
+    for answer in answers:
+        letters = [label.upper() for label in answer.labels]
+        if letters != sorted(letters) and sorted(letters) == list(LETTERS[: len(letters)]):
+            log.warning(
+                "%s: the choices' letters are out of order; answers are read by them, but prompts and "
+                "predictions letter the choices as they come",
+                answer.place,
+            )
+            return
 
 
 def _sources(template: Template, columns: Columns, present: list[str]) -> dict[str, str]:
@@ -91,11 +107,7 @@ def _choices(cells: dict[str, Any], columns: tuple[str, ...]) -> tuple[tuple[str
         raise InputError(f"choice {choices.index('') + 1} is empty, though a later one is not; fill it in")
     if len(choices) < 2:
         raise InputError(f"a question needs at least 2 choices, not {len(choices)}")
-    labels = [as_text(label) for label in labels[: len(choices)]]
-    if sorted(label.upper() for label in labels) == list(LETTERS[: len(choices)]):  # keys have no order
-        in_order = sorted(zip(labels, choices, strict=True), key=lambda pair: pair[0].upper())
-        labels, choices = map(list, zip(*in_order, strict=True))
-    return tuple(choices), tuple(labels)
+    return tuple(choices), tuple(as_text(label) for label in labels[: len(choices)])
 
 
 def find_classes(

@@ -79,7 +79,7 @@ def pose_like_benchmark(
         if form == "auto" and _is_benchmark_row(first, benchmark):
             items = benchmark.items(rows)
         else:
-            items = new_items(rows, options, needed)
+            items = new_items(path, rows, options, needed)
     pool, _ = _training_rows(benchmark, data, prompt.shots, prompt.held_out, prompt.seed)
     with located(path):
         return _pose(benchmark, items, pool, prompt.shots)

@@ -1,5 +1,6 @@
 """Inputs from a user's file: a table with an input column, or plain text with one input a line."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -12,7 +13,7 @@ from haltwise.errors import InputError, located, log
 from haltwise.storage import PathLike, read_text
 from haltwise.tasks.sequence.examples import Alphabet, Examples
 from haltwise.tasks.table import Row, read_table
-from haltwise.tasks.values import as_difficulty, as_text
+from haltwise.tasks.values import as_difficulty
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _OTHER_NAMES = {"target": ("label", "answer", "output"), "difficulty": ("level",)}
@@ -83,10 +84,10 @@ def _cell(row: Row, column: str) -> str:
     cell = row.cells.get(column)
     if isinstance(cell, float) and cell.is_integer():  # as a data frame saves a column of integers
         cell = int(cell)
-    with located(row.place):
-        if not (text := " ".join(map(as_text, cell)) if isinstance(cell, list) else as_text(cell)):
-            raise InputError(f"the {column} is empty")
-    return text
+    # Unlike a question's text, an input may be any JSON value, such as a list of edges.
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip():
+        raise InputError(f"{row.place}: the {column} is empty")
+    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
 
 
 def _difficulty(row: Row) -> float | None:
