@@ -191,17 +191,19 @@ def _json_rows(text: str) -> Iterator[Row]:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {line}: truncated, or not JSON ({error})") from None
-        if (
-            isinstance(value, dict)
-            and value
-            and all(isinstance(v, dict) and "0" in v for v in value.values())
-        ):
+        if _holds_columns(value):
             raise InputError(f'line {line}: holds columns, not rows; in pandas, save with orient="records"')
         if isinstance(value, list):
             yield from (_row(f"row {number}", item) for number, item in enumerate(value, in_arrays + 1))
             in_arrays += len(value)
         else:
             yield _row(f"line {line}", value)
+
+
+def _holds_columns(value: Any) -> bool:
+    """As pandas saves JSON by default: each column maps the rows' numbers to their cells."""
+    columns = value.values() if isinstance(value, dict) else ()
+    return bool(columns) and all(isinstance(column, dict) and "0" in column for column in columns)
 
 
 def _parquet_rows(path: PathLike) -> Iterator[Row]:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from haltwise.errors import InputError, log, unknown
 from haltwise.tasks.choice.options import QuestionOptions
@@ -13,6 +14,7 @@ TEXT = ("question", "question_stem", "question_text", "text", "sentence", "promp
 LABEL = ("label", "class", "category")
 ANSWER = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "gold", "target", *LABEL)
 LISTED = ("choices", "options", "endings")
+_FIRST_CHOICES = (*LISTED, "a", "option_a", "choice_1")
 _NUMBERED = re.compile(r"(|choice|option|opt|answer|ending)_?(?:([a-z])|(\d{1,3}))[.)]?", re.ASCII)
 
 
@@ -36,9 +38,7 @@ def find_columns(present: Sequence[str], options: QuestionOptions) -> Columns:
     if not choices and not options.classes:
         choices = _choice_columns(present)
         _warn_of_a_further_choice(choices, present)
-    elif not choices and (
-        unread := [name for name in present if name in (*LISTED, "a", "option_a", "choice_1")]
-    ):
+    elif not choices and (unread := [name for name in _FIRST_CHOICES if name in present]):
         log.warning("the column %r is not read: these texts are classified, not answered", unread[0])
     # Beside choices, or a column with a plainer name, these describe the question and do not answer it.
     answers = ANSWER[:-2] if choices or set(present) & set(ANSWER[:-2]) else ANSWER
@@ -96,10 +96,9 @@ def _warn_of_a_further_choice(choices: Sequence[str], present: Sequence[str]) ->
     """Such as "Option C (if any)" after Option A and Option B."""
     if last := choices and _NUMBERED.fullmatch(choices[-1]):
         following = chr(ord(last[2]) + 1) if last[2] else str(int(last[3]) + 1)
-        for name in present[present.index(choices[-1]) + 1 :][:1]:
-            if following in re.findall(r"[a-z]+|\d+", name):
-                log.warning(
-                    "the column %r is not read; if it is a choice, name it like %r, or give --choice-columns",
-                    name,
-                    choices[-1],
-                )
+        after = dict(pairwise(present)).get(choices[-1], "")
+        if following in re.findall(r"[a-z]+|\d+", after):
+            log.warning(
+                f"the column {after!r} is not read; if it is a choice, name it like {choices[-1]!r}, or give "
+                "--choice-columns"
+            )

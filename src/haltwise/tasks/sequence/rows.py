@@ -38,15 +38,7 @@ def read_inputs(path: PathLike) -> list[Input]:
     with located(path):
         if "input" not in given:
             raise InputError(f"there is no column named input, only {', '.join(sorted(given)):.200}")
-        for wanted, others in _OTHER_NAMES.items():
-            unread = sorted(given - {"input", *_OTHER_NAMES})
-            alike = [name for name in unread if name in others] or get_close_matches(
-                wanted, unread, cutoff=0.8
-            )
-            if alike and wanted not in given:
-                log.warning(
-                    "%s: the column %r is not read; if it is the %s, name it so", path, alike[0], wanted
-                )
+        _warn_of_misnamed(path, given)
         return [
             Input(
                 row.place,
@@ -78,6 +70,14 @@ def to_examples(inputs: Sequence[Input], encode: Callable[[str], list[int]], alp
     return Examples.from_lists(
         sequences, answers, np.array([row.difficulty for row in inputs]) if has_difficulty else None
     )
+
+
+def _warn_of_misnamed(path: PathLike, given: set[str]) -> None:
+    unread = sorted(given - {"input", *_OTHER_NAMES})
+    for wanted, others in _OTHER_NAMES.items():
+        alike = [name for name in unread if name in others] or get_close_matches(wanted, unread, cutoff=0.8)
+        if alike and wanted not in given:
+            log.warning("%s: the column %r is not read; if it is the %s, name it so", path, alike[0], wanted)
 
 
 def _cell(row: Row, column: str) -> str:
