@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,12 @@ def test_the_manuals_grid_is_a_recipe(tmp_path):
     grid = next(code for language, code in blocks("recipes.md") if language == "toml")
     (tmp_path / "grid.toml").write_text(grid, encoding="utf-8")
     assert len(plan_runs(read_recipe(str(tmp_path / "grid.toml")))) == 3 * 2 * (1 + 2)
+
+
+def test_the_manuals_dry_run(cli):
+    command = next(code for language, code in blocks("recipes.md") if language == "sh")
+    runs = cli(*shlex.split(command)[1:], "--json").json["runs"]
+    assert [run["steps"] for run in runs] == [2000] * 6
 
 
 @pytest.mark.slow

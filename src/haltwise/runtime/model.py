@@ -139,8 +139,13 @@ class Model:
             raise InputError("give a list of inputs, not one string")
         return Batches.sized(*self._encode(inputs), self._batch_tokens, batch_size)
 
+    def _or_full_depth(self, policy: Policy | None) -> Policy:
+        policy = policy or Policy.fixed(self.loops)
+        check_is_policy(policy)
+        return policy
+
     def _live(self, policy: Policy | None, origin: Origin, *, force: bool) -> LivePolicy:
-        check_is_policy(policy := policy or Policy.fixed(self.loops))
+        policy = self._or_full_depth(policy)
         readout, cap = policy._live_readout(), policy._cap(self.loops, origin, force=force)
         return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
 

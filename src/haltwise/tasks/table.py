@@ -7,7 +7,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -128,21 +127,21 @@ def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
 
 def _table_records(text: str, delimiter: str, path: PathLike) -> Iterator[tuple[int, list[str]]]:
     """Where every line looks like a whole row, a quote that spoils or joins rows may be part of the text."""
-    quoted = partial(csv_records, text, delimiter, skipinitialspace=True)
+    quoted = csv_records(text, delimiter, skipinitialspace=True)
     widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
     if len(widths) > 1 or widths == {0}:
-        return quoted()
-    holds_a_row = re.compile(rf"{re.escape(delimiter)}\S.*\n").search
+        return quoted
     try:
-        joined = [line for line, cells in quoted() if any(map(holds_a_row, cells))]
+        records = list(quoted)
     except InputError:
         if delimiter != "\t":
             raise
         log.warning("%s: a quote does not enclose its cell, so all quotes are read as text", path)
         return csv_records(text, delimiter, quoting=csv.QUOTE_NONE)  # as Google Sheets writes TSV
-    if joined:
+    holds_a_row = re.compile(rf"{re.escape(delimiter)}\S.*\n").search
+    if joined := [line for line, cells in records if any(map(holds_a_row, cells))]:
         log.warning("%s: line %d: a quoted cell runs over lines that look like rows", path, joined[0])
-    return quoted()
+    return iter(records)
 
 
 def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:

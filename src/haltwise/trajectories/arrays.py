@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.errors import InputError, log, unknown
+from haltwise.errors import InputError, unknown
 from haltwise.readouts import Observation, Readout
 from haltwise.storage import PathLike
-from haltwise.trajectories.recorder import Recorder, are_probabilities
+from haltwise.trajectories.recorder import Recorder
 from haltwise.trajectories.slips import (
     check_choices_are_last,
     check_lacking_choices,
@@ -40,12 +40,7 @@ def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Reco
         recorder.add(
             rows, observations(arrays, rows), None if labels is None else torch.from_numpy(labels[rows])
         )
-    warn_of_slips(arrays)
-    if all(map(are_probabilities, observations(arrays, next(chunks(count, arrays))[:_SAMPLED_ROWS]))):
-        log.warning(
-            "the logits are never negative and sum to 1; if they are probabilities, give their log, "
-            "or every loss and confidence will be wrong"
-        )
+    warn_of_slips(arrays, observations(arrays, next(chunks(count, arrays))[:_SAMPLED_ROWS]))
     return recorder
 
 

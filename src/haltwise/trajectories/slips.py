@@ -1,11 +1,13 @@
 """The slips that people make with arrays. What is surely wrong is refused, and what may be gets a notice."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.errors import InputError, log
+from haltwise.readouts import Observation
+from haltwise.trajectories.recorder import are_probabilities
 
 SAMPLED_ROWS = 2000
 MANY_LOOPS = 16
@@ -77,7 +79,8 @@ def refuse_loops_first(count: int, loops: int, *, labelled: bool) -> None:
         )
 
 
-def warn_of_slips(arrays: Mapping[str, NDArray]) -> None:
+def warn_of_slips(arrays: Mapping[str, NDArray], sample: Iterable[Observation]) -> None:
+    """`sample` has some of the rows, a loop at a time."""
     count, loops = arrays["logits"].shape[:2]
     if "labels" not in arrays and loops > max(count, MANY_LOOPS):
         log.warning(
@@ -88,6 +91,11 @@ def warn_of_slips(arrays: Mapping[str, NDArray]) -> None:
         log.warning(
             "gate_logits all lie between 0 and 1; if they are probabilities, give the values before the "
             "sigmoid, or the gate will seem to exit at once"
+        )
+    if all(map(are_probabilities, sample)):
+        log.warning(
+            "the logits are never negative and sum to 1; if they are probabilities, give their log, "
+            "or every loss and confidence will be wrong"
         )
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from haltwise.errors import InputError, log
+from haltwise.errors import log
 from haltwise.hardware import dtype_name
 from haltwise.models.language import Checkpoint
-from haltwise.policy import Policy, check_is_policy
+from haltwise.policy import Policy
 from haltwise.progress import Advance
 from haltwise.readouts import Readout
 from haltwise.runtime.batching import Batches
 from haltwise.runtime.exit import LivePolicy, run
-from haltwise.runtime.language.questions import Encoder, as_questions
+from haltwise.runtime.language.questions import Encoder, as_questions, refuse_lone_question
 from haltwise.runtime.language.record import record_questions
 from haltwise.runtime.language.scoring import Scorer
 from haltwise.runtime.language.tree import TreeBatches
@@ -114,10 +114,9 @@ class ChoiceModel(Model):
         force: bool,
         normalisation: Normalisation | None,
     ) -> tuple[Batches, LivePolicy]:
-        check_is_policy(policy := policy or Policy.fixed(self.loops))
+        policy = self._or_full_depth(policy)
         own = policy.calibrated_for
-        if isinstance(inputs, str | Mapping):
-            raise InputError("give a list of questions, not one")
+        refuse_lone_question(inputs)
         if own.prompt and isinstance(inputs, Iterable):  # which a QuestionSet is not
             if not (inputs := list(inputs)):
                 normalisation = own.normalisation

@@ -33,9 +33,13 @@ def as_questions(inputs: Any) -> Sequence[Question]:
     """From a QuestionSet, or a list of Questions or (prompt, choices) pairs."""
     if isinstance(inputs, QuestionSet):
         return inputs.questions
-    if isinstance(inputs, str | Question):
-        raise InputError("give a list of questions, not one")
+    refuse_lone_question(inputs)
     return [_as_question(item, row) for row, item in enumerate(inputs)]
+
+
+def refuse_lone_question(inputs: Any) -> None:
+    if isinstance(inputs, str | Question | Mapping):
+        raise InputError("give a list of questions, not one")
 
 
 def _as_question(item: Any, row: int) -> Question:
