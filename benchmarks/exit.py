@@ -18,17 +18,16 @@ from ratios import ratio, untrained
 from torch import Tensor
 
 import haltwise as hw
-from haltwise.halting import Gate
-from haltwise.hardware import choose_device, choose_dtype, describe
-from haltwise.models.transformer import checkpoint
+from haltwise.core.losses import Gate
+from haltwise.core.readouts import BUILT_IN
+from haltwise.experiments.folder import RunFolder
+from haltwise.inference.engine import Batches, LivePolicy, run
+from haltwise.inference.sequence import BATCH_VALUES
+from haltwise.inference.timing import interleave, time_policies
+from haltwise.models import checkpoint
 from haltwise.models.transformer.live import LiveTransformer, State
-from haltwise.readouts import BUILT_IN
-from haltwise.runtime.batching import Batches
-from haltwise.runtime.exit import LivePolicy, run
-from haltwise.runtime.sequence import BATCH_VALUES
-from haltwise.runtime.timing import interleave, time_policies
-from haltwise.study.folder import RunFolder
 from haltwise.tasks.sequence import Examples
+from haltwise.utils.devices import choose_device, choose_dtype, describe
 
 REPLAYED_MEAN_DEPTH = 1.26  # the paper's, for top-1 on MANO
 CERTAIN = 1000.0
@@ -58,8 +57,8 @@ class Replay:
     def select(self, state: tuple[State, Tensor], rows: Tensor) -> tuple[State, Tensor]:
         return self.model.select(state[0], rows), state[1][rows]
 
-    def _merge(self, states: Sequence[tuple[State, Tensor]]) -> tuple[State, Tensor]:
-        return self.model._merge([state[0] for state in states]), torch.cat([state[1] for state in states])
+    def merge(self, states: Sequence[tuple[State, Tensor]]) -> tuple[State, Tensor]:
+        return self.model.merge([state[0] for state in states]), torch.cat([state[1] for state in states])
 
 
 def with_planned_depths(examples: Examples, loops: int) -> Examples:

@@ -14,9 +14,9 @@ import tyro
 
 import haltwise as hw
 from haltwise.cli.output import print_table, say
-from haltwise.hardware import choose_device, describe
-from haltwise.runtime.timing import interleave
-from haltwise.storage import read_text
+from haltwise.inference.timing import interleave
+from haltwise.utils.devices import choose_device, describe
+from haltwise.utils.storage import read_text
 
 TOPICS = ("tides", "how bread rises", "the rules of chess, for a child who has never seen a board", "glass")
 REQUESTS = (

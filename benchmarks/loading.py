@@ -17,7 +17,9 @@ import tyro
 
 import haltwise as hw
 from haltwise.cli.output import print_table
-from haltwise.models.language import Ouro, OuroConfig, Tokenizer, save_ouro
+from haltwise.models.lm.checkpoint import save_ouro
+from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.tokenizer import Tokenizer
 
 OURO_1_4B = OuroConfig(
     vocab_size=49_152,
@@ -35,7 +37,7 @@ def write(folder: Path) -> int:
     with torch.device("meta"):
         network = Ouro(OURO_1_4B).bfloat16()
     network.to_empty(device="cpu").initialise(torch.Generator().manual_seed(0))
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.vocabulary())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     save_ouro(network, Tokenizer(backend), folder)

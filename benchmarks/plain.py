@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltwise import halting
+import haltwise.core.losses as halting
 from haltwise.models.transformer.network import LoopedTransformer
 from haltwise.tasks.sequence import NO_TARGET, Examples
-from haltwise.training.optimiser import Muon
-from haltwise.training.settings import TrainSettings
+from haltwise.training.optimisers import Muon, TrainSettings
 
 
 def states(network: LoopedTransformer, tokens: Tensor) -> Iterator[Tensor]:

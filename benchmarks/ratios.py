@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from haltwise.experiments.plan import RunSettings, plan_runs
+from haltwise.experiments.recipe import read_recipe
 from haltwise.models.transformer.network import LoopedTransformer
-from haltwise.study.plan import RunSettings, plan_runs
-from haltwise.study.recipe import read_recipe
 
 RECIPES = {"demo": "quick", "paper": "paper-mano"}
 
@@ -13,7 +13,7 @@ RECIPES = {"demo": "quick", "paper": "paper-mano"}
 def untrained(size: str, *overrides: str) -> tuple[RunSettings, LoopedTransformer]:
     """The recipe's first run, which has the uniform fixed prior, and its network with seeded weights."""
     settings = plan_runs(read_recipe(RECIPES[size], overrides))[0].settings
-    alphabet = settings.task.alphabet()
+    alphabet = settings.task.vocabulary()
     torch.manual_seed(0)
     return settings, LoopedTransformer(
         settings.model, vocabulary=len(alphabet.symbols), classes=alphabet.classes, gate="linear"

@@ -11,8 +11,8 @@ import tyro
 from ratios import untrained
 
 import haltwise as hw
-from haltwise.models.transformer import checkpoint
-from haltwise.runtime.sequence import About
+from haltwise.inference.sequence import TaskMetadata
+from haltwise.models import checkpoint
 
 MB = 2**20
 
@@ -21,7 +21,7 @@ def measure(count: int) -> tuple[float, float, float]:
     """MB at the peak of a fresh process that draws, records and saves; of the record; and of its examples."""
     settings, network = untrained("demo", f"task.test_examples={count}")
     with tempfile.TemporaryDirectory() as folder:
-        about = About(task=settings.task, alphabet=settings.task.alphabet(), seed=0)
+        about = TaskMetadata(task=settings.task, alphabet=settings.task.vocabulary(), seed=0)
         checkpoint.save(network, Path(folder), about.model_dump())
         examples, file = settings.task.split("test"), Path(folder, "test.safetensors")
         hw.load(folder, device="cpu").record(examples, labels=examples.answers).save(file)

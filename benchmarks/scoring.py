@@ -14,9 +14,10 @@ from lm_eval.models.huggingface import HFLM
 
 import haltwise as hw
 from haltwise.cli.output import print_table, say
-from haltwise.hardware import choose_device, describe
-from haltwise.runtime.timing import interleave
-from haltwise.tasks.choice import QuestionOptions, load_task
+from haltwise.inference.timing import interleave
+from haltwise.tasks.multiple_choice import load_task
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.devices import choose_device, describe
 
 
 def main(

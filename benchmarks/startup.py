@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from haltwise.runtime.timing import interleave
+from haltwise.inference.timing import interleave
 
 COMMANDS = ("-c pass", "-m haltwise --help", "-m haltwise study --help")
 

@@ -12,11 +12,11 @@ import torch
 import tyro
 from ratios import ratio, untrained
 
-from haltwise.hardware import choose_device, choose_dtype, describe
-from haltwise.runtime.timing import interleave
-from haltwise.training.batch import PackedBatches
-from haltwise.training.objective import Objective
-from haltwise.training.step import Step, should_compile
+from haltwise.inference.timing import interleave
+from haltwise.training.batching import PackedBatches
+from haltwise.training.objectives import Objective
+from haltwise.training.trainer import Step, should_compile
+from haltwise.utils.devices import choose_device, choose_dtype, describe
 
 WARM_UP_STEPS = 5
 
@@ -38,7 +38,9 @@ def main(
     device, network.gate = choose_device(), None
     stream, compiled = settings.task.stream(settings.train.batch, 0), should_compile(settings.train, device)
     baseline = plain.Trainer(copy.deepcopy(network).to(device), settings.train)
-    batches = PackedBatches(stream, gpu=device.type == "cuda", steady=compiled or device.type == "cuda")
+    batches = PackedBatches(
+        stream, gpu=device.type == "cuda", static_shapes=compiled or device.type == "cuda"
+    )
     objective = Objective(network, settings.objective, settings.model.loops).to(device)
     with torch.no_grad():
         torch.testing.assert_close(

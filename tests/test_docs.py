@@ -16,10 +16,10 @@ from evaluation.made_up import write_arc, write_questions
 from language.tiny import write_checkpoint
 
 import haltwise as hw
-from haltwise.study.plan import RunSettings, plan_runs
-from haltwise.study.recipe import read_recipe
-from haltwise.tasks.choice import QuestionOptions
-from haltwise.tasks.choice.files import pose_whole
+from haltwise.experiments.plan import RunSettings, plan_runs
+from haltwise.experiments.recipe import read_recipe
+from haltwise.tasks.multiple_choice.files import format_whole_file
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -119,7 +119,7 @@ def test_both_example_files_of_questions_are_the_same_questions(tmp_path):
     for language, code in blocks("questions.md"):
         (file := tmp_path / f"questions.{language}").write_text(code, encoding="utf-8")
         posed.append(
-            [(q.prompt(), q.choices, q.answer) for q in pose_whole(file, QuestionOptions()).questions]
+            [(q.prompt(), q.choices, q.answer) for q in format_whole_file(file, QuestionOptions()).questions]
         )
     assert posed[0] == posed[1]
     assert [answer for *_, answer in posed[0]] == [1, 1]

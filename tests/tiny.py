@@ -5,12 +5,11 @@ import math
 import torch
 import torch.nn.functional as F
 
-from haltwise.models.transformer import checkpoint
-from haltwise.models.transformer.network import LoopedTransformer
-from haltwise.models.transformer.settings import ModelSettings
-from haltwise.runtime.sequence import About
-from haltwise.study.worker import work
-from haltwise.tasks.sequence import Mano
+from haltwise.experiments.worker import work
+from haltwise.inference.sequence import TaskMetadata
+from haltwise.models import checkpoint
+from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
+from haltwise.tasks.mano import Mano
 
 TASK = Mano(modulus=5, difficulty=(1, 5), targets="all", validation_examples=150, test_examples=150)
 
@@ -50,7 +49,7 @@ fit_gates = false
 def network(shape="small", *, gate="linear", task=TASK, **changes):
     """Its weights are large and its biases random, so that every part matters and the loops differ."""
     sizes = {"loops": 5, "width": 16, "heads": 2, "embedding_std": 0.5, "weight_std": 0.4}
-    alphabet = task.alphabet()
+    alphabet = task.vocabulary()
     torch.manual_seed(0)
     made = LoopedTransformer(
         ModelSettings(**sizes | SHAPES[shape] | changes),
@@ -64,7 +63,7 @@ def network(shape="small", *, gate="linear", task=TASK, **changes):
 
 
 def saved(folder, shape="small", *, task=TASK, **changes):
-    about = About(task=task, alphabet=task.alphabet(), seed=0)
+    about = TaskMetadata(task=task, alphabet=task.vocabulary(), seed=0)
     checkpoint.save(network(shape, task=task, **changes), folder, about.model_dump())
     return folder
 

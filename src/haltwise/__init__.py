@@ -7,33 +7,38 @@ starts without PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from haltwise.errors import InputError
+from haltwise.utils.errors import InputError
 from haltwise.version import __version__
 
 if TYPE_CHECKING:
-    from haltwise.analysis import audit, calibrate, compare, diagnose, evidence, fit_gate
-    from haltwise.models.protocol import LoopedModel
-    from haltwise.policy import Policy
-    from haltwise.readouts import readout
-    from haltwise.runtime.check import check_adapter
-    from haltwise.runtime.loading import load
-    from haltwise.runtime.model import Model
-    from haltwise.trajectories import Trajectories
+    from haltwise.analysis.audit import audit
+    from haltwise.analysis.calibrate import calibrate
+    from haltwise.analysis.compare import compare
+    from haltwise.analysis.diagnose import diagnose
+    from haltwise.analysis.evidence import evidence
+    from haltwise.analysis.fit_gate import fit_gate
+    from haltwise.core.policy import Policy
+    from haltwise.core.protocols import LoopedModel
+    from haltwise.core.readouts import readout
+    from haltwise.core.trajectories import Trajectories
+    from haltwise.inference.check import check_adapter
+    from haltwise.inference.loading import load
+    from haltwise.inference.model import Model
 
 _HOMES = {
-    "LoopedModel": "models.protocol",
-    "Model": "runtime.model",
-    "Policy": "policy",
-    "Trajectories": "trajectories",
-    "audit": "analysis",
-    "calibrate": "analysis",
-    "check_adapter": "runtime.check",
-    "compare": "analysis",
-    "diagnose": "analysis",
-    "evidence": "analysis",
-    "fit_gate": "analysis",
-    "load": "runtime.loading",
-    "readout": "readouts",
+    "LoopedModel": "core.protocols",
+    "Model": "inference.model",
+    "Policy": "core.policy",
+    "Trajectories": "core.trajectories",
+    "audit": "analysis.audit",
+    "calibrate": "analysis.calibrate",
+    "check_adapter": "inference.check",
+    "compare": "analysis.compare",
+    "diagnose": "analysis.diagnose",
+    "evidence": "analysis.evidence",
+    "fit_gate": "analysis.fit_gate",
+    "load": "inference.loading",
+    "readout": "core.readouts",
 }
 
 __all__ = [

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from haltwise.errors import InputError, import_extra
-from haltwise.policy import Policy
-from haltwise.progress import progress
-from haltwise.runtime.language import LanguageModel
-from haltwise.runtime.language.quality import read_with_exits
-from haltwise.runtime.language.questions import Encoded
-from haltwise.runtime.language.texts import Span
-from haltwise.runtime.loading import load
-from haltwise.storage import PathLike
+from haltwise.core.policy import Policy
+from haltwise.inference.generation.measure import read_with_exits
+from haltwise.inference.language import LanguageModel
+from haltwise.inference.loading import load
+from haltwise.inference.scoring.questions import Encoded
+from haltwise.inference.scoring.texts import Span
+from haltwise.utils.errors import InputError, import_extra
+from haltwise.utils.progress import progress
+from haltwise.utils.storage import PathLike
 
 if not TYPE_CHECKING:
     try:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from haltwise.trajectories import Trajectories
+from haltwise.core.trajectories import Trajectories
 
 LOOPS, CHOICES = 6, 5
 

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis import audit, calibrate, compare
-from haltwise.analysis.candidates import chains, harm_sweeper
+from haltwise.analysis.audit import audit
+from haltwise.analysis.calibrate import calibrate, chains, harm_sweeper
+from haltwise.analysis.compare import compare
 from haltwise.analysis.statistics import fewest_units, most_harm, p_value
-from haltwise.trajectories import Origin
+from haltwise.core.trajectories import Provenance
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,7 @@ def test_known_sample_sizes():
 
 
 def test_the_certificate_states_what_was_counted(val, tmp_path):
-    policy = calibrate(replace(val, origin=Origin(model="a")), max_drop=0.02)
+    policy = calibrate(replace(val, origin=Provenance(model="a")), max_drop=0.02)
     found = policy.calibration
     assert (found["certified"], found["n"], found["chance_warning"]) == (True, 3000, False)
     assert found["p_value"] == pytest.approx(stats.binom.cdf(found["harmful_exits"], 3000, 0.02))
@@ -124,7 +125,7 @@ def test_without_labels_any_changed_answer_is_harm(val):
 
 
 def test_tokens_are_certified_by_text_and_not_for_generation():
-    record = replace(gradual(0, 8000, groups=np.arange(8000) // 10), origin=Origin(unit="token"))
+    record = replace(gradual(0, 8000, groups=np.arange(8000) // 10), origin=Provenance(unit="token"))
     found = calibrate(record, max_drop=0.03).calibration
     assert (found["n"], found["rows"]) == (600, 6000)
     assert found["p_value"] == pytest.approx(p_value(found["harmful_exits"] / 6000, 600, 0.03, grouped=True))
@@ -154,7 +155,7 @@ def test_the_uncertified_options_are_best_on_validation_and_labelled(val):
 
 @pytest.mark.parametrize("certify", [True, False])
 def test_dear_logits_move_the_choice_to_another_readout(val, certify):
-    dear = replace(val, origin=Origin(logits_cost=2))
+    dear = replace(val, origin=Provenance(logits_cost=2))
     assert calibrate(val, certify=certify).name in ("entropy", "top1", "margin")
     assert calibrate(dear, certify=certify).name in ("gate", "halt", "hidden_cosine")
 
@@ -206,8 +207,8 @@ def test_harmless_changes_of_answer_do_not_break_a_labelled_certificate():
 
 
 def test_an_audit_refuses_another_model_unless_forced(val):
-    policy = calibrate(replace(val, origin=Origin(model="a")))
-    other = replace(gradual(1, 50, width=4), origin=Origin(model="b"))
+    policy = calibrate(replace(val, origin=Provenance(model="a")))
+    other = replace(gradual(1, 50, width=4), origin=Provenance(model="b"))
     with pytest.raises(InputError, match="calibrated for the model 'a'"):
         audit(policy, other)
     assert audit(policy, other, force=True).rows == 50

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis import compare
+from haltwise.analysis.compare import compare
+from haltwise.analysis.frontiers import Sweeper, grid
 from haltwise.analysis.statistics import Groups
-from haltwise.analysis.sweep import Sweeper, grid
-from haltwise.readouts import BUILT_IN
-from haltwise.trajectories import Origin
+from haltwise.core.readouts import BUILT_IN
+from haltwise.core.trajectories import Provenance
 
 
 @pytest.fixture(scope="module")
@@ -132,14 +132,14 @@ def test_a_notebook_shows_tables_and_a_chart(comparison):
 
 
 def test_token_records_give_perplexity(records, comparison):
-    found = compare(*(replace(record, origin=Origin(unit="token")) for record in records))
+    found = compare(*(replace(record, origin=Provenance(unit="token")) for record in records))
     measures = found.frontiers["margin"].points[5].test
     assert measures.perplexity == pytest.approx(np.exp(measures.loss))
     assert comparison.frontiers["margin"].points[5].test.perplexity is None
 
 
 def test_dear_logits_count_against_the_readouts_that_read_them(records):
-    found = compare(*(replace(record, origin=Origin(logits_cost=5)) for record in records))
+    found = compare(*(replace(record, origin=Provenance(logits_cost=5)) for record in records))
     point = found.frontiers["margin"].points[20].test
     assert point.cost == pytest.approx(point.depth + 5 * (point.depth - 1))
     assert found.frontiers["margin"].operating_point.threshold is None
@@ -164,7 +164,7 @@ def test_records_that_do_not_belong_together_are_refused():
     with pytest.raises(InputError, match="6 loops and the test record 3"):
         compare(test, Trajectories.from_arrays(arrays["logits"][:, :3], labels=arrays["labels"]))
     with pytest.raises(InputError, match="the model 'b', not 'a'"):
-        compare(replace(val, origin=Origin(model="a")), replace(test, origin=Origin(model="b")))
+        compare(replace(val, origin=Provenance(model="a")), replace(test, origin=Provenance(model="b")))
     with pytest.raises(InputError, match="fraction"):
         compare(val, test, targets=(95,))
 

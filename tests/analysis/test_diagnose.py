@@ -6,8 +6,9 @@ import pytest
 from analysis.planted import gradual, planted, planted_arrays, split
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis import diagnose, evidence
-from haltwise.trajectories import Origin
+from haltwise.analysis.diagnose import diagnose
+from haltwise.analysis.evidence import evidence
+from haltwise.core.trajectories import Provenance
 
 PLANTED = {
     "a noise gate on a good trajectory": ({"gate": "noise"}, "readout"),
@@ -85,7 +86,7 @@ def test_a_plain_language_model_is_told_why_early_exit_is_poor():
         labels, logits = rng.integers(30, size=3000), rng.normal(size=(3000, 8, 30))
         logits += np.eye(30)[labels][:, None] * np.array([0, 0, 0, 0, 0, 0.3, 1, 2.5])[:, None]
         made = Trajectories.from_arrays(logits, labels=labels, groups=np.arange(3000) // 30)
-        return replace(made, origin=Origin(unit="token"))
+        return replace(made, origin=Provenance(unit="token"))
 
     diagnosis = diagnose(record(0), record(1))
     assert diagnosis.examined.readout == "fixed"

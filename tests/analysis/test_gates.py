@@ -6,7 +6,11 @@ import torch
 from analysis.planted import planted, split
 
 from haltwise import InputError, Policy
-from haltwise.analysis import audit, calibrate, compare, diagnose, fit_gate
+from haltwise.analysis.audit import audit
+from haltwise.analysis.calibrate import calibrate
+from haltwise.analysis.compare import compare
+from haltwise.analysis.diagnose import diagnose
+from haltwise.analysis.fit_gate import fit_gate
 
 
 @pytest.fixture(scope="module")

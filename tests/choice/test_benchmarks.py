@@ -4,9 +4,10 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from haltwise.errors import InputError
-from haltwise.tasks.choice import BENCHMARKS, QuestionOptions, load_task, pose
-from haltwise.tasks.choice.sources import read_split
+from haltwise.tasks.multiple_choice import format_questions, load_task
+from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, read_split
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.errors import InputError
 
 PAPER = {
     "arc_easy": (8, "characters"),
@@ -122,7 +123,7 @@ def test_mmlu_in_the_authors_layout(write, tmp_path):
 def test_shots_depend_on_neither_the_limit_nor_the_split_and_pose_repeats_them(data, name):
     whole, some = load(name, data), load(name, data, limit=5, seed=7, validation_fraction=0.5)
     path = data / name / f"{BENCHMARKS[name].scored_split}.jsonl"
-    posed = pose(path, whole.test.prompt, whole.test.normalisation, data=data).questions
+    posed = format_questions(path, whole.test.prompt, whole.test.normalisation, data=data).questions
     assert len({question.id for question in posed}) == 30
     assert {*whole.test.questions, *some.test.questions, *some.validation.questions} <= set(posed)
     assert (len(some.test.questions), len(some.validation.questions)) == (5, 5)
@@ -133,18 +134,20 @@ def test_shots_depend_on_neither_the_limit_nor_the_split_and_pose_repeats_them(d
 
 def test_a_users_csv_is_posed_in_a_benchmarks_style(data, write):
     path = write("new.csv", "Question,A,B\nWhy?,so,no\n")
-    (question,) = pose(path, {"benchmark": "commonsense_qa", "shots": 2}, "none", data=data).questions
+    (question,) = format_questions(
+        path, {"benchmark": "commonsense_qa", "shots": 2}, "none", data=data
+    ).questions
     assert (question.text, len(question.shots)) == ("Question: Why?\nA. so\nB. no\nAnswer:", 2)
     with pytest.raises(InputError, match="add the column 'subject'"):
-        pose(path, {"benchmark": "mmlu", "shots": 0}, "none")
+        format_questions(path, {"benchmark": "mmlu", "shots": 0}, "none")
 
 
 def test_a_benchmarks_style_does_not_settle_how_a_users_answers_are_counted(write):
     path = write("new.jsonl", [{"question": "Why?", "choices": ["so", "no"], "answerKey": 1}])
     prompt = {"benchmark": "arc_easy", "shots": 0}
     with pytest.raises(InputError, match="--answers from-0 or --answers from-1"):
-        pose(path, prompt, "none")
-    assert pose(path, prompt, "none", answers="from-1").questions[0].answer == 0
+        format_questions(path, prompt, "none")
+    assert format_questions(path, prompt, "none", answers="from-1").questions[0].answer == 0
 
 
 def test_extra_validation_rows_are_never_shots(data):
@@ -153,7 +156,7 @@ def test_extra_validation_rows_are_never_shots(data):
     assert (len(extra), len(splits.validation.questions)) == (12, 42)
     shots = "".join(shot for q in splits.validation.questions + splits.test.questions for shot in q.shots)
     assert not any(question.text in shots for question in extra)
-    posed = pose(data / "arc_easy" / "test.jsonl", splits.test.prompt, "characters", data=data)
+    posed = format_questions(data / "arc_easy" / "test.jsonl", splits.test.prompt, "characters", data=data)
     assert posed.questions == splits.test.questions
 
 

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from haltwise.errors import InputError
-from haltwise.tasks.choice import QuestionOptions, load_task, pose
+from haltwise.tasks.multiple_choice import format_questions, load_task
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.errors import InputError
 
 CHOICES = [["007", "None", "NA"], ["yes", "no"]]
 LISTED = [{"question": f"Q{n}?", "choices": CHOICES[n], "answer": [2, 0][n]} for n in range(2)]
@@ -204,12 +205,12 @@ def test_the_stored_prompt_alone_poses_new_questions(write):
     path = write("c.csv", REVIEWS)
     test = load(path, template="{review} is", answer_column="stars", classes=("bad", "good"), shots=2).test
     prompt = json.loads(json.dumps(test.prompt))
-    again = pose(path, prompt, test.normalisation)
+    again = format_questions(path, prompt, test.normalisation)
     assert set(test.questions) < set(again.questions)
     assert [question.answer for question in again.questions] == [0, 1] * 5
     assert again.prompt == test.prompt
     path.unlink()
-    (new,) = pose(write("new.csv", "Review\nA joy\n"), prompt, "none").questions
+    (new,) = format_questions(write("new.csv", "Review\nA joy\n"), prompt, "none").questions
     assert (new.text, new.choices, new.answer) == ("A joy is", (" bad", " good"), None)
     assert new.shots == test.questions[0].shots
 
@@ -220,5 +221,5 @@ def test_a_misspelt_task_gets_a_suggestion():
 
 
 def test_questions_need_no_pytorch():
-    script = "import sys, haltwise.tasks.choice; sys.exit('torch' in sys.modules)"
+    script = "import sys, haltwise.tasks.multiple_choice; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

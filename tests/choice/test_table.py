@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltwise.errors import InputError
-from haltwise.storage import write_csv
 from haltwise.tasks.table import read_table
+from haltwise.utils.errors import InputError
+from haltwise.utils.storage import write_csv
 
 COLUMNS = ["input", "target"]
 ROWS = [{"input": "a,\nb", "target": "007"}, {"input": "None", "target": "NA"}]

@@ -67,7 +67,7 @@ BROKEN = {
     "independent of their batch": {"observe": showing(lambda logits, _: logits - logits.mean(0))},
     "select keeps the right rows.*caches and inputs": {"select": select_forgetting_inputs},
     "raised RuntimeError.*select": {"select": lambda self, state, rows: (state[0], state[1][rows])},
-    "live exits equal": {"_merge": merge_backwards},
+    "live exits equal": {"merge": merge_backwards},
     "loops must be": {"loops": 0},
 }
 

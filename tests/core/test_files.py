@@ -9,8 +9,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.halting import Gate
-from haltwise.readouts import FittedGate
+from haltwise.core.losses import Gate
+from haltwise.core.readouts import FittedGate
 
 
 def good():
@@ -58,7 +58,7 @@ def test_arrays_of_any_kind_give_the_same_record(kind, tmp_path):
 
 def test_recording_in_chunks_changes_nothing(monkeypatch):
     whole = Trajectories.from_arrays(**good())
-    monkeypatch.setattr("haltwise.trajectories.arrays._CHUNK_VALUES", 5 * 16)
+    monkeypatch.setattr("haltwise.core.arrays._CHUNK_VALUES", 5 * 16)
     for name, column in Trajectories.from_arrays(**good())._columns.items():
         np.testing.assert_allclose(column, whole._columns[name], atol=1e-6)
 

@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from haltwise.graphs import WARM_UP_CALLS, Graphed
+from haltwise.utils.devices import WARM_UP_CALLS, Graphed
 
 pytestmark = pytest.mark.gpu
 

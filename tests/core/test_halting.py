@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltwise import halting
+import haltwise.core.losses as halting
 
 # Gate logits for e = 1/2, 1/4 and anything, so that q = 1/2, 1/8, 3/8.
 LOGITS = torch.tensor([0.0, -log(3), 7.0])

@@ -10,7 +10,8 @@ import torch
 from core.toy import Toy, inputs
 
 import haltwise as hw
-from haltwise.readouts import BUILT_IN, builtin
+from haltwise.core import readouts as builtin
+from haltwise.core.readouts import BUILT_IN
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

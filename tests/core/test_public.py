@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import haltwise as hw
-from haltwise.runtime.language import LanguageModel
+from haltwise.inference.language import LanguageModel
 
 FLAGS = Path(__file__).with_name("released-flags.txt").read_text(encoding="utf-8")
 VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))

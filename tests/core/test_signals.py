@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import spatial, special, stats
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.readouts import BUILT_IN
+from haltwise.core.readouts import BUILT_IN
 
 
 def arrays(seed, rows=20, loops=5, choices=4):

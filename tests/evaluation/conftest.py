@@ -2,8 +2,8 @@ import pytest
 from evaluation.made_up import write_questions
 from language.tiny import write_checkpoint
 
-from haltwise.study.evaluation import conduct, grid
-from haltwise.study.evaluation.recording import Recording
+from haltwise.experiments.evaluation import conduct, grid
+from haltwise.experiments.evaluation.recording import Recording
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +27,7 @@ def no_pages(monkeypatch):
 @pytest.fixture
 def quick(monkeypatch, no_pages):
     """For tests of the recording: no page, and no refitted gates."""
-    monkeypatch.setattr("haltwise.analysis.diagnosis.fit_gates", lambda record: [])
+    monkeypatch.setattr("haltwise.analysis.diagnose.fit_gates", lambda record: [])
 
 
 class Scored(list):

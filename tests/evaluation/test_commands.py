@@ -10,8 +10,9 @@ from evaluation.made_up import drawn, write_arc, write_questions
 
 import haltwise as hw
 from haltwise.cli.output import print_table
-from haltwise.tasks.choice import QuestionOptions, load_task
-from haltwise.tasks.choice.files import pose_whole
+from haltwise.tasks.multiple_choice import load_task
+from haltwise.tasks.multiple_choice.files import format_whole_file
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
 
 
 def adaptive(policy_file, record):
@@ -119,7 +120,7 @@ def test_predict_needs_no_policy_and_no_second_question(cli, checkpoints, tmp_pa
 
 @pytest.mark.parametrize("options", [{}, {"template": r"{question}\n{choices} ", "header": "Choose."}])
 def test_a_whole_file_is_posed_as_its_splits_are(questions, options):
-    whole, splits = (read(questions, QuestionOptions(**options)) for read in (pose_whole, load_task))
+    whole, splits = (read(questions, QuestionOptions(**options)) for read in (format_whole_file, load_task))
     assert (whole.prompt, whole.normalisation) == (splits.test.prompt, splits.test.normalisation)
     assert set(whole.questions) == {*splits.validation.questions, *splits.test.questions}
 

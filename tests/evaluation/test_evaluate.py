@@ -8,10 +8,11 @@ from filelock import FileLock
 from language.tiny import altered
 
 import haltwise as hw
-from haltwise.report import evaluation
-from haltwise.study.evaluation import recording
-from haltwise.study.evaluation.recording import Recording
-from haltwise.tasks.choice import QuestionOptions, load_task
+from haltwise.experiments.evaluation import recording
+from haltwise.experiments.evaluation.recording import Recording
+from haltwise.reporting import evaluation
+from haltwise.tasks.multiple_choice import load_task
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
 
 
 def assert_same(record, expected):
@@ -174,7 +175,7 @@ def test_a_damaged_file_is_named_and_its_mend_works(cli, checkpoints, questions,
 def test_a_folder_that_is_busy_or_not_an_evaluation_is_refused(
     cli, checkpoints, questions, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("haltwise.study.folder.LOCK_PATIENCE", 0)
+    monkeypatch.setattr("haltwise.experiments.folder.LOCK_PATIENCE", 0)
     command = "evaluate", checkpoints["ouro"], "--task", questions, "--out"
     with FileLock(tmp_path / ".lock"):
         assert "another process" in cli(*command, tmp_path).err

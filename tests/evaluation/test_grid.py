@@ -6,10 +6,10 @@ import json
 import pytest
 from evaluation.made_up import write_arc
 
-from haltwise.study.evaluation import grid
-from haltwise.study.evaluation.paper import TABLE_3, claim, paper_row
-from haltwise.study.evaluation.settings import Evaluation
-from haltwise.study.recipe import read_recipe
+from haltwise.experiments.evaluation import grid
+from haltwise.experiments.evaluation.paper import TABLE_3, claim, paper_row
+from haltwise.experiments.evaluation.settings import Evaluation
+from haltwise.experiments.recipe import read_recipe
 
 
 def test_the_papers_recipe_lists_its_twelve_pairs_and_fetches_nothing(cli, monkeypatch):

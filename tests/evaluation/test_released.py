@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import haltwise as hw
-from haltwise.study.evaluation.recording import Recording
-from haltwise.tasks.choice import BENCHMARKS, QuestionOptions, load_task, pose
+from haltwise.experiments.evaluation.recording import Recording
+from haltwise.tasks.multiple_choice import format_questions, load_task
+from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +42,9 @@ def test_prompts_equal_the_harnesss_and_scores_agree(name, models, test_data, tm
 
     # The harness takes the file's first questions, which here may lie in either split.
     test = load_task(name, QuestionOptions(data=data)).test
-    whole = pose(data / name / f"{benchmark.scored_split}.jsonl", test.prompt, test.normalisation, data=data)
+    whole = format_questions(
+        data / name / f"{benchmark.scored_split}.jsonl", test.prompt, test.normalisation, data=data
+    )
     posed = replace(whole, questions=whole.questions[:count])
     assert [[(q.prompt(), choice) for choice in q.choices] for q in posed.questions] == requests
 

@@ -6,8 +6,7 @@ import pytest
 import tiny
 
 import haltwise as hw
-from haltwise.tasks.sequence import Listed
-from haltwise.tasks.sequence.rows import read_inputs
+from haltwise.tasks.file_task import FileTask, read_inputs
 
 
 def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkeypatch):
@@ -43,7 +42,7 @@ def test_a_misnamed_column_or_table_is_pointed_out(cli, tmp_path, name, content,
 
 def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
     (file := tmp_path / "task.csv").write_text("input,target\na a,10\na b,-1\nb a,2\n", encoding="utf-8")
-    model = hw.load(tiny.saved(tmp_path / "model", task=Listed(path=str(file))))
+    model = hw.load(tiny.saved(tmp_path / "model", task=FileTask(path=str(file))))
     inputs = ["a a", "a b", "b a"]
     assert model.record(inputs, labels=model.predict(inputs).answers).correct[:, -1].all()
     assert model.record(inputs, labels=["10", "-1", "2"]).labels.tolist() == [2, 1, 0]

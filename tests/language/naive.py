@@ -3,9 +3,9 @@
 import torch
 from language.tiny import all_logits
 
-from haltwise.models.language.attention import Rotation
-from haltwise.models.language.llama import Llama
-from haltwise.readouts import Watch, should_stop
+from haltwise.core.readouts import SignalTracker, should_stop
+from haltwise.models.lm.attention import Rotation
+from haltwise.models.lm.llama import Llama
 
 
 def uncached(model, prompt, count):
@@ -28,7 +28,7 @@ class OneByOne:
         self.positions = torch.tensor([[len(self.tokens)]])
         self.rotate = Rotation(network.rotary, self.positions, torch.float32)
         self.tokens.append(own := {"rotate": self.rotate})
-        state, watch = network.embed(torch.tensor([[token]]), self), readout and Watch(readout)
+        state, watch = network.embed(torch.tensor([[token]]), self), readout and SignalTracker(readout)
         for depth in range(1, ((policy and policy.max_depth) or network.loops) + 1):
             state = network.loop(state, depth, self)
             own |= {"depth": depth, "state": state}

@@ -9,7 +9,7 @@ from language.tiny import altered, open_model, write_json
 from safetensors.torch import load_file, save_file
 
 from haltwise import InputError, Policy
-from haltwise.models.language import locate
+from haltwise.models.lm.checkpoint import locate
 
 NORM = "model.norm.weight"
 

@@ -12,10 +12,9 @@ from language import naive
 from language.tiny import altered, byte_tokenizer, middling, open_model, write_json
 
 from haltwise import InputError, Policy
-from haltwise.models.language import Tokenizer
-from haltwise.runtime.language import cache
-from haltwise.runtime.language.continuation import Continuation, Decoding
-from haltwise.runtime.language.generation import sample
+from haltwise.inference.generation import decoder as cache
+from haltwise.inference.generation.generator import Continuation, Decoding, sample
+from haltwise.models.lm.tokenizer import Tokenizer
 
 PROMPTS = ["Once upon a time", "A", "2 + 2 =", "Once upon", "Hi there"]
 

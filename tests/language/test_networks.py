@@ -8,9 +8,10 @@ import torch
 from language.tiny import CONFIGS, all_logits, byte_tokenizer, open_model, write_checkpoint
 from safetensors.torch import load_file
 
-from haltwise.models.language import Ouro, OuroConfig, Tokenizer, save_ouro
-from haltwise.models.language.checkpoint import build
-from haltwise.models.language.layers import product
+from haltwise.models.lm.checkpoint import build, save_ouro
+from haltwise.models.lm.network import product
+from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.tokenizer import Tokenizer
 
 IDS = torch.randint(3, 250, (70,), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {

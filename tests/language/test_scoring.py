@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from language.tiny import all_logits, altered, open_model
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.runtime.language import scoring, tree
-from haltwise.tasks.choice.question import Question, QuestionSet
+from haltwise.inference.scoring import scorer as scoring
+from haltwise.inference.scoring import tree
+from haltwise.tasks.multiple_choice.questions import Question, QuestionSet
 
 SHOTS = ("Q: one?\nA: yes\n\n", "Q: two?\nA: no\n\n", "Q: three?\nA: maybe\n\n")
 CHOICES = (" a", " a cold wind", " a cat", " stone", " é")

@@ -8,7 +8,7 @@ from language import naive
 from language.tiny import all_logits, middling
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.runtime.language import scoring
+from haltwise.inference.scoring import scorer as scoring
 
 TEXTS = ["The cat sat on the mat.", "No", "The cat ran off!"]
 

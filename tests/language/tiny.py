@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from haltwise import Policy
-from haltwise.models.language.attention import Causal
-from haltwise.models.language.checkpoint import build
-from haltwise.runtime.language import load
+from haltwise.inference.language import load
+from haltwise.models.lm.attention import Causal
+from haltwise.models.lm.checkpoint import build
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIAL)
@@ -49,7 +49,7 @@ CONFIGS = {
 
 
 def byte_tokenizer():
-    names = SPECIAL + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    names = SPECIAL + sorted(tokenizers.pre_tokenizers.ByteLevel.vocabulary())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

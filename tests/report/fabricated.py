@@ -4,13 +4,14 @@ from dataclasses import asdict
 
 import numpy as np
 
-from haltwise.runtime.timing import Timing
-from haltwise.storage import write_json
-from haltwise.study.folder import RunFolder
-from haltwise.study.plan import plan_runs
-from haltwise.study.recipe import read_recipe
-from haltwise.study.results import analyse_run, summarise
-from haltwise.trajectories import Trajectories
+from haltwise.core.trajectories import Trajectories
+from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.plan import plan_runs
+from haltwise.experiments.recipe import read_recipe
+from haltwise.experiments.results.run import analyse_run
+from haltwise.experiments.results.summary import summarise
+from haltwise.inference.timing import Timing
+from haltwise.utils.storage import write_json
 
 CHOICES = 5
 BASE = """

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from haltwise.study.plan import Run, RunSettings
-from haltwise.study.results.checks import Value, check
-from haltwise.study.results.claims import evaluate
-from haltwise.study.results.experiment import Finished, experiments
-from haltwise.study.results.finding import finding
-from haltwise.study.results.frontiers import Curve, cheapest, saving
+from haltwise.experiments.plan import Run, RunSettings
+from haltwise.experiments.results.checks import Value, check
+from haltwise.experiments.results.claims import evaluate
+from haltwise.experiments.results.experiment import Finished, experiments
+from haltwise.experiments.results.finding import finding
+from haltwise.experiments.results.frontiers import Curve, cheapest, saving
 
 HOLDS, FAILS, OPEN, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
 PONDER, UTILITY = "fitted_mlp_ponder", "fitted_mlp_marginal_utility"

@@ -14,11 +14,11 @@ import altair as alt
 import pytest
 from report.fabricated import PAIR, SEEDS, late_gates, record, study
 
-from haltwise import analysis
+import haltwise as hw
 from haltwise.cli.report import print_summary
-from haltwise.report import write_report
-from haltwise.report.notebook import notebook_html
-from haltwise.storage import write_json
+from haltwise.reporting.files import write_report
+from haltwise.reporting.notebook import notebook_html
+from haltwise.utils.storage import write_json
 
 MARKUP = '=1+1 </script><b id="bold">\'\\ {{ 7 * 7 }} [red]'
 CHARTS = {"lead", "readouts", "forced-exits", "exits-by-difficulty", "exit-mass", "signals", "refits"}
@@ -27,7 +27,7 @@ CHARTS = {"lead", "readouts", "forced-exits", "exits-by-difficulty", "exit-mass"
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("haltwise.analysis.gates.STEPS", 25)  # the refits need only exist
+        patch.setattr("haltwise.analysis.fit_gate.STEPS", 25)  # the refits need only exist
         return study(tmp_path_factory.mktemp("runs"), PAIR, fit_gates=True)
 
 
@@ -203,9 +203,7 @@ def test_a_bad_summary_is_one_message(tmp_path, cli, content, cause):
     assert cause in outcome.err
 
 
-@pytest.mark.parametrize(
-    ("make", "curve"), [(analysis.compare, "entropy"), (analysis.diagnose, "examined: gate")]
-)
+@pytest.mark.parametrize(("make", "curve"), [(hw.compare, "entropy"), (hw.diagnose, "examined: gate")])
 def test_a_notebook_shows_tables_and_a_chart(make, curve):
     result = make(*(record(split, 0, gate=True) for split in ("validation", "test")))
     shown = result._repr_html_() + notebook_html({}, [MARKUP, (MARKUP, [MARKUP], [[MARKUP]])])

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 from report.fabricated import PAIR, SEEDS, fabricate, late_gates, record, study
 
-from haltwise import analysis
-from haltwise.policy import Policy
-from haltwise.storage import read_json
-from haltwise.study.folder import RunFolder
-from haltwise.study.plan import AnalysisSettings
-from haltwise.study.results import analyse_records, analyse_run, summarise
-from haltwise.trajectories import Origin, Trajectories
+import haltwise as hw
+from haltwise.core.policy import Policy
+from haltwise.core.trajectories import Provenance, Trajectories
+from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.plan import AnalysisSettings
+from haltwise.experiments.results.records import analyse_records
+from haltwise.experiments.results.run import analyse_run
+from haltwise.experiments.results.summary import summarise
+from haltwise.utils.storage import read_json
 
 
 def test_a_runs_analysis_matches_its_records(tmp_path):
@@ -46,7 +48,9 @@ def test_the_training_curve_is_thinned_and_keeps_its_end(tmp_path):
 
 
 def test_token_records_keep_perplexity():
-    val, test = (replace(record(split, 0), origin=Origin(unit="token")) for split in ("validation", "test"))
+    val, test = (
+        replace(record(split, 0), origin=Provenance(unit="token")) for split in ("validation", "test")
+    )
     found, _ = analyse_records(val, test, None, AnalysisSettings())
     assert found["frontiers"]["fixed"]["test"]["perplexity"] == pytest.approx(
         np.exp(test.loss.mean(0)), rel=1e-4
@@ -91,8 +95,8 @@ def test_failed_unfinished_and_damaged_runs_spoil_nothing(tmp_path):
 
 def test_a_diagnosis_is_kept_until_its_reference_changes(tmp_path, monkeypatch):
     recipe, runs = fabricate(tmp_path, PAIR)
-    first, calls, diagnose = summarise(tmp_path, recipe, runs), [], analysis.diagnose
-    monkeypatch.setattr(analysis, "diagnose", lambda *a, **k: calls.append(1) or diagnose(*a, **k))
+    first, calls, diagnose = summarise(tmp_path, recipe, runs), [], hw.diagnose
+    monkeypatch.setattr(hw, "diagnose", lambda *a, **k: calls.append(1) or diagnose(*a, **k))
     assert summarise(tmp_path, recipe, runs) == first
     assert not calls
 

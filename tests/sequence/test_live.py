@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import haltwise as hw
+from haltwise.core.readouts import BUILT_IN, SignalTracker
+from haltwise.inference.engine import Batches, unroll
 from haltwise.models.transformer import live
 from haltwise.models.transformer.live import LiveTransformer
-from haltwise.readouts import BUILT_IN, Watch
-from haltwise.runtime.batching import Batches
-from haltwise.runtime.record import unroll
 
 EXAMPLES = tiny.TASK.split("test")
 
@@ -176,7 +175,7 @@ def test_a_fitted_gate_still_replays_after_running_live_on_another_device():
     before = record.signal(gate)
     with torch.inference_mode():
         seen = {"hidden": torch.zeros(3, record.hidden.shape[-1], device="meta")}
-        assert Watch(hw.Policy(gate, 0.5)._live_readout()).update(seen).is_meta
+        assert SignalTracker(hw.Policy(gate, 0.5)._live_readout()).update(seen).is_meta
     assert np.array_equal(record.signal(gate), before)
 
 

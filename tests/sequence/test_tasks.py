@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haltwise import InputError
-from haltwise.tasks.sequence import NO_TARGET, Listed, Mano, Parity
-from haltwise.tasks.sequence.rows import read_inputs
+from haltwise.tasks.file_task import FileTask, read_inputs
+from haltwise.tasks.mano import Mano
+from haltwise.tasks.parity import Parity
+from haltwise.tasks.sequence import NO_TARGET
 
 APPLY = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -26,7 +28,7 @@ def evaluate(symbols, start, modulus, closed):
 
 
 def symbols_of(task, examples):
-    names = task.alphabet().symbols
+    names = task.vocabulary().symbols
     return [
         [names[token] for token in row[:n]] for row, n in zip(examples.tokens, examples.lengths, strict=True)
     ]
@@ -46,7 +48,7 @@ def test_mano_targets_agree_with_a_second_evaluator(modulus, operations, seed):
         ]
         assert sum(symbol in APPLY for symbol in symbols) == examples.difficulty[row]
         assert (
-            task.encode(" ".join(symbols), task.alphabet()) == examples.tokens[row, : len(symbols)].tolist()
+            task.encode(" ".join(symbols), task.vocabulary()) == examples.tokens[row, : len(symbols)].tolist()
         )
 
 
@@ -74,7 +76,7 @@ def test_parity_targets_are_each_prefixs_parity():
         assert examples.targets[row, : len(bits)].tolist() == [
             bits[: n + 1].count("1") % 2 for n in range(len(bits))
         ]
-    assert task.encode("01 1", task.alphabet()) == [0, 1, 1]
+    assert task.encode("01 1", task.vocabulary()) == [0, 1, 1]
 
 
 def test_splits_are_seeded_and_the_harder_one_lies_beyond_training():
@@ -108,7 +110,7 @@ def test_ids_tell_examples_apart():
 
 @pytest.mark.parametrize("text", ["* - 12 2 4", "*-12 2 4", " ×\t− 12 02 4 = ", "* - 12 2 4=", "'* - 12 2 4"])
 def test_an_expression_is_read_as_people_type_it(text):
-    assert Mano().encode(text, Mano().alphabet()) == [25, 24, 12, 2, 4, 26]
+    assert Mano().encode(text, Mano().vocabulary()) == [25, 24, 12, 2, 4, 26]
 
 
 @pytest.mark.parametrize(
@@ -125,12 +127,12 @@ def test_an_expression_is_read_as_people_type_it(text):
 )
 def test_a_malformed_expression_is_explained(text, cause):
     with pytest.raises(InputError, match=cause):
-        Mano().encode(text, Mano().alphabet())
+        Mano().encode(text, Mano().vocabulary())
 
 
 def task_file(tmp_path, text):
     (tmp_path / "task.csv").write_bytes(text.encode())
-    return Listed(path=str(tmp_path / "task.csv"))
+    return FileTask(path=str(tmp_path / "task.csv"))
 
 
 ROWS = [(f"a{a} b{b}", "None" if a > b else "007", a) for a in range(6) for b in range(6)] * 2
@@ -146,7 +148,7 @@ def test_a_task_file_is_split_with_duplicates_together(tmp_path):
     for symbols, answer, difficulty in zip(
         symbols_of(task, test), test.answers, test.difficulty, strict=True
     ):
-        assert (" ".join(symbols), task.alphabet().symbols[answer], difficulty) in ROWS
+        assert (" ".join(symbols), task.vocabulary().symbols[answer], difficulty) in ROWS
 
 
 def test_a_task_file_from_a_spreadsheet_gives_the_same_examples(tmp_path):
@@ -158,9 +160,9 @@ def test_a_task_file_from_a_spreadsheet_gives_the_same_examples(tmp_path):
 
 
 def test_targets_that_may_be_one_class_get_a_notice_and_nan_is_none(tmp_path, caplog):
-    task_file(tmp_path, "input,target\na b,-1\na c,1\na d,10\na e,+\na f,-\n").alphabet()
+    task_file(tmp_path, "input,target\na b,-1\na c,1\na d,10\na e,+\na f,-\n").vocabulary()
     assert not caplog.text
-    assert task_file(tmp_path, "input,target\na b,1\na c,1.0\na d,Yes\na e,yes\n").alphabet().classes == 4
+    assert task_file(tmp_path, "input,target\na b,1\na c,1.0\na d,Yes\na e,yes\n").vocabulary().classes == 4
     assert "'1' and '1.0'" in caplog.text and "'Yes' and 'yes'" in caplog.text
     (tmp_path / "a.jsonl").write_text(
         '{"input": "a", "target": 1}\n{"input": "b", "target": NaN}', encoding="utf-8"

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.storage import FORMAT_VERSIONS
+from haltwise.utils.storage import FORMAT_VERSIONS
 
 STORED = Path(__file__).parent / "version-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))

@@ -2,9 +2,9 @@ import pytest
 import tiny
 
 from haltwise import InputError
-from haltwise.study.folder import RunFolder
-from haltwise.study.plan import plan_runs
-from haltwise.study.recipe import BUILT_IN, read_recipe
+from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.plan import plan_runs
+from haltwise.experiments.recipe import BUILT_IN, read_recipe
 
 
 def runs(source, *overrides):

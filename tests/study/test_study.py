@@ -15,9 +15,9 @@ import torch
 
 import haltwise as hw
 from haltwise.cli import COMMANDS, main
-from haltwise.storage import read_json
-from haltwise.study import conduct
-from haltwise.study.worker import work_as_child
+from haltwise.experiments import conduct
+from haltwise.experiments.worker import work_as_child
+from haltwise.utils.storage import read_json
 
 GRID = '[[grid]]\nobjective.kind = ["fixed", "gate"]\n'
 RUNS = ["fixed-uniform-seed0", "linear-uniform-beta0.1-seed0"]

@@ -14,10 +14,9 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.storage import read_tensors
-from haltwise.study import folder
-from haltwise.training.log import read_log
-from haltwise.training.step import Step
+from haltwise.experiments import folder
+from haltwise.training.trainer import Step, read_log
+from haltwise.utils.storage import read_tensors
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltwise.tasks.sequence import NO_TARGET, Parity
-from haltwise.training.batch import PackedBatches, first_fit
-from haltwise.training.objective import Objective
-from haltwise.training.optimiser import Muon, schedule
-from haltwise.training.settings import ObjectiveSettings, TrainSettings
-from haltwise.training.step import Step
+from haltwise.tasks.parity import Parity
+from haltwise.tasks.sequence import NO_TARGET
+from haltwise.training.batching import PackedBatches, first_fit
+from haltwise.training.objectives import Objective, ObjectiveSettings
+from haltwise.training.optimisers import Muon, TrainSettings, schedule
+from haltwise.training.trainer import Step
 
 STREAM = tiny.TASK.stream(12, 0)
 PRIOR = [0.3, 0.21, 0.147, 0.1029, 0.2401]
@@ -55,7 +55,7 @@ def naive_loss(network, examples, kind):
 def test_packed_training_has_the_naive_loss_and_gradients(shape, kind, gate, gpu):
     module = objective(shape, kind=kind, gate=gate, weight_std=0.15)
     loss, naive = (
-        module(PackedBatches(STREAM, gpu=gpu, steady=gpu)(3))[0],
+        module(PackedBatches(STREAM, gpu=gpu, static_shapes=gpu)(3))[0],
         naive_loss(module.network, STREAM(3), kind),
     )
     torch.testing.assert_close(loss, naive, atol=1e-4, rtol=1e-4)
@@ -64,7 +64,7 @@ def test_packed_training_has_the_naive_loss_and_gradients(shape, kind, gate, gpu
 
 def test_the_log_counts_answers_alone():
     module, examples = objective(), STREAM(0)
-    _, (_, accuracy, exit_mass) = module(PackedBatches(STREAM, gpu=False, steady=False)(0))
+    _, (_, accuracy, exit_mass) = module(PackedBatches(STREAM, gpu=False, static_shapes=False)(0))
     right = [
         module.network.head(tiny.naive_hidden(module.network, tokens[:length])[-1]).argmax(1) == answer
         for tokens, length, answer in zip(examples.tokens, examples.lengths, examples.answers, strict=True)
@@ -74,7 +74,7 @@ def test_the_log_counts_answers_alone():
 
 
 def test_a_detached_gate_leaves_the_backbones_gradients_those_of_the_fixed_prior():
-    batch, fixed = PackedBatches(STREAM, gpu=False, steady=False)(0), objective()
+    batch, fixed = PackedBatches(STREAM, gpu=False, static_shapes=False)(0), objective()
     want = gradients(fixed(batch)[0], fixed)
     found = {}
     for kind in ("detached", "gate"):
@@ -90,7 +90,7 @@ def test_a_detached_gate_leaves_the_backbones_gradients_those_of_the_fixed_prior
 
 def take_steps(module, count, *, dtype=torch.float32, gpu=False, **settings):
     step = Step(module, TrainSettings(**{"steps": count, "warmup": 2, "lr": 0.003} | settings), dtype)
-    batches = PackedBatches(STREAM, gpu=gpu, steady=True)
+    batches = PackedBatches(STREAM, gpu=gpu, static_shapes=True)
     return step, torch.stack([step(number, batches(number)).clone() for number in range(count)]).cpu()
 
 
@@ -118,14 +118,15 @@ def test_first_fit_equals_placing_one_at_a_time(lengths, row_length):
 
 def test_balanced_lengths_pack_without_padding():
     stream = Parity(difficulty=(1, 8), marker=False).stream(64, 0)
-    assert PackedBatches(stream, gpu=False, steady=False)(0).tokens.numel() == stream(0).lengths.sum()
+    assert PackedBatches(stream, gpu=False, static_shapes=False)(0).tokens.numel() == stream(0).lengths.sum()
 
 
 def test_the_processes_shares_add_up_to_the_whole_batch():
     module = objective()
-    whole = module(PackedBatches(STREAM, gpu=False, steady=False)(0))
+    whole = module(PackedBatches(STREAM, gpu=False, static_shapes=False)(0))
     shares = [
-        module(PackedBatches(STREAM, gpu=False, steady=False, rank=rank, processes=5)(0)) for rank in range(5)
+        module(PackedBatches(STREAM, gpu=False, static_shapes=False, rank=rank, processes=5)(0))
+        for rank in range(5)
     ]
     torch.testing.assert_close([sum(parts) for parts in zip(*shares, strict=True)], list(whole))
 
@@ -153,7 +154,7 @@ def test_muon_follows_pytorchs_own(shape):
 
 
 def test_the_compilers_trace_of_the_loop_equals_the_eager_loop():
-    module, batch = objective(weight_std=0.1), PackedBatches(STREAM, gpu=False, steady=False)(0)
+    module, batch = objective(weight_std=0.1), PackedBatches(STREAM, gpu=False, static_shapes=False)(0)
     eager = module(batch)[0]
     module.network.loop = torch.compile(module.network.loop, backend="eager", fullgraph=True)
     torch.testing.assert_close(module(batch)[0], eager)
@@ -180,7 +181,7 @@ def test_compiled_bfloat16_steps_follow_float32_and_never_wait_for_the_gpu():
     torch.testing.assert_close(found[:, 0], want[:, 0], atol=0.05, rtol=0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        measures = step(8, PackedBatches(STREAM, gpu=True, steady=True)(8))
+        measures = step(8, PackedBatches(STREAM, gpu=True, static_shapes=True)(8))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert math.isfinite(measures.sum())

@@ -8,16 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.models.language import Ouro, OuroConfig
-from haltwise.models.language.trainable import TrainableOuro
-from haltwise.study import conduct
-from haltwise.study.plan import plan_runs
-from haltwise.study.recipe import read_recipe
-from haltwise.tasks.text import Text, read_texts
-from haltwise.tasks.text.tokens import windows, write_tokens
-from haltwise.training.batch import window_batch
-from haltwise.training.objective import Objective
-from haltwise.training.settings import ObjectiveSettings
+from haltwise.experiments import conduct
+from haltwise.experiments.plan import plan_runs
+from haltwise.experiments.recipe import read_recipe
+from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
+from haltwise.tasks.text import Text, read_texts, windows, write_tokens
+from haltwise.training.batching import window_batch
+from haltwise.training.objectives import Objective, ObjectiveSettings
 
 WORDS = random.Random(0)
 TEXTS = [

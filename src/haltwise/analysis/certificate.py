@@ -7,14 +7,18 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.candidates import harmful
-from haltwise.analysis.exits import majority_rate
-from haltwise.analysis.findings import difficulty_levels
+from haltwise.analysis.evidence import difficulty_levels, majority_rate
+from haltwise.analysis.frontiers import at_exit
 from haltwise.analysis.result import Block, Result, Table
 from haltwise.analysis.statistics import Groups
-from haltwise.analysis.sweep import at_exit
-from haltwise.policy import Policy
-from haltwise.trajectories import Origin, Trajectories
+from haltwise.core.policy import Policy
+from haltwise.core.trajectories import Provenance, Trajectories
+
+
+def harmful(record: Trajectories) -> NDArray[np.bool_]:
+    """[N, T]: exits that lose a right answer or, without labels, change the answer."""
+    return record.correct[:, -1:] & ~record.correct if record.labelled else ~record.agrees
+
 
 Method = Literal["certified", "too few", "uncertified", "mean depth"]
 
@@ -62,7 +66,7 @@ class Calibration(Result):
     rows_left_out: int = 0  # for fitted gates: rows that fitted one, or that lack hidden states
     statement: str = ""
 
-    def _stated(self, origin: Origin) -> Self:
+    def _stated(self, origin: Provenance) -> Self:
         return replace(self, statement=" ".join([self._claim(), *self._cautions(origin)]))
 
     @property
@@ -102,7 +106,7 @@ class Calibration(Result):
             f"in {self.harmful_exits:,} of {self.rows:,} rows (p = {self.p_value:.2g}). {fixed}"
         )
 
-    def _cautions(self, origin: Origin) -> Iterator[str]:
+    def _cautions(self, origin: Provenance) -> Iterator[str]:
         if self.full_depth_accuracy is None:
             yield "Without labels, full-depth accuracy is unknown."
         else:

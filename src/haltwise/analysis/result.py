@@ -33,7 +33,7 @@ class Result:
         return "\n".join(map(str, self._blocks())).replace("\n\n\n", "\n\n").strip()
 
     def _repr_html_(self) -> str:
-        from haltwise.report.notebook import notebook_html  # the one import against the flow of data
+        from haltwise.reporting.notebook import notebook_html  # the one import against the flow of data
 
         return notebook_html(self.to_json(), self._blocks())
 

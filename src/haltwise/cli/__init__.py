@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from haltwise.errors import InputError, log, unknown
+from haltwise.utils.errors import InputError, log, unknown
 from haltwise.version import __version__
 
 # Each command is the function of that name in the module of that name.

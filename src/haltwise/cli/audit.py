@@ -2,7 +2,7 @@ from pathlib import Path
 
 from haltwise.cli.options import Force, Json, Signals
 from haltwise.cli.results import load_records, show
-from haltwise.errors import located
+from haltwise.utils.errors import error_context
 
 
 def audit(
@@ -24,11 +24,11 @@ def audit(
         max_drop: The drop to test for; by default the policy's own.
         confidence: How sure the verdict must be; by default the policy's own.
     """
-    from haltwise import analysis
-    from haltwise.policy import Policy
+    import haltwise as hw
+    from haltwise.core.policy import Policy
 
     (new,), loaded = load_records([record], signals), Policy.load(policy)
-    with located(f"{policy} on {record}"):
-        result = analysis.audit(loaded, new, max_drop=max_drop, confidence=confidence, force=force)
+    with error_context(f"{policy} on {record}"):
+        result = hw.audit(loaded, new, max_drop=max_drop, confidence=confidence, force=force)
     show(result, json=json)
     return int(result.verdict == "broken")

@@ -4,13 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
+from haltwise.cli.language import DEFAULT_LOAD, DEFAULT_QUESTIONS, LoadingFlags, QuestionFlags
 from haltwise.cli.options import BatchSize, Compile, Device, Dtype, Force, Json, Signals, import_signals
 from haltwise.cli.output import print_json, print_table
-from haltwise.errors import InputError
+from haltwise.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from haltwise.runtime.timing import Timing
+    from haltwise.inference.timing import Timing
 
 
 def bench(
@@ -20,8 +20,8 @@ def bench(
     policy: Path,
     task: str | None = None,
     repeats: int = 5,
-    questions: QuestionFlags = USUAL_QUESTIONS,
-    loading: LoadingFlags = AS_IT_IS,
+    questions: QuestionFlags = DEFAULT_QUESTIONS,
+    loading: LoadingFlags = DEFAULT_LOAD,
     signals: Signals = (),
     batch_size: BatchSize = None,
     force: Force = False,

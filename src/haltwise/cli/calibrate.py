@@ -5,7 +5,7 @@ from tyro.conf import UseAppendAction, arg
 
 from haltwise.cli.options import Json, Signals, check_out, check_replaceable
 from haltwise.cli.results import load_records, show_policy
-from haltwise.errors import located, log
+from haltwise.utils.errors import error_context, log
 
 
 def calibrate(
@@ -34,22 +34,24 @@ def calibrate(
         readouts: Try only this readout, and fixed depth. May be repeated.
         fit_gates: Also try four fitted gates. They take half of the record, which then cannot certify.
     """
-    from haltwise import Policy, analysis
+    import haltwise as hw
+    from haltwise import Policy
+    from haltwise.analysis.fit_gate import fit_gates as fit_all
 
     if out:
         check_out(out, val)
         check_replaceable(out, Policy.load)
 
     (record,) = load_records([val], signals)
-    with located(val):
-        policy = analysis.calibrate(
+    with error_context(val):
+        policy = hw.calibrate(
             record,
             max_drop=max_drop,
             confidence=confidence,
             certify=certify,
             mean_depth=mean_depth,
             readouts=readouts or None,
-            gates=analysis.fit_gates(record) if fit_gates else (),
+            gates=fit_all(record) if fit_gates else (),
         )
     if out:
         policy.save(out)

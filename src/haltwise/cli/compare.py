@@ -2,7 +2,7 @@ from pathlib import Path
 
 from haltwise.cli.options import Json, Signals
 from haltwise.cli.results import load_records, show
-from haltwise.errors import located
+from haltwise.utils.errors import error_context
 
 
 def compare(
@@ -25,10 +25,11 @@ def compare(
         max_drop: Each readout's operating point is its cheapest within this drop on validation data.
         fit_gates: Add four gates, fitted on half of the validation record's hidden states.
     """
-    from haltwise import analysis
+    import haltwise as hw
+    from haltwise.analysis.fit_gate import fit_gates as fit_all
 
     records = load_records([val, test], signals)
-    with located(f"{val} and {test}"):
-        gates = analysis.fit_gates(records[0]) if fit_gates else ()
-        comparison = analysis.compare(*records, gates=gates, targets=targets, max_drop=max_drop)
+    with error_context(f"{val} and {test}"):
+        gates = fit_all(records[0]) if fit_gates else ()
+        comparison = hw.compare(*records, gates=gates, targets=targets, max_drop=max_drop)
     show(comparison, json=json)

@@ -5,7 +5,7 @@ from tyro.conf import arg
 
 from haltwise.cli.options import Json, Signals
 from haltwise.cli.results import load_records, show
-from haltwise.errors import located
+from haltwise.utils.errors import error_context
 
 
 def diagnose(
@@ -32,12 +32,12 @@ def diagnose(
         budget: The mean depth to compare at; by default a tenth more than the best readout needs.
         tolerance: A gap in accuracy within this does not count.
     """
-    from haltwise import analysis
+    import haltwise as hw
 
     paths = [val, test, *(reference or ())]
     records = load_records(paths, signals)
-    with located(" and ".join(dict.fromkeys(map(str, paths)))):
-        diagnosis = analysis.diagnose(
+    with error_context(" and ".join(dict.fromkeys(map(str, paths)))):
+        diagnosis = hw.diagnose(
             records[0],
             records[1],
             target=target,

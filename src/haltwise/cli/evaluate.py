@@ -4,10 +4,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags, parse_flags
+from haltwise.cli.language import DEFAULT_LOAD, DEFAULT_QUESTIONS, LoadingFlags, QuestionFlags, parse_flags
 from haltwise.cli.options import BatchSize, Device, Dtype, Json, Signals, check_out, import_signals
 from haltwise.cli.output import print_json, print_table, say
-from haltwise.study.evaluation.settings import Evaluation
+from haltwise.experiments.evaluation.settings import Evaluation
 
 
 def evaluate(
@@ -19,8 +19,8 @@ def evaluate(
     max_drop: float = 0.01,
     confidence: float = 0.95,
     dry_run: bool = False,
-    questions: QuestionFlags = USUAL_QUESTIONS,
-    loading: LoadingFlags = AS_IT_IS,
+    questions: QuestionFlags = DEFAULT_QUESTIONS,
+    loading: LoadingFlags = DEFAULT_LOAD,
     signals: Signals = (),
     batch_size: BatchSize = None,
     device: Device = "auto",
@@ -39,7 +39,7 @@ def evaluate(
     """
     given = {"model": model, "task": task, "max_drop": max_drop, "confidence": confidence}
     settings = parse_flags(Evaluation, given | dict(questions) | dict(loading))
-    from haltwise.study.evaluation.conduct import Running, conduct_evaluation, estimate_evaluation
+    from haltwise.experiments.evaluation.conduct import Running, conduct_evaluation, estimate_evaluation
 
     running = Running(device=device, dtype=dtype, batch_size=batch_size, readouts=import_signals(signals))
     out = out or Path("runs", f"{settings.model_name}-{Path(task).stem}")
@@ -64,7 +64,7 @@ def _print_estimate(plan: dict[str, Any]) -> None:
 
 
 def _print_evaluation(run: dict[str, Any]) -> None:
-    from haltwise.report import evaluation, evaluation_tables
+    from haltwise.reporting import evaluation, evaluation_tables
 
     say(run["finding"])
     if run["labelled"]:

@@ -9,15 +9,14 @@ from rich.console import Console
 from rich.style import Style
 from tyro.conf import UseAppendAction, arg
 
-from haltwise.cli.language import AS_IT_IS, LoadingFlags
+from haltwise.cli.language import DEFAULT_LOAD, LoadingFlags
 from haltwise.cli.options import Device, Dtype, Force, Json, Signals, import_signals
 from haltwise.cli.output import print_json, print_table
-from haltwise.errors import InputError, log
-from haltwise.printable import printable
-from haltwise.storage import read_text
+from haltwise.utils.errors import InputError, escape_control_characters, log
+from haltwise.utils.storage import read_text
 
 if TYPE_CHECKING:
-    from haltwise.runtime.language.continuation import Generation
+    from haltwise.inference.generation.generator import Generation
 
 # From shallow to deep, among the terminal's 256 colours that read well on light and on dark.
 COLOURS = (33, 38, 36, 70, 142, 172, 166, 160)
@@ -44,7 +43,7 @@ def generate(
     thinking: bool = False,
     measure: bool = False,
     batch_size: int | None = None,
-    loading: LoadingFlags = AS_IT_IS,
+    loading: LoadingFlags = DEFAULT_LOAD,
     signals: Signals = (),
     force: Force = False,
     device: Device = "auto",
@@ -72,7 +71,7 @@ def generate(
         batch_size: Prompts in a batch. By default as many as fit, up to 64.
     """
     from haltwise import Policy
-    from haltwise.runtime.language import LanguageModel
+    from haltwise.inference.language import LanguageModel
 
     if (system or thinking) and not chat:
         raise InputError("--system and --thinking apply only to a chat; add --chat")
@@ -102,7 +101,7 @@ def generate(
         )
         _print_measures(quality, asdict(loaded.bench_generation(beginnings, **common, **drafting)), json)
         return
-    brush, streaming = _Brush(loaded.loops), len(texts) == 1 and not json
+    brush, streaming = DepthColours(loaded.loops), len(texts) == 1 and not json
     opening = [{"role": "system", "content": system}] if system else []
     made = loaded.generate(
         [[*opening, {"role": "user", "content": text}] for text in texts] if chat else texts,
@@ -126,12 +125,12 @@ def generate(
     else:
         for text, one in zip(texts, made, strict=True):
             painted = "".join(map(brush.paint, one.pieces, one.depths))
-            print(printable(text), painted, sep="\n" if chat else "", end="\n\n")
+            print(escape_control_characters(text), painted, sep="\n" if chat else "", end="\n\n")
     sys.stdout.flush()
     print(_summary(made, loaded.loops) + brush.legend(), file=sys.stderr)
 
 
-class _Brush:
+class DepthColours:
     def __init__(self, loops: int) -> None:
         console = Console()
         self.loops, self.coloured = (
@@ -141,7 +140,11 @@ class _Brush:
 
     def paint(self, text: str, depth: int) -> str:
         colour = COLOURS[round((depth - 1) / max(self.loops - 1, 1) * (len(COLOURS) - 1))]
-        return Style(color=f"color({colour})").render(printable(text)) if self.coloured else printable(text)
+        return (
+            Style(color=f"color({colour})").render(escape_control_characters(text))
+            if self.coloured
+            else escape_control_characters(text)
+        )
 
     def legend(self) -> str:
         depths = (self.paint(str(depth), depth) for depth in range(1, self.loops + 1))

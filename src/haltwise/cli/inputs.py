@@ -6,14 +6,14 @@ from typing import Any, Protocol
 from haltwise.cli.language import flag, given
 from haltwise.cli.questions import Questions
 from haltwise.cli.sequences import Sequences
-from haltwise.errors import InputError, located, log
-from haltwise.policy import Policy
-from haltwise.runtime.language import LanguageModel
-from haltwise.runtime.model import Model
-from haltwise.runtime.sequence import SequenceModel
-from haltwise.study.evaluation.settings import Loading
-from haltwise.tasks.choice import QuestionOptions
-from haltwise.trajectories import Trajectories
+from haltwise.core.policy import Policy
+from haltwise.core.trajectories import Trajectories
+from haltwise.experiments.evaluation.settings import LoadOptions
+from haltwise.inference.language import LanguageModel
+from haltwise.inference.model import Model
+from haltwise.inference.sequence import SequenceModel
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.errors import InputError, error_context, log
 
 
 class Inputs(Protocol):
@@ -34,7 +34,7 @@ class Inputs(Protocol):
 
 def open_inputs(
     source: str,
-    loading: Loading,
+    loading: LoadOptions,
     questions: QuestionOptions,
     policy: Policy | None,
     *,
@@ -71,10 +71,10 @@ def open_inputs(
 def _loaded_as(policy: Policy | None, source: str) -> dict[str, Any]:
     """What `evaluate` noted in the policy. A revision means nothing under another name."""
     stored = ((policy and policy.calibration) or {}).get("loaded_as") or {}
-    with located("the policy's loaded_as"):
+    with error_context("the policy's loaded_as"):
         if not isinstance(stored, dict):
             raise InputError("must be a table")
-        loading = Loading.parse({key: value for key, value in stored.items() if key != "source"})
+        loading = LoadOptions.parse({key: value for key, value in stored.items() if key != "source"})
     kept = given(loading)
     return {key: value for key, value in kept.items() if key != "revision" or stored.get("source") == source}
 

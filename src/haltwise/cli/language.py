@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 from tyro.conf import arg
 
-from haltwise.errors import InputError
-from haltwise.settings import Settings
-from haltwise.study.evaluation.settings import Loading
-from haltwise.tasks.choice import QuestionOptions
+from haltwise.experiments.evaluation.settings import LoadOptions
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError
 
 S = TypeVar("S", bound=Settings)
 
@@ -43,5 +43,5 @@ class _Questions(QuestionOptions):
 
 
 QuestionFlags = Annotated[_Questions, arg(name="")]
-LoadingFlags = Annotated[Loading, arg(name="")]
-USUAL_QUESTIONS, AS_IT_IS = _Questions(), Loading()
+LoadingFlags = Annotated[LoadOptions, arg(name="")]
+DEFAULT_QUESTIONS, DEFAULT_LOAD = _Questions(), LoadOptions()

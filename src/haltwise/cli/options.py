@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import UseAppendAction, arg
 
-from haltwise.errors import InputError
+from haltwise.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from haltwise.readouts import Readout
+    from haltwise.core.readouts import Readout
 
 Json = Annotated[bool, arg(help="Print JSON instead of tables.")]
 Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], arg(help="Where the model runs.")]
@@ -40,7 +40,7 @@ Signals = Annotated[
 
 def import_signals(names: tuple[str, ...]) -> list["Readout"]:
     """The user's signals. Their modules are looked for in the working folder too, as `python -m` does."""
-    from haltwise.readouts import import_readout
+    from haltwise.core.readouts import import_readout
 
     if names and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

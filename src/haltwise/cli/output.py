@@ -13,24 +13,29 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from haltwise.printable import printable
+from haltwise.utils.errors import escape_control_characters
 
 _FIGURE = re.compile(r"[-+]?\d|n/a|$", re.IGNORECASE)  # how a cell starts in a column of numbers
 
 
 def say(*paragraphs: object) -> None:
     for paragraph in paragraphs:
-        _console().print(Text(printable(paragraph)))
+        _console().print(Text(escape_control_characters(paragraph)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None) -> None:
     if title:
-        _console().print(Text(f"\n{printable(title)}", style="bold"))
+        _console().print(Text(f"\n{escape_control_characters(title)}", style="bold"))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    lines = [["n/a" if cell is None else printable(cell).expandtabs() for cell in row] for row in rows]
+    lines = [
+        ["n/a" if cell is None else escape_control_characters(cell).expandtabs() for cell in row]
+        for row in rows
+    ]
     for column, name in enumerate(header):
         numbers = column and all(_FIGURE.match(line[column]) for line in lines)
-        table.add_column(Text(printable(name)), justify="right" if numbers else "left", overflow="fold")
+        table.add_column(
+            Text(escape_control_characters(name)), justify="right" if numbers else "left", overflow="fold"
+        )
     for line in lines:
         table.add_row(*map(Text, line))
     _console().print(table)
@@ -41,7 +46,7 @@ def print_json(content: Any) -> None:
 
 
 def complain(message: str) -> None:
-    print(f"haltwise: {printable(message)}", file=sys.stderr)
+    print(f"haltwise: {escape_control_characters(message)}", file=sys.stderr)
 
 
 class Notices(logging.Handler):

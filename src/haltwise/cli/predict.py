@@ -3,7 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
-from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
+from haltwise.cli.language import DEFAULT_LOAD, DEFAULT_QUESTIONS, LoadingFlags, QuestionFlags
 from haltwise.cli.options import (
     BatchSize,
     Compile,
@@ -25,8 +25,8 @@ def predict(
     *,
     policy: Path | None = None,
     out: Path | None = None,
-    questions: QuestionFlags = USUAL_QUESTIONS,
-    loading: LoadingFlags = AS_IT_IS,
+    questions: QuestionFlags = DEFAULT_QUESTIONS,
+    loading: LoadingFlags = DEFAULT_LOAD,
     signals: Signals = (),
     batch_size: BatchSize = None,
     force: Force = False,
@@ -49,7 +49,7 @@ def predict(
         check_out(out, file, policy, suffix=".csv")
     from haltwise import Policy
     from haltwise.cli.inputs import open_inputs
-    from haltwise.storage import write_csv
+    from haltwise.utils.storage import write_csv
 
     import_signals(signals)
     loaded_policy = Policy.load(policy) if policy else None

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.cli.language import allow_only, given
-from haltwise.errors import InputError, located, log, unknown
-from haltwise.policy import Policy
-from haltwise.progress import progress
-from haltwise.runtime.language import LanguageModel
-from haltwise.tasks.choice import Question, QuestionOptions, QuestionSet, load_task, pose
-from haltwise.tasks.choice.files import pose_whole
-from haltwise.tasks.choice.item import LETTERS
-from haltwise.tasks.choice.shots import BenchmarkPrompt
-from haltwise.tasks.choice.splits import sample
+from haltwise.core.policy import Policy
+from haltwise.core.trajectories import Provenance, Trajectories
+from haltwise.inference.language import LanguageModel
+from haltwise.tasks.multiple_choice import format_questions, load_task
+from haltwise.tasks.multiple_choice.benchmarks import BenchmarkPrompt
+from haltwise.tasks.multiple_choice.files import format_whole_file
+from haltwise.tasks.multiple_choice.questions import LETTERS, Question, QuestionOptions, QuestionSet, sample
 from haltwise.tasks.text import read_texts
-from haltwise.trajectories import Origin, Trajectories
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.progress import progress
 
 SPLITS = ("validation", "test", "all")
 TIMED_QUESTIONS = 100  # unless there is a --limit: timing runs each question more than ten times
@@ -34,7 +33,7 @@ class Questions:
         if file is None or str(file) == "-":
             raise InputError("give a file of questions; haltwise generate continues plain text")
         posed = self._whole(file)
-        with located(file):
+        with error_context(file):
             found = self.model.predict(posed, **options)
         lettered = not posed.prompt.get("classes")
         answered = any(question.answer is not None for question in posed.questions)
@@ -53,7 +52,7 @@ class Questions:
 
     def record(self, task: str | None, split: str | None, **options: Any) -> Trajectories:
         posed = self._read(task, split)
-        with progress("recording", len(posed.questions)) as advance, located(posed.task):
+        with progress("recording", len(posed.questions)) as advance, error_context(posed.task):
             return self.model.record(posed, advance=advance, **options)
 
     def record_text(self, file: Path, **options: Any) -> Trajectories:
@@ -64,7 +63,7 @@ class Questions:
         allow_only(self.options, ["limit"], "to plain text")
         log.info(f"{file} is read as plain text, with a row for each token; questions go in a .csv file")
         texts = read_texts(file)[: self.options.limit]
-        with located(file):
+        with error_context(file):
             read = self.model._reader.texts(texts)
             with progress("recording", sum(len(ids) - 1 for ids in read)) as advance:
                 return self.model.record_text(read, task=file.name, advance=advance, **options)
@@ -74,8 +73,8 @@ class Questions:
         return replace(self, options=limited)._read(task, None)
 
     @property
-    def _origin(self) -> Origin:
-        return self.policy.calibrated_for if self.policy else Origin()
+    def _origin(self) -> Provenance:
+        return self.policy.calibrated_for if self.policy else Provenance()
 
     def _read(self, task: str | None, split: str | None) -> QuestionSet:
         """By default, a benchmark's test split or the whole of a file."""
@@ -99,7 +98,7 @@ class Questions:
         origin = self._origin
         if "benchmark" not in (origin.prompt or {}):
             return {}
-        with located("the policy's prompt"):
+        with error_context("the policy's prompt"):
             prompt = BenchmarkPrompt.parse(origin.prompt)
         options: dict[str, Any] = {
             "shots": prompt.shots,
@@ -114,12 +113,14 @@ class Questions:
         if origin.prompt is None:
             reason = "to a whole file, which has no shots or splits"
             allow_only(options, QuestionOptions.model_fields.keys() - _FOR_SPLITS, reason)
-            posed = pose_whole(file, options)
+            posed = format_whole_file(file, options)
         else:
             allowed = ["answers", "limit", "seed", *["data"] * ("benchmark" in origin.prompt)]
             allow_only(options, allowed, "here, where the policy says how questions are posed")
             normalisation = origin.normalisation or "none"
-            posed = pose(file, origin.prompt, normalisation, data=options.data, answers=options.answers)
+            posed = format_questions(
+                file, origin.prompt, normalisation, data=options.data, answers=options.answers
+            )
         return replace(posed, questions=sample(posed.questions, options.limit, options.seed))
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from haltwise.cli.language import AS_IT_IS, USUAL_QUESTIONS, LoadingFlags, QuestionFlags
+from haltwise.cli.language import DEFAULT_LOAD, DEFAULT_QUESTIONS, LoadingFlags, QuestionFlags
 from haltwise.cli.options import (
     BatchSize,
     Device,
@@ -14,7 +14,7 @@ from haltwise.cli.options import (
     import_signals,
 )
 from haltwise.cli.output import print_json, say
-from haltwise.errors import InputError
+from haltwise.utils.errors import InputError
 
 PLAIN_TEXT = (".txt", ".raw")
 
@@ -29,8 +29,8 @@ def record(
     policy: Path | None = None,
     text: bool = False,
     window: int | None = None,
-    questions: QuestionFlags = USUAL_QUESTIONS,
-    loading: LoadingFlags = AS_IT_IS,
+    questions: QuestionFlags = DEFAULT_QUESTIONS,
+    loading: LoadingFlags = DEFAULT_LOAD,
     signals: Signals = (),
     batch_size: BatchSize = None,
     device: Device = "auto",

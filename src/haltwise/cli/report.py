@@ -7,7 +7,7 @@ from haltwise.cli.options import Json
 from haltwise.cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from haltwise.report.pieces import Note, Table
+    from haltwise.reporting.pieces import Note, Table
 
 FEW_RUNS = 6  # a larger study is printed by variant, and leaves single runs to the report
 
@@ -18,7 +18,7 @@ def report(folder: Path, /, *, json: Json = False) -> None:
     Args:
         folder: Where a study was written.
     """
-    from haltwise.report import write_report
+    from haltwise.reporting.files import write_report
 
     page = write_report(folder)
     if json:
@@ -29,7 +29,7 @@ def report(folder: Path, /, *, json: Json = False) -> None:
 
 def print_summary(summary: dict[str, Any]) -> None:
     """How a study ends: the finding, the runs, the diagnosis and the policies."""
-    from haltwise.report import runs, tables
+    from haltwise.reporting import runs, tables
 
     experiments, few = summary["experiments"], len(summary["runs"]) <= FEW_RUNS
     if not experiments:
@@ -51,7 +51,7 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def _print(piece: "Note | Table", *, lists: bool = False) -> None:
-    from haltwise.report.pieces import Table
+    from haltwise.reporting.pieces import Table
 
     if isinstance(piece, Table):
         print_table(piece.header, piece.rows, title=piece.title)

@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from haltwise.cli.output import print_json, print_table, say
-from haltwise.errors import located
+from haltwise.utils.errors import error_context
 
 if TYPE_CHECKING:
     from haltwise.analysis.result import Block, Result
-    from haltwise.policy import Policy
-    from haltwise.trajectories import Trajectories
+    from haltwise.core.policy import Policy
+    from haltwise.core.trajectories import Trajectories
 
 
 def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Trajectories"]:
     """Each file's record, with the user's signals added."""
     from haltwise.cli.options import import_signals
-    from haltwise.trajectories import Trajectories
-    from haltwise.trajectories.slips import refuse_loops_first
+    from haltwise.core.arrays import refuse_loops_first
+    from haltwise.core.trajectories import Trajectories
 
     readouts, records = import_signals(signals), []
     with ThreadPoolExecutor() as pool:  # computing an .npz file's signals is mostly one core's work
         loaded = list(pool.map(Trajectories.load, paths))
     for path, record in zip(paths, loaded, strict=True):
-        with located(path):
+        with error_context(path):
             if path.suffix.lower() == ".npz":
                 refuse_loops_first(len(record), record.loops, labelled=record.labelled)
             records.append(record.with_signals(readouts))

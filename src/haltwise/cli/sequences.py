@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.cli.language import allow_only
-from haltwise.errors import InputError, located, log
-from haltwise.runtime.sequence import SequenceModel
-from haltwise.study.folder import RunFolder
-from haltwise.tasks.choice import QuestionOptions
-from haltwise.tasks.sequence import Examples, Listed
-from haltwise.tasks.sequence.rows import Input, parse_lines, read_inputs
-from haltwise.trajectories import Trajectories
+from haltwise.core.trajectories import Trajectories
+from haltwise.experiments.folder import RunFolder
+from haltwise.inference.sequence import SequenceModel
+from haltwise.tasks.file_task import FileTask, Input, parse_lines, read_inputs
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.sequence import Examples
+from haltwise.utils.errors import InputError, error_context, log
 
 
 class Sequences:
@@ -52,9 +52,9 @@ class Sequences:
         """From the file, or from standard input where there is none or it is named -."""
         if file is not None and str(file) != "-":
             inputs = read_inputs(file)[: self.limit]
-            with located(file):
+            with error_context(file):
                 return inputs, self.model._examples(inputs)
-        with located("standard input"):
+        with error_context("standard input"):
             if isinstance(sys.stdin, io.TextIOWrapper):
                 sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
             inputs = parse_lines(sys.stdin.read())[: self.limit]
@@ -64,7 +64,7 @@ class Sequences:
         """A split of the model's own task, or the whole of a file. Returns them with their task and split."""
         own = self.model._task
         if task is None or task == own.name:
-            if isinstance(own, Listed) and self._has_changed(own):
+            if isinstance(own, FileTask) and self._has_changed(own):
                 raise InputError(f"{own.path}: has changed since the model was trained; give it as --task")
             return own.split(split)[: self.limit], str(own), split
         if not Path(task).suffix and not Path(task).exists():
@@ -73,9 +73,9 @@ class Sequences:
             )
         return self._read_file(Path(task))[1], Path(task).name, None
 
-    def _has_changed(self, task: Listed) -> bool:
+    def _has_changed(self, task: FileTask) -> bool:
         """Any new row deals the splits anew, and so moves training rows into the others."""
-        if task.alphabet() != self.model._alphabet:
+        if task.vocabulary() != self.model._alphabet:
             return True
         run = RunFolder(self.model._folder.parent)
         if not (run.manifest.exists() and run.record("test").exists()):

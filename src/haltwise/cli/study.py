@@ -8,11 +8,11 @@ from tyro.conf import UseAppendAction, arg
 
 from haltwise.cli.options import Device, Dtype, Json, Overrides, check_out
 from haltwise.cli.output import complain, print_json, print_table, say
-from haltwise.errors import InputError
-from haltwise.study.recipe import Recipe, parse_override, read_recipe
+from haltwise.experiments.recipe import Recipe, parse_override, read_recipe
+from haltwise.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from haltwise.study.plan import Run
+    from haltwise.experiments.plan import Run
 
 
 def study(
@@ -49,9 +49,9 @@ def study(
             raise InputError("evaluations run one at a time, here; leave out --workers and --slurm")
         return _evaluate(read, out, dry_run=dry_run, device=device, dtype=dtype, json=json)
     from haltwise.cli.report import print_summary
-    from haltwise.study.conduct import checked_runs, conduct_study
-    from haltwise.study.earlier import as_begun
-    from haltwise.study.folder import RunFolder
+    from haltwise.experiments.conduct import checked_runs, conduct_study
+    from haltwise.experiments.earlier import as_begun
+    from haltwise.experiments.folder import RunFolder
 
     read = as_begun(read, overrides, out)
     runs = checked_runs(read, dtype)
@@ -73,9 +73,9 @@ def study(
 
 def _evaluate(recipe: Recipe, out: Path, *, dry_run: bool, device: str, dtype: str, json: bool) -> int:
     """A recipe of pretrained models, which trains nothing."""
-    from haltwise.report import evaluation
-    from haltwise.study.evaluation.conduct import Running
-    from haltwise.study.evaluation.grid import conduct_pairs, plan_pairs
+    from haltwise.experiments.evaluation.conduct import Running
+    from haltwise.experiments.evaluation.grid import conduct_pairs, plan_pairs
+    from haltwise.reporting import evaluation
 
     pairs = plan_pairs(recipe)
     if dry_run:
@@ -99,7 +99,7 @@ def _evaluate(recipe: Recipe, out: Path, *, dry_run: bool, device: str, dtype: s
 
 
 def _print_plan(runs: list["Run"], device: str, dtype: str, *, json: bool) -> None:
-    from haltwise.study.cost import estimate
+    from haltwise.experiments.cost import estimate
 
     plan = estimate(runs, device, dtype)
     if json:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from haltwise.cli.options import Device, Dtype, Json, Overrides, check_out
 from haltwise.cli.output import print_json, print_table, say
-from haltwise.errors import log, unknown
-from haltwise.study.recipe import read_recipe
+from haltwise.experiments.recipe import read_recipe
+from haltwise.utils.errors import log, unknown
 
 
 def train(
@@ -27,10 +27,10 @@ def train(
         run: Which of a grid's runs, as `haltwise study --dry-run` names them; by default the first.
     """
     read = read_recipe(recipe, overrides)
-    from haltwise.study.conduct import checked_runs, conduct_run
-    from haltwise.study.earlier import as_begun
-    from haltwise.study.folder import RunFolder
-    from haltwise.trajectories import Trajectories
+    from haltwise.core.trajectories import Trajectories
+    from haltwise.experiments.conduct import checked_runs, conduct_run
+    from haltwise.experiments.earlier import as_begun
+    from haltwise.experiments.folder import RunFolder
 
     read = as_begun(read, overrides, out or Path("runs", read.name))
     runs = {planned.name: planned for planned in checked_runs(read, dtype)}

@@ -1,18 +1,26 @@
-"""Users' tables: one reader for CSV, TSV, JSONL, JSON and Parquet."""
+"""Users' tables: one reader for CSV, TSV, JSONL, JSON and Parquet.
+
+A table's cell as text, a class or a difficulty, however its file typed it.
+"""
 
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
+from string import punctuation
 from typing import Any
+from unicodedata import normalize
 
-from haltwise.errors import InputError, located, log
-from haltwise.storage import PathLike, read_text
+from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.storage import PathLike, read_text
 
 HEADER_SEARCH_ROWS = 50
 _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
@@ -68,7 +76,7 @@ def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
         rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns])
     else:
         raise InputError(f"{path}: not a kind of table that can be read; save it as .csv, .jsonl or .parquet")
-    with located(path):
+    with error_context(path):
         filled = [row for row in rows if any(cell not in (None, "") for cell in row.cells.values())]
         if not filled:
             raise InputError("has no rows")
@@ -153,7 +161,7 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
         log.warning("%s: the header is on line %d; what is above it is not read", path, header_line)
     records = _table_records("\n" * len(above) + table, delimiter, path)
     header = next(cells for _, cells in records if cells)
-    with located(f"line {header_line}"):
+    with error_context(f"line {header_line}"):
         names = _names(header)
     while not names[-1]:
         names.pop()
@@ -220,7 +228,49 @@ def _parquet_rows(path: PathLike) -> Iterator[Row]:
 
 
 def _row(place: str, value: Any) -> Row:
-    with located(place):
+    with error_context(place):
         if not isinstance(value, dict):
             raise InputError(f"a row must be a JSON object, not {json.dumps(value):.40}")
         return Row(place, dict(zip(_names(value), value.values(), strict=True)))
+
+
+_DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
+
+
+def as_text(cell: Any) -> str:
+    """A single value as text, which is empty where the value is missing."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if not isinstance(cell, str | int | float | Decimal | date):
+        raise InputError(f"expected text or a number, not {cell!r:.60}")
+    return str(cell).replace("\r\n", "\n").strip()
+
+
+def as_difficulty(cell: Any) -> float | None:
+    if not (text := as_text(cell)):
+        return None
+    if fold(text) in _DIFFICULTIES:
+        return _DIFFICULTIES[fold(text)]
+    with suppress(ValueError):
+        # A decimal comma, unless it could as well separate thousands.
+        number = float(re.sub(r"^(-?0),|,(?!\d{3}$)", r"\1.", text))
+        if math.isfinite(number):
+            return number
+    raise InputError(
+        f"the difficulty must be a number such as 2 or 0.5, or easy, medium or hard, not {text!r:.40}; "
+        "mend it, or rename the column"
+    )
+
+
+def warn_of_alike(classes: Iterable[str]) -> None:
+    """Such as 1 and 1.0, or Yes and yes: they may be meant as one, but it is not certain."""
+    first_of: dict[str, str] = {}
+    for name in classes:
+        bare = re.sub(r"\.0+$", "", fold(name)).lstrip("\"'(").rstrip(punctuation)
+        if bare and first_of.setdefault(bare, name) != name:
+            log.warning("the labels %r and %r are taken as two classes", first_of[bare], name)
+
+
+def fold(text: str) -> str:
+    """Equal for texts that differ only in case and spacing."""
+    return " ".join(normalize("NFKC", text).casefold().split())

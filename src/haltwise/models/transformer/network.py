@@ -1,4 +1,6 @@
-"""One causal block, applied T times, with one head for all loops.
+"""The shape of a looped Transformer. The defaults are the paper's.
+
+One causal block, applied T times, with one head for all loops.
 
 A layer is split where it stops mixing positions (`project`, `attend`, `finish`), because the live
 runtime finishes the answer position before the others.
@@ -6,14 +8,47 @@ runtime finishes the answer position before the others.
 
 import math
 from collections.abc import Iterable
-from typing import cast
+from typing import Literal, Self, cast
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
-from haltwise.halting import Gate, GateKind
-from haltwise.models.transformer.settings import ModelSettings
+from haltwise.core.losses import Gate, GateKind
+from haltwise.utils.config import Settings
+
+
+class ModelSettings(Settings):
+    loops: int = Field(6, ge=1, le=256)
+    layers: int = Field(4, ge=1, le=256)
+    heads: int = Field(4, ge=1)
+    width: int = Field(512, ge=2, le=16_384)
+    inner: int | None = Field(None, ge=1, le=65_536)  # the MLP's width; four times `width` if not given
+    mlp: Literal["gelu", "swiglu"] = "gelu"
+    positions: Literal["learned", "rope"] = "learned"
+    block: int = Field(32, ge=1, le=65_536)  # the longest input, in tokens
+    rope_base: PositiveFloat = 10_000.0
+    bias: bool = True
+    tied: bool = True  # whether the head is the embedding of the answers
+    inject: bool = False  # whether the embedding is added again before each later loop
+    norm_between: bool = False  # whether the next loop starts from the normed state
+    embedding_std: PositiveFloat = 0.02
+    weight_std: PositiveFloat = 0.02
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"the width, {self.width}, must be a multiple of the heads, {self.heads}")
+        if self.positions == "rope" and self.width // self.heads % 2:
+            raise ValueError(
+                f"rope turns pairs, so width / heads must be even, not {self.width // self.heads}"
+            )
+        return self
+
+    @property
+    def inner_width(self) -> int:
+        return self.inner or 4 * self.width
 
 
 class Layer(nn.Module):
@@ -98,8 +133,8 @@ class LoopedTransformer(nn.Module):
     def head(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, (self.unembedding or self.embedding).weight[: self.classes])
 
-    def unroll(self, tokens: Tensor, positions: Tensor, read: Tensor) -> Tensor:
-        """Hidden states [M, T, D] at the flat places `read` [M], for sequences packed into rows [rows, L].
+    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
+        """Return hidden states [M, T, D] at M flat indices, for sequences packed into rows [rows, L].
 
         A position of 0 starts a new sequence, which sees nothing of those before it in its row.
         """
@@ -109,7 +144,7 @@ class LoopedTransformer(nn.Module):
         states = []
         for loop in range(self.settings.loops):
             x = self.loop(x + embedded if loop and self.settings.inject else x, turns, mask)
-            states.append(x.flatten(0, 1).index_select(0, read))
+            states.append(x.flatten(0, 1).index_select(0, target_indices))
         return self.hidden(torch.stack(states, 1))
 
     def _initialise(self) -> None:

@@ -1,0 +1,201 @@
+"""All thresholds and depth caps of a readout at once.
+
+A row goes on past loop t exactly when its most confident signal so far misses the threshold. So rows
+are binned, once per loop, by how many thresholds they have met, and any mean at the exit
+is the mean at loop 1 plus the changes, loop to loop, of the rows that go on.
+
+Tune readouts to a mean-depth budget on validation data.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.analysis.splits import rows_for_validation
+from haltwise.analysis.statistics import ROUNDING
+from haltwise.core.policy import AnyReadout, Policy
+from haltwise.core.readouts import BUILT_IN, FittedGate
+from haltwise.core.trajectories import Trajectories
+
+
+def exit_chances(policy: Policy, record: Trajectories) -> NDArray[np.float64]:
+    """[N, T]: 1 where each row exits."""
+    return np.eye(record.loops)[policy.depths(record) - 1]
+
+
+QUANTILES = np.linspace(0.005, 0.995, 51)
+GATE_GRID = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
+
+
+def grid(val: Trajectories, readout: AnyReadout) -> NDArray[np.float32]:
+    """A readout's thresholds, strictest first and without repeats."""
+    if readout is None:
+        return np.empty(0, np.float32)
+    if readout == "gate" or isinstance(readout, FittedGate):
+        return GATE_GRID[::-1]
+    if readout == "patience":
+        return np.arange(val.loops - 2, 0, -1, dtype=np.float32)
+    values = val.signal(readout)[:, :-1]
+    values = np.sort(values[np.isfinite(values)])  # quicker than the partitions that quantile would make
+    if not len(values):
+        return values
+    between = QUANTILES * (len(values) - 1)
+    below, above = values[np.floor(between).astype(int)], values[np.ceil(between).astype(int)]
+    thresholds = np.unique((below + between % 1 * (above.astype(float) - below)).astype(np.float32))
+    return thresholds if val.stops(readout) == "below" else thresholds[::-1]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Means over rows, as [T, 1 + K]: a depth cap per line, and "never exit" before the K thresholds."""
+
+    readout: AnyReadout
+    thresholds: NDArray[np.float32]
+    depth: NDArray[np.float64]
+    cost: NDArray[np.float64]  # depth, plus the looks at the logits beyond the one that any answer needs
+    means: Mapping[str, NDArray[np.float64]]
+    constant: bool  # the signal is the same for all rows, so the readout is fixed depth in disguise
+
+    def policy(self, place: int) -> Policy:
+        """The policy at an index into the flattened arrays."""
+        line, column = divmod(int(place), self.depth.shape[1])
+        if not column:
+            return Policy.fixed(line + 1)
+        return Policy(self.readout, float(self.thresholds[column - 1]), max_depth=line + 1)
+
+
+class Sweeper:
+    """Sweeps one record's readouts for some measures, each [N, T]: what a row gives if it exits there."""
+
+    def __init__(self, record: Trajectories, **measures: NDArray) -> None:
+        self.record = record
+        # [T, N]: the values at loop 1, then their changes.
+        self.steps = {
+            name: np.diff(np.ascontiguousarray(values.T, np.float64), axis=0, prepend=0)
+            for name, values in measures.items()
+        }
+
+    def sweep(self, readout: AnyReadout, thresholds: NDArray[np.float32] | None = None) -> Sweep:
+        """Without thresholds, this is a validation record and gives its own."""
+        record, count = self.record, len(self.record)
+        thresholds = grid(record, readout) if thresholds is None else thresholds
+        width = len(thresholds) + 1
+        totals = {name: np.zeros((record.loops, width)) for name in ("depth", *self.steps)}
+        totals["depth"][0] = count
+        for name, steps in self.steps.items():
+            totals[name][0] = steps[0].sum()
+        signal = np.zeros((count, record.loops), np.float32) if readout is None else record.signal(readout)
+        sign = np.float32(-1 if readout is not None and record.stops(readout) == "below" else 1)
+        surest = np.full(count, -np.inf, np.float32)
+        constant = readout is not None
+        for loop in range(1, record.loops):
+            sureness = sign * signal[:, loop - 1]
+            constant = constant and not np.fmax.reduce(sureness) > np.fmin.reduce(sureness)
+            met = _count_met(np.fmax(surest, sureness, out=surest), sign * thresholds)
+            for name, total in totals.items():
+                changes = None if name == "depth" else self.steps[name][loop]
+                total[loop] = total[loop - 1] + np.bincount(met, changes, width).cumsum()[::-1]
+        means = {name: total / count for name, total in totals.items()}
+        depth = means.pop("depth")
+        cost = depth.copy()
+        cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1) * _reads_logits(readout)
+        return Sweep(readout, thresholds, depth, cost, means, constant)
+
+
+def at_exit(values: NDArray, depths: NDArray[np.int64]) -> NDArray[np.float64]:
+    """[N, T] to [N]: each row's value at its depth."""
+    return values.take(np.arange(-1, values.size - 1, values.shape[1]) + depths).astype(np.float64)
+
+
+def pareto_indices(depth: NDArray[np.float64], accuracy: NDArray[np.float64]) -> NDArray[np.intp]:
+    """The places, shallowest first, of the points that are more accurate than every shallower one."""
+    order = np.lexsort((-accuracy, depth))
+    return order[np.diff(np.maximum.accumulate(accuracy[order]), prepend=-1) > 0]
+
+
+def _count_met(values: NDArray[np.float32], thresholds: NDArray[np.float32]) -> NDArray[np.intp]:
+    """[N]: how many thresholds each value reaches. On grids this small, it beats a binary search sixfold."""
+    counter = np.min_scalar_type(len(thresholds))
+    parts = np.array_split(values, 1 + len(values) // 8192)  # each fits in the cache
+    counts = [(part >= thresholds[:, None]).view(np.uint8).sum(0, counter) for part in parts]
+    return np.concatenate(counts, dtype=np.intp)
+
+
+def _reads_logits(readout: AnyReadout) -> bool:
+    """A record does not say what a user's signal reads, so it is taken to read the logits."""
+    return isinstance(readout, str) and (readout not in BUILT_IN or BUILT_IN[readout].reads == "logits")
+
+
+@dataclass(frozen=True)
+class RandomizedPolicy:
+    """One policy, or two that rows draw at random, so that a mean depth is met exactly."""
+
+    readout: AnyReadout
+    policies: tuple[Policy, ...]
+    shares: tuple[float, ...]
+    accuracy: float  # on the rows that it was tuned on
+
+    @property
+    def gates(self) -> list[FittedGate]:
+        return [self.readout] if isinstance(self.readout, FittedGate) else []
+
+    def exit_chances(self, record: Trajectories) -> NDArray[np.float64]:
+        """[N, T]. Using the expectation keeps the draw's noise out of every comparison."""
+        parts = zip(self.policies, self.shares, strict=True)
+        return np.sum([share * exit_chances(policy, record) for policy, share in parts], 0)
+
+
+class Tuner:
+    """Holds the validation sweeps of a record's readouts and fitted gates."""
+
+    def __init__(
+        self, val: Trajectories, readouts: Sequence[AnyReadout], gates: Sequence[FittedGate]
+    ) -> None:
+        self.stored = _sweeps(val, readouts)
+        # Fitted gates have fewer rows to be tuned on, so their rivals are swept on those rows too.
+        self.held_out = _sweeps(rows_for_validation(val, gates), [*readouts, *gates]) if gates else {}
+
+    def depth_needed(self, tolerance: float) -> float:
+        """The least mean depth within `tolerance` of full depth. The model's own gate has no say in it."""
+        depths = []
+        for readout, sweep in (self.held_out | self.stored).items():
+            accuracy = sweep.means["accuracy"]
+            if readout not in ("gate", "halt"):
+                depths.append(sweep.depth[accuracy >= accuracy[-1, 0] - tolerance - ROUNDING].min())
+        return float(min(depths))
+
+    def tune(self, readout: AnyReadout, budget: float) -> RandomizedPolicy:
+        return _mix(self.stored.get(readout) or self.held_out[readout], budget)
+
+    def best(self, budget: float) -> RandomizedPolicy:
+        def winner(sweeps: dict[AnyReadout, Sweep]) -> RandomizedPolicy:
+            return max((_mix(sweep, budget) for sweep in sweeps.values()), key=lambda mix: mix.accuracy)
+
+        if self.held_out and (fitted := winner(self.held_out)).gates:
+            return fitted
+        return winner(self.stored)
+
+
+def _sweeps(val: Trajectories, readouts: Sequence[AnyReadout]) -> dict[AnyReadout, Sweep]:
+    sweeper = Sweeper(val, accuracy=val.correct)
+    return {readout: sweeper.sweep(readout) for readout in readouts}
+
+
+def _mix(sweep: Sweep, budget: float) -> RandomizedPolicy:
+    """Mix the two neighbours of the budget on the frontier's concave envelope, or take its last point.
+
+    Neighbours on the frontier itself would favour a readout whose grid happens to be finer there.
+    """
+    depth, accuracy = sweep.depth.ravel(), sweep.means["accuracy"].ravel()
+    frontier = pareto_indices(depth, accuracy)
+    below, above = frontier[depth[frontier] <= budget], frontier[depth[frontier] > budget]
+    if len(above):
+        shares = (budget - depth[below, None]) / (depth[above] - depth[below, None])
+        mixed = accuracy[below, None] + shares * (accuracy[above] - accuracy[below, None])
+        low, high = np.unravel_index(mixed.argmax(), mixed.shape)
+        if share := float(shares[low, high]):
+            policies = sweep.policy(below[low]), sweep.policy(above[high])
+            return RandomizedPolicy(sweep.readout, policies, (1 - share, share), float(mixed[low, high]))
+    return RandomizedPolicy(sweep.readout, (sweep.policy(below[-1]),), (1.0,), float(accuracy[below[-1]]))

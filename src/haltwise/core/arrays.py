@@ -1,0 +1,243 @@
+"""Other frameworks' arrays: check them, then record them as a live model would be.
+
+The slips that people make with arrays. What is surely wrong is refused, and what may be gets a notice.
+"""
+
+import hashlib
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.core.readouts import Observation, Readout
+from haltwise.core.recorder import Recorder, are_probabilities
+from haltwise.utils.errors import InputError, log, unknown
+from haltwise.utils.storage import PathLike
+
+ARRAY_NAMES = ("logits", "labels", "hidden", "gate_logits", "difficulty", "mask", "ids", "groups", "tokens")
+
+SAVE_ARRAYS = "save arrays with np.savez(path, logits=..., labels=...)"
+_SAMPLED_ROWS = 100
+_CHUNK_VALUES = 2**19  # small enough for the temporaries of all signals to stay in the cache
+
+
+def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Recorder:
+    arrays = {name: as_array(name, values) for name, values in given.items() if values is not None}
+    check_shapes(arrays)
+    check_choices_are_last(arrays)
+    count = len(arrays["logits"])
+    recorder = Recorder(describe_rows(count, arrays), readouts=readouts, hidden_bytes=np.inf)
+    labels = whole_numbers("labels", arrays["labels"]) if "labels" in arrays else None
+    for rows in chunks(count, arrays):
+        check_lacking_choices(arrays, rows)
+        recorder.add(
+            rows, observations(arrays, rows), None if labels is None else torch.from_numpy(labels[rows])
+        )
+    warn_of_slips(arrays, observations(arrays, next(chunks(count, arrays))[:_SAMPLED_ROWS]))
+    return recorder
+
+
+def chunks(count: int, arrays: Mapping[str, NDArray]) -> Iterator[NDArray[np.int64]]:
+    widest = max(arrays[name][0, 0].size for name in ("logits", "hidden", "gate_logits") if name in arrays)
+    step = max(1, _CHUNK_VALUES // max(widest, 16))
+    return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def observations(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> Iterator[Observation]:
+    """These consecutive rows of arrays [N, T, ...], a loop at a time."""
+    fields = {name: arrays[name] for name in ("logits", "hidden", "gate_logits") if name in arrays}
+    span = slice(rows[0], rows[-1] + 1)
+    mask = {"mask": torch.from_numpy(arrays["mask"][rows].astype(bool))} if "mask" in arrays else {}
+    for loop in range(next(iter(fields.values())).shape[1]):
+        with np.errstate(over="ignore"):  # what float32 cannot hold becomes inf, and is refused as that
+            values = {
+                name: np.array(array[span, loop], np.float32, order="C") for name, array in fields.items()
+            }
+        yield {name: torch.from_numpy(array) for name, array in values.items()} | mask
+
+
+def check_kept(arrays: Mapping[str, NDArray], name: str, rows: NDArray[np.int64]) -> None:
+    """A stored record's large columns are read lazily, so they are checked where they are first used."""
+    values = arrays[name][rows]
+    bad = ~np.isfinite(values) if name == "hidden" else np.isnan(values)
+    if not bad.any():
+        return
+    if "mask" in arrays and bad.ndim == 4 - (name == "gate_logits"):
+        bad.swapaxes(1, 2)[~arrays["mask"][rows]] = False
+    if bad.any():
+        raise InputError(f"the column {name!r} has a NaN or inf; the record is damaged, so make it again")
+
+
+def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
+    """The columns that say what each row is: ids, groups, tokens and, if given, difficulty."""
+    arrays = {
+        name: as_array(name, given[name])
+        for name in ("ids", "groups", "tokens", "difficulty")
+        if given.get(name) is not None
+    }
+    for name, array in arrays.items():
+        if array.shape != (count,):
+            raise InputError(f"{name} must have shape [{count}], one for each row, not {list(array.shape)}")
+    columns = {
+        name: as_ids(arrays[name]) if name in arrays else np.arange(count) for name in ("ids", "groups")
+    }
+    columns["tokens"] = whole_numbers("tokens", arrays.get("tokens", np.ones(count, np.int64)))
+    if (columns["tokens"] < 1).any():
+        raise InputError("tokens must be at least 1 for every row")
+    if "difficulty" in arrays:
+        columns["difficulty"] = arrays["difficulty"].astype(np.float64)
+        if not np.isfinite(columns["difficulty"]).all():
+            raise InputError("difficulty has a NaN or inf")
+    return columns
+
+
+def as_array(name: str, values: Any) -> NDArray:
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    elif isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = [as_array(name, row) for row in values]
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} has rows of unequal length; pad lacking choices with -inf") from None
+    if name not in ("ids", "groups") and not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise InputError(f"{name} must hold numbers, not {array.dtype}")
+    return array
+
+
+def as_ids(values: Any) -> NDArray[np.int64]:
+    """Integers stay as they are; anything else becomes a hash of its text."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        return values.astype(np.int64)
+    hashes = (hashlib.blake2b(str(value).encode(), digest_size=8).digest() for value in values)
+    return np.frombuffer(b"".join(hashes), "<i8").copy()
+
+
+def whole_numbers(name: str, array: NDArray) -> NDArray[np.int64]:
+    if array.dtype.kind == "f" and not (np.isfinite(array) & (array == array.round())).all():
+        raise InputError(f"{name} must be whole numbers, without NaN")
+    return array.astype(np.int64)
+
+
+def read_npz(path: PathLike) -> dict[str, NDArray]:
+    try:
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:  # type: ignore[arg-type]
+            for name in stored.files:
+                if name not in ARRAY_NAMES:
+                    raise unknown("array", name, ARRAY_NAMES)
+            arrays = dict(stored)
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError("no such file") from None
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        if "pickle" in str(error):
+            raise InputError(
+                "holds a pickled object, which haltwise never loads; save plain arrays"
+            ) from None
+        raise InputError(f"truncated, or not an .npz file ({error})") from None
+    if "logits" not in arrays:
+        raise InputError(f"has no array named logits; {SAVE_ARRAYS}")
+    return arrays
+
+
+SAMPLED_ROWS = 2000
+MANY_LOOPS = 16
+
+
+def check_shapes(arrays: Mapping[str, NDArray]) -> None:
+    logits = arrays["logits"]
+    if logits.ndim not in (3, 4) or 0 in logits.shape:
+        raise InputError(
+            f"logits must be [rows, loops, choices] or [rows, loops, positions, choices], not "
+            f"{list(logits.shape)}; for a binary head with one logit z, give [0, z]"
+        )
+    count, loops, *positions, _ = logits.shape
+    width = arrays["hidden"].shape[-1:] if "hidden" in arrays else ()
+    allowed = {
+        "labels": {(count, *positions)},
+        "mask": {(count, *positions)},
+        "hidden": {(count, loops, *width), (count, loops, *positions, *width)},
+        "gate_logits": {(count, loops), (count, loops, *positions)},
+    }
+    if "mask" in arrays and not positions:
+        raise InputError("mask needs logits with positions: [rows, loops, positions, choices]")
+    for name, shapes in allowed.items():
+        if name in arrays and (arrays[name].shape not in shapes or not arrays[name].size):
+            expected = " or ".join(str(list(shape)) for shape in sorted(shapes, key=len))
+            raise InputError(
+                f"{name} has shape {list(arrays[name].shape)}, but logits {list(logits.shape)} need "
+                f"{expected}; {_likely_cause(name, arrays[name].shape, shapes, logits.shape[-1])}"
+            )
+    if "mask" in arrays and not np.isin(arrays["mask"], (0, 1)).all():
+        raise InputError("mask must be true or 1 where a position counts, and false or 0 elsewhere")
+
+
+def check_lacking_choices(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> None:
+    lacking = arrays["logits"][rows] == -np.inf
+    if not lacking.any():
+        return
+    changes = (lacking != lacking[:, :1]).any(axis=(1, -1))
+    if "mask" in arrays:
+        changes &= arrays["mask"][rows].astype(bool)
+    if changes.any():
+        raise InputError(
+            f"row {rows[changes.nonzero()[0][0]]} has a logit that is -inf at some loops only; -inf "
+            "marks a choice that the row lacks. Are the axes swapped?"
+        )
+
+
+def check_choices_are_last(arrays: Mapping[str, NDArray]) -> None:
+    """Labels fit [rows, choices, loops] too. Read so, the answers are then far better than chance allows."""
+    if "labels" not in arrays or arrays["logits"].ndim != 3 or arrays.keys() & {"hidden", "gate_logits"}:
+        return
+    sample = slice(None, None, 1 + len(arrays["labels"]) // SAMPLED_ROWS)
+    logits, labels = arrays["logits"][sample], arrays["labels"][sample, None]
+    given, swapped = ((logits.argmax(axis) == labels).mean(0).max() for axis in (2, 1))
+    commonest = np.unique(labels, return_counts=True)[1].max() / len(labels)
+    if swapped > max(given, commonest) + 0.1 + 2 / len(labels) ** 0.5:
+        raise InputError(
+            f"the logits' last two axes seem swapped: {given:.0%} of the answers are right as they are, and "
+            f"{swapped:.0%} the other way; give [rows, loops, choices]"
+        )
+
+
+def refuse_loops_first(count: int, loops: int, *, labelled: bool) -> None:
+    """For arrays that go straight to analysis. A program may have reason to keep a few long trajectories."""
+    if not labelled and loops > MANY_LOOPS * max(count, 4):
+        raise InputError(
+            f"has {count} rows of {loops:,} loops, so its axes seem swapped; rows come first, then loops. "
+            "If it is right, load it in Python and save it as a record"
+        )
+
+
+def warn_of_slips(arrays: Mapping[str, NDArray], sample: Iterable[Observation]) -> None:
+    """`sample` has some of the rows, a loop at a time."""
+    count, loops = arrays["logits"].shape[:2]
+    if "labels" not in arrays and loops > max(count, MANY_LOOPS):
+        log.warning(
+            f"the logits are taken as {count:,} rows of {loops:,} loops; if loops come first, swap the axes"
+        )
+    gate = arrays.get("gate_logits", np.zeros(1))[:SAMPLED_ROWS]
+    if 0 <= gate.min() < gate.max() <= 1:
+        log.warning(
+            "gate_logits all lie between 0 and 1; if they are probabilities, give the values before the "
+            "sigmoid, or the gate will seem to exit at once"
+        )
+    if all(map(are_probabilities, sample)):
+        log.warning(
+            "the logits are never negative and sum to 1; if they are probabilities, give their log, "
+            "or every loss and confidence will be wrong"
+        )
+
+
+def _likely_cause(name: str, shape: tuple[int, ...], allowed: set[tuple[int, ...]], choices: int) -> str:
+    if shape[-1:] == (1,) and shape[:-1] in allowed:
+        return "drop its last axis, of size 1"
+    if name == "labels" and shape[-1:] == (choices,) and shape[:-1] in allowed:
+        return "give each label as a number, not one-hot"
+    return "are the axes swapped? Rows come first, then loops"

@@ -1,0 +1,1 @@
+"""Running models: recording, live early exit, timing, scoring and generation."""

@@ -1,0 +1,221 @@
+"""Check a user's adapter against all that the runtime assumes of the `LoopedModel` protocol."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltwise.core.policy import Policy, exit_depths
+from haltwise.core.protocols import LoopedModel
+from haltwise.core.readouts import Field
+from haltwise.core.recorder import are_probabilities, check_observation
+from haltwise.inference.engine import check_indexable, pick
+from haltwise.inference.model import Model
+from haltwise.utils.errors import InputError, error_context, unknown
+
+FIELDS = get_args(Field)
+FEWEST_ROWS, MOST_ROWS = 4, 16
+# Relative to a field's largest value. A batch's size changes the order of sums, and so their rounding.
+TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+FULL_PRECISION_TOLERANCE = 1e-3
+
+Seen = dict[str, Tensor]
+
+
+def check_adapter(module: LoopedModel, inputs: Any) -> str:
+    """Run your adapter on up to 16 of these inputs, which should differ, in length too if they can.
+
+    Returns a sentence on what it can give. The first check that fails raises InputError with the hint;
+    later checks rest on earlier ones, so run this again after mending.
+    """
+    model = module if isinstance(module, Model) else Model(module)
+    if not isinstance(model.loops, int) or model.loops < 1:
+        raise InputError(f"loops must be a whole number of at least 1, not {model.loops!r}")
+    check_indexable(inputs)
+    if isinstance(inputs, str) or len(inputs) < FEWEST_ROWS:
+        raise InputError(f"give at least {FEWEST_ROWS} different inputs, so that rows can be told apart")
+    inputs = inputs[:MOST_ROWS]
+    with torch.inference_mode():
+        probe = _Probe(model.module, model._encode(inputs)[0])
+        probe.check_outputs()
+        probe.check_observe()
+        probe.check_batches()
+        probe.check_select()
+    with _check("live exits equal the record's"):
+        readouts = _check_live(model, inputs)
+    return f"The adapter passed every check. Its readouts: {', '.join(readouts) or 'none'}."
+
+
+@contextmanager
+def _check(claim: str) -> Iterator[None]:
+    with error_context(f"the adapter fails the check that {claim}"):
+        try:
+            yield
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
+            failure = error
+        else:
+            return
+    raise InputError(
+        f"the adapter raised {type(failure).__name__} ({failure}) in the check that {claim}. Every method "
+        "must work for any number of rows, one included, and select must cut every tensor in the state"
+    ) from failure
+
+
+class _Probe:
+    """Runs the module in different ways, each of which must give what the plain way gives."""
+
+    def __init__(self, module: LoopedModel, inputs: Any) -> None:
+        self.module, self.inputs, self.rows = module, inputs, np.arange(len(inputs))
+        with _check("its outputs have the right shapes"):
+            self.plain = list(self._unroll(self.rows))
+
+    def check_outputs(self) -> None:
+        with _check("two runs agree"):
+            hint = "call .eval() to switch dropout off, draw no random state, and keep no state on the module"
+            self._expect(self._unroll(self.rows), self.rows, hint)
+        with _check("its outputs are logits that change from loop to loop"):
+            first, last = self.plain[0], self.plain[-1]
+            if len(self.plain) > 1 and all(torch.equal(first[name], last[name]) for name in first):
+                raise InputError("the last loop shows what loop 1 does; step must return the new state")
+            if are_probabilities(last):
+                raise InputError("the logits are probabilities; leave the softmax out, or take their log")
+
+    def check_observe(self) -> None:
+        with _check("observe has no side effects"):
+            state = self._start(self.rows)
+            for loop in range(1, self.module.loops + 1):
+                state = self.module.step(state, loop)
+            for _ in range(2):
+                hint = "observe must not change the state or the module; look for operations in place"
+                self._expect([self._observe(state, FIELDS, len(self.rows))], self.rows, hint, first=loop)
+        with _check("each field alone equals the fields together"):
+            for field in (name for name in FIELDS if name in self.plain[0]):
+                hint = "compute each field, and the mask, the same way whichever others are asked for"
+                self._expect(self._unroll(self.rows, (field,)), self.rows, hint, fields=(field, "mask"))
+
+    def check_batches(self) -> None:
+        with _check("rows are independent of their batch"):
+            for rows in (self.rows[::-1].copy(), self.rows[1::2], self.rows[:1], self.rows[-1:]):
+                hint = (
+                    "mask any padding, use no statistics of the batch (call .eval() for BatchNorm), and keep "
+                    "the numbers of positions and choices the same for every batch"
+                )
+                self._expect(self._unroll(rows), rows, hint)
+
+    def check_select(self) -> None:
+        with _check("select keeps the right rows"):
+            for first_exit in range(1, self.module.loops):
+                rows, state = self.rows, self._start(self.rows)
+                for loop in range(1, self.module.loops + 1):
+                    state = self.module.step(state, loop)
+                    if loop > first_exit:
+                        hint = "select must index everything in the state by `rows`, caches and inputs too"
+                        self._expect([self._observe(state, FIELDS, len(rows))], rows, hint, first=loop)
+                    if loop >= first_exit and len(rows) > 1:
+                        kept = torch.arange(1, len(rows), 2, device=self.plain[0]["logits"].device)
+                        rows, state = rows[1::2], self.module.select(state, kept)
+
+    def _start(self, rows: np.ndarray) -> Any:
+        return self.module.start(pick(self.inputs, rows))
+
+    def _unroll(self, rows: np.ndarray, fields: Sequence[str] = FIELDS) -> Iterator[Seen]:
+        state = self._start(rows)
+        for loop in range(1, self.module.loops + 1):
+            if (state := self.module.step(state, loop)) is None:
+                raise InputError("step returned None; return the state, even if you changed it in place")
+            yield self._observe(state, fields, len(rows))
+
+    def _observe(self, state: Any, fields: Collection[str], count: int) -> Seen:
+        """A copy of what the module shows, with zeros at the positions that do not count."""
+        shown = self.module.observe(state, fields)
+        if not isinstance(shown, Mapping) or not all(isinstance(value, Tensor) for value in shown.values()):
+            raise InputError('observe must return a dict of tensors, such as {"logits": ...}')
+        if len(fields) == len(FIELDS):
+            _check_shapes(shown, count)
+        seen = {name: value.clone() for name, value in shown.items()}
+        for name, axes in (("logits", 3), ("hidden", 3), ("gate_logits", 2)):
+            if "mask" in seen and name in seen and seen[name].ndim == axes:
+                seen[name][~seen["mask"]] = 0
+        return seen
+
+    def _expect(
+        self,
+        run: Any,
+        rows: np.ndarray,
+        hint: str,
+        *,
+        first: int = 1,
+        fields: Sequence[str] = (*FIELDS, "mask"),
+    ) -> None:
+        for loop, seen in enumerate(run, first):
+            for name, plain in self.plain[loop - 1].items():
+                if name in fields and (problem := _difference(seen.get(name), plain[rows])):
+                    raise InputError(f"at loop {loop}, {name} {problem}; {hint}")
+
+
+def _check_shapes(shown: Mapping[str, Tensor], count: int) -> None:
+    for name in shown.keys() - {*FIELDS, "mask"}:
+        raise unknown("field", name, (*FIELDS, "mask"))
+    if "logits" not in shown:
+        raise InputError('observe must give "logits" when they are asked for')
+    logits = shown["logits"]
+    if logits.ndim not in (2, 3) or len(logits) != count:
+        raise InputError(
+            f"logits for {count} rows have shape {list(logits.shape)}; give [rows, choices] or "
+            "[rows, positions, choices], and have select cut the state to its rows"
+        )
+    each = logits.shape[:-1]
+    allowed: dict[str, set[tuple[int, ...]]] = {
+        "hidden": {(count,), each},
+        "gate_logits": {(count,), each},
+        "mask": {(count, logits.shape[1])},
+    }
+    for name in allowed.keys() & shown.keys():
+        shape, width = shown[name].shape, ", width" * (name == "hidden")
+        if (shape[:-1] if width else shape) not in allowed[name]:
+            expected = " or ".join(sorted(f"[{', '.join(map(str, axes))}{width}]" for axes in allowed[name]))
+            raise InputError(
+                f"{name} has shape {list(shape)}, not {expected}; take the answer's position, and squeeze "
+                "any axis of size 1"
+            )
+    if "mask" in shown and (shown["mask"].dtype != torch.bool or logits.ndim != 3):
+        raise InputError("mask must be a bool tensor, and needs logits [rows, positions, choices]")
+    check_observation(shown, np.arange(count))
+
+
+def _difference(seen: Tensor | None, plain: Tensor) -> str | None:
+    if seen is None:
+        return "is missing"
+    if seen.shape != plain.shape:
+        return f"has shape {list(seen.shape)}, not {list(plain.shape)}"
+    scale = plain.float().nan_to_num(posinf=0, neginf=0).abs().max()
+    off = (seen.float() - plain.float()).abs().where(seen != plain, 0).max()  # equal infinities agree
+    tolerance = TOLERANCE.get(plain.dtype, FULL_PRECISION_TOLERANCE)
+    return None if off <= tolerance * scale else f"differs by {off:.3g}"
+
+
+def _check_live(model: Model, inputs: Any) -> tuple[str, ...]:
+    """Exit under every readout, in small batches, at a threshold that rounding is least likely to cross."""
+    record = model.record(inputs)
+    for name in record.readouts:
+        signal, stops = record.signal(name), record.stops(name)
+        values = np.unique(signal[:, :-1][np.isfinite(signal[:, :-1])])
+        middle = values[len(values) // 4 : max(2, 1 + 3 * len(values) // 4)]
+        if len(middle) < 2:
+            continue
+        low, high = middle[np.diff(middle).argmax() :][:2].tolist()
+        if high - low < FULL_PRECISION_TOLERANCE * np.abs(values).max():
+            continue
+        threshold = (low + high) / 2
+        depths = exit_depths(signal, stops, threshold, record.loops)
+        live = model.predict(inputs, policy=Policy(name, threshold), batch_size=3)
+        if not np.array_equal(live.depths, depths):
+            raise InputError(
+                f"under {name}, the live depths are {live.depths.tolist()}, but the record gives "
+                f"{depths.tolist()}; keep all that a row needs in the state and none on the module, and "
+                "run in float32 to rule rounding out"
+            )
+    return record.readouts

@@ -1,0 +1,1 @@
+"""Text generation in which each token exits at its own depth."""

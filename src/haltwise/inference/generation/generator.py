@@ -1,0 +1,259 @@
+"""One prompt's continuation as it grows: its text, when it stops, and what may be streamed.
+
+Generate for batches of prompts: a token at a time, or by drafting early and verifying at full depth.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from haltwise.inference.engine import LivePolicy
+from haltwise.inference.generation.decoder import Decoder, rows_that_fit
+from haltwise.models.lm.network import Network
+from haltwise.models.lm.tokenizer import Ids, Tokenizer
+from haltwise.utils.config import Settings
+
+Ending = Literal["length", "stop token", "stop string"]
+
+MOST_DRAFT_TOKENS = 64
+_DECODED_AGAIN = 4  # of the prompt's tokens: a token's text can depend on those before it
+
+
+class Decoding(Settings):
+    max_new_tokens: PositiveInt
+    temperature: NonNegativeFloat = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: NonNegativeInt = 0
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_tokens: tuple[NonNegativeInt, ...] = ()
+    lossless: bool = False
+    draft_tokens: Annotated[int, Field(ge=1, le=MOST_DRAFT_TOKENS)] = 4
+    batch_size: PositiveInt | None = None
+
+
+class Token(NamedTuple):
+    prompt: int  # the place of its prompt in the input
+    id: int
+    text: str
+    depth: int
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """What followed one prompt. A stop token or string is among the tokens, but not in the text.
+
+    In lossless mode every token was verified at full depth, and an accepted draft has its draft's depth.
+    """
+
+    text: str
+    token_ids: NDArray[np.int64]
+    depths: NDArray[np.int64]  # the first is T, because it comes from reading the prompt
+    pieces: tuple[str, ...] = field(repr=False)  # each token's text; a character goes to its last token
+    ending: Ending
+    cost: float  # the mean work for a token, in loops, with cache filling, codas and verification
+    drafted: int
+    accepted: int
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.accepted / self.drafted if self.drafted else None
+
+
+@dataclass
+class Continuation:
+    index: int
+    prompt: Ids
+    decoding: Decoding
+    tokenizer: Tokenizer
+    random: np.random.Generator
+    on_token: Callable[[Token], object] | None
+    ending: Ending | None = None
+    work: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+
+    def __post_init__(self) -> None:
+        self.ids: list[int] = []
+        self.depths: list[int] = []
+        self.pieces: list[str] = []
+        self.text = ""
+        self._before: list[int] = self.prompt[-_DECODED_AGAIN:].tolist()
+        self._undecoded: list[int] = []
+        self._sent = self._sent_length = 0
+
+    @property
+    def position(self) -> int:
+        """Of the newest token, which the model has not read yet."""
+        return len(self.prompt) + len(self.ids) - 1
+
+    @property
+    def room(self) -> int:
+        return self.decoding.max_new_tokens - len(self.ids)
+
+    def add(self, token: int, depth: int) -> None:
+        self.ids.append(token)
+        self.depths.append(depth)
+        if token in self.decoding.stop_tokens:
+            self.ending = "stop token"
+        else:
+            self._undecoded.append(token)
+            self.ending = None if self.room else "length"
+        self.pieces.append(piece := self._decode())
+        self.text += piece
+        found = (self.text.find(stop, -len(piece) - len(stop)) for stop in self.decoding.stop)
+        if (cut := min((start for start in found if start >= 0), default=None)) is not None:
+            self._cut(cut)
+        if self.on_token:
+            self._send(self.on_token)
+
+    def result(self) -> Generation:
+        assert self.ending
+        ids, depths = np.array(self.ids, np.int64), np.array(self.depths, np.int64)
+        cost = float(self.work) / len(ids)
+        return Generation(
+            self.text, ids, depths, tuple(self.pieces), self.ending, cost, self.drafted, self.accepted
+        )
+
+    def _decode(self) -> str:
+        """The text that is now whole. tokenizers' DecodeStream could not give up the rest at the end."""
+        text = self.tokenizer.decode(self._before + self._undecoded)
+        if text.endswith("\ufffd") and not self.ending:
+            return ""
+        piece = text[len(self.tokenizer.decode(self._before)) :]
+        self._before, self._undecoded = self._undecoded, []
+        return piece
+
+    def _cut(self, length: int) -> None:
+        self.ending, self.text, start = "stop string", self.text[:length], 0
+        for place, piece in enumerate(self.pieces):
+            self.pieces[place] = self.text[start : start + len(piece)]
+            start += len(piece)
+
+    def _send(self, on_token: Callable[[Token], object]) -> None:
+        """Tokens are held back while their text might turn out to begin a stop string."""
+        stops = () if self.ending else self.decoding.stop
+        begun = (size for stop in stops for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
+        certain = len(self.text) - max(begun, default=0)
+        while self._sent < len(self.ids) and self._sent_length + len(self.pieces[self._sent]) <= certain:
+            on_token(
+                Token(self.index, self.ids[self._sent], self.pieces[self._sent], self.depths[self._sent])
+            )
+            self._sent_length += len(self.pieces[self._sent])
+            self._sent += 1
+
+
+@dataclass(frozen=True)
+class Generator:
+    network: Network
+    tokenizer: Tokenizer
+    decoding: Decoding
+    policy: LivePolicy
+    make_decoder: Callable[[Network, int, int], Decoder] = Decoder
+
+    @torch.inference_mode()
+    def run(
+        self, prompts: Sequence[Ids], on_token: Callable[[Token], object] | None = None
+    ) -> list[Generation]:
+        decoding, repeats = self.decoding, Counter[bytes]()
+        continuations = []
+        for index, prompt in enumerate(prompts):
+            # A prompt's random numbers do not depend on its place, but each repeat of it has its own.
+            repeats[prompt.tobytes()] += 1
+            random = np.random.default_rng(
+                [decoding.seed, repeats[prompt.tobytes()], len(prompt), *prompt.tolist()]
+            )
+            continuations.append(Continuation(index, prompt, decoding, self.tokenizer, random, on_token))
+        waiting = sorted(continuations, key=lambda row: -len(row.prompt))
+        while waiting:
+            length = (
+                len(waiting[0].prompt) + decoding.max_new_tokens + decoding.lossless * decoding.draft_tokens
+            )
+            size = decoding.batch_size or rows_that_fit(self.network, length)
+            batch, waiting = waiting[:size], waiting[size:]
+            self._finish(batch, self.make_decoder(self.network, len(batch), length))
+        return [row.result() for row in continuations]
+
+    def _finish(self, rows: list[Continuation], decoder: Decoder) -> None:
+        loops, costs = self.network.loops, self._costs()
+        logits = decoder.read_prompts([row.prompt for row in rows])
+        for row, token in zip(rows, self._choose(logits, rows), strict=True):
+            row.work += loops
+            row.add(token, loops)
+        advance = self._draft_and_verify if self.decoding.lossless else self._step
+        while _drop_finished(rows, decoder):
+            newest = torch.tensor([row.ids[-1] for row in rows], device=decoder.device)
+            advance(rows, decoder, newest, np.array([row.position for row in rows]), costs)
+
+    def _step(
+        self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids, costs: np.ndarray
+    ) -> None:
+        logits, depths = decoder.step(newest, positions, self.policy)
+        for row, token, depth in zip(rows, self._choose(logits, rows), depths.tolist(), strict=True):
+            row.work += costs[depth]
+            row.add(token, depth)
+
+    def _draft_and_verify(
+        self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids, costs: np.ndarray
+    ) -> None:
+        """Keep the drafts that full depth would have written, and then full depth's own next token."""
+        loops, count = self.network.loops, min(self.decoding.draft_tokens, max(row.room for row in rows) - 1)
+        ids, depths = [newest], np.empty((len(rows), count), np.int64)
+        for ahead in range(count):
+            logits, depths[:, ahead] = decoder.step(ids[-1], positions + ahead, self.policy)
+            ids.append(logits.argmax(-1))
+        drafts = torch.stack(ids, 1)
+        verified = decoder.verify(drafts, positions).argmax(-1)
+        for row, draft, truth, depth in zip(
+            rows, drafts[:, 1:].tolist(), verified.tolist(), depths, strict=True
+        ):
+            row.work += costs[depth].sum() + loops * (count + 1)
+            usable = min(count, row.room)
+            for ahead, token in enumerate(truth):
+                accepted = ahead < count and draft[ahead] == token
+                row.accepted += accepted
+                row.add(token, int(depth[ahead]) if accepted else loops)
+                if row.ending or not accepted:
+                    break
+            row.drafted += min(usable, ahead + 1) if row.ending else usable  # none past the end
+
+    def _costs(self) -> np.ndarray:
+        """[T + 1]: the work in loops of a token of each depth, with the looks that did not end it."""
+        network = self.network
+        look = network.logits_cost if self.policy.reads_logits else 0
+        return np.array([0, *(network.cost(d) + look * (d - 1) for d in range(1, network.loops + 1))], float)
+
+    def _choose(self, logits: Tensor, rows: list[Continuation]) -> list[int]:
+        if not self.decoding.temperature:
+            return logits.argmax(-1).tolist()
+        uniform = torch.tensor([row.random.random() for row in rows], device=logits.device)
+        return sample(logits, uniform, self.decoding.temperature, self.decoding.top_p).tolist()
+
+
+def sample(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> Tensor:
+    """[n, V] to [n], by inverting the cumulative distribution at each row's own random number."""
+    logits = logits.float()
+    p = ((logits - logits.amax(-1, keepdim=True)) / temperature).nan_to_num(0, neginf=-torch.inf).softmax(-1)
+    if top_p < 1:  # keep the fewest likeliest tokens that reach top_p
+        ordered, order = p.sort(descending=True, stable=True)
+        p = p.scatter(1, order, ordered.masked_fill(ordered.cumsum(-1) - ordered >= top_p, 0))
+    cumulative = p.cumsum(-1)
+    drawn = uniform[:, None].clamp(min=1e-30) * cumulative[:, -1:]
+    return (cumulative < drawn).sum(-1)
+
+
+def _drop_finished(rows: list[Continuation], decoder: Decoder) -> bool:
+    """The last row takes each finished one's place, so that finished rows cost nothing. True if any go on."""
+    for place in reversed(range(len(rows))):
+        if rows[place].ending:
+            last = rows.pop()
+            if place < len(rows):
+                rows[place] = last
+                decoder.cache.move(len(rows), place, last.position)
+    return bool(rows)

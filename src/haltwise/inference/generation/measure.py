@@ -1,0 +1,179 @@
+"""What exits cost in generation, where deeper loops read the entries of tokens that never ran them.
+
+Measured time of generation under a policy, against full depth.
+"""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from haltwise.inference.engine import LivePolicy
+from haltwise.inference.generation.decoder import Decoder, Window, rows_that_fit
+from haltwise.inference.generation.generator import Generation, Generator
+from haltwise.inference.scoring.questions import Encoded
+from haltwise.inference.scoring.scorer import Scorer
+from haltwise.inference.scoring.texts import Span
+from haltwise.inference.timing import LEAST_POSSIBLE_SAVING, Stopwatch, Timing, interleave, seconds_of
+from haltwise.models.lm.network import Network
+from haltwise.models.lm.tokenizer import Ids
+from haltwise.utils.devices import describe
+
+
+@dataclass(frozen=True)
+class ExitCost:
+    """A measurement on these texts, and no guarantee."""
+
+    # The texts, read token by token:
+    full_perplexity: float
+    recorded_perplexity: float  # what a record predicts: the exits, but with every cache entry exact
+    real_perplexity: float  # with the exits really taken
+    recorded_depth: float
+    real_depth: float
+    # Greedy continuations of the texts' beginnings:
+    identical: float  # the share of them that equal full depth's
+    matching_prefix: float  # the mean share of tokens before the first difference
+    token_agreement: float  # the share of tokens that full depth would also write after the same text
+    generated_depth: float
+    texts: int
+    tokens: int
+
+
+@torch.inference_mode()
+def read_with_exits(
+    network: Network, spans: Sequence[Span], policy: LivePolicy, batch_size: int | None
+) -> list[tuple[NDArray[np.float32], Ids]]:
+    """Each span's losses and depths, when its own tokens are fed in and each really exits."""
+    results = {}
+    waiting = sorted(range(len(spans)), key=lambda place: -spans[place].tokens)
+    while waiting:
+        size = batch_size or rows_that_fit(network, spans[waiting[0]].tokens)
+        batch, waiting = waiting[:size], waiting[size:]
+        lengths = np.array([spans[place].tokens for place in batch])
+        decoder = Decoder(network, len(batch), lengths[0])
+        ids, targets = (
+            pad_sequence([torch.from_numpy(getattr(spans[place], name)) for place in batch]).to(
+                decoder.device
+            )
+            for name in ("prompt", "targets")
+        )
+        losses, depths = torch.zeros_like(ids, dtype=torch.float32), np.zeros(ids.shape, np.int64)  # [S, n]
+        for position in range(lengths[0]):
+            count = np.count_nonzero(lengths > position)
+            at = (position, slice(count))
+            logits, depths[at] = decoder.step(ids[at], np.full(count, position), policy)
+            losses[at] = F.cross_entropy(logits.float(), targets[at], reduction="none")
+        for row, (place, length) in enumerate(zip(batch, lengths, strict=True)):
+            results[place] = (losses[:length, row].numpy(force=True), depths[:length, row])
+    return [results[place] for place in range(len(spans))]
+
+
+def agreement(
+    scorer: Scorer, prompts: Sequence[Ids], full: Sequence[Generation], early: Sequence[Generation]
+) -> dict[str, float]:
+    """ExitCost's figures for continuations of equal length."""
+    same = np.array([a.token_ids == b.token_ids for a, b in zip(full, early, strict=True)])
+    misses = sum(
+        scorer.at_depth([Encoded(prompt, [made.token_ids], np.ones(1, np.float32))], scorer.loops)[
+            "misses"
+        ].item()
+        for prompt, made in zip(prompts, early, strict=True)
+    )
+    return {
+        "identical": float(same.all(1).mean()),
+        "matching_prefix": float(same.cumprod(1).mean()),
+        "token_agreement": 1 - misses / same.size,
+        "generated_depth": float(np.mean([made.depths for made in early])),
+    }
+
+
+def perplexity(losses: NDArray[np.float32]) -> float:
+    return float(np.exp(losses.mean(dtype=np.float64)))
+
+
+@dataclass(frozen=True)
+class GenerationTiming:
+    """Times are medians, in seconds, for all the prompts, and include reading them."""
+
+    speedup: float  # full depth without signals, over the policy
+    ceiling: float | None  # an estimate of the speed-up that the skipped loops could give; none if lossless
+    realised_saving: float | None  # (1 - 1/speedup) / (1 - 1/ceiling)
+    speedup_range: tuple[float, float]  # the least and the greatest among the repeats
+    full_tokens_per_second: float
+    policy_tokens_per_second: float
+    loop_seconds: float  # L, one loop over all the new tokens
+    fixed_seconds: float  # F, everything else: the prompts, the head, choosing tokens
+    mean_depth: float
+    mean_cost: float  # in loops: see Generation.cost
+    acceptance_rate: float | None
+    loops: int
+    prompts: int
+    tokens: int
+    repeats: int
+    hardware: str
+
+    def _by_token(self) -> Timing:
+        """As the timing of any other model, with tokens for its rows. Lossless mode has none."""
+        shared = {name: value for name, value in vars(self).items() if name in Timing.__annotations__}
+        return Timing(
+            **shared,
+            full_seconds=self.tokens / self.full_tokens_per_second,
+            policy_seconds=self.tokens / self.policy_tokens_per_second,
+            token_weighted_depth=self.mean_cost,
+            rows=self.tokens,
+        )
+
+
+def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> GenerationTiming:
+    """The generator must have no stops, so that both sides write the same number of tokens."""
+    network, lossless = early.network, early.decoding.lossless
+    device, loops = network.embeddings.device, network.loops
+    full = replace(
+        early, policy=LivePolicy.fixed(loops), decoding=early.decoding.model_copy(update={"lossless": False})
+    )
+    in_loops = Stopwatch(device)
+
+    class Clocked(Decoder):
+        def loop(self, state: Tensor, loop: int, window: Window) -> Tensor:
+            return in_loops.run(super().loop, state, loop, window)
+
+    # The first run of each side is its warm-up. Timing each loop stalls a GPU, so that has its own run.
+    made = early.run(prompts)
+    full.run(prompts)
+    clocked = seconds_of(lambda: replace(full, make_decoder=Clocked).run(prompts), device)
+    seconds = interleave(
+        {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}, repeats, device
+    )
+    slow, fast = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
+    looping = in_loops.seconds / clocked
+    # A first token is part of reading its prompt. A layer that only fills the cache is not wholly skipped.
+    work = np.mean([network.cost(depth) for row in made for depth in row.depths[1:]])
+    possible = looping * (1 - float(work) / loops)
+    ratios, tokens = np.divide(seconds["full"], seconds["policy"]), sum(len(row.depths) for row in made)
+    drafted = sum(row.drafted for row in made)
+    return GenerationTiming(
+        speedup=slow / fast,
+        ceiling=None if lossless else 1 / (1 - possible),
+        realised_saving=None
+        if lossless or possible < LEAST_POSSIBLE_SAVING
+        else (1 - fast / slow) / possible,
+        speedup_range=(float(ratios.min()), float(ratios.max())),
+        full_tokens_per_second=tokens / slow,
+        policy_tokens_per_second=tokens / fast,
+        loop_seconds=slow * looping / loops,
+        fixed_seconds=slow * (1 - looping),
+        mean_depth=float(np.mean([row.depths for row in made])),
+        mean_cost=float(np.mean([row.cost for row in made])),
+        acceptance_rate=sum(row.accepted for row in made) / drafted if drafted else None,
+        loops=loops,
+        prompts=len(prompts),
+        tokens=tokens,
+        repeats=repeats,
+        hardware=describe(device),
+    )

@@ -1,0 +1,115 @@
+"""A batch of token sequences as one tree, in which every shared beginning is computed once.
+
+A question's choices branch from its prompt, and questions branch from the shots that they share. The
+nodes lie in one row, depth first, so there is no padding and no cache: a layer takes all of them at once,
+and each attends to its ancestors. Node j is an ancestor of node i exactly when j ≤ i < ends[j].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from haltwise.inference.engine import Batches
+from haltwise.models.lm.attention import Rotation, additive_mask, attention
+from haltwise.models.lm.network import Network
+from haltwise.models.lm.tokenizer import Ids
+
+# Queries attend in blocks. Small blocks waste less on masked pairs; a GPU wants few, large calls.
+CPU_BLOCK, GPU_BLOCK = 128, 1024
+MOST_AFTER_SHARED = 8192  # tokens by which a batch may grow to make use of a long shared beginning
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def tree_order(sequences: Sequence[Ids]) -> list[int]:
+    """An order in which sequences that begin alike are neighbours."""
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+
+
+class Tree:
+    """The context for a network whose ids are `ids` [1, nodes]. `paths` has each sequence's nodes."""
+
+    def __init__(self, sequences: Sequence[Ids], network: Network) -> None:
+        ids, positions, ends = np.empty((3, sum(map(len, sequences))), np.int64)
+        self.paths = [ids[:0]] * len(sequences)
+        size, previous, path = 0, ids[:0], ids[:0]
+        for index in tree_order(sequences):
+            sequence = sequences[index]
+            shared = shared_length(previous, sequence)
+            new = np.arange(size, size + len(sequence) - shared)
+            ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
+            size, previous, path = size + len(new), sequence, np.concatenate([path[:shared], new])
+            ends[path], self.paths[index] = size, path
+        self.device, dtype = network.embeddings.device, network.embeddings.dtype
+        self.ids, self.positions = self.tensor(ids[None, :size]), self.tensor(positions[None, :size])
+        self.rotate = Rotation(network.rotary, self.positions, dtype)
+        self.blocks = list(self._blocks(ends[:size], dtype))
+
+    def __len__(self) -> int:
+        return self.ids.shape[1]
+
+    def tensor(self, array: NDArray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        attended = [
+            attention(queries[:, block], keys.index_select(1, seen), values.index_select(1, seen), mask())
+            for block, seen, mask in self.blocks
+        ]
+        return torch.cat(attended, 1)
+
+    def _blocks(self, ends: Ids, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, "_Mask"]]:
+        """Each block's queries, the nodes that any of them sees, and who sees which."""
+        step = CPU_BLOCK if self.ids.is_cpu else GPU_BLOCK
+        for start in range(0, len(ends), step):
+            stop = min(start + step, len(ends))
+            seen = np.flatnonzero(ends[:stop] > start)
+            nodes = torch.arange(start, stop, device=self.device)[:, None]
+            mask = _Mask(nodes, self.tensor(seen), self.tensor(ends[seen]), dtype)
+            yield slice(start, stop), mask.seen, mask
+
+
+class _Mask:
+    """Kept from layer to layer, unless the prompt is so long that all its masks would fill the memory."""
+
+    MOST_KEPT_COLUMNS = 4096
+
+    def __init__(self, nodes: Tensor, seen: Tensor, ends: Tensor, dtype: torch.dtype) -> None:
+        self.nodes, self.seen, self.ends, self.dtype = nodes, seen, ends, dtype
+        self.kept = self._make() if len(seen) <= self.MOST_KEPT_COLUMNS else None
+
+    def __call__(self) -> Tensor:
+        return self._make() if self.kept is None else self.kept
+
+    def _make(self) -> Tensor:
+        return additive_mask((self.seen <= self.nodes) & (self.nodes < self.ends), self.dtype)
+
+
+@dataclass(frozen=True)
+class TreeBatches(Batches):
+    """Inputs that have a `prompt`, with those that begin alike together. What they share counts once."""
+
+    def __iter__(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
+        prompts = [item.prompt for item in self.inputs]
+        rows: list[int] = []
+        spent = 0
+        for row in tree_order(prompts):
+            shared = shared_length(prompts[rows[-1]], prompts[row]) if rows else 0
+            # Every batch computes the shared beginning again, so it should be a small part of each.
+            room = max(self.most_tokens, shared + min(7 * shared, MOST_AFTER_SHARED))
+            if rows and (spent + self.tokens[row] - shared > room or len(rows) == self.most_rows):
+                yield np.array(rows), [self.inputs[row] for row in rows]
+                rows, spent, shared = [], 0, 0
+            rows.append(row)
+            spent += self.tokens[row] - shared
+        if rows:
+            yield np.array(rows), [self.inputs[row] for row in rows]

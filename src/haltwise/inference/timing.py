@@ -1,0 +1,133 @@
+"""Measured time under a policy against full depth, and how much of the possible saving that is."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.core.protocols import LoopedModel
+from haltwise.inference.engine import Batches, LivePolicy, run
+from haltwise.utils.devices import describe, synchronize
+from haltwise.utils.errors import InputError
+
+# Below this share of the time, the possible saving is too small to take a fraction of.
+LEAST_POSSIBLE_SAVING = 0.01
+
+Name = TypeVar("Name")
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times are medians, in seconds, for all the rows."""
+
+    speedup: float  # full depth without signals, over the policy
+    ceiling: float  # an estimate of the speed-up that the skipped loops could give
+    realised_saving: float | None  # (1 - 1/speedup) / (1 - 1/ceiling)
+    speedup_range: tuple[float, float]  # the least and the greatest among the repeats
+    full_seconds: float
+    policy_seconds: float
+    loop_seconds: float  # L, one loop over all the rows
+    fixed_seconds: float  # F, everything outside the loops
+    mean_depth: float
+    token_weighted_depth: float
+    loops: int
+    rows: int
+    repeats: int
+    hardware: str
+
+
+@dataclass
+class Stopwatch:
+    """Adds up the time of the work that it runs, waiting for the device before and after."""
+
+    device: torch.device
+    seconds: float = 0.0
+
+    def run(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        synchronize(self.device)
+        start = time.perf_counter()
+        outcome = work(*arguments)
+        synchronize(self.device)
+        self.seconds += time.perf_counter() - start
+        return outcome
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    (stopwatch := Stopwatch(device)).run(work)
+    return stopwatch.seconds
+
+
+def interleave(
+    sides: Mapping[Name, Callable[[], object]], repeats: int, device: torch.device
+) -> dict[Name, list[float]]:
+    """Each side's seconds. They take turns, in alternating order, so that drift falls on all alike."""
+    seconds: dict[Name, list[float]] = {name: [] for name in sides}
+    for repeat in range(repeats):
+        for name in list(sides)[:: -1 if repeat % 2 else 1]:
+            seconds[name].append(seconds_of(sides[name], device))
+    return seconds
+
+
+def time_policies(
+    model: LoopedModel,
+    batches: Batches,
+    policies: Sequence[LivePolicy],
+    *,
+    device: torch.device,
+    repeats: int,
+    work: Callable[[int], float] = float,
+) -> list[Timing]:
+    """All take turns with the same runs at full depth. `work` is a depth's, where loops differ in size."""
+    if not len(batches) or repeats < 1:
+        raise InputError("timing needs at least one input and one repeat")
+    full_depth = LivePolicy.fixed(model.loops)
+    sides = {place: partial(run, model, batches, each) for place, each in enumerate([full_depth, *policies])}
+    # The first run of each side is its warm-up. The share of time inside the loops comes from a run
+    # of its own, because timing each step stalls a GPU.
+    _, *depths = (side()[1] for side in sides.values())
+    in_loops = Stopwatch(device)
+    total = seconds_of(partial(run, _Clocked(model, in_loops), batches, full_depth), device)
+    at_full_depth, *under_policies = interleave(sides, repeats, device).values()
+
+    full, looping = statistics.median(at_full_depth), in_loops.seconds / total
+    loop, fixed = full * looping / model.loops, full * (1 - looping)
+    work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
+
+    def timing(seconds: list[float], depths: NDArray[np.int64]) -> Timing:
+        early, ratios = statistics.median(seconds), np.divide(at_full_depth, seconds)
+        weighted_depth = float(np.average(depths, weights=batches.tokens))
+        ceiling = full / (fixed + float(np.average(work_to[depths - 1], weights=batches.tokens)) * loop)
+        possible = 1 - 1 / ceiling
+        return Timing(
+            speedup=full / early,
+            ceiling=ceiling,
+            realised_saving=(1 - early / full) / possible if possible >= LEAST_POSSIBLE_SAVING else None,
+            speedup_range=(float(ratios.min()), float(ratios.max())),
+            full_seconds=full,
+            policy_seconds=early,
+            loop_seconds=loop,
+            fixed_seconds=fixed,
+            mean_depth=float(depths.mean()),
+            token_weighted_depth=weighted_depth,
+            loops=model.loops,
+            rows=len(batches),
+            repeats=repeats,
+            hardware=describe(device),
+        )
+
+    return list(map(timing, under_policies, depths))
+
+
+class _Clocked:
+    """A model whose steps are timed."""
+
+    def __init__(self, model: LoopedModel, stopwatch: Stopwatch) -> None:
+        self.loops, self.step = model.loops, partial(stopwatch.run, model.step)
+        self.start, self.observe, self.select = model.start, model.observe, model.select

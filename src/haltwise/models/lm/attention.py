@@ -1,0 +1,100 @@
+"""Who attends to whom.
+
+A layer computes queries, keys and values, and leaves the rest to a context. So one forward pass serves
+training (`Causal`), scoring (a tree of prompts and choices) and generation (a cache).
+"""
+
+import math
+from contextlib import nullcontext
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from haltwise.models.lm.config import RopeScaling
+from haltwise.utils.devices import CUDA_ATTENTION
+
+
+class Rotary:
+    """RoPE's frequencies. Not a buffer, so that casting a model leaves them in float32."""
+
+    def __init__(
+        self, head_size: int, base: float, scaling: RopeScaling | None = None, *, adjacent: bool = False
+    ) -> None:
+        frequencies = 1 / base ** (torch.arange(0, head_size, 2, device="cpu").float() / head_size)
+        if scaling:
+            kept: Tensor | float = 0.0
+            if scaling.rope_type == "llama3":  # fast waves stay, slow ones are stretched, the rest blend
+                turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+                low, high = scaling.low_freq_factor, scaling.high_freq_factor
+                kept = ((turns - low) / (high - low)).nan_to_num().clamp(0, 1)
+            frequencies = kept * frequencies + (1 - kept) * frequencies / scaling.factor
+        self.frequencies, self.adjacent = frequencies, adjacent
+        # (a, b) becomes (a cos - b sin, b cos + a sin): the minus is the sine of a negated angle.
+        self.signed = torch.stack([-frequencies, frequencies], int(adjacent)).flatten()
+
+
+class Rotation:
+    """RoPE at given positions [...], for queries and keys [..., heads, head size]."""
+
+    def __init__(self, rotary: Rotary, positions: Tensor, dtype: torch.dtype) -> None:
+        rotary.signed = rotary.signed.to(positions.device)
+        angles = positions[..., None, None] * rotary.signed
+        self.adjacent, self.cos, self.sin = rotary.adjacent, angles.cos(), angles.sin()
+        if not self.adjacent:
+            self.cos, self.sin = self.cos.to(dtype), self.sin.to(dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.adjacent:  # Huginn pairs 2j with 2j + 1, and rotates in float32
+            partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+            return (x * self.cos + partners * self.sin).to(x.dtype)
+        return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin
+
+
+class Context(Protocol):
+    positions: Tensor
+    rotate: Rotation
+
+    def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are [B, S, heads, head size]. Each use of a layer has a slot of its own in a cache."""
+
+
+class CachedContext(Context, Protocol):
+    def write(self, slot: int, keys: Tensor, values: Tensor) -> None:
+        """Store these tokens' entries without attending."""
+
+    def repeat(self, source: slice, targets: slice) -> None:
+        """Copy these tokens' entries from one loop's slots into the slots of several loops."""
+
+
+class Causal:
+    """Whole sequences from position 0, with no cache."""
+
+    def __init__(self, rotary: Rotary, ids: Tensor, dtype: torch.dtype) -> None:
+        self.positions = torch.arange(ids.shape[1], device=ids.device)[None]
+        self.rotate = Rotation(rotary, self.positions, dtype)
+
+    def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return attention(queries, keys, values, causal=True)
+
+
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, causal: bool = False
+) -> Tensor:
+    """[B, S, heads, head size] in and out. Keys and values may have fewer heads."""
+    with sdpa_kernel(CUDA_ATTENTION) if queries.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(
+            queries.transpose(1, 2),
+            keys.transpose(1, 2),
+            values.transpose(1, 2),
+            mask,
+            is_causal=causal,
+            enable_gqa=keys.shape[2] != queries.shape[2],
+        ).transpose(1, 2)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Made once, where a boolean mask would be converted again in every layer."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)

@@ -1,0 +1,260 @@
+"""Read a checkpoint's safetensors files into a network, one tensor at a time.
+
+Open a checkpoint folder of any family, and write one in Ouro's format.
+
+Find a checkpoint: a folder, or a name on the Hugging Face hub.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from haltwise.models.lm.config import MOST_LOOPS, DecoderConfig, read_object
+from haltwise.models.lm.huginn import Huginn, HuginnConfig
+from haltwise.models.lm.llama import Llama
+from haltwise.models.lm.network import Network
+from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.tokenizer import Tokenizer
+from haltwise.utils.devices import dtype_name
+from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.storage import PathLike, atomic, digest, read_json, write_json, write_text
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_SAMPLED = 4096  # weights of each tensor, for the fingerprint
+
+
+def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
+    """Fill a network that was built on the meta device. Returns a fingerprint of the stored weights."""
+    wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+    homes = _survey(folder, wanted, set(network.derived()))
+    weights, samples = {}, []
+    for name in sorted(wanted):
+        # A file is opened anew for each tensor, so that the pages already read do not stay mapped.
+        with _open(homes[name]) as file:
+            stored = file.get_tensor(name)
+            samples.append(_sample(stored).numpy().tobytes())
+            weights[name] = stored.to(device, dtype, copy=True)
+            if not torch.stack(weights[name].aminmax()).isfinite().all():
+                raise InputError(f"the tensor {name} has a NaN, or a value beyond the range of {dtype}")
+    network.load_state_dict(weights, assign=True)
+    for name, values in network.derived().items():
+        if name in homes and values is not None:
+            with _open(homes[name]) as file:
+                if not _alike(file.get_tensor(name), values):
+                    raise InputError(f"the tensor {name} is not what config.json implies; mend the config")
+    return digest(*samples)
+
+
+def _survey(folder: Path, wanted: dict[str, list[int]], optional: set[str]) -> dict[str, Path]:
+    """Each tensor's file. All names and shapes are checked before any weight is read."""
+    homes: dict[str, Path] = {}
+    for path in _files(folder):
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118
+                shape, kind = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
+                if name in homes:
+                    raise InputError(f"the tensor {name} is in {homes[name].name} too")
+                if name not in wanted and name not in optional:
+                    raise InputError(f"unexpected tensor {name}: config.json describes another model")
+                if shape != wanted.get(name, shape):
+                    raise InputError(f"the tensor {name} is {shape}, but config.json implies {wanted[name]}")
+                if kind not in ("BF16", "F16", "F32", "F64"):
+                    raise InputError(f"the tensor {name} is {kind}; quantised weights are not implemented")
+                homes[name] = path
+    if missing := sorted(wanted.keys() - homes.keys()):
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise InputError(
+            f"{folder}: the weights lack the tensor {missing[0]}{others}, which config.json implies"
+        )
+    return homes
+
+
+def _files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise InputError(
+            f"{folder}: has neither {WEIGHTS} nor {INDEX}. Pickled weights (.bin, .pt) can run code, so "
+            "they are never loaded; convert them to safetensors"
+        )
+    shards = read_object(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise InputError(f"{folder / INDEX}: has no weight_map")
+    names = sorted({str(name) for name in shards.values()})
+    for name in names:
+        # Judged by name, since the hub's cache is made of links. Windows knows both separators.
+        if PureWindowsPath(name).name != name or name == "..":
+            raise InputError(
+                f"{folder / INDEX}: {name!r} points outside the folder; shards must lie beside it"
+            )
+    return [folder / name for name in names]
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    with error_context(path):
+        if not path.is_file():
+            raise InputError("no such file; download or copy the checkpoint again")
+        try:
+            with safe_open(path, framework="pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise InputError(f"truncated, or not a safetensors file ({error}); fetch it again") from None
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    # An odd stride, so that the samples do not all fall in one column.
+    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)
+
+
+def _alike(stored: Tensor, values: Tensor) -> bool:
+    """Equal but for rounding to 16 bits."""
+    return stored.numel() == values.numel() and _sample(stored).allclose(_sample(values), 1e-2, 2e-3)
+
+
+PROVENANCE = "provenance.json"  # only in what haltwise wrote
+
+# For each model_type: the network, its config, and the options of `read_checkpoint` that apply.
+FAMILIES: dict[str, tuple[Any, Any, tuple[str, ...]]] = {
+    "ouro": (Ouro, OuroConfig, ("loops",)),
+    "huginn_raven": (Huginn, HuginnConfig, ("loops", "seed")),
+    "llama": (Llama, DecoderConfig, ("exits",)),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    network: Network
+    tokenizer: Tokenizer
+    fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
+
+
+def build(config_path: Path, **options: Any) -> Network:
+    """The network that a config.json describes, on the meta device."""
+    stored = read_object(config_path)
+    with error_context(config_path):
+        kind = stored.get("model_type")
+        if not isinstance(kind, str) or kind not in FAMILIES:
+            raise InputError(f"the model_type {kind!r} is not implemented, only {', '.join(FAMILIES)}")
+        family, config, applicable = FAMILIES[kind]
+        config = config.from_json(stored)
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options.keys() - set(applicable):
+        raise InputError(f"{name} does not apply to {family.__name__} models; leave it out")
+    with torch.device("meta"):
+        return family(config, **options)
+
+
+def read_checkpoint(
+    folder: PathLike,
+    *,
+    exits: Sequence[int] | None = None,
+    seed: int | None = None,
+    loops: int | None = None,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Checkpoint:
+    """`exits` are Llama's layers, `seed` draws Huginn's first state, and `loops` replaces the config's."""
+    folder = Path(folder)
+    if loops is not None and not (isinstance(loops, int) and 1 <= loops <= MOST_LOOPS):
+        raise InputError(f"loops must be a whole number from 1 to {MOST_LOOPS}, not {loops!r}")
+    if seed is not None and not (isinstance(seed, int) and seed >= 0):
+        raise InputError(f"the seed must be a whole number of at least 0, not {seed!r}")
+    if (folder / PROVENANCE).is_file():
+        read_json(folder / PROVENANCE, "checkpoint")  # refuses a newer format
+    network = build(folder / "config.json", exits=exits, seed=seed, loops=loops)
+    if loops is not None and loops > (trained := build(folder / "config.json").loops):
+        log.warning(f"this model was trained with {trained} loops; with {loops} its output may be worse")
+    tokenizer = Tokenizer.load(folder)
+    if (largest := max(tokenizer.vocabulary.values(), default=0)) >= len(network.embeddings):
+        raise InputError(
+            f"{folder / 'tokenizer.json'}: has the token id {largest}, but config.json has a vocabulary of "
+            f"{len(network.embeddings)}; it belongs to another model"
+        )
+    weights = load_weights(network, folder, device, dtype)
+    depths = network.exits if isinstance(network, Llama) else network.loops
+    config = network.config.model_dump(exclude_defaults=True)
+    return Checkpoint(network, tokenizer, digest(weights, config, tokenizer.vocabulary, depths, seed))
+
+
+def save_ouro(
+    network: Ouro, tokenizer: Tokenizer, folder: PathLike, *, provenance: Mapping[str, Any] | None = None
+) -> None:
+    """Write the files that a released Ouro has, with the weights in the network's own dtype."""
+    folder, config = Path(folder), network.config
+    weights = {name: weight.contiguous() for name, weight in network.state_dict().items()}
+    with atomic(folder / WEIGHTS) as temporary:
+        save_file(weights, temporary, metadata={"format": "pt"})
+    tokenizer.save(folder)
+    write_json(folder / PROVENANCE, "checkpoint", provenance or {})
+    stored = config.model_dump(exclude={"rope_interleaved", "partial_rotary_factor", "mlp_bias"}) | {
+        "architectures": ["OuroForCausalLM"],
+        "model_type": "ouro",
+        "layer_types": ["full_attention"] * config.num_hidden_layers,
+        "bos_token_id": tokenizer.bos,
+        "eos_token_id": list(tokenizer.eos) if tokenizer.eos[1:] else next(iter(tokenizer.eos), None),
+        "torch_dtype": dtype_name(network.embeddings.dtype),
+        "total_ut_steps": network.loops,
+        "num_key_value_heads": config.key_heads,
+        "head_dim": config.head_size,
+    }
+    write_text(folder / "config.json", json.dumps(stored, indent=1, sort_keys=True) + "\n")
+
+
+# No code and no pickles.
+FILES = [
+    *("config.json", "generation_config.json", PROVENANCE, "model*.safetensors", INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+]
+
+
+def locate(source: PathLike, revision: str | None = None) -> Path:
+    """The checkpoint's folder. A hub name is downloaded to the hub's cache, unless it is there already."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise InputError(f"{source} is a folder, and only a hub name has a revision; leave it out")
+        return path
+    if path.exists():
+        raise InputError(f"{source} is a file; give the checkpoint's folder")
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
+        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
+    return _download(source, revision)
+
+
+def _download(name: str, revision: str | None) -> Path:
+    import huggingface_hub as hub  # slow to import, and a folder does not need it
+    from huggingface_hub import errors
+
+    try:
+        # The config comes first, so that a model which cannot be run is refused before its weights come.
+        build(Path(hub.hf_hub_download(name, "config.json", revision=revision)))
+        return Path(
+            hub.snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")
+        )
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r} on the hub; give a branch, a tag or a commit"
+    except errors.GatedRepoError:
+        problem = "is gated; accept its terms on the hub, then log in with `hf auth login`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the hub; check the spelling, or log in if it is private"
+    except errors.RemoteEntryNotFoundError:
+        problem = "has no config.json on the hub; check the name and the revision"
+    except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        problem = (
+            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
+            f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
+            "Files already downloaded are kept"
+        )
+    raise InputError(f"{name} {problem}")

@@ -1,0 +1,110 @@
+"""Ouro (Zhu et al. 2025, arXiv:2510.25741): the whole stack is the loop, and a gate reads each result.
+
+Ouro as training sees it.
+"""
+
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.core.losses import Gate
+from haltwise.models.lm.attention import Context
+from haltwise.models.lm.config import Count, DecoderConfig
+from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork
+
+INITIAL_DEVIATION = 0.02
+
+
+class OuroConfig(DecoderConfig):
+    total_ut_steps: Count = 4
+    early_exit_threshold: Literal[1] = 1  # where to exit is a policy's business
+
+
+class Layer(nn.Module):
+    """Each branch is normed before and after."""
+
+    def __init__(self, config: OuroConfig) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config), MLP(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
+        x = x + self.input_layernorm_2(self.self_attn(self.input_layernorm(x), context, slot))
+        return x + self.post_attention_layernorm_2(self.mlp(self.post_attention_layernorm(x)))
+
+
+class GatedStack(Stack):
+    def __init__(self, config: OuroConfig) -> None:
+        super().__init__(config, (Layer(config) for _ in range(config.num_hidden_layers)))
+        self.early_exit_gate = nn.Linear(config.hidden_size, 1)
+
+
+class Ouro(StackNetwork):
+    """The normed state is the next loop's input, and feeds the gate and the head as it is."""
+
+    config: OuroConfig
+    model: GatedStack
+
+    def __init__(self, config: OuroConfig, *, loops: int | None = None) -> None:
+        super().__init__(config, GatedStack(config))
+        self.loops, self.slots_per_loop = loops or config.total_ut_steps, config.num_hidden_layers
+        self.slots = self.loops * self.slots_per_loop
+
+    def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
+        for slot, layer in enumerate(self.model.layers, (loop - 1) * self.slots_per_loop):
+            state = layer(state, context, slot)
+        return self.model.norm(state)
+
+    def hidden(self, state: Tensor) -> Tensor:
+        return state
+
+    def gate(self, hidden: Tensor) -> Tensor:
+        return self.model.early_exit_gate(hidden).squeeze(-1)
+
+    @property
+    def has_gate(self) -> bool:  # type: ignore[override]
+        """A gate that was never trained is still zero, and is no readout."""
+        return bool(self.model.early_exit_gate.weight.any())
+
+    @torch.no_grad()
+    def initialise(self, generator: torch.Generator | None = None) -> Self:
+        """Weights to start training from: normal matrices, and a gate of zero.
+
+        Each branch is normed before it is added, so it would drown small embeddings. They start at the
+        size of a loop's normed output, so that loop 1 is like the others, unless they are the head too.
+        """
+        stream = 0.1 if self.lm_head is None else 1.0
+        for name, weight in self.named_parameters():
+            if "early_exit_gate" in name:
+                weight.zero_()
+            elif weight.ndim == 1:
+                weight.fill_(stream / 2 if name.endswith("layernorm_2.weight") else 1)
+            else:
+                deviation = stream if "embed_tokens" in name else INITIAL_DEVIATION
+                weight.normal_(0, deviation, generator=generator)
+        return self
+
+
+class TrainableOuro(nn.Module):
+    """Each row of tokens is one window of text. Without `gated`, the checkpoint's gate stays as it is."""
+
+    def __init__(self, ouro: Ouro, *, gated: bool) -> None:
+        super().__init__()
+        self.ouro, self.layers, self.gate = ouro.requires_grad_(True), ouro.model.layers, None
+        ouro.model.early_exit_gate.requires_grad_(gated)
+        if gated:
+            self.gate = Gate("linear", ouro.config.hidden_size, 0)
+            self.gate[0] = ouro.model.early_exit_gate
+
+    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
+        return torch.stack(self.ouro(tokens), 2).flatten(0, 1).index_select(0, target_indices)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.ouro.head(hidden)
+
+    def compile_loop(self) -> None:
+        self.ouro.loop = torch.compile(self.ouro.loop, dynamic=False)  # type: ignore[method-assign]

@@ -1,0 +1,148 @@
+"""A checkpoint's tokenizer.json, with its special tokens and its chat template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import tokenizers
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from numpy.typing import NDArray
+
+from haltwise.models.lm.config import read_object
+from haltwise.utils.errors import InputError
+from haltwise.utils.storage import read_text, write_text
+
+Ids = NDArray[np.int64]
+
+# A chat stops on these too, where the vocabulary has them: configs often name only one end token.
+_ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|end_turn|>", "<|eot_id|>")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    bos: int | None = None
+    eos: tuple[int, ...] = ()
+    chat_template: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Of the other files, whichever exist are read for the special tokens and the template."""
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise InputError(f"{path}: no such file; transformers' tokenizer.save_pretrained writes one")
+        text = read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"{path}: truncated, or not a tokenizer ({error})") from None
+        paths = [folder / f"{name}config.json" for name in ("tokenizer_", "generation_", "")]
+        files = {path: read_object(path) if path.is_file() else {} for path in paths}
+        template = files[paths[0]].get("chat_template")
+        if (folder / "chat_template.jinja").is_file():
+            template = read_text(folder / "chat_template.jinja")
+        elif isinstance(template, list):
+            named = (entry for entry in template if isinstance(entry, dict))
+            template = next(
+                (entry.get("template") for entry in named if entry.get("name") == "default"), None
+            )
+        bos, eos = (_special(kind, backend, files) for kind in ("bos", "eos"))
+        return cls(backend, bos[0] if bos else None, eos, template)
+
+    def save(self, folder: Path) -> None:
+        named = {"bos_token": self._name(self.bos), "eos_token": self._name(*self.eos[:1])}
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template} | named
+        write_text(folder / "tokenizer.json", self.backend.to_str())
+        write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1) + "\n")
+
+    @property
+    def prefix(self) -> int | None:
+        """The token that stands for an empty prompt."""
+        return self.bos if self.bos is not None else next(iter(self.eos), None)
+
+    @property
+    def chat_eos(self) -> tuple[int, ...]:
+        ends = (self.backend.token_to_id(name) for name in _ENDS_OF_TURN)
+        return (*self.eos, *(token for token in ends if token is not None))
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return self.backend.get_vocab()
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.vocabulary))
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the text has more tokens than this, judged by its length, which is instant."""
+        return len(text) > tokens * self._longest_token
+
+    def encode(self, texts: Sequence[str], *, special: bool = True) -> list[Ids]:
+        """With the tokens that tokenizer.json adds, unless a text has its own BOS, as in lm-eval."""
+        start = self._name(self.prefix)
+        adding = special and not (start and any(text.startswith(start) for text in texts))
+        if special and not adding and len(texts) > 1:
+            return [self.encode([text])[0] for text in texts]
+        try:
+            encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=adding)
+        except TypeError:
+            raise InputError("the text is not valid Unicode") from None
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn. The template is a stranger's, so it runs in a sandbox."""
+        if not self.chat_template:
+            raise InputError("this checkpoint has no chat template; give it a plain prompt")
+        names = {"bos_token": self._name(self.bos) or "", "eos_token": self._name(*self.eos[:1]) or ""}
+        try:
+            return self._template.render(
+                {"add_generation_prompt": True, **names, **options}, messages=messages
+            )
+        except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
+            raise InputError(f"the checkpoint's chat template failed: {error}") from None
+
+    @cached_property
+    def _template(self) -> Template:
+        """With the settings and helpers that templates written for transformers expect."""
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **style: json.dumps(
+            value, **{"ensure_ascii": False} | style
+        )
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        return sandbox.from_string(self.chat_template or "", helpers)
+
+    def _name(self, token: int | None = None) -> str | None:
+        return None if token is None else self.backend.id_to_token(token)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _special(kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]) -> tuple[int, ...]:
+    """All the ids that the files give for "bos" or "eos", by name or by number."""
+    found = []
+    for path, content in files.items():
+        name = content.get(f"{kind}_token")
+        name = name.get("content") if isinstance(name, dict) else name
+        given = backend.token_to_id(name) if isinstance(name, str) else content.get(f"{kind}_token_id")
+        for token in given if isinstance(given, list) else [] if given is None else [given]:
+            if not isinstance(token, int) or not 0 <= token < 2**32 or backend.id_to_token(token) is None:
+                raise InputError(f"{path}: {kind}_token_id {token!r} is not a token of tokenizer.json")
+            found.append(token)
+    return tuple(dict.fromkeys(found))

@@ -1,5 +1,0 @@
-"""Charts, tables and the offline page. All of it is drawn from a stored summary, and computes no result."""
-
-from haltwise.report.files import write_report
-
-__all__ = ["write_report"]

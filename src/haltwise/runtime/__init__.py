@@ -1,1 +1,0 @@
-"""Running models: recording, live early exit, generation and timing."""

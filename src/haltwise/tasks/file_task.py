@@ -1,0 +1,183 @@
+"""Inputs from a user's file: a table with an input column, or plain text with one input a line.
+
+The user's own task: a table with the columns input, target and, if wanted, difficulty.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, NonNegativeInt
+
+from haltwise.tasks.sequence import Examples, Stream, Vocabulary, shuffled_passes
+from haltwise.tasks.table import Row, as_difficulty, read_table, warn_of_alike
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.storage import PathLike, read_text
+
+TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_OTHER_NAMES = {"target": ("label", "answer", "output"), "difficulty": ("level",)}
+_HEADER = re.compile(r'"?input"? *[,;\t|]', re.IGNORECASE)
+
+
+class Input(NamedTuple):
+    place: str
+    text: str
+    target: str | None = None
+    difficulty: float | None = None
+
+
+def read_inputs(path: PathLike) -> list[Input]:
+    """At least one input. Either all have a target or none has, and likewise a difficulty."""
+    if Path(path).suffix.lower() not in TABLES:
+        text = read_text(path)
+        with error_context(path):
+            return parse_lines(text)
+    rows = read_table(path, columns=("input", "target", "difficulty"))
+    given = {column for row in rows for column, cell in row.cells.items() if cell not in (None, "")}
+    with error_context(path):
+        if "input" not in given:
+            raise InputError(f"there is no column named input, only {', '.join(sorted(given)):.200}")
+        _warn_of_misnamed(path, given)
+        return [
+            Input(
+                row.place,
+                _cell(row, "input"),
+                _cell(row, "target") if "target" in given else None,
+                _difficulty(row) if "difficulty" in given else None,
+            )
+            for row in rows
+        ]
+
+
+def parse_lines(text: str) -> list[Input]:
+    lines = enumerate(text.split("\n"), start=1)
+    inputs = [Input(f"line {number}", line.strip()) for number, line in lines if line.strip()]
+    if not inputs:
+        raise InputError("there are no inputs; give one on each line")
+    if _HEADER.match(inputs[0].text):
+        raise InputError(f"{inputs[0].place}: is a table's header; give a table as a file named .csv or .tsv")
+    return inputs
+
+
+def to_examples(
+    inputs: Sequence[Input], encode: Callable[[str], list[int]], vocabulary: Vocabulary
+) -> Examples:
+    sequences, answers = [], []
+    for row in inputs:
+        with error_context(row.place):
+            sequences.append(encode(row.text))
+            answers.append(vocabulary.answer(row.target))
+    has_difficulty = inputs and inputs[0].difficulty is not None
+    return Examples.from_lists(
+        sequences, answers, np.array([row.difficulty for row in inputs]) if has_difficulty else None
+    )
+
+
+def _warn_of_misnamed(path: PathLike, given: set[str]) -> None:
+    unread = sorted(given - {"input", *_OTHER_NAMES})
+    for wanted, others in _OTHER_NAMES.items():
+        alike = [name for name in unread if name in others] or get_close_matches(wanted, unread, cutoff=0.8)
+        if alike and wanted not in given:
+            log.warning("%s: the column %r is not read; if it is the %s, name it so", path, alike[0], wanted)
+
+
+def _cell(row: Row, column: str) -> str:
+    cell = row.cells.get(column)
+    if isinstance(cell, float) and cell.is_integer():  # as a data frame saves a column of integers
+        cell = int(cell)
+    # Unlike a question's text, an input may be any JSON value, such as a list of edges.
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip():
+        raise InputError(f"{row.place}: the {column} is empty")
+    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
+
+
+def _difficulty(row: Row) -> float | None:
+    text = _cell(row, "difficulty")
+    with error_context(row.place):
+        return as_difficulty(text)
+
+
+MOST_CLASSES = 10_000
+
+
+class FileTask(Settings):
+    """The rows are split by seed, and equal inputs stay in one split."""
+
+    difficulty_name: ClassVar[str] = "difficulty"
+    split_names: ClassVar[tuple[str, ...]] = ("validation", "test")
+
+    name: Literal["file"] = "file"
+    path: str
+    symbols: Literal["words", "characters"] = "words"
+    held_out: float = Field(0.1, gt=0, lt=0.5)  # the share for validation, and again for test
+    seed: NonNegativeInt = 42
+
+    def __str__(self) -> str:
+        return f"the examples in {Path(self.path).name}"
+
+    def vocabulary(self) -> Vocabulary:
+        classes = sorted({row.target for row in self._rows if row.target}, key=lambda name: (len(name), name))
+        if not 2 <= len(classes) <= MOST_CLASSES:
+            raise InputError(
+                f"{self.path}: a task has from 2 to {MOST_CLASSES:,} different targets, not {len(classes):,}"
+            )
+        others = {symbol for row in self._rows for symbol in self._cut(row.text)} - set(classes)
+        return Vocabulary(symbols=(*classes, *sorted(others)), classes=len(classes))
+
+    @property
+    def longest(self) -> int:
+        return int(self._examples.lengths.max())
+
+    @property
+    def mean_tokens(self) -> float:
+        return float(self._examples.lengths.mean())
+
+    def encode(self, text: str, vocabulary: Vocabulary) -> list[int]:
+        return vocabulary.encode(self._cut(text))
+
+    def split_seed(self, name: str) -> int:
+        return self.seed
+
+    def split(self, name: str) -> Examples:
+        names = (*self.split_names, "train")
+        if name not in names:
+            raise unknown("split", name, names)
+        distinct, which = np.unique(self._examples.ids, return_inverse=True)
+        place = np.random.default_rng(self.seed).permutation(len(distinct))[which]
+        held_out = math.ceil(self.held_out * len(distinct))
+        if 2 * held_out >= len(distinct):
+            raise InputError(
+                f"{self.path}: {len(distinct)} different inputs are too few to make three splits"
+            )
+        return self._examples[np.flatnonzero((place // held_out).clip(max=2) == names.index(name))]
+
+    def stream(self, size: int, seed: int) -> Stream:
+        return shuffled_passes(self.split("train"), size, seed)
+
+    def _cut(self, text: str) -> Sequence[str]:
+        return text.split() if self.symbols == "words" else text.strip()
+
+    @cached_property
+    def _rows(self) -> list[Input]:
+        rows = read_inputs(self.path)
+        if rows[0].target is None:
+            raise InputError(f"{self.path}: there is no column named target")
+        if self.symbols == "words" and all(len(row.text.split()) == 1 for row in rows):
+            raise InputError(
+                f"{self.path}: every input is a single word; put spaces between symbols, "
+                'or set task.symbols = "characters"'
+            )
+        warn_of_alike(sorted({row.target for row in rows if row.target}))
+        return rows
+
+    @cached_property
+    def _examples(self) -> Examples:
+        vocabulary = self.vocabulary()
+        with error_context(self.path):
+            return to_examples(self._rows, lambda text: self.encode(text, vocabulary), vocabulary)

@@ -1,0 +1,76 @@
+"""The two ways to get questions: a task's splits, and new questions posed as a task's were."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from haltwise.tasks.multiple_choice.benchmarks import (
+    BENCHMARKS,
+    BenchmarkPrompt,
+    format_like_benchmark,
+    load_benchmark,
+)
+from haltwise.tasks.multiple_choice.files import FilePrompt, format_file, load_file
+from haltwise.tasks.multiple_choice.questions import (
+    AnswerForm,
+    Normalisation,
+    QuestionOptions,
+    QuestionSet,
+    Splits,
+)
+from haltwise.tasks.table import Source
+from haltwise.utils.errors import InputError, error_context, unknown
+from haltwise.utils.storage import PathLike
+
+_FOR_BOTH = {"shots", "limit", "seed", "validation_fraction", "normalisation"}
+_FOR_BENCHMARKS = {"data", "extra_validation"}
+
+
+def load_task(task: PathLike, options: QuestionOptions | None = None) -> Splits:
+    """The splits of a benchmark, given its name, or of a file of questions."""
+    options = options or QuestionOptions()
+    given = options.model_dump(exclude_defaults=True).keys()
+    if benchmark := BENCHMARKS.get(str(task).lower().replace("-", "_")):
+        _refuse(given - _FOR_BOTH - _FOR_BENCHMARKS, f"your own files, not for {benchmark.name}")
+        return load_benchmark(benchmark, options)
+    if Path(task).is_dir():
+        raise InputError(f"{task}: is a folder; give a file, or a benchmark's name with the folder as --data")
+    if not Path(task).suffix and not Path(task).exists():
+        raise unknown("benchmark or file", str(task), BENCHMARKS)
+    _refuse(given & _FOR_BENCHMARKS, f"benchmarks, not for {task}")
+    if options.classes and options.choice_columns:
+        raise InputError("give --classes or --choice-columns, not both")
+    return load_file(task, options)
+
+
+def format_questions(
+    path: Source,
+    prompt: dict[str, Any],
+    normalisation: Normalisation,
+    *,
+    data: Path | None = None,
+    answers: AnswerForm = "auto",
+) -> QuestionSet:
+    """Every question of a file, in order, posed as were those of the set that `prompt` came from.
+
+    Any of them may lack an answer. `data` is the folder that a benchmark's shots are drawn from.
+    """
+    with error_context("the policy's prompt"):
+        settings = BenchmarkPrompt.parse(prompt) if "benchmark" in prompt else FilePrompt.parse(prompt)
+    if isinstance(settings, BenchmarkPrompt):
+        questions = format_like_benchmark(path, settings, data, answers)
+    else:
+        questions = format_file(path, settings, answers)
+    return QuestionSet(
+        tuple(questions),
+        task=Path(str(path)).name,
+        split="new",
+        seed=0,
+        prompt=prompt,
+        normalisation=normalisation,
+    )
+
+
+def _refuse(options: Collection[str], purpose: str) -> None:
+    if options:
+        raise InputError(f"--{min(options).replace('_', '-')} is for {purpose}; leave it out")

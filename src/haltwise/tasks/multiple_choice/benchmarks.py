@@ -1,0 +1,371 @@
+"""The six benchmarks: the paper's settings, and their rows as lm-evaluation-harness reads them.
+
+A benchmark's split, from the hub or from a folder in the hub's or the authors' layout.
+
+A benchmark's questions, posed and given shots exactly as lm-evaluation-harness does it.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from pydantic import Field, NonNegativeInt
+
+from haltwise.tasks.multiple_choice.parsing import Answer, listed_choices, new_items, read_rows, unnested
+from haltwise.tasks.multiple_choice.questions import (
+    MAX_SHOTS,
+    AnswerForm,
+    Item,
+    Normalisation,
+    Question,
+    QuestionOptions,
+    QuestionSet,
+    Splits,
+    Template,
+    cut,
+    flattened,
+    groups,
+    sample,
+    shuffled,
+)
+from haltwise.tasks.table import Row, Source, as_text, csv_records, read_table
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.storage import read_text
+
+Cells = dict[str, Any]
+Parsed = tuple[dict[str, str], list[str], list[str], Any]  # fields, choices, their labels, the answer
+
+
+def _labelled_choices(cells: Cells) -> Parsed:
+    """ARC and OpenBookQA."""
+    stem = cells["question_stem"] if "question_stem" in cells else cells["question"]
+    return {"question": stem}, *listed_choices(cells["choices"]), cells.get("answerkey")
+
+
+def _commonsense_qa(cells: Cells) -> Parsed:
+    return {"question": cells["question"].strip()}, *listed_choices(cells["choices"]), cells.get("answerkey")
+
+
+def _hellaswag(cells: Cells) -> Parsed:
+    def clean(text: str) -> str:  # of wikiHow's tags
+        return re.sub(r"\[[^\]\n]*\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+
+    question = f"{cells['activity_label']}: {cells['ctx_a']} {cells['ctx_b'].capitalize()}"
+    endings, _ = listed_choices(cells["endings"])
+    return {"question": clean(question)}, [clean(ending) for ending in endings], [], cells.get("label")
+
+
+def _mmlu(cells: Cells) -> Parsed:
+    fields = {"question": cells["question"].strip(), "subject": cells["subject"]}
+    return fields, *listed_choices(cells["choices"]), cells.get("answer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    name: str
+    shots: int
+    normalisation: Normalisation
+    template: str
+    parse: Callable[[Cells], Parsed]
+    repository: str  # on the hub
+    subset: str  # the repository's folder of Parquet files
+    authors_files: dict[str, str]  # each split's pattern
+    scored_split: str = "test"  # "validation" where the test split's answers are secret
+    by_subject: bool = False  # the shots are the first `dev` rows of the question's subject
+
+    def items(self, rows: Sequence[Row]) -> list[Item]:
+        items = []
+        seen: Counter[str] = Counter()
+        for number, row in enumerate(rows, 1):
+            with error_context(row.place):
+                fields, choices, answer = self._read(row)
+                name = fields.get("subject") or as_text(row.cells.get("id", row.cells.get("ind", number)))
+                seen[name] += 1
+                # MMLU has no ids, and nothing promises that the others' are unique.
+                id_ = f"{name}/{seen[name]}" if self.by_subject or seen[name] > 1 else name
+                items.append(Item(fields, choices, answer, id_))
+        return items
+
+    def _read(self, row: Row) -> tuple[dict[str, str], tuple[str, ...], int | None]:
+        try:
+            fields, choices, labels, given = self.parse(unnested(row.cells))
+            "".join([*fields.values(), *choices])  # fails unless all are text
+        except KeyError as error:
+            raise InputError(f"not a row of {self.name}: it has no {error}") from None
+        except (TypeError, AttributeError):
+            raise InputError(f"not a row of {self.name}: its question and choices must be text") from None
+        answer = Answer(row.place, as_text(given), tuple(choices), tuple(labels))
+        position = answer.position("from-0") if answer.given else None
+        if answer.given and (position is None or (labels and answer.given not in labels)):
+            raise InputError(f"the answer {given!r:.60} is none of the {len(choices)} choices")
+        return fields, answer.choices, position
+
+
+def _arc(name: str, subset: str, shots: int) -> Benchmark:
+    splits = {"train": "Train", "validation": "Dev", "test": "Test"}
+    return Benchmark(
+        name=name,
+        shots=shots,
+        normalisation="characters",
+        template="Question: {question}\nAnswer:",
+        parse=_labelled_choices,
+        repository="allenai/ai2_arc",
+        subset=subset,
+        authors_files={split: f"{subset}-{theirs}.jsonl" for split, theirs in splits.items()},
+    )
+
+
+BENCHMARKS = {
+    benchmark.name: benchmark
+    for benchmark in (
+        _arc("arc_easy", "ARC-Easy", shots=8),
+        _arc("arc_challenge", "ARC-Challenge", shots=25),
+        Benchmark(
+            name="openbookqa",
+            shots=0,
+            normalisation="characters",
+            template="{question}",
+            parse=_labelled_choices,
+            repository="allenai/openbookqa",
+            subset="main",
+            authors_files={"train": "train.jsonl", "validation": "dev.jsonl", "test": "test.jsonl"},
+        ),
+        Benchmark(
+            name="hellaswag",
+            shots=10,
+            normalisation="characters",
+            template="{question}",
+            parse=_hellaswag,
+            repository="Rowan/hellaswag",
+            subset="data",
+            authors_files={"train": "hellaswag_train.jsonl", "validation": "hellaswag_val.jsonl"},
+            scored_split="validation",
+        ),
+        Benchmark(
+            name="commonsense_qa",
+            shots=10,
+            normalisation="none",
+            template="Question: {question}\n{choices}\nAnswer:",
+            parse=_commonsense_qa,
+            repository="tau/commonsense_qa",
+            subset="data",
+            authors_files={"train": "train_rand_split.jsonl", "validation": "dev_rand_split.jsonl"},
+            scored_split="validation",
+        ),
+        Benchmark(
+            name="mmlu",
+            shots=5,
+            normalisation="none",
+            template="{question}\n{choices}\nAnswer:",
+            parse=_mmlu,
+            repository="cais/mmlu",
+            subset="all",
+            authors_files={"dev": "dev/*_dev.csv", "validation": "val/*_val.csv", "test": "test/*_test.csv"},
+            by_subject=True,
+        ),
+    )
+}
+
+_MENDS = {
+    "train": "add it, or use --shots 0",
+    "dev": "add it, or use --shots 0",
+    "validation": "add it, or cut one from the test split with --validation-fraction",
+}
+
+
+def read_split(benchmark: Benchmark, split: str, data: Path | None) -> list[Item]:
+    folder = _download(benchmark, split) if data is None else data.expanduser()
+    rows = []
+    for path in _files(benchmark, split, folder):
+        found = _mmlu_rows(path) if path.suffix == ".csv" else read_table(path, columns=())
+        rows += [Row(f"{path}: {row.place}", row.cells) for row in found]
+    return benchmark.items(rows)
+
+
+def _download(benchmark: Benchmark, split: str) -> Path:
+    import huggingface_hub
+
+    pattern = f"{benchmark.subset}/{split}-*.parquet"
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                benchmark.repository, repo_type="dataset", allow_patterns=pattern
+            )
+        )
+    except Exception as error:  # the HTTP library's own errors come through, and it varies with the version
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    else:
+        if any(folder.glob(pattern)):
+            return folder
+        cause = f"found no {pattern}"  # offline, the cache is returned even without this split
+    raise InputError(
+        f"{benchmark.repository}: could not be fetched from the hub ({cause}); "
+        "check the connection, or give a folder with the benchmark's files as --data"
+    )
+
+
+def _files(benchmark: Benchmark, split: str, folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    # Several benchmarks have the same columns, so only the folder's name can show a slip.
+    for other in BENCHMARKS.values():
+        if other is not benchmark and folder.resolve().name in {other.name, other.subset} - {
+            "data",
+            "main",
+            "all",
+        }:
+            raise InputError(f"{folder}: this is the folder of {other.name}, not of {benchmark.name}")
+    # The benchmark's folder under our name, the hub's or the archive's; or else `folder` is it.
+    homes = (benchmark.name, benchmark.repository.partition("/")[2], benchmark.name.partition("_")[0], ".")
+    patterns = (f"{split}-*.parquet", f"{split}.parquet", f"{split}.jsonl", benchmark.authors_files[split])
+    for home in homes:
+        for inner in (".", benchmark.subset, "data", "Data/Main"):
+            for pattern in patterns:
+                if paths := sorted((folder / home / inner).glob(pattern)):
+                    return paths
+    hint = "add it" if split == benchmark.scored_split else _MENDS[split]
+    raise InputError(f"{folder}: no {split} split of {benchmark.name} ({', '.join(patterns)}); {hint}")
+
+
+def _mmlu_rows(path: Path) -> list[Row]:
+    """The authors' CSV has no header, and its name gives the subject. Cells keep their spaces."""
+    subject, text, rows = path.stem.rpartition("_")[0], read_text(path), []
+    with error_context(path):
+        for line, cells in csv_records(text):
+            if len(cells) == 6:
+                row = {"question": cells[0], "choices": cells[1:5], "answer": cells[5], "subject": subject}
+                rows.append(Row(f"line {line}", row))
+            elif any(cells):
+                raise InputError(
+                    f"line {line}: {len(cells)} cells, not a question, four choices and a letter"
+                )
+        if not rows:
+            raise InputError("has no rows")
+    return rows
+
+
+_SHOT_SEED = 1234  # the harness's default
+_SUBJECT_HEADER = "The following are multiple choice questions (with answers) about {}.\n\n"
+
+
+class BenchmarkPrompt(Settings):
+    """With the benchmark's rows, all that is needed to pose more questions as its own were posed."""
+
+    benchmark: str
+    shots: int = Field(ge=0, le=MAX_SHOTS)
+    held_out: NonNegativeInt = 0  # training rows that are not drawn as shots
+    seed: int = 0  # which chose them
+
+
+def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
+    if options.extra_validation and benchmark.by_subject:
+        raise InputError(f"{benchmark.name} has no training rows for --extra-validation; leave it out")
+    shots = benchmark.shots if options.shots is None else options.shots
+    prompt = BenchmarkPrompt(benchmark=benchmark.name, shots=shots)
+    if shots and options.extra_validation:
+        prompt = prompt.model_copy(update={"held_out": options.extra_validation, "seed": options.seed})
+    scored = read_split(benchmark, benchmark.scored_split, options.data)
+    pool, extra = _training_rows(benchmark, options.data, shots, options.extra_validation, options.seed)
+    questions = _pose(benchmark, scored, pool, shots)  # all of them: each draw depends on those before it
+    fraction = options.validation_fraction or (0.2 if benchmark.scored_split == "validation" else None)
+    cut_off, test = cut(shuffled(scored, options.seed), fraction) if fraction else ([], range(len(scored)))
+
+    def question_set(split: str, members: Sequence[Question]) -> QuestionSet:
+        return QuestionSet(
+            sample(members, options.limit, options.seed),
+            task=benchmark.name,
+            split=split,
+            seed=options.seed,
+            prompt=prompt.model_dump(exclude_defaults=True),
+            normalisation=options.normalisation or benchmark.normalisation,
+        )
+
+    def validation() -> QuestionSet:
+        own = [] if fraction else read_split(benchmark, "validation", options.data)
+        posed = _pose(benchmark, [*own, *_unseen(extra, scored)], pool, shots)
+        return question_set("validation", [*(questions[at] for at in cut_off), *posed])
+
+    return Splits(validation, question_set("test", [questions[at] for at in test]))
+
+
+def format_like_benchmark(
+    path: Source, prompt: BenchmarkPrompt, data: Path | None, form: AnswerForm
+) -> list[Question]:
+    """The file may have the benchmark's own columns, or those of any file of questions."""
+    if prompt.benchmark not in BENCHMARKS:
+        raise unknown("benchmark", prompt.benchmark, BENCHMARKS)
+    benchmark, options = BENCHMARKS[prompt.benchmark], QuestionOptions(answers=form)
+    needed = Template("{question}{subject}" if benchmark.by_subject else "{question}")
+    rows = read_rows(path, options, needed)
+    first = rows[0].cells
+    with error_context(path):
+        if benchmark.by_subject and "subject" not in first:
+            raise InputError(f"{benchmark.name}'s prompt names a subject; add the column 'subject'")
+        if form == "auto" and _is_benchmark_row(first, benchmark):
+            items = benchmark.items(rows)
+        else:
+            items = new_items(path, rows, options, needed)
+    pool, _ = _training_rows(benchmark, data, prompt.shots, prompt.held_out, prompt.seed)
+    with error_context(path):
+        return _pose(benchmark, items, pool, prompt.shots)
+
+
+def _is_benchmark_row(cells: Cells, benchmark: Benchmark) -> bool:
+    """Whether a row has the benchmark's own layout, in which the meaning of a numbered answer is known."""
+    match cells:
+        case {"ctx_a": _} | {"choices": {"label": _} | [{"label": _}, *_]}:
+            return not benchmark.by_subject
+        case {"choices": list(), "answer": int()}:
+            return benchmark.by_subject
+    return False
+
+
+def _training_rows(
+    benchmark: Benchmark, data: Path | None, shots: int, held_out: int, seed: int
+) -> tuple[list[Item], list[Item]]:
+    """The rows that shots are drawn from, and `held_out` others with their duplicates."""
+    if not shots and not held_out:
+        return [], []
+    items = read_split(benchmark, "dev" if benchmark.by_subject else "train", data)
+    if not held_out:
+        return items, []
+    order = shuffled(items, seed)
+    if held_out > (most := len(order) - (shots + 1 if shots else 0)):
+        raise InputError(f"{benchmark.name} can spare {max(most, 0)} training rows; lower --extra-validation")
+    pool, extra = ([items[at] for at in flattened(part)] for part in (order[held_out:], order[:held_out]))
+    return pool, [replace(item, id=f"train/{item.id}") for item in extra]
+
+
+def _unseen(extra: list[Item], scored: list[Item]) -> list[Item]:
+    seen = {item.fingerprint() for item in scored} if extra else set()
+    unseen = [item for item in extra if item.fingerprint() not in seen]
+    if len(unseen) < len(extra):
+        log.warning("training rows that repeat a scored question are left out: %d", len(extra) - len(unseen))
+    return unseen
+
+
+def _pose(benchmark: Benchmark, items: list[Item], pool: list[Item], shots: int) -> list[Question]:
+    template = Template(benchmark.template)
+    solved = defaultdict(list)  # by subject, where there are subjects
+    for item in pool:
+        solved[item.fields.get("subject", "")].append(template.shot(item))
+    # Where a task declares no test split, the harness draws one more, in case it draws the question itself.
+    drawn = shots + 1 if shots and benchmark.scored_split == "validation" else shots
+    random, questions = Random(_SHOT_SEED), []
+    for item, group in zip(items, groups(items), strict=True):
+        subject = item.fields.get("subject", "")
+        candidates = solved[subject]
+        if len(candidates) < drawn:
+            if subject and not candidates:
+                raise unknown("subject", subject, [name for name in solved if solved[name]])
+            most = len(candidates) - (drawn - shots)
+            raise InputError(f"{subject or benchmark.name} has rows for only {most} shots; lower --shots")
+        chosen = candidates if benchmark.by_subject else random.sample(candidates, drawn)
+        header = _SUBJECT_HEADER.format(subject.replace("_", " ")) if benchmark.by_subject else ""
+        questions.append(template.format(item, shots=tuple(chosen[:shots]), header=header, group=group))
+    return questions

@@ -1,0 +1,222 @@
+"""A question as a language model is asked it, and a split of them.
+
+The options that every command which poses questions takes.
+
+A question as it was read, and the template that turns it into one that a model can be asked.
+
+Seeded splits and samples. Order comes from hashes, so no library's generator can change it.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, Literal
+
+from pydantic import Field
+
+from haltwise.tasks.table import column_name, fold
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError
+from haltwise.utils.storage import digest
+
+Normalisation = Literal["none", "characters"]
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str  # the question's own part of the prompt
+    choices: tuple[str, ...]  # the continuations to score, each with its joining space
+    answer: int | None = None
+    shots: tuple[str, ...] = ()  # solved examples, each with the blank line after it
+    header: str = ""  # comes once, before the shots
+    id: str = ""
+    group: str = ""  # shared by duplicates; empty where the question stands alone
+    difficulty: float | None = None
+    names: tuple[str, ...] = ()  # what the user calls each choice, where not its own text
+
+    def prompt(self, *, dropped_shots: int = 0) -> str:
+        """A prompt that is too long loses its first shots."""
+        return self.header + "".join(self.shots[dropped_shots:]) + self.text
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    questions: tuple[Question, ...]
+    task: str
+    split: str
+    seed: int
+    prompt: dict[str, Any]  # JSON: the settings that posed the questions, which a policy is tied to
+    normalisation: Normalisation  # "characters" is lm-evaluation-harness's acc_norm
+
+
+MAX_SHOTS = 100
+
+AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
+
+
+class QuestionOptions(Settings):
+    """Where questions come from, and how they are posed and split."""
+
+    data: Path | None = None
+    """A folder with the benchmark's files, in the hub's or the authors' layout. Default: the hub."""
+    shots: int | None = Field(default=None, ge=0, le=MAX_SHOTS)
+    """Solved examples before each question. Default: the paper's number for a benchmark, else 0."""
+    limit: int | None = Field(default=None, ge=1)
+    """Keep a seeded sample of this many questions of each split."""
+    seed: int = 42
+    """Decides the split, the sample, and the shots of your own file."""
+    validation_fraction: float | None = Field(default=None, gt=0, lt=1)
+    """The share of the questions cut off for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
+    CommonsenseQA; the other benchmarks have a validation split of their own, which this replaces."""
+    extra_validation: int = Field(default=0, ge=0)
+    """Move this many of a benchmark's training rows into validation, where they are no longer shots."""
+    normalisation: Normalisation | None = None
+    """Divide a choice's score by its characters (acc_norm), or not (acc). Default: the paper's metric for a
+    benchmark; for your file, characters where a question's own choices are scored, else none."""
+    template: str | None = None
+    r"""Your file's prompt, with {question} or any {column}, and \n for a new line. With {choices} the
+    choices are listed and their letters are scored. Default: "Question: {question}\nAnswer:"."""
+    header: str | None = None
+    """An instruction that opens each prompt of your file, before the shots."""
+    classes: tuple[str, ...] = ()
+    """For classification, the words to score, in the order of numbered labels. Default: the labels."""
+    answers: AnswerForm = "auto"
+    """How your file gives its answers: as letters, numbers counted from 0 or from 1, or the choice's text."""
+    text_column: str | None = None
+    """The column of the question or text, where its name is not a usual one."""
+    choice_columns: tuple[str, ...] = ()
+    """The columns of the choices in order, or the one column that lists them."""
+    answer_column: str | None = None
+    """The column of the answer or label."""
+    id_column: str | None = None
+    """The column of unique ids. Default: id, or else the row's number."""
+    difficulty_column: str | None = None
+    """The column of a number that says how hard each question is. Default: difficulty."""
+
+
+MAX_CHARACTERS = 100_000  # of a question with its choices, and of a template
+MAX_CHOICES = 256
+LETTERS = ascii_uppercase
+
+# Not str.format, whose fields reach attributes: here a field is only ever a key.
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+
+
+@dataclass(frozen=True)
+class Item:
+    fields: dict[str, str]  # what a template can name; the main text is "question"
+    choices: tuple[str, ...]
+    answer: int | None
+    id: str
+    difficulty: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.choices) <= MAX_CHOICES:
+            raise InputError(f"a question needs 2 to {MAX_CHOICES} choices, not {len(self.choices)}")
+        text = "".join((*self.fields.values(), *self.choices))
+        _check_size(len(text))
+        if re.search("[\ud800-\udfff]", text):
+            raise InputError("holds half of a Unicode surrogate pair, which is not text; remove it")
+
+    def fingerprint(self) -> str:
+        """Equal for duplicates: the same text and choices, whatever their case, spacing and order."""
+        fields = {name: fold(text) for name, text in self.fields.items()}
+        return digest(fields, sorted(map(fold, self.choices)))
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        _check_size(len(text))
+        self.text = text
+        self._uses = [column_name(match[1]) for match in _FIELD.finditer(text) if match[1] is not None]
+        self.lettered = "choices" in self._uses
+        self.fields = [name for name in dict.fromkeys(self._uses) if name != "choices"]
+
+    def format(
+        self, item: Item, *, shots: tuple[str, ...] = (), header: str = "", group: str = ""
+    ) -> Question:
+        scored = tuple(LETTERS[: len(item.choices)]) if self.lettered else item.choices
+        if len(scored) < len(item.choices):
+            raise InputError(
+                f"question {item.id} has {len(item.choices)} choices, but there are only {len(LETTERS)} "
+                "letters; take {choices} out of the template"
+            )
+        listing = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, item.choices, strict=False))
+        values = item.fields | {"choices": listing}
+        _check_size(sum(len(values[name]) for name in self._uses))
+        text = _FIELD.sub(
+            lambda match: match[0][0] if match[1] is None else values[column_name(match[1])], self.text
+        )
+        return Question(
+            text=text,
+            choices=tuple(f" {choice}" for choice in scored),
+            answer=item.answer,
+            shots=shots,
+            header=header,
+            id=item.id,
+            group=group,
+            difficulty=item.difficulty,
+            names=item.choices if self.lettered else (),
+        )
+
+    def shot(self, item: Item) -> str:
+        if item.answer is None:
+            raise InputError(f"question {item.id} has no answer, so it cannot be a shot; use --shots 0")
+        question = self.format(item)
+        return f"{question.text}{question.choices[item.answer]}\n\n"
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise InputError(f"{characters:,} characters are too many for a question; at most {MAX_CHARACTERS:,}")
+
+
+class Splits:
+    """A task's two splits. Validation is read when first asked for, as a folder may hold only the test."""
+
+    def __init__(self, validation: Callable[[], QuestionSet], test: QuestionSet) -> None:
+        self._read_validation = validation
+        self.test = test
+
+    @cached_property
+    def validation(self) -> QuestionSet:
+        return self._read_validation()
+
+
+def groups(items: Sequence[Item]) -> list[str]:
+    """Each item's group: a name that duplicates share, or "" for an item that has none."""
+    fingerprints = [item.fingerprint() for item in items]
+    counts = Counter(fingerprints)
+    return [fingerprint if counts[fingerprint] > 1 else "" for fingerprint in fingerprints]
+
+
+def shuffled(items: Sequence[Item], seed: int) -> list[list[int]]:
+    """The items' positions with duplicates together, in an order that the rows' own does not affect."""
+    together = defaultdict(list)
+    for position, item in enumerate(items):
+        together[digest(seed, item.fingerprint())].append(position)
+    return [together[key] for key in sorted(together)]
+
+
+def cut(order: Sequence[list[int]], fraction: float) -> tuple[list[int], list[int]]:
+    """The positions of validation and test, each ascending. Validation has `fraction` of the groups."""
+    if len(order) < 2:
+        raise InputError("validation and test need at least two different questions, besides any shots")
+    count = min(max(round(fraction * len(order)), 1), len(order) - 1)
+    return flattened(order[:count]), flattened(order[count:])
+
+
+def flattened(order: Sequence[list[int]]) -> list[int]:
+    return sorted(position for group in order for position in group)
+
+
+def sample(questions: Sequence[Question], limit: int | None, seed: int) -> tuple[Question, ...]:
+    """At most `limit` questions, in their own order. A larger limit keeps all that a smaller one kept."""
+    if limit is None:
+        return tuple(questions)
+    kept = set(sorted((question.id for question in questions), key=lambda id_: digest(seed, id_))[:limit])
+    return tuple(question for question in questions if question.id in kept)

@@ -1,0 +1,237 @@
+"""Examples as padded arrays, and the vocabulary that turns text into their tokens.
+
+The order in which training visits a fixed set of examples.
+
+What MANO and parity share: seeded splits, balanced over a range of difficulty.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Annotated, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, unknown
+
+NO_TARGET = -1
+MOST_TOKENS = 1024  # in one example; evaluation is iterative, so nesting has no limit of its own
+MARKER = "="
+
+
+@dataclass(frozen=True)
+class Examples:
+    tokens: NDArray[np.int32]  # [N, L], zero beyond each example's length
+    lengths: NDArray[np.int64]  # [N]
+    targets: NDArray[np.int32]  # [N, L]; the last token's is the answer
+    difficulty: NDArray | None = None  # [N]
+
+    @classmethod
+    def from_lists(
+        cls, sequences: Sequence[Sequence[int]], answers: Sequence[int], difficulty: NDArray | None = None
+    ) -> Self:
+        lengths = np.array([len(sequence) for sequence in sequences], np.int64)
+        present = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        tokens, targets = np.zeros(present.shape, np.int32), np.full(present.shape, NO_TARGET, np.int32)
+        tokens[present] = [token for sequence in sequences for token in sequence]
+        targets[np.arange(len(lengths)), lengths - 1] = answers
+        return cls(tokens, lengths, targets, difficulty)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: NDArray[np.int64] | slice) -> "Examples":
+        difficulty = None if self.difficulty is None else self.difficulty[rows]
+        return Examples(self.tokens[rows], self.lengths[rows], self.targets[rows], difficulty)
+
+    @property
+    def answers(self) -> NDArray[np.int64]:
+        return self.targets[np.arange(len(self)), self.lengths - 1].astype(np.int64)
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """A hash of each example's tokens, so that equal examples have equal ids in any split."""
+        ids = np.zeros(len(self), np.uint64)
+        for position, column in enumerate(self.tokens.T):
+            mixed = (ids ^ (ids >> 29)) * 0x9E3779B97F4A7C15 + column.astype(np.uint64) + 1
+            ids = np.where(position < self.lengths, mixed, ids)
+        return ids.view(np.int64)
+
+    def answers_alone(self) -> "Examples":
+        last = np.arange(self.tokens.shape[1]) == self.lengths[:, None] - 1
+        return Examples(self.tokens, self.lengths, np.where(last, self.targets, NO_TARGET), self.difficulty)
+
+    def followed_by(self, marker: int) -> "Examples":
+        """With one more token, at which the answer is read."""
+        tokens = np.pad(self.tokens, ((0, 0), (0, 1)))
+        targets = np.pad(self.targets, ((0, 0), (0, 1)), constant_values=NO_TARGET)
+        rows = np.arange(len(self))
+        tokens[rows, self.lengths], targets[rows, self.lengths] = marker, self.answers
+        return Examples(tokens, self.lengths + 1, targets, self.difficulty)
+
+
+class Vocabulary(Settings):
+    """Each token's symbol. The first `classes` of them are the possible answers."""
+
+    symbols: tuple[str, ...]
+    classes: int = Field(ge=2)
+
+    @model_validator(mode="after")
+    def _has_its_classes(self) -> Self:
+        if self.classes > len(self.symbols):
+            raise ValueError(f"{self.classes} classes need as many symbols, not {len(self.symbols)}")
+        return self
+
+    @cached_property
+    def token_of(self) -> dict[str, int]:
+        return {symbol: token for token, symbol in enumerate(self.symbols)}
+
+    def encode(self, symbols: Sequence[str]) -> list[int]:
+        if not 1 <= len(symbols) <= MOST_TOKENS:
+            raise InputError(f"an input has from 1 to {MOST_TOKENS:,} symbols, not {len(symbols):,}")
+        try:
+            return [self.token_of[symbol] for symbol in symbols]
+        except KeyError as error:
+            shown = self.symbols if len(self.symbols) <= 30 else (*self.symbols[:3], "…", *self.symbols[-5:])
+            raise InputError(
+                f"{error.args[0]!r:.40} is not among the model's symbols: {' '.join(shown)}"
+            ) from None
+
+    def answer(self, target: str | None) -> int:
+        if target is None:
+            return NO_TARGET
+        if target not in self.token_of:
+            target = target.removesuffix(".0")  # as a data frame saves a column of integers
+        if self.token_of.get(target, self.classes) >= self.classes:
+            raise InputError(f"the target {target!r:.40} is not among the model's {self.classes} answers")
+        return self.token_of[target]
+
+
+Stream = Callable[[int], Examples]  # a step, from 0, to its batch
+
+
+def shuffled_passes(examples: Examples, size: int, seed: int) -> Stream:
+    """Pass after pass, each in a new order that spreads every length evenly.
+
+    All batches then have nearly the same number of tokens, and so one shape serves them all.
+    """
+    count = len(examples)
+    _, length_class, sizes = np.unique(examples.lengths, return_inverse=True, return_counts=True)
+
+    @lru_cache(maxsize=2)
+    def order(number: int) -> NDArray[np.int64]:
+        rng = np.random.default_rng([seed, number])
+        by_length = np.lexsort((rng.random(count), length_class))
+        rank = np.arange(count) - np.repeat(sizes.cumsum() - sizes, sizes)
+        return by_length[((rank + rng.random(count)) / np.repeat(sizes, sizes)).argsort()]
+
+    def batch(step: int) -> Examples:
+        passes, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
+        return examples[np.concatenate([order(int(n))[places[passes == n]] for n in np.unique(passes)])]
+
+    return batch
+
+
+SPLITS = ("train", "validation", "test", "harder")
+MOST_EXAMPLES = 10_000_000
+
+Count = Annotated[int, Field(ge=1, le=MOST_EXAMPLES)]
+
+
+class SyntheticTask(Settings):
+    difficulty_name: ClassVar[str]
+
+    difficulty: tuple[PositiveInt, PositiveInt]  # the least and the greatest
+    harder: tuple[PositiveInt, PositiveInt] | None = None  # the range of a split beyond that
+    targets: Literal["answer", "all"] = "answer"
+    marker: bool = True  # whether a constant last token asks for the answer
+    data: Literal["fresh", "fixed"] = "fresh"
+    train_examples: Count = 50_000  # where the data is fixed
+    validation_examples: Count = 50_000
+    test_examples: Count = 50_000  # and in the harder split
+    seed: NonNegativeInt = 42  # of the training split; each further split takes the next
+
+    @field_validator("harder", mode="before")
+    @classmethod
+    def _none_in_toml(cls, harder: object) -> object:
+        return None if harder in ([], "none") else harder
+
+    @model_validator(mode="after")
+    def _ranges_are_possible(self) -> Self:
+        for name, (least, greatest) in (("difficulty", self.difficulty), ("harder", self.harder or (1, 1))):
+            if least > greatest:
+                raise ValueError(f"{name} is [least, greatest], not {[least, greatest]}")
+        if self.harder and self.harder[0] <= self.difficulty[1]:
+            raise ValueError(
+                f"harder must start above the greatest difficulty, {self.difficulty[1]}, and is "
+                f"{list(self.harder)}; raise it too, or set task.harder = [] for no such split"
+            )
+        if self.longest > MOST_TOKENS:
+            raise ValueError(f"examples would have {self.longest:,} tokens; the limit is {MOST_TOKENS:,}")
+        return self
+
+    @abstractmethod
+    def vocabulary(self) -> Vocabulary: ...
+
+    @abstractmethod
+    def length(self, difficulty: int) -> int:
+        """Tokens without the marker."""
+
+    @abstractmethod
+    def draw(self, difficulty: NDArray[np.int64], rng: np.random.Generator) -> Examples:
+        """One example of each difficulty given, with all its targets and no marker."""
+
+    @abstractmethod
+    def read(self, text: str, vocabulary: Vocabulary) -> list[int]:
+        """A well-formed input's tokens, without the marker."""
+
+    @property
+    def longest(self) -> int:
+        return self.length((self.harder or self.difficulty)[1]) + self.marker
+
+    @property
+    def mean_tokens(self) -> float:
+        return sum(map(self.length, self.difficulty)) / 2 + self.marker
+
+    @property
+    def split_names(self) -> tuple[str, ...]:
+        """The splits that a run records."""
+        return SPLITS[1:] if self.harder else SPLITS[1:3]
+
+    def encode(self, text: str, vocabulary: Vocabulary) -> list[int]:
+        # An apostrophe is what keeps a spreadsheet from taking "+ 1 2" for a formula.
+        bare = text.strip().removeprefix("'").removesuffix(MARKER)
+        return self.read(bare, vocabulary) + [vocabulary.token_of[MARKER]] * self.marker
+
+    def split_seed(self, name: str) -> int:
+        if name not in SPLITS:
+            raise unknown("split", name, SPLITS)
+        return self.seed + SPLITS.index(name)
+
+    def split(self, name: str) -> Examples:
+        rng = np.random.default_rng(self.split_seed(name))
+        levels = self.harder if name == "harder" else self.difficulty
+        if levels is None:
+            raise InputError("this task has no harder split; set task.harder = [least, greatest]")
+        sizes = {"train": self.train_examples, "validation": self.validation_examples}
+        return self._balanced(levels, sizes.get(name, self.test_examples), rng)
+
+    def stream(self, size: int, seed: int) -> Stream:
+        """The training batch of each step. It depends on the step alone, so training can resume anywhere."""
+        if self.data == "fixed":
+            return shuffled_passes(self.split("train"), size, seed)
+        # The 1 keeps these seeds apart from the splits', since trailing zeros do not change a seed.
+        return lambda step: self._balanced(
+            self.difficulty, size, np.random.default_rng([self.seed, seed, step, 1])
+        )
+
+    def _balanced(self, levels: tuple[int, int], count: int, rng: np.random.Generator) -> Examples:
+        each = rng.permutation(np.arange(levels[0], levels[1] + 1))
+        examples = self.draw(rng.permutation(np.resize(each, count)), rng)
+        if self.marker:
+            examples = examples.followed_by(self.vocabulary().token_of[MARKER])
+        return examples if self.targets == "all" else examples.answers_alone()

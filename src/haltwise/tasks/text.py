@@ -1,0 +1,180 @@
+"""Texts from plain or JSONL files, a line at a time, so that a corpus need not fit in memory.
+
+From texts to memory-mapped tokens, and from those to each step's windows.
+
+The text task's settings and splits.
+"""
+
+import heapq
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt
+
+from haltwise.tasks.table import column_name
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.storage import PathLike, atomic, digest, open_text
+
+SUFFIXES = (".txt", ".raw", ".jsonl")  # of the files that are read from a folder
+JSON_LINES = (".jsonl", ".ndjson")
+
+# Plain text is cut at the first line end after this many characters. A text is the unit that splits,
+# intervals and certificates take as independent.
+TEXT_CHARACTERS = 1_000
+
+
+def read_texts(path: PathLike) -> list[str]:
+    return list(each_text(path))
+
+
+def each_text(path: PathLike) -> Iterator[str]:
+    """The texts of a file, or of the files in a folder. There is at least one."""
+    found = False
+    for file in text_files(path):
+        with open_text(file) as lines, error_context(file):
+            for text in _from_jsonl(lines) if file.suffix.lower() in JSON_LINES else _from_plain(lines):
+                found = True
+                yield text
+    if not found:
+        raise InputError(f"{path}: has no text; give a file, or a folder of {', '.join(SUFFIXES)} files")
+
+
+def text_files(path: PathLike) -> list[Path]:
+    if not Path(path).is_dir():
+        if Path(path).suffix.lower() in (".json", ".csv", ".tsv"):
+            log.warning("%s: is read as plain text, markup and all; give a text on each line as .jsonl", path)
+        return [Path(path)]
+    files = sorted(file for file in Path(path).rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
+    if hidden := [
+        file for file in files if any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]:
+        log.warning("%s: files in hidden folders are read too, such as %s", path, hidden[0])
+    return files
+
+
+def _from_plain(lines: Iterable[str]) -> Iterator[str]:
+    """A short remainder joins the text before it."""
+    ready, growing = "", ""
+    for line in lines:
+        growing += line
+        if len(growing) >= TEXT_CHARACTERS and line.strip():
+            if ready:
+                yield ready
+            ready, growing = growing, ""
+    if (ready + growing).strip():
+        yield ready + growing
+
+
+def _from_jsonl(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"line {number}: not JSON ({error})") from None
+        text = (
+            {column_name(key): cell for key, cell in row.items()}.get("text")
+            if isinstance(row, dict)
+            else row
+        )
+        if not isinstance(text, str):
+            raise InputError(f'line {number}: has no text; write each line as {{"text": "..."}}')
+        if text.strip():
+            yield text
+
+
+END_OF_TEXT = "<|endoftext|>"
+TOKEN = np.dtype("<u4")
+TEXTS_AT_ONCE = 1_000
+TEXTS_TO_LEARN_FROM = 50_000
+
+
+def train_tokenizer(texts: Iterable[str], vocabulary: int) -> tokenizers.Tokenizer:
+    """Byte-level BPE, as Ouro has. Token 0 ends a text."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocabulary,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.vocabulary(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(islice(texts, TEXTS_TO_LEARN_FROM), trainer)
+    return tokenizer
+
+
+def write_tokens(
+    path: Path, texts: Iterable[str], encode: Callable[[list[str]], Sequence[NDArray]], end: Sequence[int]
+) -> None:
+    """All the texts in a row, each followed by `end`."""
+    texts = iter(texts)
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        while some := list(islice(texts, TEXTS_AT_ONCE)):
+            for ids in encode(some):
+                file.write(np.append(ids, end).astype(TOKEN).tobytes())
+
+
+def windows(path: Path, length: int, size: int, seed: int) -> Callable[[int], NDArray[np.int64]]:
+    """Each step's windows [size, length + 1], from places that depend on the step alone."""
+    tokens = np.memmap(path, TOKEN, mode="r")
+    if len(tokens) <= length:
+        raise InputError(f"the training texts have {len(tokens)} tokens, too few for model.block = {length}")
+
+    def at(step: int) -> NDArray[np.int64]:
+        starts = np.random.default_rng([seed, step]).integers(len(tokens) - length, size=size)
+        return tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64)
+
+    return at
+
+
+SHORTEST_HELD_OUT = 32  # characters; a shorter text may be a single token, with nothing to predict
+
+
+class Text(Settings):
+    """Held-out texts are drawn by seed. Their copies are kept out of training too."""
+
+    difficulty_name: ClassVar[str] = "difficulty"
+    split_names: ClassVar[tuple[str, ...]] = ("validation", "test")
+
+    name: Literal["text"] = "text"
+    path: str  # a plain or JSONL file, or a folder of them
+    tokenizer: str | None = None  # a tokenizer.json or its folder; without one, a small one is trained
+    vocabulary: int = Field(2048, ge=257, le=1_000_000)  # of that one
+    held_out_texts: int = Field(200, ge=1, le=100_000)  # for validation, and again for test
+    seed: NonNegativeInt = 42
+
+    def __str__(self) -> str:
+        return f"the text in {Path(self.path).name}"
+
+    def split(self, name: str) -> list[str]:
+        if name not in self.split_names:
+            raise unknown("split", name, self.split_names)
+        return [*self._held_out.values()][self.split_names.index(name) :: 2]
+
+    def training_texts(self) -> Iterator[str]:
+        return (text for text in each_text(self.path) if self._key(text) not in self._held_out)
+
+    def _key(self, text: str) -> str:
+        return digest(self.seed, text)
+
+    @cached_property
+    def _held_out(self) -> dict[str, str]:
+        """The texts with the least keys, in the order of those."""
+        keys = {self._key(text) for text in each_text(self.path) if len(text) >= SHORTEST_HELD_OUT}
+        if len(keys) <= 2 * self.held_out_texts:
+            raise InputError(
+                f"{self.path}: has {len(keys):,} different texts, which leaves none to train on after "
+                f"{self.held_out_texts:,} for validation and as many for test; lower task.held_out_texts"
+            )
+        least = set(heapq.nsmallest(2 * self.held_out_texts, keys))
+        return dict(sorted((key, text) for text in each_text(self.path) if (key := self._key(text)) in least))

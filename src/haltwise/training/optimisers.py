@@ -1,0 +1,152 @@
+"""What is optimised, and how. The defaults are the paper's.
+
+AdamW, with Muon for the block's matrices if asked, under one learning-rate schedule.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+from torch import Tensor, nn
+
+from haltwise.utils.config import Settings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt = 40_000
+    batch: int = Field(1024, ge=1, le=1_000_000)  # examples in a step, over all processes
+    optimiser: Literal["adamw", "muon"] = "adamw"  # Muon takes the block's matrices, AdamW the rest
+    lr: PositiveFloat = 5e-4
+    muon_lr: PositiveFloat = 6e-3
+    betas: tuple[Decay, Decay] = (0.9, 0.98)
+    weight_decay: NonNegativeFloat = 0.1
+    clip: PositiveFloat = 1.0
+    warmup: NonNegativeInt = 2_000
+    decay: Literal["cosine", "linear"] = "cosine"
+    decay_share: Share = 1.0  # the last part of the steps, over which the rate decays after the warm-up
+    final_lr_share: Share = 0.1
+    compile: bool | Literal["auto"] = "auto"
+    log_every: PositiveInt = 100
+    checkpoint_seconds: NonNegativeFloat = 60.0
+    tensorboard: bool = False
+
+
+def schedule(settings: TrainSettings, step: int) -> float:
+    """The share of the peak rate at this step, from 0: warm up, stay flat, then decay."""
+    if step < settings.warmup:
+        return (step + 1) / settings.warmup
+    start = max(settings.warmup, settings.steps * (1 - settings.decay_share))
+    done = max(0.0, step - start) / max(1.0, settings.steps - start)
+    left = 1 - done if settings.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return settings.final_lr_share + (1 - settings.final_lr_share) * left
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalised (Jordan et al. 2024).
+
+    `torch.optim.Muon` always orthogonalises in bfloat16, which is very slow on most CPUs.
+    """
+
+    MOMENTUM = 0.95
+    QUINTIC = (3.4445, -4.7750, 2.0315)
+    ITERATIONS = 5
+
+    def __init__(self, matrices: Iterable[Tensor], *, lr: Tensor, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for matrix in group["params"]:
+            if not self.state[matrix]:
+                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
+            momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - self.MOMENTUM)
+            update = self._orthogonalise(matrix.grad.lerp(momentum, self.MOMENTUM))
+            scale = max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+            matrix.sub_(group["lr"] * (scale * update + group["weight_decay"] * matrix))
+
+    def _orthogonalise(self, update: Tensor) -> Tensor:
+        """Newton-Schulz steps that take every singular value to about 1."""
+        tall = update.shape[0] > update.shape[1]
+        x = (update.T if tall else update).to(torch.bfloat16 if update.is_cuda else torch.float32)
+        x = x / x.norm().clamp(min=1e-7)
+        a, b, c = self.QUINTIC
+        for _ in range(self.ITERATIONS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x.T if tall else x
+
+
+class Optimiser:
+    """Rates are tensors on the device, so that a recorded CUDA graph follows the schedule."""
+
+    def __init__(self, model: nn.Module, block: nn.Module, settings: TrainSettings) -> None:
+        self.settings = settings
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        device = next(model.parameters()).device
+        for_muon = [
+            matrix for matrix in block.parameters() if matrix.ndim == 2 and settings.optimiser == "muon"
+        ]
+        others = [
+            parameter
+            for parameter in model.parameters()
+            if parameter.requires_grad and parameter not in set(for_muon)
+        ]
+        groups: list[dict[str, Any]] = [
+            {"params": [parameter for parameter in others if parameter.ndim >= 2]},
+            {"params": [parameter for parameter in others if parameter.ndim < 2], "weight_decay": 0.0},
+        ]
+        lr, muon_lr = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.rates = [(lr, settings.lr), (muon_lr, settings.muon_lr)]
+        self.parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(
+                groups,
+                lr=lr,
+                betas=settings.betas,
+                weight_decay=settings.weight_decay,
+                fused=True,
+                capturable=device.type == "cuda",
+            )
+        ]
+        # Steps run uncaptured only in a graph's warm-up or under DDP, which deserves no warning.
+        self.parts[0]._warned_capturable_if_run_uncaptured = True
+        if for_muon:
+            self.parts.append(Muon(for_muon, lr=muon_lr, weight_decay=settings.weight_decay))
+
+    def prepare(self, step: int) -> None:
+        for rate, peak in self.rates:
+            rate.fill_(peak * schedule(self.settings, step))
+
+    def step(self) -> None:
+        for part in self.parts:
+            part.step()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything remembered between steps, named `parameter/what`."""
+        return {
+            f"{self.names[parameter]}/{what}": tensor
+            for part in self.parts
+            for parameter, state in part.state.items()
+            for what, tensor in state.items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        for part in self.parts:
+            for parameter in (parameter for group in part.param_groups for parameter in group["params"]):
+                prefix = f"{self.names[parameter]}/"
+                part.state[parameter] = {
+                    name.removeprefix(prefix): tensor.to(parameter.device, copy=True)
+                    for name, tensor in tensors.items()
+                    if name.startswith(prefix)
+                }

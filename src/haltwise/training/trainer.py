@@ -1,0 +1,222 @@
+"""The training log: a JSON line at intervals, with each loop's loss, accuracy and exit mass.
+
+One training step, which never waits for the device.
+
+The training state: all that the next step depends on. Batches depend on the step's number alone.
+
+The training loop: step, log, save, and go on from the last save.
+"""
+
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from haltwise.training.batching import Batch
+from haltwise.training.objectives import Objective
+from haltwise.training.optimisers import Optimiser, TrainSettings, schedule
+from haltwise.utils.config import Settings
+from haltwise.utils.devices import Graphed, cores
+from haltwise.utils.distributed import Distributed
+from haltwise.utils.errors import InputError, error_context, import_extra
+from haltwise.utils.progress import Advance
+from haltwise.utils.storage import read_tensors, write_tensors, write_text
+
+Entry = dict[str, Any]
+
+MEASURES = ("loss", "accuracy", "exit_mass")
+
+
+class Log:
+    """Starts again from `entries`, so a resumed run's log has no step twice."""
+
+    def __init__(self, path: Path, entries: list[Entry], *, tensorboard: bool) -> None:
+        self.path, self.entries, self.board = path, entries, None
+        write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries))
+        if tensorboard:
+            import_extra("tensorboard", "tensorboard")
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(
+                path.parent / "tensorboard", purge_step=entries[-1]["step"] + 1 if entries else 0
+            )
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        try:
+            with self.path.open("a", encoding="utf-8", newline="\n") as file:
+                file.write(json.dumps(entry) + "\n")
+        except OSError as error:
+            raise OSError(f"{self.path}: could not be written ({error.strerror})") from None
+        if self.board:
+            for name in MEASURES:
+                for loop, value in enumerate(entry[name], start=1):
+                    self.board.add_scalar(f"{name}/loop {loop}", value, entry["step"])
+            self.board.flush()
+
+
+def read_log(path: Path, *, last: int = 0) -> list[Entry]:
+    """The whole lines so far, or the `last` of them. Another process may be writing one more."""
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines[-last:]]
+
+
+STEPS_TO_REPAY_COMPILING = 10_000  # on a GPU; a guess, and on a CPU compiling gains too little
+
+
+def should_compile(settings: TrainSettings, device: torch.device) -> bool:
+    if settings.compile != "auto":
+        return settings.compile
+    has_tools = find_spec("triton") is not None and shutil.which(os.environ.get("CC", "gcc")) is not None
+    return device.type == "cuda" and settings.steps >= STEPS_TO_REPAY_COMPILING and has_tools
+
+
+class Step:
+    """Call it with a step's number and batch. It returns that batch's measures: see `Objective`."""
+
+    def __init__(
+        self, objective: Objective, settings: TrainSettings, dtype: torch.dtype, *, processes: int = 1
+    ) -> None:
+        self.objective, self.clip, self.dtype, self.processes = objective, settings.clip, dtype, processes
+        self.device = objective.prior.device
+        self.optimiser = Optimiser(objective, objective.network.layers, settings)
+        self.clipped_together = objective.clipped_together()
+        if should_compile(settings, self.device):
+            objective.network.compile_loop()
+        self.forward: nn.Module = DistributedDataParallel(objective) if processes > 1 else objective
+        self.run: Callable[..., Tensor] = self._run
+        if self.device.type == "cuda" and processes == 1:
+            self.run = Graphed(self._run, self.device)
+
+    def __call__(self, number: int, batch: Batch) -> Tensor:
+        self.optimiser.prepare(number)
+        return self.run(*batch.to(self.device))
+
+    def _run(self, *batch: Tensor) -> Tensor:
+        mixed = self.dtype != torch.float32
+        with torch.autocast(
+            self.device.type, self.dtype if mixed else None, enabled=mixed, cache_enabled=False
+        ):
+            loss, measures = self.forward(Batch(*batch))
+        (loss * self.processes).backward()  # DDP averages, but the processes' losses are shares of a sum
+        for parameters in self.clipped_together:
+            nn.utils.clip_grad_norm_(parameters, self.clip)
+        self.optimiser.step()
+        self.objective.zero_grad()
+        return measures
+
+
+_WEIGHTS, _OPTIMISER = "weights/", "optimiser/"
+
+
+class TrainProgress(Settings):
+    step: NonNegativeInt = 0
+    seconds: NonNegativeFloat = 0.0
+    threads: PositiveInt  # sums round differently with another number, so a run keeps its own
+    log: tuple[Entry, ...] = ()
+
+
+def save_state(path: Path, step: Step, reached: TrainProgress) -> None:
+    weights = {_WEIGHTS + name: tensor for name, tensor in step.objective.named_parameters()}
+    optimiser = {_OPTIMISER + name: tensor for name, tensor in step.optimiser.tensors().items()}
+    write_tensors(path, "training state", weights | optimiser, reached.model_dump())
+
+
+def restore_state(path: Path, step: Step) -> TrainProgress:
+    tensors, header = read_tensors(path, "training state")
+    with error_context(path):
+        for name, parameter in step.objective.named_parameters():
+            if _WEIGHTS + name not in tensors or tensors[_WEIGHTS + name].shape != parameter.shape:
+                raise InputError(f"the tensor {name} does not fit this run's model")
+            parameter.data.copy_(tensors[_WEIGHTS + name])
+        step.optimiser.restore({name.removeprefix(_OPTIMISER): tensor for name, tensor in tensors.items()})
+        return TrainProgress.parse(header)
+
+
+def train(
+    objective: Objective,
+    batches: Callable[[int], Batch],
+    settings: TrainSettings,
+    *,
+    state_file: Path,
+    log_file: Path,
+    distributed: Distributed,
+    dtype: torch.dtype,
+    advance: Advance = lambda steps: None,
+) -> None:
+    """Train in place. Ctrl-C or SIGTERM saves the state, then raises KeyboardInterrupt."""
+    step = Step(objective.to(distributed.device), settings, dtype, processes=distributed.world_size)
+    reached = (
+        restore_state(state_file, step)
+        if state_file.exists()
+        else TrainProgress(threads=torch.get_num_threads())
+    )
+    torch.set_num_threads(min(reached.threads, cores()))
+    log = Log(log_file, list(reached.log), tensorboard=settings.tensorboard) if distributed.is_main else None
+    advance(reached.step)
+    saved_at = time.monotonic()
+    began = saved_at - reached.seconds
+    # Summed on the device, and read only when logging or saving.
+    measures, summed = torch.zeros(len(MEASURES), len(objective.prior), device=distributed.device), 0
+
+    with _deferred_stop() as stop:
+        for done in range(reached.step + 1, settings.steps + 1):
+            measures += step(done - 1, batches(done - 1))
+            summed += 1
+            last = done == settings.steps
+            if last or done % settings.log_every == 0:
+                means = (distributed.all_reduce(measures) / summed).cpu()
+                if not (means.isfinite().all() and _finite(objective)):
+                    kept = f"; {state_file} keeps the last good state" if state_file.exists() else ""
+                    raise InputError(f"the loss turned NaN by step {done:,}: lower train.lr{kept}")
+                if log:
+                    entry = {"step": done, "seconds": round(time.monotonic() - began, 2)}
+                    entry["lr"] = settings.lr * schedule(settings, done - 1)
+                    log.add(
+                        entry | dict(zip(MEASURES, means.double().round(decimals=5).tolist(), strict=True))
+                    )
+                measures.zero_()
+                summed = 0
+            stopping = stop.is_set()
+            due = last or stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds
+            if log and due and measures.isfinite().all() and _finite(objective):
+                now = {"step": done, "seconds": time.monotonic() - began, "log": tuple(log.entries)}
+                save_state(state_file, step, reached.model_copy(update=now))
+                saved_at = time.monotonic()
+            if stopping:
+                raise KeyboardInterrupt
+            advance(1)
+
+
+def _finite(objective: Objective) -> bool:
+    return bool(torch.nn.utils.get_total_norm(objective.parameters()).isfinite())
+
+
+@contextmanager
+def _deferred_stop() -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a request, so that the step under way ends whole."""
+    stop = threading.Event()
+    # A handler of someone else's stays: submitit's ignores SIGTERM, so as to requeue a preempted job.
+    usual = (signal.SIG_DFL, signal.default_int_handler)
+    in_charge = threading.current_thread() is threading.main_thread()
+    signals = [
+        each for each in (signal.SIGINT, signal.SIGTERM) if in_charge and signal.getsignal(each) in usual
+    ]
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in signals}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

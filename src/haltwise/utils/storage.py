@@ -1,0 +1,156 @@
+"""Files, written atomically. Stored ones are JSON or safetensors, stamped with a kind and a version."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+from uuid import uuid4
+
+from safetensors import SafetensorError, safe_open
+
+from haltwise.utils.errors import InputError, error_context
+from haltwise.version import __version__
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PathLike = str | os.PathLike[str]
+Json = dict[str, Any]
+
+# Raising a version needs a migration in the kind's reader, and a new fixture beside the old one.
+FORMAT_VERSIONS = {"checkpoint": 1, "policy": 1, "record": 1, "run": 1, "summary": 1, "training state": 1}
+
+_FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary to write to. It replaces `path` only once it is whole and on the disk."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid4().hex[:8]}.draft")
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(path)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def open_text(path: PathLike) -> Iterator[TextIO]:
+    """A user's text file, without its byte-order mark and with plain newlines."""
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise InputError(f"{path}: not UTF-8 text, near {near!r}; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_text(path: PathLike) -> str:
+    with open_text(path) as file:
+        return file.read()
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it. None is left empty."""
+    # Without the byte-order mark, Excel does not take the file for UTF-8.
+    with atomic(path) as temporary, temporary.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that no semicolon starts a cell
+        for row in (header, *rows):
+            writer.writerow(
+                f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row
+            )
+
+
+def read_json(path: PathLike, kind: str) -> dict[str, Any]:
+    if Path(path).is_dir():
+        raise InputError(f"{path}: is a folder; give the {kind}'s own file, such as {Path(path, kind)}.json")
+    text = read_text(path)
+    with error_context(path):
+        return _unstamp(text, kind)
+
+
+def write_json(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(_stamp(kind, content), indent=1, allow_nan=False) + "\n")
+
+
+def read_tensors(path: PathLike, kind: str, *, hint: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    """A file's tensors and header. The tensors are memory-mapped, so each is read when first used.
+
+    `hint` is for a file that another program wrote.
+    """
+    with error_context(path):
+        if Path(path).is_dir():
+            raise InputError(f"is a folder; give the {kind}'s own file")
+        if not Path(path).is_file():
+            raise InputError("no such file")
+        try:
+            with safe_open(path, framework="pt") as stored:
+                if "haltwise" not in (metadata := stored.metadata() or {}):
+                    raise InputError(f"not a haltwise {kind}" + f"; {hint}" * bool(hint))
+                header = _unstamp(metadata["haltwise"], kind)
+                return {name: stored.get_tensor(name) for name in stored.keys()}, header  # noqa: SIM118
+        except SafetensorError as error:
+            if Path(path).suffix.lower() == ".json":
+                raise InputError(f"a {kind} is a safetensors file, not JSON") from None
+            raise InputError(f"truncated, or not a safetensors file ({error})") from None
+
+
+def write_tensors(
+    path: PathLike, kind: str, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]
+) -> None:
+    from safetensors.torch import save_file  # imports PyTorch, which JSON files do not need
+
+    contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    with atomic(path) as temporary:
+        save_file(contiguous, temporary, metadata={"haltwise": json.dumps(_stamp(kind, header))})
+
+
+def digest(*parts: Any) -> str:
+    """A short fingerprint of bytes, contiguous arrays and JSON values."""
+    sha = hashlib.sha256()
+    for part in parts:
+        is_buffer = isinstance(part, bytes) or hasattr(part, "__array_interface__")
+        sha.update(part if is_buffer else json.dumps(part, sort_keys=True).encode())
+    return sha.hexdigest()[:16]
+
+
+def _stamp(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    return {"kind": kind, "format_version": FORMAT_VERSIONS[kind], "haltwise": __version__, **content}
+
+
+def _unstamp(text: str, kind: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"truncated, or not JSON ({error})") from None
+    found = content.pop("kind", None) if isinstance(content, dict) else None
+    if found != kind:
+        raise InputError(f"not a haltwise {kind}" + (f", but a {found}" if found else ""))
+    version, writer = content.pop("format_version", None), content.pop("haltwise", None)
+    if not isinstance(version, int):
+        raise InputError("the format version is missing")
+    if version > FORMAT_VERSIONS[kind]:
+        raise InputError(
+            f"format version {version}, written by haltwise {writer}, is newer than haltwise "
+            f"{__version__} can read; upgrade haltwise"
+        )
+    return content
