@@ -49,7 +49,7 @@ CONFIGS = {
 
 
 def byte_tokenizer():
-    names = SPECIAL + sorted(tokenizers.pre_tokenizers.ByteLevel.vocabulary())
+    names = SPECIAL + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
