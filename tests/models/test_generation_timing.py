@@ -11,6 +11,7 @@ import pytest
 from language.tiny import write_checkpoint
 
 import haltwise as hw
+from haltwise.inference.generation.measure import as_timing
 from haltwise.models.lm.ouro import Ouro
 
 SECONDS = {"loop": 1.0, "head": 2.0, "gate": 0.5}
@@ -88,3 +89,9 @@ def test_speculative_decoding_is_timed_against_plain_decoding(clock, bench):
     poor = bench(hw.Policy.fixed(1), lossless=True)
     assert poor.full_tokens_per_second == pytest.approx(5 / 30)
     assert poor.speedup != 1
+
+
+def test_as_timing_counts_tokens_as_rows(clock, bench):
+    assert_fields(
+        as_timing(bench(FIRST_LOOP)), full_seconds=30, policy_seconds=20, rows=5, token_weighted_depth=8 / 5
+    )

@@ -119,8 +119,6 @@ class Optimiser:
                 capturable=device.type == "cuda",
             )
         ]
-        # Steps run uncaptured only in a graph's warm-up or under DDP, which deserves no warning.
-        self.parts[0]._warned_capturable_if_run_uncaptured = True
         if for_muon:
             self.parts.append(Muon(for_muon, lr=muon_lr, weight_decay=settings.weight_decay))
 

@@ -14,6 +14,7 @@ from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.plan import RunSettings
 from haltwise.inference import language
 from haltwise.inference.engine import pick
+from haltwise.inference.generation.measure import as_timing
 from haltwise.models.lm.checkpoint import build, locate, read_checkpoint, save_ouro
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
 from haltwise.models.lm.tokenizer import Tokenizer
@@ -112,7 +113,7 @@ class TextJob:
         ]
         timed = model.bench_generation(prompts, batch_size=1, **options)
         write_json(folder.generation, "summary", {"cost": asdict(cost), "samples": samples})
-        return asdict(timed._by_token())
+        return asdict(as_timing(timed))
 
     def overlap(self) -> float:
         """No copy of a held-out text is trained on."""

@@ -118,16 +118,16 @@ class GenerationTiming:
     repeats: int
     hardware: str
 
-    def _by_token(self) -> Timing:
-        """As the timing of any other model, with tokens for its rows. Lossless mode has none."""
-        shared = {name: value for name, value in vars(self).items() if name in Timing.__annotations__}
-        return Timing(
-            **shared,
-            full_seconds=self.tokens / self.full_tokens_per_second,
-            policy_seconds=self.tokens / self.policy_tokens_per_second,
-            token_weighted_depth=self.mean_cost,
-            rows=self.tokens,
-        )
+
+def as_timing(timing: GenerationTiming) -> Timing:
+    """Convert to the `Timing` of any other model, with tokens as rows. Lossless mode has no such form."""
+    return Timing(
+        **{name: value for name, value in vars(timing).items() if name in Timing.__annotations__},
+        full_seconds=timing.tokens / timing.full_tokens_per_second,
+        policy_seconds=timing.tokens / timing.policy_tokens_per_second,
+        token_weighted_depth=timing.mean_cost,
+        rows=timing.tokens,
+    )
 
 
 def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> GenerationTiming:

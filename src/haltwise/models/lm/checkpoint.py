@@ -18,11 +18,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from haltwise.models.lm.config import MOST_LOOPS, DecoderConfig, read_object
-from haltwise.models.lm.huginn import Huginn, HuginnConfig
+from haltwise.models.lm.config import MOST_LOOPS, read_object
+from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
-from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.ouro import Ouro
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, error_context, log
@@ -124,12 +124,8 @@ def _alike(stored: Tensor, values: Tensor) -> bool:
 
 PROVENANCE = "provenance.json"  # only in what haltwise wrote
 
-# For each model_type: the network, its config, and the options of `read_checkpoint` that apply.
-FAMILIES: dict[str, tuple[Any, Any, tuple[str, ...]]] = {
-    "ouro": (Ouro, OuroConfig, ("loops",)),
-    "huginn_raven": (Huginn, HuginnConfig, ("loops", "seed")),
-    "llama": (Llama, DecoderConfig, ("exits",)),
-}
+# The registry of families, by the model_type in config.json. All else about a family is in its class.
+FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama}
 
 
 @dataclass(frozen=True)
@@ -146,10 +142,10 @@ def build(config_path: Path, **options: Any) -> Network:
         kind = stored.get("model_type")
         if not isinstance(kind, str) or kind not in FAMILIES:
             raise InputError(f"the model_type {kind!r} is not implemented, only {', '.join(FAMILIES)}")
-        family, config, applicable = FAMILIES[kind]
-        config = config.from_json(stored)
+        family = FAMILIES[kind]
+        config = family.config_class.from_json(stored)
     options = {name: value for name, value in options.items() if value is not None}
-    for name in options.keys() - set(applicable):
+    for name in options.keys() - set(family.options):
         raise InputError(f"{name} does not apply to {family.__name__} models; leave it out")
     with torch.device("meta"):
         return family(config, **options)
@@ -182,9 +178,9 @@ def read_checkpoint(
             f"{len(network.embeddings)}; it belongs to another model"
         )
     weights = load_weights(network, folder, device, dtype)
-    depths = network.exits if isinstance(network, Llama) else network.loops
     config = network.config.model_dump(exclude_defaults=True)
-    return Checkpoint(network, tokenizer, digest(weights, config, tokenizer.vocabulary, depths, seed))
+    fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
+    return Checkpoint(network, tokenizer, fingerprint)
 
 
 def save_ouro(

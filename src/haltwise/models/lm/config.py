@@ -42,7 +42,7 @@ class Config(Settings):
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         values = {}
-        for key, value in cls._respell(stored).items():
+        for key, value in cls.standardise(stored).items():
             field = cls.model_fields.get(key)
             if value is None or (field is None and (key in cls.inert or _INERT.fullmatch(key))):
                 continue
@@ -57,7 +57,7 @@ class Config(Settings):
         return cls.parse(values)
 
     @classmethod
-    def _respell(cls, stored: dict[str, Any]) -> dict[str, Any]:
+    def standardise(cls, stored: dict[str, Any]) -> dict[str, Any]:
         """The same options, in the spelling of the fields."""
         return stored
 
@@ -111,7 +111,7 @@ class DecoderConfig(Config):
         return self
 
     @classmethod
-    def _respell(cls, stored: dict[str, Any]) -> dict[str, Any]:
+    def standardise(cls, stored: dict[str, Any]) -> dict[str, Any]:
         stored = dict(stored)
         kinds = stored.get("layer_types")
         if isinstance(kinds, list) and all(kind == "full_attention" for kind in kinds):

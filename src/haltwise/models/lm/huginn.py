@@ -59,7 +59,7 @@ class HuginnConfig(Config):
         return self
 
     @classmethod
-    def _respell(cls, stored: dict[str, Any]) -> dict[str, Any]:
+    def standardise(cls, stored: dict[str, Any]) -> dict[str, Any]:
         return {"n_heads" if key == "num_attention_heads" else key: value for key, value in stored.items()}
 
 
@@ -125,6 +125,7 @@ class Parts(nn.Module):
 class Huginn(Network):
     """The state is [s, e], side by side as the adapter takes them. s_0 is zero unless there is a seed."""
 
+    config_class, options = HuginnConfig, ("loops", "seed")
     config: HuginnConfig
 
     def __init__(self, config: HuginnConfig, *, loops: int | None = None, seed: int | None = None) -> None:

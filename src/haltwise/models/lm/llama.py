@@ -29,12 +29,18 @@ class Layer(nn.Module):
 class Llama(StackNetwork):
     """Every exit goes through the model's one final norm and head."""
 
+    config_class, options = DecoderConfig, ("exits",)
+
     def __init__(self, config: DecoderConfig, *, exits: Sequence[int] | None = None) -> None:
         self.layers = [Layer(config) for _ in range(config.num_hidden_layers)]
         super().__init__(config, Stack(config, self.layers))
         self.exits = _exits(exits, len(self.layers))
         self.spans = [range(*ends) for ends in pairwise((0, *self.exits))]
         self.loops, self.slots = len(self.exits), len(self.layers)
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return self.exits
 
     def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
         for slot in self.spans[loop - 1]:

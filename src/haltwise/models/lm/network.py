@@ -5,6 +5,7 @@ What the runtime needs of a language model, whatever its family.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,8 @@ class Network(nn.Module, ABC):
     Ids are [B, S] and states [B, S, ...]. Tokens meet only in `context.attend`.
     """
 
+    config_class: ClassVar[type[Config]]
+    options: ClassVar[tuple[str, ...]]  # the keyword arguments of `read_checkpoint` that the family takes
     config: Config
     loops: int
     context_length: int
@@ -98,6 +101,11 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def embeddings(self) -> Tensor:
         """[V, D]."""
+
+    @property
+    def depths(self) -> int | tuple[int, ...]:
+        """Where the exits are, as the fingerprint records it: by default, the number of loops."""
+        return self.loops
 
     @abstractmethod
     def embed(self, ids: Tensor, context: Context) -> Tensor: ...

@@ -46,6 +46,7 @@ class GatedStack(Stack):
 class Ouro(StackNetwork):
     """The normed state is the next loop's input, and feeds the gate and the head as it is."""
 
+    config_class, options = OuroConfig, ("loops",)
     config: OuroConfig
     model: GatedStack
 
