@@ -82,12 +82,12 @@ def assert_equal_to_the_harness(harness, name, data, shots, limit):
 
 @pytest.mark.parametrize("shots", [None, 2])
 @pytest.mark.parametrize("name", PAPER)
-def test_invented_rows_are_posed_as_the_harness_poses_them(harness, data, name, shots):
+def test_invented_rows_are_formatted_as_the_harness_formats_them(harness, data, name, shots):
     assert_equal_to_the_harness(harness, name, data, shots, None)
 
 
 @pytest.mark.parametrize("name", PAPER)
-def test_real_rows_are_posed_as_the_harness_poses_them(test_data, harness, name):
+def test_real_rows_are_formatted_as_the_harness_formats_them(test_data, harness, name):
     assert_equal_to_the_harness(harness, name, test_data / "data" / "hub", None, 100)
 
 
@@ -120,19 +120,19 @@ def test_mmlu_in_the_authors_layout(write, tmp_path):
 
 
 @pytest.mark.parametrize("name", PAPER)
-def test_shots_depend_on_neither_the_limit_nor_the_split_and_pose_repeats_them(data, name):
+def test_shots_depend_on_neither_the_limit_nor_the_split_and_formatting_repeats_them(data, name):
     whole, some = load(name, data), load(name, data, limit=5, seed=7, validation_fraction=0.5)
     path = data / name / f"{BENCHMARKS[name].scored_split}.jsonl"
-    posed = format_questions(path, whole.test.prompt, whole.test.normalisation, data=data).questions
-    assert len({question.id for question in posed}) == 30
-    assert {*whole.test.questions, *some.test.questions, *some.validation.questions} <= set(posed)
+    formatted = format_questions(path, whole.test.prompt, whole.test.normalisation, data=data).questions
+    assert len({question.id for question in formatted}) == 30
+    assert {*whole.test.questions, *some.test.questions, *some.validation.questions} <= set(formatted)
     assert (len(some.test.questions), len(some.validation.questions)) == (5, 5)
     assert some.validation.prompt == whole.test.prompt == {"benchmark": name, "shots": PAPER[name][0]}
     sizes = (6, 24) if name in ("hellaswag", "commonsense_qa") else (30, 30)
     assert (len(whole.validation.questions), len(whole.test.questions)) == sizes
 
 
-def test_a_users_csv_is_posed_in_a_benchmarks_style(data, write):
+def test_a_users_csv_is_formatted_in_a_benchmarks_style(data, write):
     path = write("new.csv", "Question,A,B\nWhy?,so,no\n")
     (question,) = format_questions(
         path, {"benchmark": "commonsense_qa", "shots": 2}, "none", data=data
@@ -156,8 +156,10 @@ def test_extra_validation_rows_are_never_shots(data):
     assert (len(extra), len(splits.validation.questions)) == (12, 42)
     shots = "".join(shot for q in splits.validation.questions + splits.test.questions for shot in q.shots)
     assert not any(question.text in shots for question in extra)
-    posed = format_questions(data / "arc_easy" / "test.jsonl", splits.test.prompt, "characters", data=data)
-    assert posed.questions == splits.test.questions
+    formatted = format_questions(
+        data / "arc_easy" / "test.jsonl", splits.test.prompt, "characters", data=data
+    )
+    assert formatted.questions == splits.test.questions
 
 
 def test_extra_validation_leaves_out_what_the_test_repeats(data, write):

@@ -77,10 +77,10 @@ def test_questions_read_the_same_in_every_layout(write, name, content):
 )
 def test_a_column_that_looks_like_a_choice_is_not_dropped_silently(write, caplog, header, options, unread):
     load(write("q.csv", f"{header}\nQ0?,x,y,A,A\nQ1?,x,y,B,B\n"), **options)
-    assert re.findall("the column '(.*)' is not read", caplog.text) == [unread] * bool(unread)
+    assert re.findall("the column '(.*)' is not read", caplog.text) == ([unread] if unread else [])
 
 
-def test_choices_whose_letters_are_out_of_order_keep_their_order_with_a_notice(write, caplog):
+def test_choices_whose_letters_are_out_of_order_keep_their_order_with_a_warning(write, caplog):
     rows = [{"question": f"Q{n}?", "choices": {"B": "no", "A": "yes"}, "answer": "A"} for n in range(2)]
     assert [(q.choices, q.answer) for q in everything(load(write("q.jsonl", rows)))] == [
         ((" no", " yes"), 1)
@@ -159,7 +159,7 @@ def test_a_template_can_list_the_choices_and_leaves_braces_in_cells_alone(write)
     assert splits.test.normalisation == "none"
 
 
-def test_unlabelled_questions_are_noticed_and_give_no_shots(write, caplog):
+def test_unlabelled_questions_get_a_warning_and_give_no_shots(write, caplog):
     path = write("q.jsonl", [{"question": f"Q{n}", "A": "x", "B": "y"} for n in range(4)])
     assert [question.answer for question in everything(load(path))] == [None] * 4
     assert "no answers" in caplog.text
@@ -201,7 +201,7 @@ def test_the_seed_decides_the_split_and_a_limit_only_samples_it(write):
     assert load(path, seed=1).test.questions != load(path).test.questions
 
 
-def test_the_stored_prompt_alone_poses_new_questions(write):
+def test_the_stored_prompt_alone_formats_new_questions(write):
     path = write("c.csv", REVIEWS)
     test = load(path, template="{review} is", answer_column="stars", classes=("bad", "good"), shots=2).test
     prompt = json.loads(json.dumps(test.prompt))

@@ -34,7 +34,7 @@ def test_a_table_reads_the_same_however_it_was_saved(write, name, content):
     assert [row.cells for row in read_table(write(name, content), columns=COLUMNS)] == ROWS
 
 
-def test_places_are_the_lines_of_an_editor_and_a_skipped_title_is_noticed(write, caplog):
+def test_places_are_the_lines_of_an_editor_and_a_skipped_title_gets_a_warning(write, caplog):
     rows = read_table(write("t.csv", "Title\n" + PLAIN), columns=COLUMNS)
     assert [row.place for row in rows] == ["line 3", "line 5"]
     assert "header is on line 2" in caplog.text
@@ -70,7 +70,7 @@ def test_a_bad_table_is_refused_with_its_name_and_the_cause(write, name, content
         read_table(write(name, content), columns=COLUMNS)
 
 
-def test_a_tsv_without_quoting_keeps_its_quotes_with_a_notice(write, caplog):
+def test_a_tsv_without_quoting_keeps_its_quotes_with_a_warning(write, caplog):
     rows = read_table(write("t.tsv", 'input\ttarget\n"Hamlet" is by whom?\tx\nb\ty\n'), columns=COLUMNS)
     assert [row.cells["input"] for row in rows] == ['"Hamlet" is by whom?', "b"]
     assert "all quotes are read as text" in caplog.text
@@ -82,7 +82,7 @@ def test_a_quoted_tsv_may_hold_indented_code(write):
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
-def test_a_quoted_cell_that_may_have_swallowed_rows_gets_a_notice(write, caplog, delimiter):
+def test_a_quoted_cell_that_may_have_swallowed_rows_gets_a_warning(write, caplog, delimiter):
     read_table(write("t.csv", PLAIN), columns=COLUMNS)
     assert not caplog.text
     read_table(
@@ -106,12 +106,12 @@ def test_what_is_written_is_read_back(tmp_path, texts):
     assert [row.cells for row in read_table(tmp_path / "o.csv", columns=COLUMNS)] == rows
 
 
-def test_a_filled_column_without_a_name_gets_one_notice(tmp_path, caplog):
+def test_a_filled_column_without_a_name_gets_one_warning(tmp_path, caplog):
     (tmp_path / "t.csv").write_text(",input,,,target\n0,a,,x,b\n1,c,,y,d\n", encoding="utf-8")
     assert read_table(tmp_path / "t.csv", columns=COLUMNS)[0].cells == {"input": "a", "target": "b"}
     assert caplog.messages == [f"{tmp_path / 't.csv'}: line 2: column 4 has no name, so it is not read"]
 
 
-def test_rows_that_lack_cells_get_one_notice(write, caplog):
+def test_rows_that_lack_cells_get_one_warning(write, caplog):
     read_table(write("a.csv", "question,A,B,answer\nq1,x,y,A\n\nq2,x,B\nq3,x,y\n"), columns=["question"])
     assert caplog.text.count("fewer cells") == caplog.text.count("line 4 has fewer cells") == 1

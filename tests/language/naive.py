@@ -17,10 +17,10 @@ def uncached(model, prompt, count):
 
 
 class OneByOne:
-    """A token at a time. Nothing is filled in at an exit: a missing entry is found when it is read."""
+    """Decodes one token at a time. An exit fills no cache: missing keys and values are made when read."""
 
     def __init__(self, network):
-        self.network, self.tokens = network, []  # each token's entries by slot, and the state it left with
+        self.network, self.tokens = network, []  # each token's KV by cache index, and its exit state
 
     @torch.no_grad()
     def feed(self, token, policy=None):
@@ -28,7 +28,7 @@ class OneByOne:
         self.positions = torch.tensor([[len(self.tokens)]])
         self.rotate = Rotation(network.rotary, self.positions, torch.float32)
         self.tokens.append(own := {"rotate": self.rotate})
-        state, watch = network.embed(torch.tensor([[token]]), self), readout and SignalTracker(readout)
+        state, tracker = network.embed(torch.tensor([[token]]), self), readout and SignalTracker(readout)
         for depth in range(1, ((policy and policy.max_depth) or network.loops) + 1):
             state = network.loop(state, depth, self)
             own |= {"depth": depth, "state": state}
@@ -38,29 +38,29 @@ class OneByOne:
             }
             if network.has_gate:
                 seen["gate_logits"] = network.gate(seen["hidden"])
-            signal = watch and watch.update(seen)
+            signal = tracker and tracker.update(seen)
             if signal is not None and should_stop(signal, readout.stops, policy.threshold):
                 break
         return seen["logits"][0], depth
 
-    def attend(self, slot, queries, keys, values):
-        self.tokens[-1][slot] = (keys, values)
-        entries = zip(*(self.entry(token, slot) for token in self.tokens), strict=True)
+    def attend(self, cache_index, queries, keys, values):
+        self.tokens[-1][cache_index] = (keys, values)
+        cached = zip(*(self.cached_kv(token, cache_index) for token in self.tokens), strict=True)
         repeats = queries.shape[2] // keys.shape[2]
-        keys, values = (torch.cat(part, 1)[0].repeat_interleave(repeats, 1) for part in entries)
+        keys, values = (torch.cat(part, 1)[0].repeat_interleave(repeats, 1) for part in cached)
         weights = (torch.einsum("hd,shd->hs", queries[0, 0], keys) / keys.shape[-1] ** 0.5).softmax(-1)
         return torch.einsum("hs,shd->hd", weights, values)[None, None]
 
-    def entry(self, token, slot):
-        if slot in token:
-            return token[slot]
+    def cached_kv(self, token, cache_index):
+        if cache_index in token:
+            return token[cache_index]
         if isinstance(self.network, Llama):
-            layer = self.network.model.layers[slot]
+            layer = self.network.model.layers[cache_index]
             x, attention = layer.input_layernorm(token["state"]), layer.self_attn
-            shape = (1, 1, *self.network.entry_shape)
+            shape = (1, 1, *self.network.kv_shape)
             return token["rotate"](attention.k_proj(x).view(shape)), attention.v_proj(x).view(shape)
-        layers = self.network.slots_per_loop
-        return token[(token["depth"] - 1) * layers + slot % layers]
+        layers = self.network.layers_per_loop
+        return token[(token["depth"] - 1) * layers + cache_index % layers]
 
 
 def with_exits(model, prompt, count, policy):

@@ -9,7 +9,7 @@ from language.tiny import CONFIGS, all_logits, byte_tokenizer, open_model, write
 from safetensors.torch import load_file
 
 from haltwise.models.lm.checkpoint import build, save_ouro
-from haltwise.models.lm.network import product
+from haltwise.models.lm.network import fast_linear
 from haltwise.models.lm.ouro import Ouro, OuroConfig
 from haltwise.models.lm.tokenizer import Tokenizer
 
@@ -159,4 +159,4 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
 def test_the_product_for_few_rows_equals_the_plain_one(shape):
     torch.manual_seed(0)
     x, weight = torch.randn(*shape, 256), torch.randn(300, 256)
-    torch.testing.assert_close(product(x, weight), x @ weight.T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(fast_linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from haltwise import Policy
 from haltwise.inference.language import load
-from haltwise.models.lm.attention import Causal
+from haltwise.models.lm.attention import CausalAttention
 from haltwise.models.lm.checkpoint import build
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -94,8 +94,8 @@ def open_model(folder, *, device="cpu", dtype=torch.float32, **options):
 def all_logits(network, ids):
     """[T, S, V] for one sequence, by the plain causal pass."""
     ids = torch.as_tensor(ids)[None]
-    context = Causal(network.rotary, ids, network.embeddings.dtype)
-    return torch.cat([network.head(network.features(state, context)) for state in network(ids)])
+    backend = CausalAttention(network.rotary, ids, network.embeddings.dtype)
+    return torch.cat([network.head(network.features(state, backend)) for state in network(ids)])
 
 
 def middling(model, readout, **options):

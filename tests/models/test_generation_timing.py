@@ -88,7 +88,7 @@ def test_speculative_decoding_is_timed_against_plain_decoding(clock, bench):
     assert_fields(bench(hw.Policy.fixed(4), lossless=True), speedup=1, acceptance_rate=1, ceiling=None)
     poor = bench(hw.Policy.fixed(1), lossless=True)
     assert poor.full_tokens_per_second == pytest.approx(5 / 30)
-    assert poor.speedup != 1
+    assert poor.loop_seconds == pytest.approx(4)  # a speculative baseline would take only 3 plain steps
 
 
 def test_as_timing_counts_tokens_as_rows(clock, bench):

@@ -1,7 +1,4 @@
-"""Users' tables: one reader for CSV, TSV, JSONL, JSON and Parquet.
-
-A table's cell as text, a class or a difficulty, however its file typed it.
-"""
+"""Read users' tables from CSV, TSV, JSONL, JSON and Parquet, and convert their cells to text or numbers."""
 
 import csv
 import io
@@ -23,7 +20,7 @@ from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import PathLike, read_text
 
 HEADER_SEARCH_ROWS = 50
-_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Row:
 
 @dataclass(frozen=True)
 class GivenRows:
-    """A table that a program holds, in the place of a file. None of its rows is skipped."""
+    """A table given as Python mappings instead of a file. Unlike a file's, its blank rows are kept."""
 
     mappings: Sequence[Mapping[Any, Any]]
 
@@ -54,16 +51,16 @@ Source = PathLike | GivenRows
 
 
 def column_name(heading: str) -> str:
-    """A heading without its case and spacing: " Choice 1" and "choice-1" are "choice_1"."""
+    """Normalise a heading's case and spacing, so that " Choice 1" and "choice-1" become "choice_1"."""
     return re.sub(r"[\s_-]+", "_", heading.replace("\ufeff", "").strip().casefold())
 
 
 def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
-    """A file's rows, at least one, without the blank ones. Errors name the file and the place.
+    """Read a file's non-blank rows, of which there must be at least one.
 
-    A CSV's header is the first row with two of `columns`, or else one; which must be there is for the
-    caller to check. Its cells are text without surrounding spaces, and "" where empty. Other formats keep
-    their types, and a JSON row has only the keys that it was given.
+    A CSV's header is the first row with two of `columns`, or else with one. The caller checks for the
+    columns that it requires. CSV cells are stripped text, and "" where empty. Other formats keep their
+    types, and a JSON row has only the keys that it was given.
     """
     if isinstance(path, GivenRows):
         return list(path.rows())
@@ -75,7 +72,9 @@ def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
     elif suffix in (".csv", ".tsv", ".txt"):
         rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns])
     else:
-        raise InputError(f"{path}: not a kind of table that can be read; save it as .csv, .jsonl or .parquet")
+        raise InputError(
+            f"{path}: this file type cannot be read as a table; save it as .csv, .jsonl or .parquet"
+        )
     with error_context(path):
         filled = [row for row in rows if any(cell not in (None, "") for cell in row.cells.values())]
         if not filled:
@@ -84,7 +83,7 @@ def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
 
 
 def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the line that it starts on."""
+    """Yield each CSV record with the number of the line that it starts on."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, **{"strict": True, **dialect})
     line = 1
     try:
@@ -92,7 +91,11 @@ def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tup
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
+        # csv has one exception for all faults, so the record's length tells which this is.
+        if (
+            sum(map(len, text.split("\n")[line - 1 : reader.line_num]), reader.line_num - line)
+            > csv.field_size_limit()
+        ):
             raise InputError(
                 f"line {line}: a cell is too long, with over {csv.field_size_limit():,} characters, or its "
                 "quote is never closed; shorten or close it"
@@ -103,7 +106,7 @@ def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tup
         ) from None
 
 
-def _names(headings: Iterable[str]) -> list[str]:
+def _column_names(headings: Iterable[str]) -> list[str]:
     names = [column_name(heading) for heading in headings]
     seen = set()
     for name in filter(None, names):
@@ -114,15 +117,15 @@ def _names(headings: Iterable[str]) -> list[str]:
 
 
 def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
-    """The delimiter and the header's line."""
+    """Return the delimiter and the number of the header's line."""
     candidates = []
     for delimiter in ",;\t|":
         records = csv_records(text, delimiter, skipinitialspace=True, strict=False)
-        with suppress(InputError):  # the true delimiter meets the fault again, and reports it
+        with suppress(InputError):  # if this is the right delimiter, reading the rows reports the fault
             for line, cells in islice(records, HEADER_SEARCH_ROWS):
                 names = {column_name(cell) for cell in cells} - {""}
                 if known := len(names.intersection(columns)):
-                    # A title is one cell, and may well be a column's name. So may a later row's cells.
+                    # A one-cell title or a later row may also hold a column's name, so both rank lower.
                     rank = (min(known, 2), len(names) > 1, -line, known, len(names))
                     candidates.append((rank, delimiter, line))
     if not candidates:
@@ -134,7 +137,7 @@ def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
 
 
 def _table_records(text: str, delimiter: str, path: PathLike) -> Iterator[tuple[int, list[str]]]:
-    """Where every line looks like a whole row, a quote that spoils or joins rows may be part of the text."""
+    """Parse the records. If all lines have equally many delimiters, allow for quotes that are plain text."""
     quoted = csv_records(text, delimiter, skipinitialspace=True)
     widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
     if len(widths) > 1 or widths == {0}:
@@ -162,11 +165,11 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
     records = _table_records("\n" * len(above) + table, delimiter, path)
     header = next(cells for _, cells in records if cells)
     with error_context(f"line {header_line}"):
-        names = _names(header)
+        names = _column_names(header)
     while not names[-1]:
         names.pop()
     # The first column may be a data frame's index.
-    unnamed, noticed_short = [at for at, name in enumerate(names) if at and not name], False
+    unnamed, warned_short = [index for index, name in enumerate(names) if index and not name], False
     for line, record in records:
         cells = [cell.strip() for cell in record]
         if any(cells[len(names) :]):
@@ -174,22 +177,24 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
                 f"line {line}: more cells than the header's {len(names)}; "
                 f"name every column, and put a cell that holds {delimiter!r} in quotes"
             )
-        if any(cells) and len(cells) < len(names) and not noticed_short:
-            noticed_short = True
+        if any(cells) and len(cells) < len(names) and not warned_short:
+            warned_short = True
             log.warning(
-                "%s: line %d has fewer cells than the header, so its last are taken as empty", path, line
+                "%s: line %d has fewer cells than the header, so the last columns are read as empty",
+                path,
+                line,
             )
         cells = (cells + [""] * len(names))[: len(names)]
         if len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=True)):
             continue  # the header again, where two files were joined
-        for at in [at for at in unnamed if cells[at]]:
-            log.warning("%s: line %d: column %d has no name, so it is not read", path, line, at + 1)
-            unnamed.remove(at)
+        for index in [index for index in unnamed if cells[index]]:
+            log.warning("%s: line %d: column %d has no name, so it is not read", path, line, index + 1)
+            unnamed.remove(index)
         yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=True) if name})
 
 
 def _json_rows(text: str) -> Iterator[Row]:
-    """Objects one after another, on one line each or several, or in an array."""
+    """Yield the rows of JSON objects that follow one another, on any number of lines, or fill arrays."""
     decoder = json.JSONDecoder()
     line, counted, end, in_arrays = 1, 0, 0, 0
     while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
@@ -208,7 +213,7 @@ def _json_rows(text: str) -> Iterator[Row]:
 
 
 def _holds_columns(value: Any) -> bool:
-    """As pandas saves JSON by default: each column maps the rows' numbers to their cells."""
+    """Detect pandas' default JSON layout, in which each column maps row numbers to cells."""
     columns = value.values() if isinstance(value, dict) else ()
     return bool(columns) and all(isinstance(column, dict) and "0" in column for column in columns)
 
@@ -220,7 +225,7 @@ def _parquet_rows(path: PathLike) -> Iterator[Row]:
         # Given a name, pyarrow would also follow a URL.
         with Path(path).open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file).read()
-        records = table.rename_columns(_names(table.column_names)).to_pylist()
+        records = table.rename_columns(_column_names(table.column_names)).to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
         cause = getattr(error, "strerror", None) or f"truncated, or not a Parquet file ({error})"
         raise InputError(cause) from None
@@ -231,14 +236,14 @@ def _row(place: str, value: Any) -> Row:
     with error_context(place):
         if not isinstance(value, dict):
             raise InputError(f"a row must be a JSON object, not {json.dumps(value):.40}")
-        return Row(place, dict(zip(_names(value), value.values(), strict=True)))
+        return Row(place, dict(zip(_column_names(value), value.values(), strict=True)))
 
 
 _DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 
 
 def as_text(cell: Any) -> str:
-    """A single value as text, which is empty where the value is missing."""
+    """Convert a scalar cell to text, which is empty if the value is missing."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if not isinstance(cell, str | int | float | Decimal | date):
@@ -258,12 +263,12 @@ def as_difficulty(cell: Any) -> float | None:
             return number
     raise InputError(
         f"the difficulty must be a number such as 2 or 0.5, or easy, medium or hard, not {text!r:.40}; "
-        "mend it, or rename the column"
+        "correct it, or rename the column so that it is not read as the difficulty"
     )
 
 
 def warn_of_alike(classes: Iterable[str]) -> None:
-    """Such as 1 and 1.0, or Yes and yes: they may be meant as one, but it is not certain."""
+    """Warn of class names that may be meant as one class, such as 1 and 1.0, or Yes and yes."""
     first_of: dict[str, str] = {}
     for name in classes:
         bare = re.sub(r"\.0+$", "", fold(name)).lstrip("\"'(").rstrip(punctuation)
@@ -272,5 +277,5 @@ def warn_of_alike(classes: Iterable[str]) -> None:
 
 
 def fold(text: str) -> str:
-    """Equal for texts that differ only in case and spacing."""
+    """Normalise a text for comparisons that ignore case and spacing."""
     return " ".join(normalize("NFKC", text).casefold().split())

@@ -1,8 +1,6 @@
-"""Texts from plain or JSONL files, a line at a time, so that a corpus need not fit in memory.
+"""The text task: read a corpus, hold out texts, tokenise the rest, and draw training windows.
 
-From texts to memory-mapped tokens, and from those to each step's windows.
-
-The text task's settings and splits.
+Files are read one line at a time and tokens are memory-mapped, so a corpus need not fit in memory.
 """
 
 import heapq
@@ -36,7 +34,7 @@ def read_texts(path: PathLike) -> list[str]:
 
 
 def each_text(path: PathLike) -> Iterator[str]:
-    """The texts of a file, or of the files in a folder. There is at least one."""
+    """Yield the texts of a file, or of the files in a folder. There must be at least one."""
     found = False
     for file in text_files(path):
         with open_text(file) as lines, error_context(file):
@@ -50,7 +48,7 @@ def each_text(path: PathLike) -> Iterator[str]:
 def text_files(path: PathLike) -> list[Path]:
     if not Path(path).is_dir():
         if Path(path).suffix.lower() in (".json", ".csv", ".tsv"):
-            log.warning("%s: is read as plain text, markup and all; give a text on each line as .jsonl", path)
+            log.warning("%s: is read as plain text, including its markup; convert it to .jsonl", path)
         return [Path(path)]
     files = sorted(file for file in Path(path).rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
     if hidden := [
@@ -61,7 +59,7 @@ def text_files(path: PathLike) -> list[Path]:
 
 
 def _from_plain(lines: Iterable[str]) -> Iterator[str]:
-    """A short remainder joins the text before it."""
+    """Cut plain text into texts at line ends. A short remainder joins the text before it."""
     ready, growing = "", ""
     for line in lines:
         growing += line
@@ -99,7 +97,7 @@ TEXTS_TO_LEARN_FROM = 50_000
 
 
 def train_tokenizer(texts: Iterable[str], vocabulary: int) -> tokenizers.Tokenizer:
-    """Byte-level BPE, as Ouro has. Token 0 ends a text."""
+    """Train a byte-level BPE tokenizer like Ouro's, in which token 0 ends a text."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -116,32 +114,35 @@ def train_tokenizer(texts: Iterable[str], vocabulary: int) -> tokenizers.Tokeniz
 def write_tokens(
     path: Path, texts: Iterable[str], encode: Callable[[list[str]], Sequence[NDArray]], end: Sequence[int]
 ) -> None:
-    """All the texts in a row, each followed by `end`."""
+    """Write the tokens of all the texts to one file, with `end` after each text."""
     texts = iter(texts)
     with atomic(path) as temporary, temporary.open("wb") as file:
-        while some := list(islice(texts, TEXTS_AT_ONCE)):
-            for ids in encode(some):
+        while chunk := list(islice(texts, TEXTS_AT_ONCE)):
+            for ids in encode(chunk):
                 file.write(np.append(ids, end).astype(TOKEN).tobytes())
 
 
 def windows(path: Path, length: int, size: int, seed: int) -> Callable[[int], NDArray[np.int64]]:
-    """Each step's windows [size, length + 1], from places that depend on the step alone."""
+    """Return a function from a step to its random windows [size, length + 1], seeded by that step."""
     tokens = np.memmap(path, TOKEN, mode="r")
     if len(tokens) <= length:
-        raise InputError(f"the training texts have {len(tokens)} tokens, too few for model.block = {length}")
+        raise InputError(
+            f"the training texts have {len(tokens)} tokens, too few for model.block = {length}; "
+            "lower it, or give more text"
+        )
 
-    def at(step: int) -> NDArray[np.int64]:
+    def batch_at(step: int) -> NDArray[np.int64]:
         starts = np.random.default_rng([seed, step]).integers(len(tokens) - length, size=size)
         return tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64)
 
-    return at
+    return batch_at
 
 
 SHORTEST_HELD_OUT = 32  # characters; a shorter text may be a single token, with nothing to predict
 
 
 class Text(Settings):
-    """Held-out texts are drawn by seed. Their copies are kept out of training too."""
+    """The settings of the text task. The seed picks the held-out texts, and no copy of one is trained on."""
 
     difficulty_name: ClassVar[str] = "difficulty"
     split_names: ClassVar[tuple[str, ...]] = ("validation", "test")
@@ -149,7 +150,7 @@ class Text(Settings):
     name: Literal["text"] = "text"
     path: str  # a plain or JSONL file, or a folder of them
     tokenizer: str | None = None  # a tokenizer.json or its folder; without one, a small one is trained
-    vocabulary: int = Field(2048, ge=257, le=1_000_000)  # of that one
+    vocabulary: int = Field(2048, ge=257, le=1_000_000)  # the size of the trained tokenizer
     held_out_texts: int = Field(200, ge=1, le=100_000)  # for validation, and again for test
     seed: NonNegativeInt = 42
 
@@ -169,7 +170,7 @@ class Text(Settings):
 
     @cached_property
     def _held_out(self) -> dict[str, str]:
-        """The texts with the least keys, in the order of those."""
+        """The texts with the smallest hashes, sorted by hash."""
         keys = {self._key(text) for text in each_text(self.path) if len(text) >= SHORTEST_HELD_OUT}
         if len(keys) <= 2 * self.held_out_texts:
             raise InputError(

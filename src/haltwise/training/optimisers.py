@@ -1,7 +1,4 @@
-"""What is optimised, and how. The defaults are the paper's.
-
-AdamW, with Muon for the block's matrices if asked, under one learning-rate schedule.
-"""
+"""Training settings, the learning-rate schedule, and the optimisers: AdamW, and Muon for the block."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -19,23 +16,25 @@ from torch import Tensor, nn
 
 from haltwise.utils.config import Settings
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainSettings(Settings):
+    """The `[train]` section of a recipe. The defaults are the paper's."""
+
     steps: PositiveInt = 40_000
     batch: int = Field(1024, ge=1, le=1_000_000)  # examples in a step, over all processes
     optimiser: Literal["adamw", "muon"] = "adamw"  # Muon takes the block's matrices, AdamW the rest
     lr: PositiveFloat = 5e-4
     muon_lr: PositiveFloat = 6e-3
-    betas: tuple[Decay, Decay] = (0.9, 0.98)
+    betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.1
     clip: PositiveFloat = 1.0
     warmup: NonNegativeInt = 2_000
     decay: Literal["cosine", "linear"] = "cosine"
-    decay_share: Share = 1.0  # the last part of the steps, over which the rate decays after the warm-up
-    final_lr_share: Share = 0.1
+    decay_share: Fraction = 1.0  # the last part of the steps, over which the rate decays after the warm-up
+    final_lr_share: Fraction = 0.1
     compile: bool | Literal["auto"] = "auto"
     log_every: PositiveInt = 100
     checkpoint_seconds: NonNegativeFloat = 60.0
@@ -43,17 +42,17 @@ class TrainSettings(Settings):
 
 
 def schedule(settings: TrainSettings, step: int) -> float:
-    """The share of the peak rate at this step, from 0: warm up, stay flat, then decay."""
+    """Return the fraction of the peak learning rate at a step, counted from 0: warm-up, plateau, decay."""
     if step < settings.warmup:
         return (step + 1) / settings.warmup
     start = max(settings.warmup, settings.steps * (1 - settings.decay_share))
     done = max(0.0, step - start) / max(1.0, settings.steps - start)
-    left = 1 - done if settings.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return settings.final_lr_share + (1 - settings.final_lr_share) * left
+    remaining = 1 - done if settings.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return settings.final_lr_share + (1 - settings.final_lr_share) * remaining
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised (Jordan et al. 2024).
+    """The Muon optimiser (Jordan et al. 2024), which orthogonalises updates with Nesterov momentum.
 
     `torch.optim.Muon` always orthogonalises in bfloat16, which is very slow on most CPUs.
     """
@@ -77,7 +76,7 @@ class Muon(torch.optim.Optimizer):
             matrix.sub_(group["lr"] * (scale * update + group["weight_decay"] * matrix))
 
     def _orthogonalise(self, update: Tensor) -> Tensor:
-        """Newton-Schulz steps that take every singular value to about 1."""
+        """Bring every singular value close to 1 with Newton-Schulz iterations."""
         tall = update.shape[0] > update.shape[1]
         x = (update.T if tall else update).to(torch.bfloat16 if update.is_cuda else torch.float32)
         x = x / x.norm().clamp(min=1e-7)
@@ -89,7 +88,7 @@ class Muon(torch.optim.Optimizer):
 
 
 class Optimiser:
-    """Rates are tensors on the device, so that a recorded CUDA graph follows the schedule."""
+    """AdamW and Muon as one optimiser. Learning rates are tensors, so CUDA graphs follow the schedule."""
 
     def __init__(self, model: nn.Module, block: nn.Module, settings: TrainSettings) -> None:
         self.settings = settings
@@ -109,7 +108,7 @@ class Optimiser:
         ]
         lr, muon_lr = torch.zeros((), device=device), torch.zeros((), device=device)
         self.rates = [(lr, settings.lr), (muon_lr, settings.muon_lr)]
-        self.parts: list[torch.optim.Optimizer] = [
+        self.optimisers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(
                 groups,
                 lr=lr,
@@ -120,30 +119,31 @@ class Optimiser:
             )
         ]
         if for_muon:
-            self.parts.append(Muon(for_muon, lr=muon_lr, weight_decay=settings.weight_decay))
+            self.optimisers.append(Muon(for_muon, lr=muon_lr, weight_decay=settings.weight_decay))
 
     def prepare(self, step: int) -> None:
+        """Set the learning rates for this step."""
         for rate, peak in self.rates:
             rate.fill_(peak * schedule(self.settings, step))
 
     def step(self) -> None:
-        for part in self.parts:
-            part.step()
+        for optimiser in self.optimisers:
+            optimiser.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Everything remembered between steps, named `parameter/what`."""
+        """Return the optimisers' state, with each tensor named `parameter/key`."""
         return {
-            f"{self.names[parameter]}/{what}": tensor
-            for part in self.parts
-            for parameter, state in part.state.items()
-            for what, tensor in state.items()
+            f"{self.names[parameter]}/{key}": tensor
+            for optimiser in self.optimisers
+            for parameter, state in optimiser.state.items()
+            for key, tensor in state.items()
         }
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        for part in self.parts:
-            for parameter in (parameter for group in part.param_groups for parameter in group["params"]):
+        for optimiser in self.optimisers:
+            for parameter in (parameter for group in optimiser.param_groups for parameter in group["params"]):
                 prefix = f"{self.names[parameter]}/"
-                part.state[parameter] = {
+                optimiser.state[parameter] = {
                     name.removeprefix(prefix): tensor.to(parameter.device, copy=True)
                     for name, tensor in tensors.items()
                     if name.startswith(prefix)

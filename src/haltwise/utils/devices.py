@@ -1,7 +1,4 @@
-"""The device and precision that suit this machine.
-
-CUDA graphs: replay a function's kernels without the Python that launched them.
-"""
+"""Choose a device and a dtype for this machine, and replay functions as CUDA graphs."""
 
 import gc
 import os
@@ -19,7 +16,7 @@ from haltwise.utils.errors import InputError, unknown
 DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
-# For lengths that seldom repeat. cuDNN's kernel is left out, because it plans anew for every shape.
+# The attention kernels for lengths that seldom repeat. cuDNN's is left out, as it plans for every shape.
 CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -36,7 +33,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
-    """bfloat16 on GPUs that have it. On a CPU it can be tens of times slower than float32."""
+    """Resolve a dtype's name. "auto" is bfloat16 only on GPUs that support it: on a CPU it is slow."""
     if name == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
@@ -51,7 +48,7 @@ def dtype_name(dtype: str | torch.dtype) -> str:
 
 
 def cores() -> int:
-    """The cores that this process may use, which under a scheduler are fewer than the machine has."""
+    """Count the cores that this process may use, which a scheduler can limit to fewer than there are."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -61,31 +58,31 @@ def describe(device: torch.device) -> str:
     if device.type == "mps":
         return "Apple GPU"
     threads = torch.get_num_threads()
-    return f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
+    return f"{platform.machine()} CPU, {threads} {'threads' if threads > 1 else 'thread'}"
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for queued work, so that a clock reading means something."""
+    """Wait for the work queued on the device, so that a clock reading includes it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 WARM_UP_CALLS = 3
 
-_Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # with its inputs and its output
+_Capture = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # with its inputs and its output
 
 
 class Graphed:
-    """Calls a function of tensors, recording one graph for each set of shapes that keeps coming back.
+    """Wraps a function of tensors, and captures a CUDA graph for each set of shapes that recurs.
 
-    The function must not wait for the device. Its result is valid only until the next call. The
-    warm-up calls are real ones, so a function with effects, such as a training step, has them once.
+    The function must not synchronise with the device, and its result is valid only until the next call. The
+    warm-up calls are real calls, so side effects, such as a training step's, happen once for each call.
     """
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self.function, self.device = function, device
         self.calls: Counter[tuple[torch.Size, ...]] = Counter()
-        self.graphs: dict[tuple[torch.Size, ...], _Recording] = {}
+        self.graphs: dict[tuple[torch.Size, ...], _Capture] = {}
         self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
@@ -94,22 +91,22 @@ class Graphed:
             self.calls[shapes] += 1
             if self.calls[shapes] <= WARM_UP_CALLS:
                 return self._warm_up(arguments)
-            self.graphs[shapes] = self._record(arguments)
+            self.graphs[shapes] = self._capture(arguments)
         graph, inputs, output = self.graphs[shapes]
-        for fixed, argument in zip(inputs, arguments, strict=True):
-            fixed.copy_(argument)
+        for static, argument in zip(inputs, arguments, strict=True):
+            static.copy_(argument)
         graph.replay()
         return output
 
     def _warm_up(self, arguments: tuple[Tensor, ...]) -> Tensor:
-        """On the stream that will record, where libraries then set up their workspaces."""
+        """Call the function on the capture stream, so that libraries set up their workspaces there."""
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             output = self.function(*arguments)
         torch.cuda.current_stream(self.device).wait_stream(self.stream)
         return output
 
-    def _record(self, arguments: tuple[Tensor, ...]) -> _Recording:
+    def _capture(self, arguments: tuple[Tensor, ...]) -> _Capture:
         gradients, collecting = torch.is_grad_enabled(), gc.isenabled()
         gc.disable()  # collecting a dead model's graphs in the middle would spoil this one
         try:

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started to share one run. Without it, there is one."""
+"""Distributed training under `torchrun`. Without it, the same calls work for a single process."""
 
 import os
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Distributed:
+    """This process's device and rank, with collectives that do nothing in a single process."""
+
     device: torch.device
     rank: int = 0
     world_size: int = 1
@@ -22,7 +24,7 @@ class Distributed:
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over all processes, in place."""
+        """Sum the tensor over all processes, in place."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor

@@ -1,6 +1,7 @@
-"""One prompt's continuation as it grows: its text, when it stops, and what may be streamed.
+"""Batched text generation, with early exit for each token or with self-speculative decoding.
 
-Generate for batches of prompts: a token at a time, or by drafting early and verifying at full depth.
+Self-speculative decoding (`lossless`) drafts tokens with early exit and verifies them at full depth, so its
+text is that of greedy decoding at full depth.
 """
 
 from collections import Counter
@@ -22,11 +23,13 @@ from haltwise.utils.config import Settings
 
 Ending = Literal["length", "stop token", "stop string"]
 
-MOST_DRAFT_TOKENS = 64
-_DECODED_AGAIN = 4  # of the prompt's tokens: a token's text can depend on those before it
+MAX_DRAFT_TOKENS = 64
+_CONTEXT_TOKENS = 4  # prompt tokens to detokenise again, as a token's text can depend on earlier ones
 
 
 class Decoding(Settings):
+    """The options of a call to `generate`."""
+
     max_new_tokens: PositiveInt
     temperature: NonNegativeFloat = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -34,12 +37,14 @@ class Decoding(Settings):
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_tokens: tuple[NonNegativeInt, ...] = ()
     lossless: bool = False
-    draft_tokens: Annotated[int, Field(ge=1, le=MOST_DRAFT_TOKENS)] = 4
+    draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 4
     batch_size: PositiveInt | None = None
 
 
 class Token(NamedTuple):
-    prompt: int  # the place of its prompt in the input
+    """A generated token, as it is streamed to `on_token`."""
+
+    prompt: int  # the index of its prompt in the input
     id: int
     text: str
     depth: int
@@ -47,9 +52,10 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Generation:
-    """What followed one prompt. A stop token or string is among the tokens, but not in the text.
+    """The text generated for one prompt. A stop token or string is among the tokens, but not in the text.
 
-    In lossless mode every token was verified at full depth, and an accepted draft has its draft's depth.
+    In lossless mode every token was verified at full depth, and an accepted draft token has the depth at
+    which it was drafted.
     """
 
     text: str
@@ -68,6 +74,8 @@ class Generation:
 
 @dataclass
 class Continuation:
+    """One prompt's generation in progress, which detokenises, checks for stops and streams tokens."""
+
     index: int
     prompt: Ids
     decoding: Decoding
@@ -84,17 +92,17 @@ class Continuation:
         self.depths: list[int] = []
         self.pieces: list[str] = []
         self.text = ""
-        self._before: list[int] = self.prompt[-_DECODED_AGAIN:].tolist()
+        self._before: list[int] = self.prompt[-_CONTEXT_TOKENS:].tolist()
         self._undecoded: list[int] = []
         self._sent = self._sent_length = 0
 
     @property
     def position(self) -> int:
-        """Of the newest token, which the model has not read yet."""
+        """The position of the newest token, which the model has not read yet."""
         return len(self.prompt) + len(self.ids) - 1
 
     @property
-    def room(self) -> int:
+    def remaining(self) -> int:
         return self.decoding.max_new_tokens - len(self.ids)
 
     def add(self, token: int, depth: int) -> None:
@@ -104,14 +112,14 @@ class Continuation:
             self.ending = "stop token"
         else:
             self._undecoded.append(token)
-            self.ending = None if self.room else "length"
+            self.ending = None if self.remaining else "length"
         self.pieces.append(piece := self._decode())
         self.text += piece
         found = (self.text.find(stop, -len(piece) - len(stop)) for stop in self.decoding.stop)
         if (cut := min((start for start in found if start >= 0), default=None)) is not None:
-            self._cut(cut)
+            self._truncate(cut)
         if self.on_token:
-            self._send(self.on_token)
+            self._stream(self.on_token)
 
     def result(self) -> Generation:
         assert self.ending
@@ -122,7 +130,7 @@ class Continuation:
         )
 
     def _decode(self) -> str:
-        """The text that is now whole. tokenizers' DecodeStream could not give up the rest at the end."""
+        """Return the new complete characters. tokenizers' DecodeStream cannot flush the rest at the end."""
         text = self.tokenizer.decode(self._before + self._undecoded)
         if text.endswith("\ufffd") and not self.ending:
             return ""
@@ -130,17 +138,19 @@ class Continuation:
         self._before, self._undecoded = self._undecoded, []
         return piece
 
-    def _cut(self, length: int) -> None:
+    def _truncate(self, length: int) -> None:
         self.ending, self.text, start = "stop string", self.text[:length], 0
-        for place, piece in enumerate(self.pieces):
-            self.pieces[place] = self.text[start : start + len(piece)]
+        for index, piece in enumerate(self.pieces):
+            self.pieces[index] = self.text[start : start + len(piece)]
             start += len(piece)
 
-    def _send(self, on_token: Callable[[Token], object]) -> None:
-        """Tokens are held back while their text might turn out to begin a stop string."""
+    def _stream(self, on_token: Callable[[Token], object]) -> None:
+        """Stream the new tokens, except those whose text might be the start of a stop string."""
         stops = () if self.ending else self.decoding.stop
-        begun = (size for stop in stops for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
-        certain = len(self.text) - max(begun, default=0)
+        partial_stops = (
+            size for stop in stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
+        )
+        certain = len(self.text) - max(partial_stops, default=0)
         while self._sent < len(self.ids) and self._sent_length + len(self.pieces[self._sent]) <= certain:
             on_token(
                 Token(self.index, self.ids[self._sent], self.pieces[self._sent], self.depths[self._sent])
@@ -151,6 +161,8 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Generator:
+    """Generates for a list of prompts, in batches of similar length."""
+
     network: Network
     tokenizer: Tokenizer
     decoding: Decoding
@@ -164,7 +176,7 @@ class Generator:
         decoding, repeats = self.decoding, Counter[bytes]()
         continuations = []
         for index, prompt in enumerate(prompts):
-            # A prompt's random numbers do not depend on its place, but each repeat of it has its own.
+            # A prompt's random numbers do not depend on its index, but each repeat of it has its own.
             repeats[prompt.tobytes()] += 1
             random = np.random.default_rng(
                 [decoding.seed, repeats[prompt.tobytes()], len(prompt), *prompt.tolist()]
@@ -172,21 +184,20 @@ class Generator:
             continuations.append(Continuation(index, prompt, decoding, self.tokenizer, random, on_token))
         waiting = sorted(continuations, key=lambda row: -len(row.prompt))
         while waiting:
-            length = (
-                len(waiting[0].prompt) + decoding.max_new_tokens + decoding.lossless * decoding.draft_tokens
-            )
+            lookahead = decoding.draft_tokens if decoding.lossless else 0
+            length = len(waiting[0].prompt) + decoding.max_new_tokens + lookahead
             size = decoding.batch_size or rows_that_fit(self.network, length)
             batch, waiting = waiting[:size], waiting[size:]
-            self._finish(batch, self.make_decoder(self.network, len(batch), length))
+            self._run_batch(batch, self.make_decoder(self.network, len(batch), length))
         return [row.result() for row in continuations]
 
-    def _finish(self, rows: list[Continuation], decoder: Decoder) -> None:
+    def _run_batch(self, rows: list[Continuation], decoder: Decoder) -> None:
         loops, costs = self.network.loops, self._costs()
-        logits = decoder.read_prompts([row.prompt for row in rows])
+        logits = decoder.prefill([row.prompt for row in rows])
         for row, token in zip(rows, self._choose(logits, rows), strict=True):
             row.work += loops
             row.add(token, loops)
-        advance = self._draft_and_verify if self.decoding.lossless else self._step
+        advance = self._speculative_step if self.decoding.lossless else self._step
         while _drop_finished(rows, decoder):
             newest = torch.tensor([row.ids[-1] for row in rows], device=decoder.device)
             advance(rows, decoder, newest, np.array([row.position for row in rows]), costs)
@@ -199,35 +210,40 @@ class Generator:
             row.work += costs[depth]
             row.add(token, depth)
 
-    def _draft_and_verify(
+    def _speculative_step(
         self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids, costs: np.ndarray
     ) -> None:
-        """Keep the drafts that full depth would have written, and then full depth's own next token."""
-        loops, count = self.network.loops, min(self.decoding.draft_tokens, max(row.room for row in rows) - 1)
+        """Draft tokens with early exit, keep those that full depth confirms, and add its next token."""
+        loops, count = (
+            self.network.loops,
+            min(self.decoding.draft_tokens, max(row.remaining for row in rows) - 1),
+        )
         ids, depths = [newest], np.empty((len(rows), count), np.int64)
         for ahead in range(count):
             logits, depths[:, ahead] = decoder.step(ids[-1], positions + ahead, self.policy)
             ids.append(logits.argmax(-1))
         drafts = torch.stack(ids, 1)
         verified = decoder.verify(drafts, positions).argmax(-1)
-        for row, draft, truth, depth in zip(
+        for row, draft, full_depth, depth in zip(
             rows, drafts[:, 1:].tolist(), verified.tolist(), depths, strict=True
         ):
             row.work += costs[depth].sum() + loops * (count + 1)
-            usable = min(count, row.room)
-            for ahead, token in enumerate(truth):
+            usable = min(count, row.remaining)
+            for ahead, token in enumerate(full_depth):
                 accepted = ahead < count and draft[ahead] == token
                 row.accepted += accepted
                 row.add(token, int(depth[ahead]) if accepted else loops)
                 if row.ending or not accepted:
                     break
-            row.drafted += min(usable, ahead + 1) if row.ending else usable  # none past the end
+            row.drafted += min(usable, ahead + 1) if row.ending else usable  # not those past the end
 
     def _costs(self) -> np.ndarray:
-        """[T + 1]: the work in loops of a token of each depth, with the looks that did not end it."""
+        """Return a token's work in loops for each depth [T + 1], including earlier head evaluations."""
         network = self.network
-        look = network.logits_cost if self.policy.reads_logits else 0
-        return np.array([0, *(network.cost(d) + look * (d - 1) for d in range(1, network.loops + 1))], float)
+        head_cost = network.logits_cost if self.policy.reads_logits else 0
+        return np.array(
+            [0, *(network.cost(d) + head_cost * (d - 1) for d in range(1, network.loops + 1))], float
+        )
 
     def _choose(self, logits: Tensor, rows: list[Continuation]) -> list[int]:
         if not self.decoding.temperature:
@@ -237,7 +253,7 @@ class Generator:
 
 
 def sample(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> Tensor:
-    """[n, V] to [n], by inverting the cumulative distribution at each row's own random number."""
+    """Sample tokens [n] from logits [n, V], by inverting the CDF at each row's uniform random number."""
     logits = logits.float()
     p = ((logits - logits.amax(-1, keepdim=True)) / temperature).nan_to_num(0, neginf=-torch.inf).softmax(-1)
     if top_p < 1:  # keep the fewest likeliest tokens that reach top_p
@@ -249,11 +265,11 @@ def sample(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) ->
 
 
 def _drop_finished(rows: list[Continuation], decoder: Decoder) -> bool:
-    """The last row takes each finished one's place, so that finished rows cost nothing. True if any go on."""
-    for place in reversed(range(len(rows))):
-        if rows[place].ending:
+    """Replace each finished row by the last, so that it costs nothing. Return whether any remain."""
+    for index in reversed(range(len(rows))):
+        if rows[index].ending:
             last = rows.pop()
-            if place < len(rows):
-                rows[place] = last
-                decoder.cache.move(len(rows), place, last.position)
+            if index < len(rows):
+                rows[index] = last
+                decoder.cache.move(len(rows), index, last.position)
     return bool(rows)

@@ -1,6 +1,7 @@
-"""What exits cost in generation, where deeper loops read the entries of tokens that never ran them.
+"""Measure what early exit costs in the quality of generation, and what it saves in time.
 
-Measured time of generation under a policy, against full depth.
+A record cannot show the cost: after an actual exit, later tokens attend to approximate keys and values in
+the loops that were skipped.
 """
 
 import statistics
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.inference.engine import LivePolicy
-from haltwise.inference.generation.decoder import Decoder, Window, rows_that_fit
+from haltwise.inference.generation.decoder import CachedAttention, Decoder, rows_that_fit
 from haltwise.inference.generation.generator import Generation, Generator
 from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.scorer import Scorer
@@ -28,18 +29,18 @@ from haltwise.utils.devices import describe
 
 @dataclass(frozen=True)
 class ExitCost:
-    """A measurement on these texts, and no guarantee."""
+    """The loss of quality from early exit, as measured on some texts. It is not a guarantee."""
 
-    # The texts, read token by token:
+    # With teacher forcing on the texts:
     full_perplexity: float
-    recorded_perplexity: float  # what a record predicts: the exits, but with every cache entry exact
-    real_perplexity: float  # with the exits really taken
+    recorded_perplexity: float  # what a record predicts: the same exits, but with an exact KV cache
+    real_perplexity: float  # with actual early exit
     recorded_depth: float
     real_depth: float
     # Greedy continuations of the texts' beginnings:
-    identical: float  # the share of them that equal full depth's
-    matching_prefix: float  # the mean share of tokens before the first difference
-    token_agreement: float  # the share of tokens that full depth would also write after the same text
+    identical: float  # the fraction of them that equal full depth's
+    matching_prefix: float  # the mean fraction of tokens before the first difference
+    token_agreement: float  # the fraction of tokens that full depth would also write after the same text
     generated_depth: float
     texts: int
     tokens: int
@@ -49,16 +50,16 @@ class ExitCost:
 def read_with_exits(
     network: Network, spans: Sequence[Span], policy: LivePolicy, batch_size: int | None
 ) -> list[tuple[NDArray[np.float32], Ids]]:
-    """Each span's losses and depths, when its own tokens are fed in and each really exits."""
+    """Return each span's token losses and depths under teacher forcing with actual early exit."""
     results = {}
-    waiting = sorted(range(len(spans)), key=lambda place: -spans[place].tokens)
+    waiting = sorted(range(len(spans)), key=lambda index: -spans[index].tokens)
     while waiting:
         size = batch_size or rows_that_fit(network, spans[waiting[0]].tokens)
         batch, waiting = waiting[:size], waiting[size:]
-        lengths = np.array([spans[place].tokens for place in batch])
+        lengths = np.array([spans[index].tokens for index in batch])
         decoder = Decoder(network, len(batch), lengths[0])
         ids, targets = (
-            pad_sequence([torch.from_numpy(getattr(spans[place], name)) for place in batch]).to(
+            pad_sequence([torch.from_numpy(getattr(spans[index], name)) for index in batch]).to(
                 decoder.device
             )
             for name in ("prompt", "targets")
@@ -69,27 +70,27 @@ def read_with_exits(
             at = (position, slice(count))
             logits, depths[at] = decoder.step(ids[at], np.full(count, position), policy)
             losses[at] = F.cross_entropy(logits.float(), targets[at], reduction="none")
-        for row, (place, length) in enumerate(zip(batch, lengths, strict=True)):
-            results[place] = (losses[:length, row].numpy(force=True), depths[:length, row])
-    return [results[place] for place in range(len(spans))]
+        for row, (index, length) in enumerate(zip(batch, lengths, strict=True)):
+            results[index] = (losses[:length, row].numpy(force=True), depths[:length, row])
+    return [results[index] for index in range(len(spans))]
 
 
 def agreement(
     scorer: Scorer, prompts: Sequence[Ids], full: Sequence[Generation], early: Sequence[Generation]
 ) -> dict[str, float]:
-    """ExitCost's figures for continuations of equal length."""
+    """Compare early-exit continuations with full depth's of the same length, for `ExitCost`."""
     same = np.array([a.token_ids == b.token_ids for a, b in zip(full, early, strict=True)])
     misses = sum(
-        scorer.at_depth([Encoded(prompt, [made.token_ids], np.ones(1, np.float32))], scorer.loops)[
+        scorer.at_depth([Encoded(prompt, [generated.token_ids], np.ones(1, np.float32))], scorer.loops)[
             "misses"
         ].item()
-        for prompt, made in zip(prompts, early, strict=True)
+        for prompt, generated in zip(prompts, early, strict=True)
     )
     return {
         "identical": float(same.all(1).mean()),
         "matching_prefix": float(same.cumprod(1).mean()),
         "token_agreement": 1 - misses / same.size,
-        "generated_depth": float(np.mean([made.depths for made in early])),
+        "generated_depth": float(np.mean([generated.depths for generated in early])),
     }
 
 
@@ -99,7 +100,7 @@ def perplexity(losses: NDArray[np.float32]) -> float:
 
 @dataclass(frozen=True)
 class GenerationTiming:
-    """Times are medians, in seconds, for all the prompts, and include reading them."""
+    """The speed of generation under a policy. Times are medians in seconds, and include the prefill."""
 
     speedup: float  # full depth without signals, over the policy
     ceiling: float | None  # an estimate of the speed-up that the skipped loops could give; none if lossless
@@ -131,7 +132,7 @@ def as_timing(timing: GenerationTiming) -> Timing:
 
 
 def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> GenerationTiming:
-    """The generator must have no stops, so that both sides write the same number of tokens."""
+    """Time a generator against full depth. It must have no stops, so both write equally many tokens."""
     network, lossless = early.network, early.decoding.lossless
     device, loops = network.embeddings.device, network.loops
     full = replace(
@@ -140,37 +141,37 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     in_loops = Stopwatch(device)
 
     class Clocked(Decoder):
-        def loop(self, state: Tensor, loop: int, window: Window) -> Tensor:
-            return in_loops.run(super().loop, state, loop, window)
+        def loop(self, state: Tensor, loop: int, backend: CachedAttention) -> Tensor:
+            return in_loops.run(super().loop, state, loop, backend)
 
     # The first run of each side is its warm-up. Timing each loop stalls a GPU, so that has its own run.
-    made = early.run(prompts)
+    generated = early.run(prompts)
     full.run(prompts)
     clocked = seconds_of(lambda: replace(full, make_decoder=Clocked).run(prompts), device)
     seconds = interleave(
         {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}, repeats, device
     )
-    slow, fast = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
-    looping = in_loops.seconds / clocked
-    # A first token is part of reading its prompt. A layer that only fills the cache is not wholly skipped.
-    work = np.mean([network.cost(depth) for row in made for depth in row.depths[1:]])
-    possible = looping * (1 - float(work) / loops)
-    ratios, tokens = np.divide(seconds["full"], seconds["policy"]), sum(len(row.depths) for row in made)
-    drafted = sum(row.drafted for row in made)
+    full_seconds, policy_seconds = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
+    loop_fraction = in_loops.seconds / clocked
+    # The first token comes from the prefill, so it is left out. `cost` includes filling the skipped KV.
+    work = np.mean([network.cost(depth) for row in generated for depth in row.depths[1:]])
+    possible = loop_fraction * (1 - float(work) / loops)
+    ratios, tokens = np.divide(seconds["full"], seconds["policy"]), sum(len(row.depths) for row in generated)
+    drafted = sum(row.drafted for row in generated)
     return GenerationTiming(
-        speedup=slow / fast,
+        speedup=full_seconds / policy_seconds,
         ceiling=None if lossless else 1 / (1 - possible),
         realised_saving=None
         if lossless or possible < LEAST_POSSIBLE_SAVING
-        else (1 - fast / slow) / possible,
+        else (1 - policy_seconds / full_seconds) / possible,
         speedup_range=(float(ratios.min()), float(ratios.max())),
-        full_tokens_per_second=tokens / slow,
-        policy_tokens_per_second=tokens / fast,
-        loop_seconds=slow * looping / loops,
-        fixed_seconds=slow * (1 - looping),
-        mean_depth=float(np.mean([row.depths for row in made])),
-        mean_cost=float(np.mean([row.cost for row in made])),
-        acceptance_rate=sum(row.accepted for row in made) / drafted if drafted else None,
+        full_tokens_per_second=tokens / full_seconds,
+        policy_tokens_per_second=tokens / policy_seconds,
+        loop_seconds=full_seconds * loop_fraction / loops,
+        fixed_seconds=full_seconds * (1 - loop_fraction),
+        mean_depth=float(np.mean([row.depths for row in generated])),
+        mean_cost=float(np.mean([row.cost for row in generated])),
+        acceptance_rate=sum(row.accepted for row in generated) / drafted if drafted else None,
         loops=loops,
         prompts=len(prompts),
         tokens=tokens,

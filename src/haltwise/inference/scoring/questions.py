@@ -1,4 +1,4 @@
-"""Turn questions into tokens exactly as lm-evaluation-harness does, within the model's context."""
+"""Tokenise questions exactly as lm-evaluation-harness does, and fit them into the model's context."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,13 @@ from haltwise.models.lm.tokenizer import Ids, Tokenizer
 from haltwise.tasks.multiple_choice.questions import Normalisation, Question, QuestionSet
 from haltwise.utils.errors import InputError, error_context, unknown
 
-MOST_CHOICE_TOKENS = 32_768  # in all the choices of one question
+MAX_CHOICE_TOKENS = 32_768  # in all the choices of one question
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """A tokenised question."""
+
     prompt: Ids
     choices: Sequence[Ids]
     divisors: NDArray[np.float32]  # [C], for the summed log-probabilities; C may exceed its own choices
@@ -24,12 +26,12 @@ class Encoded:
 
     @property
     def tokens(self) -> int:
-        """What it costs alone. A choice's last token is predicted, but never read."""
+        """The number of tokens that it takes alone. A choice's last token is predicted but never read."""
         return len(self.prompt) + sum(len(choice) - 1 for choice in self.choices)
 
 
 def as_questions(inputs: Any) -> Sequence[Question]:
-    """From a QuestionSet, or a list of Questions or (prompt, choices) pairs."""
+    """Return the questions of a QuestionSet, or of a list of Questions or (prompt, choices) pairs."""
     if isinstance(inputs, QuestionSet):
         return inputs.questions
     refuse_lone_question(inputs)
@@ -49,20 +51,23 @@ def _as_question(item: Any, row: int) -> Question:
             return Question(prompt, tuple(choices))
         case Mapping():
             raise InputError(
-                f"input {row} is a dict. Only predict and bench take those, throughout, and under a policy "
-                'from haltwise evaluate; otherwise give a pair such as ("2 + 2 =", [" 4", " 5"])'
+                f"input {row} is a dict, but predict and bench accept dicts only if all inputs are dicts and "
+                "the policy comes from haltwise evaluate, which stores the prompt template; otherwise give "
+                'a pair such as ("2 + 2 =", [" 4", " 5"])'
             )
     raise InputError(f'input {row} must be a pair such as ("2 + 2 =", [" 4", " 5"]), not {item!r:.80}')
 
 
 def choice_lengths(question: Question, columns: int) -> NDArray[np.int64]:
-    """[C] characters, without the joining space; 0 for the choices that it lacks."""
+    """Return the choices' lengths [C] in characters, without the leading space and padded with 0."""
     lengths = [max(1, len(choice.removeprefix(" "))) for choice in question.choices]
     return np.array(lengths + [0] * (columns - len(lengths)), np.int64)
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Tokenises and checks questions for one model."""
+
     tokenizer: Tokenizer
     context_length: int
 
@@ -91,7 +96,7 @@ class Encoder:
         return encoded
 
     def pair(self, prompt: str, choices: Sequence[str]) -> tuple[Ids, list[Ids]]:
-        """A choice's tokens are those of the joined text that lie beyond the prompt's number of tokens."""
+        """Tokenise a prompt and its choices. Each choice is tokenised joined to the prompt, then cut off."""
         bare = prompt.rstrip()  # trailing spaces move to the choices
         if bare:
             context, *wholes = self.tokenizer.encode([bare, *(prompt + choice for choice in choices)])
@@ -102,7 +107,7 @@ class Encoder:
         return np.array([prefix]), [whole[1:] if prefix in whole[:1] else whole for whole in wholes]
 
     def _fit(self, question: Question, divisors: NDArray[np.float32]) -> Encoded:
-        """With as many of its shots as the context holds."""
+        """Tokenise a question with as many of its shots as the context holds."""
 
         def without(dropped: int) -> Encoded | None:
             prompt = question.prompt(dropped_shots=dropped)
@@ -114,10 +119,10 @@ class Encoder:
             fits = len(context) + max(map(len, choices)) - 1 <= self.context_length
             return Encoded(context, choices, divisors, dropped) if fits else None
 
-        too_many = InputError(f"its choices have more than {MOST_CHOICE_TOKENS:,} tokens in all; give fewer")
+        too_many = InputError(f"its choices have more than {MAX_CHOICE_TOKENS:,} tokens in all; give fewer")
         count = len(question.choices)
-        if count > MOST_CHOICE_TOKENS or self.tokenizer.surely_exceeds(
-            "".join(question.choices), MOST_CHOICE_TOKENS
+        if count > MAX_CHOICE_TOKENS or self.tokenizer.surely_exceeds(
+            "".join(question.choices), MAX_CHOICE_TOKENS
         ):
             raise too_many
         encoded = without(0) or without(
@@ -128,7 +133,7 @@ class Encoder:
                 f"is too long, even without shots, for the model's context of {self.context_length:,} "
                 "tokens; shorten it"
             )
-        if sum(map(len, encoded.choices)) > MOST_CHOICE_TOKENS:
+        if sum(map(len, encoded.choices)) > MAX_CHOICE_TOKENS:
             raise too_many
         for text, tokens in zip(question.choices, encoded.choices, strict=True):
             if not len(tokens):

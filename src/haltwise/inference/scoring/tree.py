@@ -1,4 +1,4 @@
-"""A batch of token sequences as one tree, in which every shared beginning is computed once.
+"""A batch of token sequences as a prefix tree, so that every shared prefix is computed once.
 
 A question's choices branch from its prompt, and questions branch from the shots that they share. The
 nodes lie in one row, depth first, so there is no padding and no cache: a layer takes all of them at once,
@@ -21,7 +21,7 @@ from haltwise.models.lm.tokenizer import Ids
 
 # Queries attend in blocks. Small blocks waste less on masked pairs; a GPU wants few, large calls.
 CPU_BLOCK, GPU_BLOCK = 128, 1024
-MOST_AFTER_SHARED = 8192  # tokens by which a batch may grow to make use of a long shared beginning
+MAX_AFTER_PREFIX = 8192  # tokens by which a batch may grow to make use of a long shared prefix
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -31,12 +31,12 @@ def shared_length(first: Ids, second: Ids) -> int:
 
 
 def tree_order(sequences: Sequence[Ids]) -> list[int]:
-    """An order in which sequences that begin alike are neighbours."""
+    """Return an order in which sequences with a common prefix are neighbours."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
 class Tree:
-    """The context for a network whose ids are `ids` [1, nodes]. `paths` has each sequence's nodes."""
+    """The attention backend for a tree's tokens `ids` [1, nodes]. `paths` has each sequence's nodes."""
 
     def __init__(self, sequences: Sequence[Ids], network: Network) -> None:
         ids, positions, ends = np.empty((3, sum(map(len, sequences))), np.int64)
@@ -60,43 +60,45 @@ class Tree:
     def tensor(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         attended = [
-            attention(queries[:, block], keys.index_select(1, seen), values.index_select(1, seen), mask())
-            for block, seen, mask in self.blocks
+            attention(
+                queries[:, block], keys.index_select(1, visible), values.index_select(1, visible), mask()
+            )
+            for block, visible, mask in self.blocks
         ]
         return torch.cat(attended, 1)
 
     def _blocks(self, ends: Ids, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, "_Mask"]]:
-        """Each block's queries, the nodes that any of them sees, and who sees which."""
+        """Yield each block of queries, the nodes that any of them attends to, and their mask."""
         step = CPU_BLOCK if self.ids.is_cpu else GPU_BLOCK
         for start in range(0, len(ends), step):
             stop = min(start + step, len(ends))
-            seen = np.flatnonzero(ends[:stop] > start)
+            visible = np.flatnonzero(ends[:stop] > start)
             nodes = torch.arange(start, stop, device=self.device)[:, None]
-            mask = _Mask(nodes, self.tensor(seen), self.tensor(ends[seen]), dtype)
-            yield slice(start, stop), mask.seen, mask
+            mask = _Mask(nodes, self.tensor(visible), self.tensor(ends[visible]), dtype)
+            yield slice(start, stop), mask.visible, mask
 
 
 class _Mask:
-    """Kept from layer to layer, unless the prompt is so long that all its masks would fill the memory."""
+    """A block's attention mask. It is cached across layers, unless such masks would fill the memory."""
 
     MOST_KEPT_COLUMNS = 4096
 
-    def __init__(self, nodes: Tensor, seen: Tensor, ends: Tensor, dtype: torch.dtype) -> None:
-        self.nodes, self.seen, self.ends, self.dtype = nodes, seen, ends, dtype
-        self.kept = self._make() if len(seen) <= self.MOST_KEPT_COLUMNS else None
+    def __init__(self, nodes: Tensor, visible: Tensor, ends: Tensor, dtype: torch.dtype) -> None:
+        self.nodes, self.visible, self.ends, self.dtype = nodes, visible, ends, dtype
+        self.kept = self._make() if len(visible) <= self.MOST_KEPT_COLUMNS else None
 
     def __call__(self) -> Tensor:
         return self._make() if self.kept is None else self.kept
 
     def _make(self) -> Tensor:
-        return additive_mask((self.seen <= self.nodes) & (self.nodes < self.ends), self.dtype)
+        return additive_mask((self.visible <= self.nodes) & (self.nodes < self.ends), self.dtype)
 
 
 @dataclass(frozen=True)
 class TreeBatches(Batches):
-    """Inputs that have a `prompt`, with those that begin alike together. What they share counts once."""
+    """Batches that group inputs by the prefix of their `prompt`, and count shared tokens once."""
 
     def __iter__(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
         prompts = [item.prompt for item in self.inputs]
@@ -104,9 +106,9 @@ class TreeBatches(Batches):
         spent = 0
         for row in tree_order(prompts):
             shared = shared_length(prompts[rows[-1]], prompts[row]) if rows else 0
-            # Every batch computes the shared beginning again, so it should be a small part of each.
-            room = max(self.most_tokens, shared + min(7 * shared, MOST_AFTER_SHARED))
-            if rows and (spent + self.tokens[row] - shared > room or len(rows) == self.most_rows):
+            # Every batch computes the shared prefix again, so it should be a small part of each.
+            budget = max(self.most_tokens, shared + min(7 * shared, MAX_AFTER_PREFIX))
+            if rows and (spent + self.tokens[row] - shared > budget or len(rows) == self.most_rows):
                 yield np.array(rows), [self.inputs[row] for row in rows]
                 rows, spent, shared = [], 0, 0
             rows.append(row)

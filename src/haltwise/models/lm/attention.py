@@ -1,7 +1,7 @@
-"""Who attends to whom.
+"""Rotary position embeddings (RoPE), and the backends that decide which tokens attend to which.
 
-A layer computes queries, keys and values, and leaves the rest to a context. So one forward pass serves
-training (`Causal`), scoring (a tree of prompts and choices) and generation (a cache).
+A layer computes queries, keys and values, and hands them to an `AttentionBackend`. One forward pass
+therefore serves training (`CausalAttention`), scoring (a prefix tree) and generation (a KV cache).
 """
 
 import math
@@ -18,26 +18,26 @@ from haltwise.utils.devices import CUDA_ATTENTION
 
 
 class Rotary:
-    """RoPE's frequencies. Not a buffer, so that casting a model leaves them in float32."""
+    """RoPE's frequencies. They are not a buffer, so casting a model leaves them in float32."""
 
     def __init__(
         self, head_size: int, base: float, scaling: RopeScaling | None = None, *, adjacent: bool = False
     ) -> None:
         frequencies = 1 / base ** (torch.arange(0, head_size, 2, device="cpu").float() / head_size)
         if scaling:
-            kept: Tensor | float = 0.0
-            if scaling.rope_type == "llama3":  # fast waves stay, slow ones are stretched, the rest blend
-                turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+            unscaled: Tensor | float = 0.0
+            if scaling.rope_type == "llama3":  # only low frequencies are scaled, with a ramp in between
+                cycles = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
                 low, high = scaling.low_freq_factor, scaling.high_freq_factor
-                kept = ((turns - low) / (high - low)).nan_to_num().clamp(0, 1)
-            frequencies = kept * frequencies + (1 - kept) * frequencies / scaling.factor
+                unscaled = ((cycles - low) / (high - low)).nan_to_num().clamp(0, 1)
+            frequencies = unscaled * frequencies + (1 - unscaled) * frequencies / scaling.factor
         self.frequencies, self.adjacent = frequencies, adjacent
         # (a, b) becomes (a cos - b sin, b cos + a sin): the minus is the sine of a negated angle.
         self.signed = torch.stack([-frequencies, frequencies], int(adjacent)).flatten()
 
 
 class Rotation:
-    """RoPE at given positions [...], for queries and keys [..., heads, head size]."""
+    """Applies RoPE at the given positions [...] to queries or keys [..., heads, head size]."""
 
     def __init__(self, rotary: Rotary, positions: Tensor, dtype: torch.dtype) -> None:
         rotary.signed = rotary.signed.to(positions.device)
@@ -53,37 +53,44 @@ class Rotation:
         return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin
 
 
-class Context(Protocol):
+class AttentionBackend(Protocol):
+    """The positions of a batch's tokens, and the rule for which of them attend to which."""
+
     positions: Tensor
     rotate: Rotation
 
-    def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """All are [B, S, heads, head size]. Each use of a layer has a slot of its own in a cache."""
+    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Return the attention output. It and all three inputs are [B, S, heads, head size].
+
+        `cache_index` is the layer's index in a KV cache, where a looped layer has one for every loop.
+        """
 
 
-class CachedContext(Context, Protocol):
-    def write(self, slot: int, keys: Tensor, values: Tensor) -> None:
-        """Store these tokens' entries without attending."""
+class CachedBackend(AttentionBackend, Protocol):
+    """An attention backend with a KV cache, which can be filled for the layers that an exit skips."""
 
-    def repeat(self, source: slice, targets: slice) -> None:
-        """Copy these tokens' entries from one loop's slots into the slots of several loops."""
+    def write_kv(self, cache_index: int, keys: Tensor, values: Tensor) -> None:
+        """Store these tokens' keys and values without attending."""
+
+    def copy_kv(self, source: slice, targets: slice) -> None:
+        """Copy these tokens' keys and values from one loop's cache layers to those of several loops."""
 
 
-class Causal:
-    """Whole sequences from position 0, with no cache."""
+class CausalAttention:
+    """The backend for whole sequences that start at position 0, with no cache."""
 
     def __init__(self, rotary: Rotary, ids: Tensor, dtype: torch.dtype) -> None:
         self.positions = torch.arange(ids.shape[1], device=ids.device)[None]
         self.rotate = Rotation(rotary, self.positions, dtype)
 
-    def attend(self, slot: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return attention(queries, keys, values, causal=True)
 
 
 def attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, causal: bool = False
 ) -> Tensor:
-    """[B, S, heads, head size] in and out. Keys and values may have fewer heads."""
+    """Compute attention on tensors [B, S, heads, head size]. Keys and values may have fewer heads."""
     with sdpa_kernel(CUDA_ATTENTION) if queries.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(
             queries.transpose(1, 2),
@@ -96,5 +103,5 @@ def attention(
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """Made once, where a boolean mask would be converted again in every layer."""
+    """Convert a boolean mask to an additive one, which attention would otherwise do in every layer."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)

@@ -1,9 +1,4 @@
-"""Read a checkpoint's safetensors files into a network, one tensor at a time.
-
-Open a checkpoint folder of any family, and write one in Ouro's format.
-
-Find a checkpoint: a folder, or a name on the Hugging Face hub.
-"""
+"""Find, download and load a language model's checkpoint, and save one in Ouro's format."""
 
 import json
 import re
@@ -18,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from haltwise.models.lm.config import MOST_LOOPS, read_object
+from haltwise.models.lm.config import MAX_LOOPS, read_object
 from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
@@ -34,52 +29,55 @@ _SAMPLED = 4096  # weights of each tensor, for the fingerprint
 
 
 def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
-    """Fill a network that was built on the meta device. Returns a fingerprint of the stored weights."""
+    """Fill a network that was built on the meta device, and return the stored weights' fingerprint."""
     wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
-    homes = _survey(folder, wanted, set(network.derived()))
+    files = _index_tensors(folder, wanted, set(network.optional_tensors()))
     weights, samples = {}, []
     for name in sorted(wanted):
         # A file is opened anew for each tensor, so that the pages already read do not stay mapped.
-        with _open(homes[name]) as file:
+        with _open(files[name]) as file:
             stored = file.get_tensor(name)
             samples.append(_sample(stored).numpy().tobytes())
             weights[name] = stored.to(device, dtype, copy=True)
             if not torch.stack(weights[name].aminmax()).isfinite().all():
                 raise InputError(f"the tensor {name} has a NaN, or a value beyond the range of {dtype}")
     network.load_state_dict(weights, assign=True)
-    for name, values in network.derived().items():
-        if name in homes and values is not None:
-            with _open(homes[name]) as file:
-                if not _alike(file.get_tensor(name), values):
-                    raise InputError(f"the tensor {name} is not what config.json implies; mend the config")
+    for name, values in network.optional_tensors().items():
+        if name in files and values is not None:
+            with _open(files[name]) as file:
+                if not _nearly_equal(file.get_tensor(name), values):
+                    raise InputError(
+                        f"the tensor {name} has other values than config.json implies; "
+                        "check that the config belongs to these weights"
+                    )
     return digest(*samples)
 
 
-def _survey(folder: Path, wanted: dict[str, list[int]], optional: set[str]) -> dict[str, Path]:
-    """Each tensor's file. All names and shapes are checked before any weight is read."""
-    homes: dict[str, Path] = {}
-    for path in _files(folder):
+def _index_tensors(folder: Path, wanted: dict[str, list[int]], optional: set[str]) -> dict[str, Path]:
+    """Return the file of each tensor. All names and shapes are checked before any weight is read."""
+    files: dict[str, Path] = {}
+    for path in _weight_files(folder):
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118
                 shape, kind = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
-                if name in homes:
-                    raise InputError(f"the tensor {name} is in {homes[name].name} too")
+                if name in files:
+                    raise InputError(f"the tensor {name} is also in {files[name].name}; keep one copy")
                 if name not in wanted and name not in optional:
                     raise InputError(f"unexpected tensor {name}: config.json describes another model")
                 if shape != wanted.get(name, shape):
                     raise InputError(f"the tensor {name} is {shape}, but config.json implies {wanted[name]}")
                 if kind not in ("BF16", "F16", "F32", "F64"):
                     raise InputError(f"the tensor {name} is {kind}; quantised weights are not implemented")
-                homes[name] = path
-    if missing := sorted(wanted.keys() - homes.keys()):
+                files[name] = path
+    if missing := sorted(wanted.keys() - files.keys()):
         others = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise InputError(
             f"{folder}: the weights lack the tensor {missing[0]}{others}, which config.json implies"
         )
-    return homes
+    return files
 
 
-def _files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():
@@ -89,10 +87,10 @@ def _files(folder: Path) -> list[Path]:
         )
     shards = read_object(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict):
-        raise InputError(f"{folder / INDEX}: has no weight_map")
+        raise InputError(f"{folder / INDEX}: has no weight_map; download or copy it again")
     names = sorted({str(name) for name in shards.values()})
     for name in names:
-        # Judged by name, since the hub's cache is made of links. Windows knows both separators.
+        # Only the name is checked, since the hub's cache holds symlinks. Windows paths split at / and \.
         if PureWindowsPath(name).name != name or name == "..":
             raise InputError(
                 f"{folder / INDEX}: {name!r} points outside the folder; shards must lie beside it"
@@ -117,8 +115,8 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)
 
 
-def _alike(stored: Tensor, values: Tensor) -> bool:
-    """Equal but for rounding to 16 bits."""
+def _nearly_equal(stored: Tensor, values: Tensor) -> bool:
+    """Return whether samples of two tensors are equal, up to rounding to 16 bits."""
     return stored.numel() == values.numel() and _sample(stored).allclose(_sample(values), 1e-2, 2e-3)
 
 
@@ -136,7 +134,7 @@ class Checkpoint:
 
 
 def build(config_path: Path, **options: Any) -> Network:
-    """The network that a config.json describes, on the meta device."""
+    """Build the network that a config.json describes, on the meta device."""
     stored = read_object(config_path)
     with error_context(config_path):
         kind = stored.get("model_type")
@@ -146,7 +144,7 @@ def build(config_path: Path, **options: Any) -> Network:
         config = family.config_class.from_json(stored)
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() - set(family.options):
-        raise InputError(f"{name} does not apply to {family.__name__} models; leave it out")
+        raise InputError(f"the option {name} does not apply to {family.__name__} models; leave it out")
     with torch.device("meta"):
         return family(config, **options)
 
@@ -160,10 +158,14 @@ def read_checkpoint(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Checkpoint:
-    """`exits` are Llama's layers, `seed` draws Huginn's first state, and `loops` replaces the config's."""
+    """Load a checkpoint folder of any family.
+
+    `exits` lists Llama's exit layers, `seed` draws Huginn's first state, and `loops` overrides the
+    config's.
+    """
     folder = Path(folder)
-    if loops is not None and not (isinstance(loops, int) and 1 <= loops <= MOST_LOOPS):
-        raise InputError(f"loops must be a whole number from 1 to {MOST_LOOPS}, not {loops!r}")
+    if loops is not None and not (isinstance(loops, int) and 1 <= loops <= MAX_LOOPS):
+        raise InputError(f"loops must be a whole number from 1 to {MAX_LOOPS}, not {loops!r}")
     if seed is not None and not (isinstance(seed, int) and seed >= 0):
         raise InputError(f"the seed must be a whole number of at least 0, not {seed!r}")
     if (folder / PROVENANCE).is_file():
@@ -207,7 +209,7 @@ def save_ouro(
     write_text(folder / "config.json", json.dumps(stored, indent=1, sort_keys=True) + "\n")
 
 
-# No code and no pickles.
+# The files to download, which include no code and no pickles.
 FILES = [
     *("config.json", "generation_config.json", PROVENANCE, "model*.safetensors", INDEX),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
@@ -215,7 +217,7 @@ FILES = [
 
 
 def locate(source: PathLike, revision: str | None = None) -> Path:
-    """The checkpoint's folder. A hub name is downloaded to the hub's cache, unless it is there already."""
+    """Return a checkpoint's folder. A hub name is downloaded to the hub's cache if it is not there yet."""
     path = Path(source).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -233,7 +235,7 @@ def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import errors
 
     try:
-        # The config comes first, so that a model which cannot be run is refused before its weights come.
+        # The config comes first, so an unsupported model is refused before its weights are fetched.
         build(Path(hub.hf_hub_download(name, "config.json", revision=revision)))
         return Path(
             hub.snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")

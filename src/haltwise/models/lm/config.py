@@ -1,4 +1,4 @@
-"""What a config.json may say. An option that could change the arithmetic is implemented or refused."""
+"""The options of a config.json. One that could change the arithmetic is either implemented or refused."""
 
 import json
 import re
@@ -11,11 +11,11 @@ from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import read_text
 
-MOST_LOOPS = 1024
-Count = Annotated[int, Field(ge=1, le=MOST_LOOPS)]  # of layers or loops
+MAX_LOOPS = 1024
+Count = Annotated[int, Field(ge=1, le=MAX_LOOPS)]  # of layers or loops
 
 # Bookkeeping, training settings and decoding defaults, which no forward pass reads.
-_INERT = re.compile(
+_IGNORED_KEYS = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|architectures|auto_map|model_type|use_cache"
     r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*|output_.*"
     r"|return_dict.*|id2label|label2id|gradient_checkpointing|tokenizer_class|do_sample|temperature"
@@ -24,7 +24,7 @@ _INERT = re.compile(
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON files."""
+    """Read one of a checkpoint's JSON files, which must hold an object."""
     try:
         content = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -35,16 +35,16 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 class Config(Settings):
-    """A field of one literal value is an option of which only that value is implemented."""
+    """The base of the families' configs. A `Literal` field lists the values that are implemented."""
 
-    inert: ClassVar[tuple[str, ...]] = ()  # the family's own keys that no forward pass reads
+    ignored_keys: ClassVar[tuple[str, ...]] = ()  # the family's own keys that no forward pass reads
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         values = {}
         for key, value in cls.standardise(stored).items():
             field = cls.model_fields.get(key)
-            if value is None or (field is None and (key in cls.inert or _INERT.fullmatch(key))):
+            if value is None or (field is None and (key in cls.ignored_keys or _IGNORED_KEYS.fullmatch(key))):
                 continue
             if field is None:
                 raise InputError(
@@ -58,7 +58,7 @@ class Config(Settings):
 
     @classmethod
     def standardise(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """The same options, in the spelling of the fields."""
+        """Rewrite the stored options under the names and in the form of this class's fields."""
         return stored
 
 
@@ -71,9 +71,9 @@ class RopeScaling(Settings):
 
 
 class DecoderConfig(Config):
-    """The options that Ouro has taken over from Llama, under transformers' names."""
+    """The options that Ouro and Llama share, under the names that transformers gives them."""
 
-    inert = ("max_window_layers",)
+    ignored_keys = ("max_window_layers",)
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

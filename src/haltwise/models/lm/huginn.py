@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from haltwise.models.lm.attention import Context, Rotary
+from haltwise.models.lm.attention import AttentionBackend, Rotary
 from haltwise.models.lm.config import Config, Count
 from haltwise.models.lm.network import Network, RMSNorm, embedding, linear, weight_count
 
-FIRST_STATE_DEVIATION = math.sqrt(2 / 5)
+FIRST_STATE_STD = math.sqrt(2 / 5)
 
 
 class HuginnConfig(Config):
     # Training settings, and sizes that follow from the others and are checked in the tensors' shapes.
-    inert = (
+    ignored_keys = (
         *("activation_checkpoint_impl", "init_orthogonal", "init_values", "mean_backprop_depth"),
         *("sampling_scheme", "test_time_noise_type", "effective_expected_depth", "head_dim", "n_layers"),
         *("num_key_value_heads", "padded_vocab_size", "padding_multiple", "tie_word_embeddings"),
@@ -55,7 +55,7 @@ class HuginnConfig(Config):
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if self.n_embd % (2 * self.n_heads):
-            raise ValueError("n_embd must divide into heads of even size")
+            raise ValueError("RoPE needs heads of even size, so n_embd must be a multiple of 2 * n_heads")
         return self
 
     @classmethod
@@ -69,16 +69,16 @@ class Attention(nn.Module):
         self.Wqkv, self.proj = linear(width, 3 * width), linear(width, width)
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, heads, width // heads))
 
-    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
+    def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
         queries, keys, values = self.Wqkv(x).unflatten(-1, (3, *self.qk_bias.shape[2:])).unbind(-3)
-        queries, keys = context.rotate(queries + self.qk_bias[0]), context.rotate(keys + self.qk_bias[1])
-        return self.proj(context.attend(slot, queries, keys, values).flatten(-2))
+        queries, keys = backend.rotate(queries + self.qk_bias[0]), backend.rotate(keys + self.qk_bias[1])
+        return self.proj(backend.attend(cache_index, queries, keys, values).flatten(-2))
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, mlp_dim: int) -> None:
         super().__init__()
-        self.fc, self.proj = linear(width, 2 * inner), linear(inner, width)
+        self.fc, self.proj = linear(width, 2 * mlp_dim), linear(mlp_dim, width)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.fc(x).chunk(2, -1)
@@ -86,7 +86,7 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    """Unlike Ouro's, the second norm of each branch wraps the sum."""
+    """A decoder layer in which, unlike in Ouro, each branch's second norm follows the residual sum."""
 
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
@@ -96,8 +96,8 @@ class Layer(nn.Module):
             RMSNorm(width, config.norm_eps) for _ in range(4)
         )
 
-    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
-        x = self.norm_2(x + self.attn(self.norm_1(x), context, slot))
+    def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
+        x = self.norm_2(x + self.attn(self.norm_1(x), backend, cache_index))
         return self.norm_4(x + self.mlp(self.norm_3(x)))
 
 
@@ -105,9 +105,9 @@ class Layers(nn.ModuleList):
     def __init__(self, config: HuginnConfig, count: int) -> None:
         super().__init__(Layer(config) for _ in range(count))
 
-    def forward(self, x: Tensor, context: Context, first_slot: int) -> Tensor:
-        for slot, layer in enumerate(self, first_slot):
-            x = layer(x, context, slot)
+    def forward(self, x: Tensor, backend: AttentionBackend, first_cache_index: int) -> Tensor:
+        for cache_index, layer in enumerate(self, first_cache_index):
+            x = layer(x, backend, cache_index)
         return x
 
 
@@ -123,7 +123,7 @@ class Parts(nn.Module):
 
 
 class Huginn(Network):
-    """The state is [s, e], side by side as the adapter takes them. s_0 is zero unless there is a seed."""
+    """The Huginn network. Its state is [s, e], as the adapter takes it. Without a seed, s_0 is zero."""
 
     config_class, options = HuginnConfig, ("loops", "seed")
     config: HuginnConfig
@@ -133,47 +133,47 @@ class Huginn(Network):
         self.config, self.seed, self.width = config, seed, config.n_embd
         self.transformer = parts = Parts(config)
         self.loops, self.context_length = loops or config.mean_recurrence, config.block_size
-        self.entry_shape = (config.n_heads, self.width // config.n_heads)
-        self.rotary = Rotary(self.entry_shape[1], config.rope_base, adjacent=True)
-        self.slots_per_loop = len(parts.core_block)
-        self.prelude_slot = self.loops * self.slots_per_loop
-        self.coda_slot = self.prelude_slot + len(parts.prelude)
-        self.slots = self.coda_slot + len(parts.coda)
+        self.kv_shape = (config.n_heads, self.width // config.n_heads)
+        self.rotary = Rotary(self.kv_shape[1], config.rope_base, adjacent=True)
+        self.layers_per_loop = len(parts.core_block)
+        self.prelude_index = self.loops * self.layers_per_loop
+        self.coda_index = self.prelude_index + len(parts.prelude)
+        self.cache_layers = self.coda_index + len(parts.coda)
         self.logits_cost = weight_count(parts.coda) / weight_count(parts.adapter, parts.core_block)
 
     @property
     def embeddings(self) -> Tensor:
         return self.transformer.wte.weight
 
-    def embed(self, ids: Tensor, context: Context) -> Tensor:
+    def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor:
         parts = self.transformer
-        embedded = parts.prelude(parts.wte(ids) * math.sqrt(self.width), context, self.prelude_slot)
+        embedded = parts.prelude(parts.wte(ids) * math.sqrt(self.width), backend, self.prelude_index)
         if self.seed is None:
             return F.pad(embedded, (self.width, 0))
-        # Only drafts that will be thrown away lie beyond the context.
-        first = self._first_states[context.positions.clamp(max=self.context_length - 1)]
+        # Speculative decoding can draft past the context's end; those tokens are discarded.
+        first = self._first_states[backend.positions.clamp(max=self.context_length - 1)]
         return torch.cat([first.expand_as(embedded), embedded], -1)
 
-    def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
         parts = self.transformer
-        latent = parts.core_block(parts.adapter(state), context, (loop - 1) * self.slots_per_loop)
+        latent = parts.core_block(parts.adapter(state), backend, (loop - 1) * self.layers_per_loop)
         return torch.cat([latent, state[..., self.width :]], -1)
 
     def hidden(self, state: Tensor) -> Tensor:
         return state[..., : self.width]
 
-    def features(self, state: Tensor, context: Context) -> Tensor:
+    def features(self, state: Tensor, backend: AttentionBackend) -> Tensor:
         parts = self.transformer
-        return parts.ln_f(parts.coda(parts.ln_f(self.hidden(state)), context, self.coda_slot))
+        return parts.ln_f(parts.coda(parts.ln_f(self.hidden(state)), backend, self.coda_index))
 
-    def derived(self) -> dict[str, Tensor | None]:
+    def optional_tensors(self) -> dict[str, Tensor | None]:
         angles = torch.arange(self.context_length)[:, None] * self.rotary.frequencies
         return {"lm_head.weight": self.embeddings, "freqs_cis": torch.stack([angles.cos(), angles.sin()], -1)}
 
     @cached_property
     def _first_states(self) -> Tensor:
-        """[context, D], normal and cut at 3σ. It depends on the position alone, and so not on the batch."""
+        """The random s_0 [context, D], a normal truncated at 3σ. It is drawn by position, not by batch."""
         uniform = np.random.default_rng(self.seed).random((self.context_length, self.width), np.float32)
         within = math.erf(3 / math.sqrt(2))
         normal = math.sqrt(2) * ((2 * torch.from_numpy(uniform) - 1) * within).erfinv()
-        return (FIRST_STATE_DEVIATION * normal).to(self.embeddings)
+        return (FIRST_STATE_STD * normal).to(self.embeddings)

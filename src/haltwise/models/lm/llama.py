@@ -1,4 +1,4 @@
-"""Llama, read as a looped model: each "loop" is the layers up to the next exit, as in LayerSkip."""
+"""Llama as a looped model, in which a "loop" is the layers up to the next exit, as in LayerSkip."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,7 +6,7 @@ from numbers import Integral
 
 from torch import Tensor, nn
 
-from haltwise.models.lm.attention import CachedContext, Context
+from haltwise.models.lm.attention import AttentionBackend, CachedBackend
 from haltwise.models.lm.config import DecoderConfig
 from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, weight_count
 from haltwise.utils.errors import InputError
@@ -21,43 +21,45 @@ class Layer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), context, slot)
+    def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), backend, cache_index)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Llama(StackNetwork):
-    """Every exit goes through the model's one final norm and head."""
+    """The Llama network. All its exits share the model's final norm and head."""
 
     config_class, options = DecoderConfig, ("exits",)
 
     def __init__(self, config: DecoderConfig, *, exits: Sequence[int] | None = None) -> None:
         self.layers = [Layer(config) for _ in range(config.num_hidden_layers)]
         super().__init__(config, Stack(config, self.layers))
-        self.exits = _exits(exits, len(self.layers))
+        self.exits = _exit_layers(exits, len(self.layers))
         self.spans = [range(*ends) for ends in pairwise((0, *self.exits))]
-        self.loops, self.slots = len(self.exits), len(self.layers)
+        self.loops, self.cache_layers = len(self.exits), len(self.layers)
 
     @property
     def depths(self) -> tuple[int, ...]:
         return self.exits
 
-    def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
-        for slot in self.spans[loop - 1]:
-            state = self.layers[slot](state, context, slot)
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
+        for cache_index in self.spans[loop - 1]:
+            state = self.layers[cache_index](state, backend, cache_index)
         return state
 
     def hidden(self, state: Tensor) -> Tensor:
         return self.model.norm(state)
 
-    def skip(self, state: Tensor, loop: int, context: CachedContext) -> None:
-        """Layers share no weights, so the exit state goes through each skipped layer's own K and V."""
-        for slot in range(self.exits[loop - 1], self.slots):
-            layer = self.layers[slot]
-            context.write(slot, *layer.self_attn.entries(layer.input_layernorm(state), context))
+    def fill_skipped_kv(self, state: Tensor, loop: int, backend: CachedBackend) -> None:
+        """Project the exit state to each skipped layer's keys and values, since no weights are shared."""
+        for cache_index in range(self.exits[loop - 1], self.cache_layers):
+            layer = self.layers[cache_index]
+            backend.write_kv(
+                cache_index, *layer.self_attn.keys_and_values(layer.input_layernorm(state), backend)
+            )
 
     def work(self, depth: int) -> float:
-        return self.exits[depth - 1] * self.loops / self.slots
+        return self.exits[depth - 1] * self.loops / self.cache_layers
 
     def cost(self, depth: int) -> float:
         layer, work = self.layers[0], self.work(depth)
@@ -65,8 +67,8 @@ class Llama(StackNetwork):
         return work + skipping * (self.loops - work)
 
 
-def _exits(exits: Sequence[int] | None, layers: int) -> tuple[int, ...]:
-    """The numbers of the layers, from 1, after which a row may exit. The last layer is always one."""
+def _exit_layers(exits: Sequence[int] | None, layers: int) -> tuple[int, ...]:
+    """Return the layers, counted from 1, after which a row may exit. They include the last layer."""
     if exits is None:
         return tuple(sorted({-(-layers * part // DEFAULT_EXITS) for part in range(1, DEFAULT_EXITS + 1)}))
     listed = list(exits) if hasattr(exits, "__iter__") else [None]

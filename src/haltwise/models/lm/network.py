@@ -1,6 +1,6 @@
-"""The layers that the families share. Attributes are named as in the checkpoints.
+"""The `Network` interface of all language models, and the layers that their families share.
 
-What the runtime needs of a language model, whatever its family.
+Submodules are named as in the checkpoints, so a state dict loads without renaming.
 """
 
 from abc import ABC, abstractmethod
@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.models.lm.attention import CachedContext, Causal, Context, Rotary
+from haltwise.models.lm.attention import AttentionBackend, CachedBackend, CausalAttention, Rotary
 from haltwise.models.lm.config import Config, DecoderConfig
 
 FEW_ROWS, LARGE_WEIGHT = 64, 2**16
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x Wᵀ. For the few rows of a generating batch, a CPU is quicker at (W xᵀ)ᵀ."""
+def fast_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x Wᵀ. For the few rows of a decoding step, a CPU is faster at (W xᵀ)ᵀ."""
     if x.is_cpu and 1 < x.numel() // x.shape[-1] <= FEW_ROWS and weight.numel() >= LARGE_WEIGHT:
         return (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
     return F.linear(x, weight)
@@ -26,7 +26,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.weight)
+        return fast_linear(x, self.weight)
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -34,7 +34,7 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def embedding(vocabulary: int, width: int) -> nn.Embedding:
-    """Zeros, to be loaded or initialised: drawing random ones on the meta device takes seconds."""
+    """Make an embedding of zeros, because random initialisation on the meta device takes seconds."""
     return nn.Embedding.from_pretrained(torch.zeros(vocabulary, width), freeze=False)
 
 
@@ -49,6 +49,8 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
+    """Llama's self-attention, with RoPE and optionally grouped queries."""
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         width, size = config.hidden_size, config.head_size
@@ -58,14 +60,16 @@ class Attention(nn.Module):
         self.v_proj = linear(width, config.key_heads * size)
         self.o_proj = linear(config.num_attention_heads * size, width)
 
-    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
-        queries = context.rotate(self.q_proj(x).unflatten(-1, self.heads))
-        return self.o_proj(context.attend(slot, queries, *self.entries(x, context)).flatten(-2))
+    def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
+        queries = backend.rotate(self.q_proj(x).unflatten(-1, self.heads))
+        return self.o_proj(
+            backend.attend(cache_index, queries, *self.keys_and_values(x, backend)).flatten(-2)
+        )
 
-    def entries(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """The keys and values, as a cache holds them."""
+    def keys_and_values(self, x: Tensor, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
+        """Return the rotated keys and the values, as a KV cache stores them."""
         keys, values = self.k_proj(x).unflatten(-1, self.heads), self.v_proj(x).unflatten(-1, self.heads)
-        return context.rotate(keys), values
+        return backend.rotate(keys), values
 
 
 class MLP(nn.Module):
@@ -80,9 +84,11 @@ class MLP(nn.Module):
 
 
 class Network(nn.Module, ABC):
-    """logits_t = head(features(state_t)), where state_t = loop(state_{t-1}) and state_0 = embed(ids).
+    """A looped language model, as scoring and generation use it. Each family is a subclass.
 
-    Ids are [B, S] and states [B, S, ...]. Tokens meet only in `context.attend`.
+    With state_0 = embed(ids) and state_t = loop(state_{t-1}), the logits after loop t are
+    head(features(state_t)). Ids are [B, S] and states [B, S, ...]. Tokens interact only in
+    `backend.attend`.
     """
 
     config_class: ClassVar[type[Config]]
@@ -91,16 +97,16 @@ class Network(nn.Module, ABC):
     loops: int
     context_length: int
     rotary: Rotary
-    slots: int  # in a cache; the loops' slots come first, in order
-    slots_per_loop: int
-    entry_shape: tuple[int, int]  # a key's or a value's heads and head size
+    cache_layers: int  # the layers of a KV cache; those of the loops come first, in order
+    layers_per_loop: int
+    kv_shape: tuple[int, int]  # (heads, head size) of one token's key or value
     logits_cost = 0.0  # the work of `features`, in loops
     has_gate = False
 
     @property
     @abstractmethod
     def embeddings(self) -> Tensor:
-        """[V, D]."""
+        """The token embeddings [V, D], which also give the model's device and dtype."""
 
     @property
     def depths(self) -> int | tuple[int, ...]:
@@ -108,50 +114,52 @@ class Network(nn.Module, ABC):
         return self.loops
 
     @abstractmethod
-    def embed(self, ids: Tensor, context: Context) -> Tensor: ...
+    def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor: ...
 
     @abstractmethod
-    def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
-        """`loop` counts from 1."""
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
+        """Return the state after this loop. Loops are counted from 1."""
 
     @abstractmethod
     def hidden(self, state: Tensor) -> Tensor:
-        """What the hidden-state signals and the gate read."""
+        """Return the part of a state that the hidden-state signals and the gate read."""
 
-    def features(self, state: Tensor, context: Context) -> Tensor:
-        """What the head reads."""
+    def features(self, state: Tensor, backend: AttentionBackend) -> Tensor:
+        """Return the input of the head."""
         return self.hidden(state)
 
     def head(self, features: Tensor) -> Tensor:
-        return product(features, self.embeddings)
+        return fast_linear(features, self.embeddings)
 
     def gate(self, hidden: Tensor) -> Tensor:
-        """Exit logits [...], where `has_gate`."""
+        """Return the exit logits [...]. Only a network with `has_gate` implements this."""
         raise NotImplementedError
 
-    def skip(self, state: Tensor, loop: int, context: CachedContext) -> None:
-        """These tokens exit after `loop`: deeper loops will read their deepest entry for the same layer."""
-        done = loop * self.slots_per_loop
-        context.repeat(slice(done - self.slots_per_loop, done), slice(done, self.loops * self.slots_per_loop))
+    def fill_skipped_kv(self, state: Tensor, loop: int, backend: CachedBackend) -> None:
+        """Fill the deeper loops' cache for tokens that exit after `loop`, with copies from that loop."""
+        done = loop * self.layers_per_loop
+        backend.copy_kv(
+            slice(done - self.layers_per_loop, done), slice(done, self.loops * self.layers_per_loop)
+        )
 
     def work(self, depth: int) -> float:
-        """What it takes to reach this depth, in loops of the mean size."""
+        """Return the work of reaching this depth, in loops of the mean size."""
         return depth
 
     def cost(self, depth: int) -> float:
-        """The work of a generated token that exits at this depth, with what `skip` then does."""
+        """Return the work of a generated token that exits at this depth, including `fill_skipped_kv`."""
         return self.work(depth)
 
-    def derived(self) -> dict[str, Tensor | None]:
-        """Tensors that a checkpoint may hold though it need not, with the values that they must have."""
+    def optional_tensors(self) -> dict[str, Tensor | None]:
+        """Return the redundant tensors that a checkpoint may hold, with their values (None for any)."""
         return {}
 
     def forward(self, ids: Tensor) -> list[Tensor]:
-        """The state after each loop, with no cache. Gradients flow through it."""
-        context = Causal(self.rotary, ids, self.embeddings.dtype)
-        states = [self.embed(ids, context)]
+        """Return the state after each loop, computed with gradients and without a cache."""
+        backend = CausalAttention(self.rotary, ids, self.embeddings.dtype)
+        states = [self.embed(ids, backend)]
         for loop in range(1, self.loops + 1):
-            states.append(self.loop(states[-1], loop, context))
+            states.append(self.loop(states[-1], loop, backend))
         return states[1:]
 
 
@@ -164,7 +172,7 @@ class Stack(nn.Module):
 
 
 class StackNetwork(Network):
-    """The frame that Ouro and Llama share: embeddings, layers, a final norm and a head."""
+    """The structure that Ouro and Llama share: embeddings, layers, a final norm and a head."""
 
     def __init__(self, config: DecoderConfig, model: Stack) -> None:
         super().__init__()
@@ -172,24 +180,24 @@ class StackNetwork(Network):
         self.lm_head = None if config.tie_word_embeddings else linear(config.hidden_size, config.vocab_size)
         self.context_length = config.max_position_embeddings
         self.rotary = Rotary(config.head_size, config.rope_theta, config.rope_scaling)
-        self.entry_shape = (config.key_heads, config.head_size)
+        self.kv_shape = (config.key_heads, config.head_size)
 
     @property
     def embeddings(self) -> Tensor:
         return self.model.embed_tokens.weight
 
-    def embed(self, ids: Tensor, context: Context) -> Tensor:
+    def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor:
         return self.model.embed_tokens(ids)
 
     def head(self, features: Tensor) -> Tensor:
         return super().head(features) if self.lm_head is None else self.lm_head(features)
 
-    def derived(self) -> dict[str, Tensor | None]:
+    def optional_tensors(self) -> dict[str, Tensor | None]:
         layers = range(len(self.model.layers))  # older checkpoints hold a buffer that transformers ignores
-        unread = dict.fromkeys(f"model.layers.{layer}.self_attn.rotary_emb.inv_freq" for layer in layers)
-        return unread | ({"lm_head.weight": self.embeddings} if self.lm_head is None else {})
+        ignored = dict.fromkeys(f"model.layers.{layer}.self_attn.rotary_emb.inv_freq" for layer in layers)
+        return ignored | ({"lm_head.weight": self.embeddings} if self.lm_head is None else {})
 
 
 def weight_count(*modules: nn.Module) -> int:
-    """A measure of their work for one token."""
+    """Count the modules' parameters, as a measure of their work for one token."""
     return sum(weight.numel() for module in modules for weight in module.parameters())

@@ -1,7 +1,4 @@
-"""Ouro (Zhu et al. 2025, arXiv:2510.25741): the whole stack is the loop, and a gate reads each result.
-
-Ouro as training sees it.
-"""
+"""Ouro (Zhu et al. 2025, arXiv:2510.25741), which loops its whole stack and has a learned exit gate."""
 
 from typing import Literal, Self
 
@@ -9,20 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.losses import Gate
-from haltwise.models.lm.attention import Context
+from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.config import Count, DecoderConfig
 from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork
 
-INITIAL_DEVIATION = 0.02
+INITIAL_STD = 0.02
 
 
 class OuroConfig(DecoderConfig):
     total_ut_steps: Count = 4
-    early_exit_threshold: Literal[1] = 1  # where to exit is a policy's business
+    early_exit_threshold: Literal[1] = 1  # a policy decides where to exit, not the config
 
 
 class Layer(nn.Module):
-    """Each branch is normed before and after."""
+    """A decoder layer with a norm before and after each residual branch."""
 
     def __init__(self, config: OuroConfig) -> None:
         super().__init__()
@@ -32,8 +29,8 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, context: Context, slot: int) -> Tensor:
-        x = x + self.input_layernorm_2(self.self_attn(self.input_layernorm(x), context, slot))
+    def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
+        x = x + self.input_layernorm_2(self.self_attn(self.input_layernorm(x), backend, cache_index))
         return x + self.post_attention_layernorm_2(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -44,7 +41,7 @@ class GatedStack(Stack):
 
 
 class Ouro(StackNetwork):
-    """The normed state is the next loop's input, and feeds the gate and the head as it is."""
+    """The Ouro network. A loop's normed output feeds the gate, the head and the next loop."""
 
     config_class, options = OuroConfig, ("loops",)
     config: OuroConfig
@@ -52,12 +49,12 @@ class Ouro(StackNetwork):
 
     def __init__(self, config: OuroConfig, *, loops: int | None = None) -> None:
         super().__init__(config, GatedStack(config))
-        self.loops, self.slots_per_loop = loops or config.total_ut_steps, config.num_hidden_layers
-        self.slots = self.loops * self.slots_per_loop
+        self.loops, self.layers_per_loop = loops or config.total_ut_steps, config.num_hidden_layers
+        self.cache_layers = self.loops * self.layers_per_loop
 
-    def loop(self, state: Tensor, loop: int, context: Context) -> Tensor:
-        for slot, layer in enumerate(self.model.layers, (loop - 1) * self.slots_per_loop):
-            state = layer(state, context, slot)
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
+        for cache_index, layer in enumerate(self.model.layers, (loop - 1) * self.layers_per_loop):
+            state = layer(state, backend, cache_index)
         return self.model.norm(state)
 
     def hidden(self, state: Tensor) -> Tensor:
@@ -68,30 +65,30 @@ class Ouro(StackNetwork):
 
     @property
     def has_gate(self) -> bool:  # type: ignore[override]
-        """A gate that was never trained is still zero, and is no readout."""
+        """Whether the gate was trained. An untrained gate is still zero, and gives no signal."""
         return bool(self.model.early_exit_gate.weight.any())
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator | None = None) -> Self:
-        """Weights to start training from: normal matrices, and a gate of zero.
+        """Initialise the weights for training from scratch: normal matrices, and a gate of zero.
 
-        Each branch is normed before it is added, so it would drown small embeddings. They start at the
-        size of a loop's normed output, so that loop 1 is like the others, unless they are the head too.
+        Each branch is normed before it is added, so it would swamp small embeddings. They therefore start
+        at the scale of a loop's normed output, unless they are tied to the head.
         """
-        stream = 0.1 if self.lm_head is None else 1.0
+        embedding_std = 0.1 if self.lm_head is None else 1.0
         for name, weight in self.named_parameters():
             if "early_exit_gate" in name:
                 weight.zero_()
             elif weight.ndim == 1:
-                weight.fill_(stream / 2 if name.endswith("layernorm_2.weight") else 1)
+                weight.fill_(embedding_std / 2 if name.endswith("layernorm_2.weight") else 1)
             else:
-                deviation = stream if "embed_tokens" in name else INITIAL_DEVIATION
-                weight.normal_(0, deviation, generator=generator)
+                std = embedding_std if "embed_tokens" in name else INITIAL_STD
+                weight.normal_(0, std, generator=generator)
         return self
 
 
 class TrainableOuro(nn.Module):
-    """Each row of tokens is one window of text. Without `gated`, the checkpoint's gate stays as it is."""
+    """Ouro behind the trainer's interface. Each row is one sequence. Without `gated`, the gate is frozen."""
 
     def __init__(self, ouro: Ouro, *, gated: bool) -> None:
         super().__init__()

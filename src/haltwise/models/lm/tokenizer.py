@@ -37,7 +37,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Of the other files, whichever exist are read for the special tokens and the template."""
+        """Load a folder's tokenizer.json, and the special tokens and chat template from its other files."""
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise InputError(f"{path}: no such file; transformers' tokenizer.save_pretrained writes one")
@@ -56,11 +56,11 @@ class Tokenizer:
             template = next(
                 (entry.get("template") for entry in named if entry.get("name") == "default"), None
             )
-        bos, eos = (_special(kind, backend, files) for kind in ("bos", "eos"))
+        bos, eos = (_special_ids(kind, backend, files) for kind in ("bos", "eos"))
         return cls(backend, bos[0] if bos else None, eos, template)
 
     def save(self, folder: Path) -> None:
-        named = {"bos_token": self._name(self.bos), "eos_token": self._name(*self.eos[:1])}
+        named = {"bos_token": self._token_text(self.bos), "eos_token": self._token_text(*self.eos[:1])}
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template} | named
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1) + "\n")
@@ -84,29 +84,32 @@ class Tokenizer:
         return max(map(len, self.vocabulary))
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text has more tokens than this, judged by its length, which is instant."""
+        """Return whether the text's length alone proves that it has more tokens than this."""
         return len(text) > tokens * self._longest_token
 
     def encode(self, texts: Sequence[str], *, special: bool = True) -> list[Ids]:
-        """With the tokens that tokenizer.json adds, unless a text has its own BOS, as in lm-eval."""
-        start = self._name(self.prefix)
+        """Tokenise texts. As in lm-eval, no special tokens are added to one that starts with its own BOS."""
+        start = self._token_text(self.prefix)
         adding = special and not (start and any(text.startswith(start) for text in texts))
         if special and not adding and len(texts) > 1:
             return [self.encode([text])[0] for text in texts]
         try:
             encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=adding)
         except TypeError:
-            raise InputError("the text is not valid Unicode") from None
+            raise InputError("the text is not valid Unicode; remove its unpaired surrogates") from None
         return [np.array(encoding.ids, np.int64) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-        """The prompt for the assistant's next turn. The template is a stranger's, so it runs in a sandbox."""
+        """Format a chat as the prompt for the assistant's next turn."""
         if not self.chat_template:
             raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        names = {"bos_token": self._name(self.bos) or "", "eos_token": self._name(*self.eos[:1]) or ""}
+        names = {
+            "bos_token": self._token_text(self.bos) or "",
+            "eos_token": self._token_text(*self.eos[:1]) or "",
+        }
         try:
             return self._template.render(
                 {"add_generation_prompt": True, **names, **options}, messages=messages
@@ -116,26 +119,31 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> Template:
-        """With the settings and helpers that templates written for transformers expect."""
+        """The chat template, with the helpers that transformers offers. It is untrusted, so sandboxed."""
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = lambda value, **style: json.dumps(
             value, **{"ensure_ascii": False} | style
         )
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        helpers = {
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda form: datetime.now().strftime(form),
+        }
         return sandbox.from_string(self.chat_template or "", helpers)
 
-    def _name(self, token: int | None = None) -> str | None:
+    def _token_text(self, token: int | None = None) -> str | None:
         return None if token is None else self.backend.id_to_token(token)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _special(kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]) -> tuple[int, ...]:
-    """All the ids that the files give for "bos" or "eos", by name or by number."""
+def _special_ids(
+    kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]
+) -> tuple[int, ...]:
+    """Return all the ids that the files give for "bos" or "eos", by name or by number."""
     found = []
     for path, content in files.items():
         name = content.get(f"{kind}_token")

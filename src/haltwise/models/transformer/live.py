@@ -1,9 +1,7 @@
-"""Where the tokens of a batch of unequal sequences lie, so that no padding is ever stored.
+"""The looped Transformer behind the `LoopedModel` protocol, arranged so that early exit saves the most.
 
-The looped Transformer behind the model protocol, arranged so that an exit saves all that it can.
-
-Only the last token of a sequence is read. So a step finishes its last layer for that token alone, and
-leaves the context's share to the next step, which the rows that exit never take.
+Only a sequence's last token is read. A step therefore finishes the last layer for that token alone, and
+defers the tokens before it (the prefix) to the next step, which a row that exits never takes.
 """
 
 from collections.abc import Collection, Sequence
@@ -23,11 +21,11 @@ from haltwise.models.transformer.network import Layer, LoopedTransformer
 from haltwise.utils.devices import CUDA_ATTENTION, Graphed
 
 
-class Layout:
-    """Tokens are flat: every sequence's context (all but its last token), then all the last tokens.
+class PackedLayout:
+    """The positions of the tokens of sequences of unequal length, stored without padding.
 
-    Only attention needs rows, and gets them as a grid [rows, longest] with the spare cells at the end
-    of each row, where causal attention never looks.
+    The flat order is every sequence's prefix, then all the last tokens. Only attention needs rows. It gets
+    a grid [rows, longest] that is padded on the right, where causal attention never reads.
     """
 
     def __init__(self, lengths: NDArray[np.int64], device: torch.device) -> None:
@@ -35,28 +33,28 @@ class Layout:
         self.rows, self.longest = len(lengths), int(lengths.max())
 
     @cached_property
-    def cells(self) -> NDArray[np.int64]:
-        """Each flat token's cell in the grid."""
+    def flat_indices(self) -> NDArray[np.int64]:
+        """The index of each packed token in the flattened grid."""
         if self.rows == 1:
             return np.arange(self.longest)
-        context = np.flatnonzero(np.arange(self.longest) < self.lengths[:, None] - 1)
-        return np.concatenate((context, np.arange(self.rows) * self.longest + self.lengths - 1))
+        prefix = np.flatnonzero(np.arange(self.longest) < self.lengths[:, None] - 1)
+        return np.concatenate((prefix, np.arange(self.rows) * self.longest + self.lengths - 1))
 
     def to_grid(self, flat: Tensor) -> Tensor:
-        """[tokens, D] to [rows, longest, D]."""
+        """Pad packed tokens [tokens, D] to a grid [rows, longest, D]."""
         if self.rows > 1:
             flat = flat.index_select(0, self._indices[0])
         return flat.view(self.rows, self.longest, -1)
 
     def to_flat(self, grid: Tensor) -> Tensor:
-        """[rows, longest, D] to [tokens, D]."""
+        """Pack a grid [rows, longest, D] to tokens [tokens, D]."""
         return grid.flatten(0, 1).index_select(0, self._indices[1]) if self.rows > 1 else grid[0]
 
-    def select(self, rows: NDArray[np.int64]) -> tuple["Layout", Tensor]:
-        """These rows' layout, and which context tokens are theirs."""
+    def select(self, rows: NDArray[np.int64]) -> tuple["PackedLayout", Tensor]:
+        """Return the layout of these rows, and the indices of their prefix tokens."""
         kept = np.zeros(self.rows, bool)
         kept[rows] = True
-        return Layout(self.lengths[rows], self.device), self.tensor(
+        return PackedLayout(self.lengths[rows], self.device), self.tensor(
             np.flatnonzero(kept.repeat(self.lengths - 1))
         )
 
@@ -65,18 +63,18 @@ class Layout:
 
     @cached_property
     def _indices(self) -> tuple[Tensor, Tensor]:
-        token_in_cell = np.zeros(self.rows * self.longest, np.int64)
-        token_in_cell[self.cells] = np.arange(len(self.cells))
-        return self.tensor(token_in_cell), self.tensor(self.cells)
+        token_indices = np.zeros(self.rows * self.longest, np.int64)
+        token_indices[self.flat_indices] = np.arange(len(self.flat_indices))
+        return self.tensor(token_indices), self.tensor(self.flat_indices)
 
 
-# With fewer tokens than this, launching the operations costs more than doing them, so a step is
-# better taken whole: on a GPU, as one graph.
+# Up to this many tokens, launching kernels costs more than running them. A step then runs the whole loop
+# on the padded grid, which on a GPU is one CUDA graph.
 FEW_TOKENS = {"cpu": 64, "cuda": 2048, "mps": 2048}
 MOST_ATTENDING_ROWS = 65_535  # CUDA's attention kernels cannot be launched on more
 
 
-class Sequences(Protocol):
+class PaddedBatch(Protocol):
     @property
     def tokens(self) -> NDArray: ...  # [N, L], padded at the end
     @property
@@ -85,15 +83,15 @@ class Sequences(Protocol):
 
 @dataclass
 class State:
-    layout: Layout
-    context: Tensor  # [tokens - rows, D]
-    attended: Tensor | None  # where given, `context` has yet to pass the last layer's `finish` with it
+    layout: PackedLayout
+    prefix: Tensor  # [tokens - rows, D]
+    attended: Tensor | None  # the last layer's attention output, while `prefix` still awaits its `finish`
     last: Tensor  # [rows, D], finished
-    embedded: tuple[Tensor, Tensor] | None  # of the context and the last tokens, where they are added again
+    embedded: tuple[Tensor, Tensor] | None  # of the prefix and the last tokens, for input injection
 
 
 class LiveTransformer:
-    """Takes over `network`, whose layers' matrices it casts to `dtype`. All else stays in float32."""
+    """A `LoopedModel` that casts the layers' matrices to `dtype` in place, and keeps the rest in float32."""
 
     def __init__(
         self, network: LoopedTransformer, dtype: torch.dtype = torch.float32, *, compile: bool = False
@@ -109,17 +107,19 @@ class LiveTransformer:
         self.graphed = Graphed(self._loop_on_grid, self.device) if self.device.type == "cuda" else None
         self.few_tokens = FEW_TOKENS[self.device.type]
 
-    def start(self, inputs: Sequences) -> State:
-        layout = Layout(inputs.lengths, self.device)
-        tokens = inputs.tokens[:, : layout.longest].reshape(-1)[layout.cells]
-        embedded = self.network.embed(layout.tensor(tokens), layout.tensor(layout.cells % layout.longest))
-        context, last = embedded[: -layout.rows], embedded[-layout.rows :]
-        return State(layout, context, None, last, (context, last) if self.network.settings.inject else None)
+    def start(self, inputs: PaddedBatch) -> State:
+        layout = PackedLayout(inputs.lengths, self.device)
+        tokens = inputs.tokens[:, : layout.longest].reshape(-1)[layout.flat_indices]
+        embedded = self.network.embed(
+            layout.tensor(tokens), layout.tensor(layout.flat_indices % layout.longest)
+        )
+        prefix, last = embedded[: -layout.rows], embedded[-layout.rows :]
+        return State(layout, prefix, None, last, (prefix, last) if self.network.settings.inject else None)
 
     def step(self, state: State, loop: int) -> State:
         layout, rows = state.layout, state.layout.rows
         with self._precision(), sdpa_kernel(CUDA_ATTENTION) if self.graphed else nullcontext():
-            x = torch.cat((self._finished_context(state), state.last))
+            x = torch.cat((self._finished_prefix(state), state.last))
             if loop > 1 and state.embedded:
                 x[:-rows] += state.embedded[0]
                 x[-rows:] += state.embedded[1]
@@ -142,27 +142,25 @@ class LiveTransformer:
         return observation
 
     def select(self, state: State, rows: Tensor) -> State:
-        layout, context = state.layout.select(rows.numpy(force=True))
+        layout, prefix = state.layout.select(rows.numpy(force=True))
         return State(
             layout,
-            state.context.index_select(0, context),
-            None if state.attended is None else state.attended.index_select(0, context),
+            state.prefix.index_select(0, prefix),
+            None if state.attended is None else state.attended.index_select(0, prefix),
             state.last.index_select(0, rows),
             state.embedded
-            and (state.embedded[0].index_select(0, context), state.embedded[1].index_select(0, rows)),
+            and (state.embedded[0].index_select(0, prefix), state.embedded[1].index_select(0, rows)),
         )
 
     def merge(self, states: Sequence[State]) -> State:
         attended = [state.attended for state in states if state.attended is not None]
         all_unfinished = len(attended) == len(states)
         with self._precision():
-            contexts = [
-                state.context if all_unfinished else self._finished_context(state) for state in states
-            ]
+            prefixes = [state.prefix if all_unfinished else self._finished_prefix(state) for state in states]
         embedded = [state.embedded for state in states if state.embedded]
         return State(
-            Layout(np.concatenate([state.layout.lengths for state in states]), self.device),
-            torch.cat(contexts),
+            PackedLayout(np.concatenate([state.layout.lengths for state in states]), self.device),
+            torch.cat(prefixes),
             torch.cat(attended) if all_unfinished else None,
             torch.cat([state.last for state in states]),
             (torch.cat([pair[0] for pair in embedded]), torch.cat([pair[1] for pair in embedded]))
@@ -175,30 +173,30 @@ class LiveTransformer:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
-    def _attend(self, layer: Layer, x: Tensor, layout: Layout) -> Tensor:
-        qkv, turns = layout.to_grid(self.project(layer, x)), self._turns(layout.longest)
+    def _attend(self, layer: Layer, x: Tensor, layout: PackedLayout) -> Tensor:
+        qkv, rope_cos_sin = layout.to_grid(self.project(layer, x)), self._rope_table(layout.longest)
         if layout.rows <= MOST_ATTENDING_ROWS:
-            return layout.to_flat(layer.attend(qkv, turns, None))
-        parts = [layer.attend(part, turns, None) for part in qkv.split(MOST_ATTENDING_ROWS)]
+            return layout.to_flat(layer.attend(qkv, rope_cos_sin, None))
+        parts = [layer.attend(part, rope_cos_sin, None) for part in qkv.split(MOST_ATTENDING_ROWS)]
         return layout.to_flat(torch.cat(parts))
 
     def _leave_loop(self, x: Tensor, attended: Tensor) -> Tensor:
         return self.network.leave_loop(self.finish(self.layers[-1], x, attended))
 
-    def _finished_context(self, state: State) -> Tensor:
-        return state.context if state.attended is None else self._leave_loop(state.context, state.attended)
+    def _finished_prefix(self, state: State) -> Tensor:
+        return state.prefix if state.attended is None else self._leave_loop(state.prefix, state.attended)
 
     def _whole_loop(self, grid: Tensor) -> Tensor:
         if self.graphed is None:
             return self._loop_on_grid(grid)
         # Sizes are rounded up, so that a few graphs serve every small batch.
         rows, length, _ = grid.shape
-        spare_length = min(-length % 8, self.network.settings.block - length)
-        padded = F.pad(grid, (0, 0, 0, spare_length, 0, (1 << (rows - 1).bit_length()) - rows))
+        extra_length = min(-length % 8, self.network.settings.block - length)
+        padded = F.pad(grid, (0, 0, 0, extra_length, 0, (1 << (rows - 1).bit_length()) - rows))
         return self.graphed(padded)[:rows, :length].clone()
 
     def _loop_on_grid(self, grid: Tensor) -> Tensor:
-        return self.network.loop(grid, self._turns(grid.shape[1]), None)
+        return self.network.loop(grid, self._rope_table(grid.shape[1]), None)
 
-    def _turns(self, length: int) -> Tensor | None:
+    def _rope_table(self, length: int) -> Tensor | None:
         return None if self.network.turns is None else self.network.turns[:length]

@@ -1,9 +1,6 @@
-"""The shape of a looped Transformer. The defaults are the paper's.
+"""The looped Transformer: one causal block that is applied T times, with one head for all loops.
 
-One causal block, applied T times, with one head for all loops.
-
-A layer is split where it stops mixing positions (`project`, `attend`, `finish`), because the live
-runtime finishes the answer position before the others.
+The default settings are the paper's.
 """
 
 import math
@@ -37,13 +34,11 @@ class ModelSettings(Settings):
     weight_std: PositiveFloat = 0.02
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _check_heads(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"the width, {self.width}, must be a multiple of the heads, {self.heads}")
         if self.positions == "rope" and self.width // self.heads % 2:
-            raise ValueError(
-                f"rope turns pairs, so width / heads must be even, not {self.width // self.heads}"
-            )
+            raise ValueError(f"with RoPE, width / heads must be even, not {self.width // self.heads}")
         return self
 
     @property
@@ -52,26 +47,29 @@ class ModelSettings(Settings):
 
 
 class Layer(nn.Module):
+    """A pre-norm layer in three stages, so that early exit can `finish` the last token before the others."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, inner, bias = settings.width, settings.inner_width, settings.bias
+        width, mlp_dim, bias = settings.width, settings.inner_width, settings.bias
         self.heads = settings.heads
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
         self.mlp_norm = nn.LayerNorm(width, bias=bias)
-        self.up = nn.Linear(width, inner, bias=bias)
-        # Not fused with `up`: on a CPU, joining the halves' gradients costs more than a second product.
-        self.valve = nn.Linear(width, inner, bias=bias) if settings.mlp == "swiglu" else None
-        self.down = nn.Linear(inner, width, bias=bias)
+        self.up = nn.Linear(width, mlp_dim, bias=bias)
+        # `valve` is SwiGLU's gate_proj, under the name that checkpoints store. It is not fused with `up`,
+        # because on a CPU joining the two halves' gradients costs more than a second matmul.
+        self.valve = nn.Linear(width, mlp_dim, bias=bias) if settings.mlp == "swiglu" else None
+        self.down = nn.Linear(mlp_dim, width, bias=bias)
 
     def project(self, x: Tensor) -> Tensor:
         return self.qkv(self.attention_norm(x))
 
-    def attend(self, qkv: Tensor, turns: Tensor | None, mask: Tensor | None) -> Tensor:
-        """[rows, L, 3D] to [rows, L, D]. Without a mask, each row is one causal sequence."""
-        if turns is not None:
-            qkv = _rotate(qkv, turns)
+    def attend(self, qkv: Tensor, rope_cos_sin: Tensor | None, mask: Tensor | None) -> Tensor:
+        """Map qkv [rows, L, 3D] to the output [rows, L, D]. Without a mask, a row is one causal sequence."""
+        if rope_cos_sin is not None:
+            qkv = _apply_rope(qkv, rope_cos_sin)
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.heads, -1)).unbind(2))
         return (
             F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
@@ -80,14 +78,14 @@ class Layer(nn.Module):
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
         normed = self.mlp_norm(x)
-        inner = self.up(normed)
-        return x + self.down(F.gelu(inner) if self.valve is None else F.silu(self.valve(normed)) * inner)
+        up = self.up(normed)
+        return x + self.down(F.gelu(up) if self.valve is None else F.silu(self.valve(normed)) * up)
 
 
 class LoopedTransformer(nn.Module):
-    """The first `classes` tokens of the vocabulary are the possible answers."""
+    """A looped Transformer whose possible answers are the first `classes` tokens of its vocabulary."""
 
-    turns: Tensor | None
+    turns: Tensor | None  # RoPE's table of cosines and sines: see `_rope_table`
 
     def __init__(
         self, settings: ModelSettings, *, vocabulary: int, classes: int, gate: GateKind | None
@@ -98,13 +96,13 @@ class LoopedTransformer(nn.Module):
         self.embedding = nn.Embedding(vocabulary, width)
         self.position = nn.Embedding(settings.block, width) if settings.positions == "learned" else None
         self.register_buffer(
-            "turns", _turns(settings) if settings.positions == "rope" else None, persistent=False
+            "turns", _rope_table(settings) if settings.positions == "rope" else None, persistent=False
         )
         self.layers = nn.ModuleList(Layer(settings) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(width, bias=settings.bias)
         self.unembedding = None if settings.tied else nn.Linear(width, classes, bias=False)
         self._initialise()
-        # Made last, so that a seed gives the same backbone with any gate or none.
+        # The gate is made last, so that a seed gives the same backbone with any gate or none.
         self.gate = Gate(gate, width, width) if gate else None
 
     def each_layer(self) -> Iterable[Layer]:
@@ -114,10 +112,10 @@ class LoopedTransformer(nn.Module):
         embedded = self.embedding(tokens)
         return embedded if self.position is None else embedded + self.position(positions)
 
-    def loop(self, x: Tensor, turns: Tensor | None, mask: Tensor | None) -> Tensor:
-        """h_{t-1} to h_t, both [rows, L, D]."""
+    def loop(self, x: Tensor, rope_cos_sin: Tensor | None, mask: Tensor | None) -> Tensor:
+        """Apply the block once, from h_{t-1} to h_t, both [rows, L, D]."""
         for layer in self.each_layer():
-            x = layer.finish(x, layer.attend(layer.project(x), turns, mask))
+            x = layer.finish(x, layer.attend(layer.project(x), rope_cos_sin, mask))
         return self.leave_loop(x)
 
     def compile_loop(self) -> None:
@@ -127,7 +125,7 @@ class LoopedTransformer(nn.Module):
         return self.norm(x) if self.settings.norm_between else x
 
     def hidden(self, x: Tensor) -> Tensor:
-        """What the head, the gate and the readouts see of a loop's output."""
+        """Return the normed output of a loop, which the head, the gate and the readouts read."""
         return x if self.settings.norm_between else self.norm(x)
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -139,16 +137,16 @@ class LoopedTransformer(nn.Module):
         A position of 0 starts a new sequence, which sees nothing of those before it in its row.
         """
         x = embedded = self.embed(tokens, positions)
-        turns = None if self.turns is None else self.turns[positions]
+        rope_cos_sin = None if self.turns is None else self.turns[positions]
         mask = _packed_mask(positions)
         states = []
         for loop in range(self.settings.loops):
-            x = self.loop(x + embedded if loop and self.settings.inject else x, turns, mask)
+            x = self.loop(x + embedded if loop and self.settings.inject else x, rope_cos_sin, mask)
             states.append(x.flatten(0, 1).index_select(0, target_indices))
         return self.hidden(torch.stack(states, 1))
 
     def _initialise(self) -> None:
-        """As GPT-2 does: what writes to the residual stream starts smaller."""
+        """Initialise as GPT-2 does, with smaller weights for the projections onto the residual stream."""
         settings = self.settings
         for name, module in self.named_modules():
             if isinstance(module, nn.Embedding):
@@ -161,25 +159,25 @@ class LoopedTransformer(nn.Module):
 
 
 def _packed_mask(positions: Tensor) -> Tensor:
-    """[rows, 1, L, L], added to the attention scores: a token sees as far back as its position."""
-    place = torch.arange(positions.shape[1], device=positions.device)
-    distance = place[:, None] - place
+    """Return the additive attention mask [rows, 1, L, L] that keeps each token within its sequence."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index
     return torch.where((distance >= 0) & (distance <= positions[..., None]), 0.0, -torch.inf)[:, None]
 
 
-def _turns(settings: ModelSettings) -> Tensor:
-    """RoPE's (cos, sin) [block, 3D/2, 2] for each pair of q, k and v. Those of v turn by nothing."""
+def _rope_table(settings: ModelSettings) -> Tensor:
+    """Return RoPE's (cos, sin) [block, 3D/2, 2] for each pair of q, k and v. The angles of v are zero."""
     pairs = settings.width // settings.heads // 2
-    speeds = (settings.rope_base ** -(torch.arange(pairs) / pairs)).repeat(2 * settings.heads)
-    angles = torch.arange(settings.block)[:, None] * F.pad(speeds, (0, settings.width // 2))
+    frequencies = (settings.rope_base ** -(torch.arange(pairs) / pairs)).repeat(2 * settings.heads)
+    angles = torch.arange(settings.block)[:, None] * F.pad(frequencies, (0, settings.width // 2))
     return torch.stack((angles.cos(), angles.sin()), -1)
 
 
-def _rotate(qkv: Tensor, turns: Tensor) -> Tensor:
+def _apply_rope(qkv: Tensor, rope_cos_sin: Tensor) -> Tensor:
     pairs = qkv.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, but not complex
-        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-        turned = torch.stack((a * cos - b * sin, a * sin + b * cos), -1)
+        (a, b), (cos, sin) = pairs.unbind(-1), rope_cos_sin.unbind(-1)
+        rotated = torch.stack((a * cos - b * sin, a * sin + b * cos), -1)
     else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
-    return turned.flatten(-2).to(qkv.dtype)
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope_cos_sin))
+    return rotated.flatten(-2).to(qkv.dtype)

@@ -1,4 +1,4 @@
-"""The two ways to get questions: a task's splits, and new questions posed as a task's were."""
+"""Multiple-choice tasks: load a task's splits, or format new questions with a task's stored prompt."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -27,7 +27,7 @@ _FOR_BENCHMARKS = {"data", "extra_validation"}
 
 
 def load_task(task: PathLike, options: QuestionOptions | None = None) -> Splits:
-    """The splits of a benchmark, given its name, or of a file of questions."""
+    """Load the splits of a benchmark, given its name, or of a file of questions."""
     options = options or QuestionOptions()
     given = options.model_dump(exclude_defaults=True).keys()
     if benchmark := BENCHMARKS.get(str(task).lower().replace("-", "_")):
@@ -51,9 +51,9 @@ def format_questions(
     data: Path | None = None,
     answers: AnswerForm = "auto",
 ) -> QuestionSet:
-    """Every question of a file, in order, posed as were those of the set that `prompt` came from.
+    """Format every question of a file, in order, with the stored `prompt` of another question set.
 
-    Any of them may lack an answer. `data` is the folder that a benchmark's shots are drawn from.
+    Any question may lack an answer. `data` is the folder that a benchmark's shots are drawn from.
     """
     with error_context("the policy's prompt"):
         settings = BenchmarkPrompt.parse(prompt) if "benchmark" in prompt else FilePrompt.parse(prompt)

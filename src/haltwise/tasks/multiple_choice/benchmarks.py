@@ -1,8 +1,6 @@
-"""The six benchmarks: the paper's settings, and their rows as lm-evaluation-harness reads them.
+"""The paper's six benchmarks, with the same prompts and shots as in lm-evaluation-harness.
 
-A benchmark's split, from the hub or from a folder in the hub's or the authors' layout.
-
-A benchmark's questions, posed and given shots exactly as lm-evaluation-harness does it.
+Their rows come from the hub, or from a folder in the hub's or the authors' layout.
 """
 
 import re
@@ -42,7 +40,7 @@ Parsed = tuple[dict[str, str], list[str], list[str], Any]  # fields, choices, th
 
 
 def _labelled_choices(cells: Cells) -> Parsed:
-    """ARC and OpenBookQA."""
+    """Parse a row of ARC or OpenBookQA."""
     stem = cells["question_stem"] if "question_stem" in cells else cells["question"]
     return {"question": stem}, *listed_choices(cells["choices"]), cells.get("answerkey")
 
@@ -52,7 +50,7 @@ def _commonsense_qa(cells: Cells) -> Parsed:
 
 
 def _hellaswag(cells: Cells) -> Parsed:
-    def clean(text: str) -> str:  # of wikiHow's tags
+    def clean(text: str) -> str:  # removes wikiHow's tags
         return re.sub(r"\[[^\]\n]*\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     question = f"{cells['activity_label']}: {cells['ctx_a']} {cells['ctx_b'].capitalize()}"
@@ -67,6 +65,8 @@ def _mmlu(cells: Cells) -> Parsed:
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """A benchmark's files and row format, and the paper's settings for it."""
+
     name: str
     shots: int
     normalisation: Normalisation
@@ -171,7 +171,7 @@ BENCHMARKS = {
     )
 }
 
-_MENDS = {
+_MISSING_SPLIT_HINTS = {
     "train": "add it, or use --shots 0",
     "dev": "add it, or use --shots 0",
     "validation": "add it, or cut one from the test split with --validation-fraction",
@@ -212,7 +212,7 @@ def _download(benchmark: Benchmark, split: str) -> Path:
 def _files(benchmark: Benchmark, split: str, folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    # Several benchmarks have the same columns, so only the folder's name can show a slip.
+    # Several benchmarks have the same columns, so only the folder's name can reveal a mix-up.
     for other in BENCHMARKS.values():
         if other is not benchmark and folder.resolve().name in {other.name, other.subset} - {
             "data",
@@ -220,20 +220,20 @@ def _files(benchmark: Benchmark, split: str, folder: Path) -> list[Path]:
             "all",
         }:
             raise InputError(f"{folder}: this is the folder of {other.name}, not of {benchmark.name}")
-    # The benchmark's folder under our name, the hub's or the archive's; or else `folder` is it.
-    homes = (benchmark.name, benchmark.repository.partition("/")[2], benchmark.name.partition("_")[0], ".")
+    # The files lie in a subfolder with our name, the hub's or the archive's, or in `folder` itself.
+    roots = (benchmark.name, benchmark.repository.partition("/")[2], benchmark.name.partition("_")[0], ".")
     patterns = (f"{split}-*.parquet", f"{split}.parquet", f"{split}.jsonl", benchmark.authors_files[split])
-    for home in homes:
-        for inner in (".", benchmark.subset, "data", "Data/Main"):
+    for root in roots:
+        for subfolder in (".", benchmark.subset, "data", "Data/Main"):
             for pattern in patterns:
-                if paths := sorted((folder / home / inner).glob(pattern)):
+                if paths := sorted((folder / root / subfolder).glob(pattern)):
                     return paths
-    hint = "add it" if split == benchmark.scored_split else _MENDS[split]
+    hint = "add it" if split == benchmark.scored_split else _MISSING_SPLIT_HINTS[split]
     raise InputError(f"{folder}: no {split} split of {benchmark.name} ({', '.join(patterns)}); {hint}")
 
 
 def _mmlu_rows(path: Path) -> list[Row]:
-    """The authors' CSV has no header, and its name gives the subject. Cells keep their spaces."""
+    """Read a CSV of MMLU's authors, which has no header and is named after its subject."""
     subject, text, rows = path.stem.rpartition("_")[0], read_text(path), []
     with error_context(path):
         for line, cells in csv_records(text):
@@ -254,12 +254,12 @@ _SUBJECT_HEADER = "The following are multiple choice questions (with answers) ab
 
 
 class BenchmarkPrompt(Settings):
-    """With the benchmark's rows, all that is needed to pose more questions as its own were posed."""
+    """The settings that a policy stores, so that new questions are formatted like a benchmark's."""
 
     benchmark: str
     shots: int = Field(ge=0, le=MAX_SHOTS)
     held_out: NonNegativeInt = 0  # training rows that are not drawn as shots
-    seed: int = 0  # which chose them
+    seed: int = 0  # the seed that chose those rows
 
 
 def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
@@ -271,7 +271,7 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
         prompt = prompt.model_copy(update={"held_out": options.extra_validation, "seed": options.seed})
     scored = read_split(benchmark, benchmark.scored_split, options.data)
     pool, extra = _training_rows(benchmark, options.data, shots, options.extra_validation, options.seed)
-    questions = _pose(benchmark, scored, pool, shots)  # all of them: each draw depends on those before it
+    questions = _format(benchmark, scored, pool, shots)  # all of them: each draw depends on those before it
     fraction = options.validation_fraction or (0.2 if benchmark.scored_split == "validation" else None)
     cut_off, test = cut(shuffled(scored, options.seed), fraction) if fraction else ([], range(len(scored)))
 
@@ -287,16 +287,16 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
 
     def validation() -> QuestionSet:
         own = [] if fraction else read_split(benchmark, "validation", options.data)
-        posed = _pose(benchmark, [*own, *_unseen(extra, scored)], pool, shots)
-        return question_set("validation", [*(questions[at] for at in cut_off), *posed])
+        formatted = _format(benchmark, [*own, *_unseen(extra, scored)], pool, shots)
+        return question_set("validation", [*(questions[index] for index in cut_off), *formatted])
 
-    return Splits(validation, question_set("test", [questions[at] for at in test]))
+    return Splits(validation, question_set("test", [questions[index] for index in test]))
 
 
 def format_like_benchmark(
     path: Source, prompt: BenchmarkPrompt, data: Path | None, form: AnswerForm
 ) -> list[Question]:
-    """The file may have the benchmark's own columns, or those of any file of questions."""
+    """Format a file with a benchmark's prompt. It may have the benchmark's columns or the usual ones."""
     if prompt.benchmark not in BENCHMARKS:
         raise unknown("benchmark", prompt.benchmark, BENCHMARKS)
     benchmark, options = BENCHMARKS[prompt.benchmark], QuestionOptions(answers=form)
@@ -312,11 +312,11 @@ def format_like_benchmark(
             items = new_items(path, rows, options, needed)
     pool, _ = _training_rows(benchmark, data, prompt.shots, prompt.held_out, prompt.seed)
     with error_context(path):
-        return _pose(benchmark, items, pool, prompt.shots)
+        return _format(benchmark, items, pool, prompt.shots)
 
 
 def _is_benchmark_row(cells: Cells, benchmark: Benchmark) -> bool:
-    """Whether a row has the benchmark's own layout, in which the meaning of a numbered answer is known."""
+    """Return whether a row has the benchmark's own layout, which settles what a numbered answer means."""
     match cells:
         case {"ctx_a": _} | {"choices": {"label": _} | [{"label": _}, *_]}:
             return not benchmark.by_subject
@@ -328,7 +328,7 @@ def _is_benchmark_row(cells: Cells, benchmark: Benchmark) -> bool:
 def _training_rows(
     benchmark: Benchmark, data: Path | None, shots: int, held_out: int, seed: int
 ) -> tuple[list[Item], list[Item]]:
-    """The rows that shots are drawn from, and `held_out` others with their duplicates."""
+    """Return the rows that shots are drawn from, and `held_out` other rows with their duplicates."""
     if not shots and not held_out:
         return [], []
     items = read_split(benchmark, "dev" if benchmark.by_subject else "train", data)
@@ -337,7 +337,9 @@ def _training_rows(
     order = shuffled(items, seed)
     if held_out > (most := len(order) - (shots + 1 if shots else 0)):
         raise InputError(f"{benchmark.name} can spare {max(most, 0)} training rows; lower --extra-validation")
-    pool, extra = ([items[at] for at in flattened(part)] for part in (order[held_out:], order[:held_out]))
+    pool, extra = (
+        [items[index] for index in flattened(part)] for part in (order[held_out:], order[:held_out])
+    )
     return pool, [replace(item, id=f"train/{item.id}") for item in extra]
 
 
@@ -345,11 +347,11 @@ def _unseen(extra: list[Item], scored: list[Item]) -> list[Item]:
     seen = {item.fingerprint() for item in scored} if extra else set()
     unseen = [item for item in extra if item.fingerprint() not in seen]
     if len(unseen) < len(extra):
-        log.warning("training rows that repeat a scored question are left out: %d", len(extra) - len(unseen))
+        log.warning("%d training rows duplicate a test question and are left out", len(extra) - len(unseen))
     return unseen
 
 
-def _pose(benchmark: Benchmark, items: list[Item], pool: list[Item], shots: int) -> list[Question]:
+def _format(benchmark: Benchmark, items: list[Item], pool: list[Item], shots: int) -> list[Question]:
     template = Template(benchmark.template)
     solved = defaultdict(list)  # by subject, where there are subjects
     for item in pool:

@@ -1,4 +1,4 @@
-"""The user's own questions: how they are posed, and cut into two splits."""
+"""The user's own file of questions: format its prompts, and split it into validation and test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ _CLASSIFICATION_TEMPLATE = "Text: {text}\nLabel:"
 
 
 class FilePrompt(Settings):
-    """All that is needed to pose more questions as a file's were posed."""
+    """The settings that a policy stores, so that new questions are formatted like a file's."""
 
     template: str
     header: str = ""
@@ -86,7 +86,7 @@ class _File:
             )
 
     def format(self, shots: Sequence[Item] = ()) -> QuestionSet:
-        """Every item, in order."""
+        """Format every item, in order."""
         options, scores_names = self.options, self.classes or self.template.lettered
         prompt = FilePrompt(
             template=self.template.text,
@@ -111,18 +111,18 @@ def load_file(path: PathLike, options: QuestionOptions) -> Splits:
         order, shots = shuffled(file.items, options.seed), options.shots or 0
         validation, test = cut(order[shots:], options.validation_fraction or 0.5)
         if spare := sum(len(group) - 1 for group in order[:shots]):
-            log.warning("%s: rows that repeat a shot are in neither split: %d", path, spare)
+            log.warning("%s: %d rows duplicate a shot, so they are left out of both splits", path, spare)
         whole = file.format([file.items[group[0]] for group in order[:shots]])
 
     def part(split: str, members: list[int]) -> QuestionSet:
-        questions = sample([whole.questions[at] for at in members], options.limit, options.seed)
+        questions = sample([whole.questions[index] for index in members], options.limit, options.seed)
         return replace(whole, questions=questions, split=split)
 
     return Splits(lambda: part("validation", validation), part("test", test))
 
 
 def format_whole_file(path: PathLike, options: QuestionOptions) -> QuestionSet:
-    """Every question of a file when no policy says how to pose it, and so without splits or shots."""
+    """Format every question of a file, without splits or shots, for use when no policy stores a prompt."""
     file = _File.read(path, options, partly_labelled=True)
     with error_context(path):
         return file.format()
@@ -144,4 +144,4 @@ def format_file(path: Source, prompt: FilePrompt, form: AnswerForm) -> list[Ques
 
 
 def _unescaped(typed: str) -> str:
-    return typed.replace("\\n", "\n")  # few shells make it easy to type a new line
+    return typed.replace("\\n", "\n")  # a newline is hard to type in most shells

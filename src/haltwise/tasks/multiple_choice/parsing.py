@@ -1,9 +1,4 @@
-"""What a question's cells mean: a list of choices, an answer.
-
-Which of a file's columns hold the question, the choices and the answer.
-
-The user's own questions: from a table's rows to items.
-"""
+"""Parse a table of the user's questions into items: find the columns, then read choices and answers."""
 
 import ast
 import json
@@ -51,7 +46,7 @@ _FORMS: dict[AnswerForm, str] = {
 
 
 def unnested(cells: dict[str, Any]) -> dict[str, Any]:
-    """A row whose question holds its stem and choices, as ARC's authors have it, made flat."""
+    """Flatten a row whose question holds its stem and choices, as in the files of ARC's authors."""
     question = cells.get("question")
     if isinstance(question, dict) and "stem" in question:
         return cells | {"question": question["stem"], "choices": question.get("choices")}
@@ -59,7 +54,7 @@ def unnested(cells: dict[str, Any]) -> dict[str, Any]:
 
 
 def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
-    """The choices that one cell holds, and their labels if it gives any."""
+    """Parse a cell that lists choices, and return them with their labels, if it has any."""
     if isinstance(cell, str) and len(cell) <= MAX_CHARACTERS:
         if _NUMPY_LIST.fullmatch(cell):
             cell = f"[{','.join(re.findall(_QUOTED, cell))}]"
@@ -91,10 +86,11 @@ class Answer:
     labels: tuple[str, ...] = ()
 
     def position(self, form: AnswerForm) -> int | None:
+        """Return the index of the choice that the answer names in this form, or None if it names none."""
         if form == "text":
             if self.given in self.choices:
                 return self.choices.index(self.given)
-            alike = [at for at, choice in enumerate(self.choices) if fold(choice) == fold(self.given)]
+            alike = [index for index, choice in enumerate(self.choices) if fold(choice) == fold(self.given)]
             return alike[0] if len(alike) == 1 else None
         if self.given in self.labels:
             return self.labels.index(self.given)
@@ -108,7 +104,7 @@ class Answer:
 
 
 def positions(answers: Sequence[Answer], form: AnswerForm) -> list[int | None]:
-    """Each answer's position among its choices. One form must fit the whole file, and none contradict it."""
+    """Return each answer's index among its choices. The whole file must have just one valid reading."""
     given = [answer for answer in answers if answer.given]
     readings = {
         each: [answer.position(each) for answer in given] for each in (_FORMS if form == "auto" else [form])
@@ -124,13 +120,15 @@ def positions(answers: Sequence[Answer], form: AnswerForm) -> list[int | None]:
         )
     fitting = [each for each, reading in readings.items() if None not in reading]
     if any(readings[each] != readings[best] for each in fitting):
-        doubtful = next(
-            answer for at, answer in enumerate(given) if len({readings[each][at] for each in fitting}) > 1
+        ambiguous = next(
+            answer
+            for index, answer in enumerate(given)
+            if len({readings[each][index] for each in fitting}) > 1
         )
         if "letter" in fitting:  # which the numbered forms also accept
             fitting = ["letter", "text"]
         raise InputError(
-            f"{doubtful.place}: the answer {doubtful.given!r:.60} is ambiguous, as such answers could be "
+            f"{ambiguous.place}: the answer {ambiguous.given!r:.60} is ambiguous, as such answers could be "
             f"{' or '.join(_FORMS[each] for each in fitting)}; "
             f"say which with {' or '.join(f'--answers {each}' for each in fitting)}"
         )
@@ -148,6 +146,8 @@ _NUMBERED = re.compile(r"(|choice|option|opt|answer|ending)_?(?:([a-z])|(\d{1,3}
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of the columns that hold each part of a question."""
+
     text: str | None
     choices: tuple[str, ...]  # none for classification, one for a list, else one for each choice
     answer: str | None
@@ -156,7 +156,7 @@ class Columns:
 
 
 def header_names(options: QuestionOptions) -> list[str]:
-    """The names by which a header row is known."""
+    """Return the column names that identify a header row."""
     named = [options.text_column, options.answer_column, *options.choice_columns]
     return [*filter(None, named), *TEXT, *ANSWER, *LISTED]
 
@@ -167,8 +167,8 @@ def find_columns(present: Sequence[str], options: QuestionOptions) -> Columns:
         choices = _choice_columns(present)
         _warn_of_a_further_choice(choices, present)
     elif not choices and (unread := [name for name in _FIRST_CHOICES if name in present]):
-        log.warning("the column %r is not read: these texts are classified, not answered", unread[0])
-    # Beside choices, or a column with a plainer name, these describe the question and do not answer it.
+        log.warning("the column %r is not read, because --classes gives the choices", unread[0])
+    # "class" and "category" are the answer only if there are no choices and no other answer column.
     answers = ANSWER[:-2] if choices or set(present) & set(ANSWER[:-2]) else ANSWER
     return Columns(
         text=_column("text", options.text_column, TEXT, present),
@@ -180,6 +180,7 @@ def find_columns(present: Sequence[str], options: QuestionOptions) -> Columns:
 
 
 def known(name: str, present: Sequence[str]) -> str:
+    """Return a column's normalised name, or raise an error if the file lacks it."""
     if column_name(name) not in present:
         raise unknown("column", name, present)
     return column_name(name)
@@ -197,7 +198,7 @@ def _column(role: str, named: str | None, usual: Sequence[str], present: Sequenc
 
 
 def _choice_columns(present: Sequence[str]) -> tuple[str, ...]:
-    """A list column, or a run such as A, B, C or choice_1, choice_2."""
+    """Find one column that lists the choices, or a series such as A, B, C or choice_1, choice_2."""
     series: dict[tuple[str, bool], dict[int, str]] = defaultdict(dict)
     for name in present:
         if match := _NUMBERED.fullmatch(name):
@@ -221,7 +222,7 @@ def _choice_columns(present: Sequence[str]) -> tuple[str, ...]:
 
 
 def _warn_of_a_further_choice(choices: Sequence[str], present: Sequence[str]) -> None:
-    """Such as "Option C (if any)" after Option A and Option B."""
+    """Warn of an unread column that looks like the next choice, such as "Option C (if any)"."""
     if last := choices and _NUMBERED.fullmatch(choices[-1]):
         following = chr(ord(last[2]) + 1) if last[2] else str(int(last[3]) + 1)
         after = dict(pairwise(present)).get(choices[-1], "")
@@ -241,11 +242,11 @@ def read_rows(path: Source, options: QuestionOptions, template: Template | None)
 
 
 def new_items(source: Source, rows: list[Row], options: QuestionOptions, template: Template) -> list[Item]:
-    """The items of a file whose template, and any classes, are settled already."""
+    """Read the items of a file for which the template and any classes are already known."""
     columns = find_columns(column_names(rows), options)
     if not columns.choices and not options.classes:
         raise InputError(_no_choices(rows))
-    if isinstance(source, GivenRows):  # a program is told no marks, so its answers need not be understood
+    if isinstance(source, GivenRows):  # these rows are only predicted, so their answers are not parsed
         columns = replace(columns, answer=None)
     return read_items(rows, columns, template, options.classes, options.answers)
 
@@ -280,7 +281,7 @@ def read_items(
             places[id_] = row.place
             difficulty = as_difficulty(_cell(row, columns.difficulty))
             if items and (difficulty is None) != (items[0].difficulty is None):
-                raise InputError(f"only one of this and {rows[0].place} has a difficulty; give all or none")
+                raise InputError(f"this row and {rows[0].place} must both have a difficulty, or neither")
             items.append(Item(fields, answer.choices, position, id_, difficulty))
     return items
 
@@ -290,17 +291,17 @@ def _warn_of_letters_out_of_order(answers: list[Answer]) -> None:
         letters = [label.upper() for label in answer.labels]
         if letters != sorted(letters) and sorted(letters) == list(LETTERS[: len(letters)]):
             log.warning(
-                "%s: the choices' letters are out of order; answers are read by them, but prompts and "
-                "predictions letter the choices as they come",
+                "%s: the choices' letters are out of order; answers refer to the file's letters, but prompts "
+                "and predictions use A, B, C... in the order of the choices",
                 answer.place,
             )
             return
 
 
 def _sources(template: Template, columns: Columns, present: list[str]) -> dict[str, str]:
-    """The column behind each of the template's fields."""
+    """Return the column that fills each of the template's fields."""
     if not template.fields:
-        raise InputError("the template names no column, so it asks nothing; put {question} in it")
+        raise InputError("the template names no column, so all prompts would be equal; put {question} in it")
     sources = {}
     for name in template.fields:
         if name in _MAIN_TEXT and columns.text and not set(_MAIN_TEXT) <= set(template.fields):
@@ -316,7 +317,7 @@ def _sources(template: Template, columns: Columns, present: list[str]) -> dict[s
 
 
 def _choices(cells: dict[str, Any], columns: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """A row's choices and their labels. A row with fewer choices than others leaves the last ones empty."""
+    """Return a row's choices and their labels. A row with fewer choices leaves its last columns empty."""
     found = [cells.get(column) for column in columns]
     listed, labels = listed_choices(found[0]) if len(columns) == 1 else (found, [])
     choices = [as_text(choice) for choice in listed]
@@ -332,7 +333,7 @@ def _choices(cells: dict[str, Any], columns: tuple[str, ...]) -> tuple[tuple[str
 def find_classes(
     rows: list[Row], columns: Columns, options: QuestionOptions
 ) -> tuple[tuple[str, ...], AnswerForm]:
-    """The classes of a file without choices, and how its labels name them."""
+    """Return the classes of a file without choices, and the form in which its labels name them."""
     if options.classes:
         classes = tuple(name.strip() for name in options.classes)
         if not all(classes) or len(set(map(fold, classes))) < len(classes):

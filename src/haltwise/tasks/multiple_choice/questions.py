@@ -1,10 +1,7 @@
-"""A question as a language model is asked it, and a split of them.
+"""Multiple-choice questions, their options, their prompt templates, and their seeded splits.
 
-The options that every command which poses questions takes.
-
-A question as it was read, and the template that turns it into one that a model can be asked.
-
-Seeded splits and samples. Order comes from hashes, so no library's generator can change it.
+An `Item` is a question as it was read, and a `Template` formats it as a `Question` for a language model.
+Splits and samples are ordered by hashes, so they do not depend on any library's random generator.
 """
 
 import re
@@ -28,6 +25,8 @@ Normalisation = Literal["none", "characters"]
 
 @dataclass(frozen=True)
 class Question:
+    """A formatted question: a prompt, and the continuations to score."""
+
     text: str  # the question's own part of the prompt
     choices: tuple[str, ...]  # the continuations to score, each with its joining space
     answer: int | None = None
@@ -39,17 +38,19 @@ class Question:
     names: tuple[str, ...] = ()  # what the user calls each choice, where not its own text
 
     def prompt(self, *, dropped_shots: int = 0) -> str:
-        """A prompt that is too long loses its first shots."""
+        """Return the whole prompt, without its first `dropped_shots` shots."""
         return self.header + "".join(self.shots[dropped_shots:]) + self.text
 
 
 @dataclass(frozen=True)
 class QuestionSet:
+    """The questions of one split, with the settings that produced them."""
+
     questions: tuple[Question, ...]
     task: str
     split: str
     seed: int
-    prompt: dict[str, Any]  # JSON: the settings that posed the questions, which a policy is tied to
+    prompt: dict[str, Any]  # JSON: the settings that formatted the prompts, which a policy is tied to
     normalisation: Normalisation  # "characters" is lm-evaluation-harness's acc_norm
 
 
@@ -59,7 +60,7 @@ AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
 
 
 class QuestionOptions(Settings):
-    """Where questions come from, and how they are posed and split."""
+    """Where questions come from, and how they are formatted and split."""
 
     data: Path | None = None
     """A folder with the benchmark's files, in the hub's or the authors' layout. Default: the hub."""
@@ -70,7 +71,7 @@ class QuestionOptions(Settings):
     seed: int = 42
     """Decides the split, the sample, and the shots of your own file."""
     validation_fraction: float | None = Field(default=None, gt=0, lt=1)
-    """The share of the questions cut off for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
+    """The fraction of the questions cut off for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
     CommonsenseQA; the other benchmarks have a validation split of their own, which this replaces."""
     extra_validation: int = Field(default=0, ge=0)
     """Move this many of a benchmark's training rows into validation, where they are no longer shots."""
@@ -102,12 +103,14 @@ MAX_CHARACTERS = 100_000  # of a question with its choices, and of a template
 MAX_CHOICES = 256
 LETTERS = ascii_uppercase
 
-# Not str.format, whose fields reach attributes: here a field is only ever a key.
+# str.format is avoided, because its fields can reach attributes. Here a field is only ever a key.
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
 @dataclass(frozen=True)
 class Item:
+    """A question as it was read from a file, before a template is applied."""
+
     fields: dict[str, str]  # what a template can name; the main text is "question"
     choices: tuple[str, ...]
     answer: int | None
@@ -123,12 +126,14 @@ class Item:
             raise InputError("holds half of a Unicode surrogate pair, which is not text; remove it")
 
     def fingerprint(self) -> str:
-        """Equal for duplicates: the same text and choices, whatever their case, spacing and order."""
+        """Return a hash that duplicates share, whatever their case, spacing and order of choices."""
         fields = {name: fold(text) for name, text in self.fields.items()}
         return digest(fields, sorted(map(fold, self.choices)))
 
 
 class Template:
+    """A prompt with {column} fields. With {choices}, the choices are listed and their letters are scored."""
+
     def __init__(self, text: str) -> None:
         _check_size(len(text))
         self.text = text
@@ -188,14 +193,14 @@ class Splits:
 
 
 def groups(items: Sequence[Item]) -> list[str]:
-    """Each item's group: a name that duplicates share, or "" for an item that has none."""
+    """Return each item's group: a name that duplicates share, or "" for an item without duplicates."""
     fingerprints = [item.fingerprint() for item in items]
     counts = Counter(fingerprints)
     return [fingerprint if counts[fingerprint] > 1 else "" for fingerprint in fingerprints]
 
 
 def shuffled(items: Sequence[Item], seed: int) -> list[list[int]]:
-    """The items' positions with duplicates together, in an order that the rows' own does not affect."""
+    """Shuffle the items' indices in groups of duplicates. The order of the rows has no effect."""
     together = defaultdict(list)
     for position, item in enumerate(items):
         together[digest(seed, item.fingerprint())].append(position)
@@ -203,7 +208,7 @@ def shuffled(items: Sequence[Item], seed: int) -> list[list[int]]:
 
 
 def cut(order: Sequence[list[int]], fraction: float) -> tuple[list[int], list[int]]:
-    """The positions of validation and test, each ascending. Validation has `fraction` of the groups."""
+    """Split groups into sorted validation and test indices. Validation gets `fraction` of the groups."""
     if len(order) < 2:
         raise InputError("validation and test need at least two different questions, besides any shots")
     count = min(max(round(fraction * len(order)), 1), len(order) - 1)
@@ -215,7 +220,7 @@ def flattened(order: Sequence[list[int]]) -> list[int]:
 
 
 def sample(questions: Sequence[Question], limit: int | None, seed: int) -> tuple[Question, ...]:
-    """At most `limit` questions, in their own order. A larger limit keeps all that a smaller one kept."""
+    """Sample at most `limit` questions, in order. A larger limit keeps all that a smaller one keeps."""
     if limit is None:
         return tuple(questions)
     kept = set(sorted((question.id for question in questions), key=lambda id_: digest(seed, id_))[:limit])
