@@ -20,6 +20,7 @@ from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import PathLike, read_text
 
 HEADER_SEARCH_ROWS = 50
+_DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
 
 
@@ -38,10 +39,8 @@ class GivenRows:
     def rows(self) -> Iterator[Row]:
         for number, cells in enumerate(self.mappings, 1):
             # A data frame's cells may be NumPy's arrays and numbers.
-            plain = {
-                str(key): cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in cells.items()
-            }
-            yield _row(f"row {number}", plain)
+            plain = (cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells.values())
+            yield _row(f"row {number}", dict(zip(map(str, cells), plain, strict=True)))
 
     def __str__(self) -> str:
         return "the inputs"
@@ -92,10 +91,7 @@ def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tup
             line = reader.line_num + 1
     except csv.Error as error:
         # csv has one exception for all faults, so the record's length tells which this is.
-        if (
-            sum(map(len, text.split("\n")[line - 1 : reader.line_num]), reader.line_num - line)
-            > csv.field_size_limit()
-        ):
+        if len("\n".join(text.split("\n")[line - 1 : reader.line_num])) > csv.field_size_limit():
             raise InputError(
                 f"line {line}: a cell is too long, with over {csv.field_size_limit():,} characters, or its "
                 "quote is never closed; shorten or close it"
@@ -237,9 +233,6 @@ def _row(place: str, value: Any) -> Row:
         if not isinstance(value, dict):
             raise InputError(f"a row must be a JSON object, not {json.dumps(value):.40}")
         return Row(place, dict(zip(_column_names(value), value.values(), strict=True)))
-
-
-_DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 
 
 def as_text(cell: Any) -> str:

@@ -27,6 +27,12 @@ JSON_LINES = (".jsonl", ".ndjson")
 # Plain text is cut at the first line end after this many characters. A text is the unit that splits,
 # intervals and certificates take as independent.
 TEXT_CHARACTERS = 1_000
+SHORTEST_HELD_OUT = 32  # characters; a shorter text may be a single token, with nothing to predict
+
+END_OF_TEXT = "<|endoftext|>"
+TOKEN = np.dtype("<u4")
+TEXTS_AT_ONCE = 1_000
+TEXTS_TO_LEARN_FROM = 50_000
 
 
 def read_texts(path: PathLike) -> list[str]:
@@ -51,9 +57,8 @@ def text_files(path: PathLike) -> list[Path]:
             log.warning("%s: is read as plain text, including its markup; convert it to .jsonl", path)
         return [Path(path)]
     files = sorted(file for file in Path(path).rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
-    if hidden := [
-        file for file in files if any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]:
+    hidden = [file for file in files if any(part.startswith(".") for part in file.relative_to(path).parts)]
+    if hidden:
         log.warning("%s: files in hidden folders are read too, such as %s", path, hidden[0])
     return files
 
@@ -76,24 +81,15 @@ def _from_jsonl(lines: Iterable[str]) -> Iterator[str]:
         if not line.strip():
             continue
         try:
-            row = json.loads(line)
+            text = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {number}: not JSON ({error})") from None
-        text = (
-            {column_name(key): cell for key, cell in row.items()}.get("text")
-            if isinstance(row, dict)
-            else row
-        )
+        if isinstance(text, dict):
+            text = {column_name(key): cell for key, cell in text.items()}.get("text")
         if not isinstance(text, str):
             raise InputError(f'line {number}: has no text; write each line as {{"text": "..."}}')
         if text.strip():
             yield text
-
-
-END_OF_TEXT = "<|endoftext|>"
-TOKEN = np.dtype("<u4")
-TEXTS_AT_ONCE = 1_000
-TEXTS_TO_LEARN_FROM = 50_000
 
 
 def train_tokenizer(texts: Iterable[str], vocabulary: int) -> tokenizers.Tokenizer:
@@ -136,9 +132,6 @@ def windows(path: Path, length: int, size: int, seed: int) -> Callable[[int], ND
         return tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64)
 
     return batch_at
-
-
-SHORTEST_HELD_OUT = 32  # characters; a shorter text may be a single token, with nothing to predict
 
 
 class Text(Settings):

@@ -5,13 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from haltwise.utils.config import Settings
@@ -94,30 +88,18 @@ class Optimiser:
         self.settings = settings
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         device = next(model.parameters()).device
-        for_muon = [
-            matrix for matrix in block.parameters() if matrix.ndim == 2 and settings.optimiser == "muon"
-        ]
-        others = [
-            parameter
-            for parameter in model.parameters()
-            if parameter.requires_grad and parameter not in set(for_muon)
-        ]
+        matrices = [weight for weight in block.parameters() if weight.ndim == 2]
+        for_muon = matrices if settings.optimiser == "muon" else []
+        others = [weight for weight in self.names if weight.requires_grad and weight not in set(for_muon)]
+        decayed = [weight for weight in others if weight.ndim >= 2]
         groups: list[dict[str, Any]] = [
-            {"params": [parameter for parameter in others if parameter.ndim >= 2]},
-            {"params": [parameter for parameter in others if parameter.ndim < 2], "weight_decay": 0.0},
+            {"params": decayed, "weight_decay": settings.weight_decay},
+            {"params": [weight for weight in others if weight.ndim < 2], "weight_decay": 0.0},
         ]
         lr, muon_lr = torch.zeros((), device=device), torch.zeros((), device=device)
         self.rates = [(lr, settings.lr), (muon_lr, settings.muon_lr)]
-        self.optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(
-                groups,
-                lr=lr,
-                betas=settings.betas,
-                weight_decay=settings.weight_decay,
-                fused=True,
-                capturable=device.type == "cuda",
-            )
-        ]
+        adamw = torch.optim.AdamW(groups, lr, settings.betas, fused=True, capturable=device.type == "cuda")
+        self.optimisers: list[torch.optim.Optimizer] = [adamw]
         if for_muon:
             self.optimisers.append(Muon(for_muon, lr=muon_lr, weight_decay=settings.weight_decay))
 

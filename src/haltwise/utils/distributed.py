@@ -35,13 +35,13 @@ class Distributed:
 
 
 def world_size() -> int:
-    return (
-        int(os.environ.get("WORLD_SIZE", 1)) if dist.is_available() and dist.is_torchelastic_launched() else 1
-    )
+    launched = dist.is_available() and dist.is_torchelastic_launched()
+    return int(os.environ.get("WORLD_SIZE", 1)) if launched else 1
 
 
 @contextmanager
 def init_distributed(device: torch.device) -> Iterator[Distributed]:
+    """Join the process group that `torchrun` started, if any, and leave it on exit."""
     if world_size() == 1:
         yield Distributed(device)
         return

@@ -65,9 +65,8 @@ class CachedAttention:
         self.row_indices = None if contiguous else torch.from_numpy(rows - rows[0]).to(device)
         self.causal, self.mask = end == width > 1, None
         if not (self.causal or (aligned and width == 1)):
-            self.mask = additive_mask(
-                torch.arange(end, device=device) <= self.positions[:, None, :, None], dtype
-            )
+            columns = torch.arange(end, device=device)
+            self.mask = additive_mask(columns <= self.positions[:, None, :, None], dtype)
 
     def select(self, chosen: Ids) -> "CachedAttention":
         return CachedAttention(self.cache, self.rows[chosen], self.starts[chosen])

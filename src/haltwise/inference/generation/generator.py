@@ -7,6 +7,7 @@ text is that of greedy decoding at full depth.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
@@ -151,12 +152,11 @@ class Continuation:
             size for stop in stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
         )
         certain = len(self.text) - max(partial_stops, default=0)
-        while self._sent < len(self.ids) and self._sent_length + len(self.pieces[self._sent]) <= certain:
-            on_token(
-                Token(self.index, self.ids[self._sent], self.pieces[self._sent], self.depths[self._sent])
-            )
-            self._sent_length += len(self.pieces[self._sent])
-            self._sent += 1
+        for index in range(self._sent, len(self.ids)):
+            if self._sent_length + len(piece := self.pieces[index]) > certain:
+                break
+            on_token(Token(self.index, self.ids[index], piece, self.depths[index]))
+            self._sent, self._sent_length = index + 1, self._sent_length + len(piece)
 
 
 @dataclass(frozen=True)
@@ -178,9 +178,8 @@ class Generator:
         for index, prompt in enumerate(prompts):
             # A prompt's random numbers do not depend on its index, but each repeat of it has its own.
             repeats[prompt.tobytes()] += 1
-            random = np.random.default_rng(
-                [decoding.seed, repeats[prompt.tobytes()], len(prompt), *prompt.tolist()]
-            )
+            seed = [decoding.seed, repeats[prompt.tobytes()], len(prompt), *prompt.tolist()]
+            random = np.random.default_rng(seed)
             continuations.append(Continuation(index, prompt, decoding, self.tokenizer, random, on_token))
         waiting = sorted(continuations, key=lambda row: -len(row.prompt))
         while waiting:
@@ -192,7 +191,7 @@ class Generator:
         return [row.result() for row in continuations]
 
     def _run_batch(self, rows: list[Continuation], decoder: Decoder) -> None:
-        loops, costs = self.network.loops, self._costs()
+        loops = self.network.loops
         logits = decoder.prefill([row.prompt for row in rows])
         for row, token in zip(rows, self._choose(logits, rows), strict=True):
             row.work += loops
@@ -200,18 +199,16 @@ class Generator:
         advance = self._speculative_step if self.decoding.lossless else self._step
         while _drop_finished(rows, decoder):
             newest = torch.tensor([row.ids[-1] for row in rows], device=decoder.device)
-            advance(rows, decoder, newest, np.array([row.position for row in rows]), costs)
+            advance(rows, decoder, newest, np.array([row.position for row in rows]))
 
-    def _step(
-        self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids, costs: np.ndarray
-    ) -> None:
+    def _step(self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids) -> None:
         logits, depths = decoder.step(newest, positions, self.policy)
         for row, token, depth in zip(rows, self._choose(logits, rows), depths.tolist(), strict=True):
-            row.work += costs[depth]
+            row.work += self._costs[depth]
             row.add(token, depth)
 
     def _speculative_step(
-        self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids, costs: np.ndarray
+        self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids
     ) -> None:
         """Draft tokens with early exit, keep those that full depth confirms, and add its next token."""
         loops, count = (
@@ -223,11 +220,9 @@ class Generator:
             logits, depths[:, ahead] = decoder.step(ids[-1], positions + ahead, self.policy)
             ids.append(logits.argmax(-1))
         drafts = torch.stack(ids, 1)
-        verified = decoder.verify(drafts, positions).argmax(-1)
-        for row, draft, full_depth, depth in zip(
-            rows, drafts[:, 1:].tolist(), verified.tolist(), depths, strict=True
-        ):
-            row.work += costs[depth].sum() + loops * (count + 1)
+        verified = decoder.verify(drafts, positions).argmax(-1).tolist()
+        for row, (_, *draft), full_depth, depth in zip(rows, drafts.tolist(), verified, depths, strict=True):
+            row.work += self._costs[depth].sum() + loops * (count + 1)
             usable = min(count, row.remaining)
             for ahead, token in enumerate(full_depth):
                 accepted = ahead < count and draft[ahead] == token
@@ -237,8 +232,9 @@ class Generator:
                     break
             row.drafted += min(usable, ahead + 1) if row.ending else usable  # not those past the end
 
+    @cached_property
     def _costs(self) -> np.ndarray:
-        """Return a token's work in loops for each depth [T + 1], including earlier head evaluations."""
+        """A token's work in loops for each depth [T + 1], including earlier head evaluations."""
         network = self.network
         head_cost = network.logits_cost if self.policy.reads_logits else 0
         return np.array(

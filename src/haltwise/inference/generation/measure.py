@@ -58,12 +58,8 @@ def read_with_exits(
         batch, waiting = waiting[:size], waiting[size:]
         lengths = np.array([spans[index].tokens for index in batch])
         decoder = Decoder(network, len(batch), lengths[0])
-        ids, targets = (
-            pad_sequence([torch.from_numpy(getattr(spans[index], name)) for index in batch]).to(
-                decoder.device
-            )
-            for name in ("prompt", "targets")
-        )
+        ids = pad_sequence([torch.from_numpy(spans[index].prompt) for index in batch]).to(decoder.device)
+        targets = pad_sequence([torch.from_numpy(spans[index].targets) for index in batch]).to(ids.device)
         losses, depths = torch.zeros_like(ids, dtype=torch.float32), np.zeros(ids.shape, np.int64)  # [S, n]
         for position in range(lengths[0]):
             count = np.count_nonzero(lengths > position)
@@ -80,12 +76,10 @@ def agreement(
 ) -> dict[str, float]:
     """Compare early-exit continuations with full depth's of the same length, for `ExitCost`."""
     same = np.array([a.token_ids == b.token_ids for a, b in zip(full, early, strict=True)])
-    misses = sum(
-        scorer.at_depth([Encoded(prompt, [generated.token_ids], np.ones(1, np.float32))], scorer.loops)[
-            "misses"
-        ].item()
-        for prompt, generated in zip(prompts, early, strict=True)
-    )
+    misses = 0.0
+    for prompt, generated in zip(prompts, early, strict=True):
+        question = Encoded(prompt, [generated.token_ids], np.ones(1, np.float32))
+        misses += scorer.at_depth([question], scorer.loops)["misses"].item()
     return {
         "identical": float(same.all(1).mean()),
         "matching_prefix": float(same.cumprod(1).mean()),
@@ -135,9 +129,8 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     """Time a generator against full depth. It must have no stops, so both write equally many tokens."""
     network, lossless = early.network, early.decoding.lossless
     device, loops = network.embeddings.device, network.loops
-    full = replace(
-        early, policy=LivePolicy.fixed(loops), decoding=early.decoding.model_copy(update={"lossless": False})
-    )
+    plain = early.decoding.model_copy(update={"lossless": False})
+    full = replace(early, policy=LivePolicy.fixed(loops), decoding=plain)
     in_loops = Stopwatch(device)
 
     class Clocked(Decoder):
@@ -148,9 +141,8 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     generated = early.run(prompts)
     full.run(prompts)
     clocked = seconds_of(lambda: replace(full, make_decoder=Clocked).run(prompts), device)
-    seconds = interleave(
-        {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}, repeats, device
-    )
+    sides = {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}
+    seconds = interleave(sides, repeats, device)
     full_seconds, policy_seconds = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
     loop_fraction = in_loops.seconds / clocked
     # The first token comes from the prefill, so it is left out. `cost` includes filling the skipped KV.
@@ -158,12 +150,11 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     possible = loop_fraction * (1 - float(work) / loops)
     ratios, tokens = np.divide(seconds["full"], seconds["policy"]), sum(len(row.depths) for row in generated)
     drafted = sum(row.drafted for row in generated)
+    has_saving = not lossless and possible >= LEAST_POSSIBLE_SAVING
     return GenerationTiming(
         speedup=full_seconds / policy_seconds,
         ceiling=None if lossless else 1 / (1 - possible),
-        realised_saving=None
-        if lossless or possible < LEAST_POSSIBLE_SAVING
-        else (1 - policy_seconds / full_seconds) / possible,
+        realised_saving=(1 - policy_seconds / full_seconds) / possible if has_saving else None,
         speedup_range=(float(ratios.min()), float(ratios.max())),
         full_tokens_per_second=tokens / full_seconds,
         policy_tokens_per_second=tokens / policy_seconds,

@@ -108,22 +108,18 @@ class Encoder:
 
     def _fit(self, question: Question, divisors: NDArray[np.float32]) -> Encoded:
         """Tokenise a question with as many of its shots as the context holds."""
+        exceeds = self.tokenizer.surely_exceeds  # refuses huge texts without tokenising them
 
         def without(dropped: int) -> Encoded | None:
             prompt = question.prompt(dropped_shots=dropped)
-            if self.tokenizer.surely_exceeds(
-                prompt + max(question.choices, key=len), self.context_length + 1
-            ):
+            if exceeds(prompt + max(question.choices, key=len), self.context_length + 1):
                 return None
             context, choices = self.pair(prompt, question.choices)
             fits = len(context) + max(map(len, choices)) - 1 <= self.context_length
             return Encoded(context, choices, divisors, dropped) if fits else None
 
         too_many = InputError(f"its choices have more than {MAX_CHOICE_TOKENS:,} tokens in all; give fewer")
-        count = len(question.choices)
-        if count > MAX_CHOICE_TOKENS or self.tokenizer.surely_exceeds(
-            "".join(question.choices), MAX_CHOICE_TOKENS
-        ):
+        if len(question.choices) > MAX_CHOICE_TOKENS or exceeds("".join(question.choices), MAX_CHOICE_TOKENS):
             raise too_many
         encoded = without(0) or without(
             bisect_left(range(len(question.shots)), True, key=lambda dropped: bool(without(dropped)))

@@ -23,9 +23,144 @@ from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import PathLike, atomic, digest, read_json, write_json, write_text
 
+# The registry of families, by the model_type in config.json. All else about a family is in its class.
+FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama}
+
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PROVENANCE = "provenance.json"  # only in checkpoints that haltwise wrote
+# The files to download, which include no code and no pickles.
+FILES = [
+    *("config.json", "generation_config.json", PROVENANCE, "model*.safetensors", INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+]
 _SAMPLED = 4096  # weights of each tensor, for the fingerprint
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A loaded language model."""
+
+    network: Network
+    tokenizer: Tokenizer
+    fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
+
+
+def build(config_path: Path, **options: Any) -> Network:
+    """Build the network that a config.json describes, on the meta device."""
+    stored = read_object(config_path)
+    with error_context(config_path):
+        kind = stored.get("model_type")
+        if not isinstance(kind, str) or kind not in FAMILIES:
+            raise InputError(f"the model_type {kind!r} is not implemented, only {', '.join(FAMILIES)}")
+        family = FAMILIES[kind]
+        config = family.config_class.from_json(stored)
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options.keys() - set(family.options):
+        raise InputError(f"the option {name} does not apply to {family.__name__} models; leave it out")
+    with torch.device("meta"):
+        return family(config, **options)
+
+
+def read_checkpoint(
+    folder: PathLike,
+    *,
+    exits: Sequence[int] | None = None,
+    seed: int | None = None,
+    loops: int | None = None,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Checkpoint:
+    """Load a checkpoint folder of any family.
+
+    `exits` lists Llama's exit layers, `seed` draws Huginn's first state, and `loops` overrides the
+    config's.
+    """
+    folder = Path(folder)
+    if loops is not None and not (isinstance(loops, int) and 1 <= loops <= MAX_LOOPS):
+        raise InputError(f"loops must be a whole number from 1 to {MAX_LOOPS}, not {loops!r}")
+    if seed is not None and not (isinstance(seed, int) and seed >= 0):
+        raise InputError(f"the seed must be a whole number of at least 0, not {seed!r}")
+    if (folder / PROVENANCE).is_file():
+        read_json(folder / PROVENANCE, "checkpoint")  # refuses a newer format
+    network = build(folder / "config.json", exits=exits, seed=seed, loops=loops)
+    if loops is not None and loops > (trained := build(folder / "config.json").loops):
+        log.warning(f"this model was trained with {trained} loops; with {loops} its output may be worse")
+    tokenizer = Tokenizer.load(folder)
+    if (largest := max(tokenizer.vocabulary.values(), default=0)) >= len(network.embeddings):
+        raise InputError(
+            f"{folder / 'tokenizer.json'}: has the token id {largest}, but config.json has a vocabulary of "
+            f"{len(network.embeddings)}; it belongs to another model"
+        )
+    weights = load_weights(network, folder, device, dtype)
+    config = network.config.model_dump(exclude_defaults=True)
+    fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
+    return Checkpoint(network, tokenizer, fingerprint)
+
+
+def save_ouro(
+    network: Ouro, tokenizer: Tokenizer, folder: PathLike, *, provenance: Mapping[str, Any] | None = None
+) -> None:
+    """Write the files that a released Ouro has, with the weights in the network's own dtype."""
+    folder, config = Path(folder), network.config
+    weights = {name: weight.contiguous() for name, weight in network.state_dict().items()}
+    with atomic(folder / WEIGHTS) as temporary:
+        save_file(weights, temporary, metadata={"format": "pt"})
+    tokenizer.save(folder)
+    write_json(folder / PROVENANCE, "checkpoint", provenance or {})
+    stored = config.model_dump(exclude={"rope_interleaved", "partial_rotary_factor", "mlp_bias"}) | {
+        "architectures": ["OuroForCausalLM"],
+        "model_type": "ouro",
+        "layer_types": ["full_attention"] * config.num_hidden_layers,
+        "bos_token_id": tokenizer.bos,
+        "eos_token_id": list(tokenizer.eos) if tokenizer.eos[1:] else next(iter(tokenizer.eos), None),
+        "torch_dtype": dtype_name(network.embeddings.dtype),
+        "total_ut_steps": network.loops,
+        "num_key_value_heads": config.key_heads,
+        "head_dim": config.head_size,
+    }
+    write_text(folder / "config.json", json.dumps(stored, indent=1, sort_keys=True) + "\n")
+
+
+def locate(source: PathLike, revision: str | None = None) -> Path:
+    """Return a checkpoint's folder. A hub name is downloaded to the hub's cache if it is not there yet."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise InputError(f"{source} is a folder, and only a hub name has a revision; leave it out")
+        return path
+    if path.exists():
+        raise InputError(f"{source} is a file; give the checkpoint's folder")
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
+        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
+    return _download(source, revision)
+
+
+def _download(name: str, revision: str | None) -> Path:
+    import huggingface_hub as hub  # slow to import, and a folder does not need it
+    from huggingface_hub import errors
+
+    try:
+        # The config comes first, so an unsupported model is refused before its weights are fetched.
+        build(Path(hub.hf_hub_download(name, "config.json", revision=revision)))
+        folder = hub.snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")
+        return Path(folder)
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r} on the hub; give a branch, a tag or a commit"
+    except errors.GatedRepoError:
+        problem = "is gated; accept its terms on the hub, then log in with `hf auth login`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the hub; check the spelling, or log in if it is private"
+    except errors.RemoteEntryNotFoundError:
+        problem = "has no config.json on the hub; check the name and the revision"
+    except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        problem = (
+            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
+            f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
+            "Files already downloaded are kept"
+        )
+    raise InputError(f"{name} {problem}")
 
 
 def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
@@ -118,141 +253,3 @@ def _sample(tensor: Tensor) -> Tensor:
 def _nearly_equal(stored: Tensor, values: Tensor) -> bool:
     """Return whether samples of two tensors are equal, up to rounding to 16 bits."""
     return stored.numel() == values.numel() and _sample(stored).allclose(_sample(values), 1e-2, 2e-3)
-
-
-PROVENANCE = "provenance.json"  # only in what haltwise wrote
-
-# The registry of families, by the model_type in config.json. All else about a family is in its class.
-FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama}
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    network: Network
-    tokenizer: Tokenizer
-    fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
-
-
-def build(config_path: Path, **options: Any) -> Network:
-    """Build the network that a config.json describes, on the meta device."""
-    stored = read_object(config_path)
-    with error_context(config_path):
-        kind = stored.get("model_type")
-        if not isinstance(kind, str) or kind not in FAMILIES:
-            raise InputError(f"the model_type {kind!r} is not implemented, only {', '.join(FAMILIES)}")
-        family = FAMILIES[kind]
-        config = family.config_class.from_json(stored)
-    options = {name: value for name, value in options.items() if value is not None}
-    for name in options.keys() - set(family.options):
-        raise InputError(f"the option {name} does not apply to {family.__name__} models; leave it out")
-    with torch.device("meta"):
-        return family(config, **options)
-
-
-def read_checkpoint(
-    folder: PathLike,
-    *,
-    exits: Sequence[int] | None = None,
-    seed: int | None = None,
-    loops: int | None = None,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Checkpoint:
-    """Load a checkpoint folder of any family.
-
-    `exits` lists Llama's exit layers, `seed` draws Huginn's first state, and `loops` overrides the
-    config's.
-    """
-    folder = Path(folder)
-    if loops is not None and not (isinstance(loops, int) and 1 <= loops <= MAX_LOOPS):
-        raise InputError(f"loops must be a whole number from 1 to {MAX_LOOPS}, not {loops!r}")
-    if seed is not None and not (isinstance(seed, int) and seed >= 0):
-        raise InputError(f"the seed must be a whole number of at least 0, not {seed!r}")
-    if (folder / PROVENANCE).is_file():
-        read_json(folder / PROVENANCE, "checkpoint")  # refuses a newer format
-    network = build(folder / "config.json", exits=exits, seed=seed, loops=loops)
-    if loops is not None and loops > (trained := build(folder / "config.json").loops):
-        log.warning(f"this model was trained with {trained} loops; with {loops} its output may be worse")
-    tokenizer = Tokenizer.load(folder)
-    if (largest := max(tokenizer.vocabulary.values(), default=0)) >= len(network.embeddings):
-        raise InputError(
-            f"{folder / 'tokenizer.json'}: has the token id {largest}, but config.json has a vocabulary of "
-            f"{len(network.embeddings)}; it belongs to another model"
-        )
-    weights = load_weights(network, folder, device, dtype)
-    config = network.config.model_dump(exclude_defaults=True)
-    fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
-    return Checkpoint(network, tokenizer, fingerprint)
-
-
-def save_ouro(
-    network: Ouro, tokenizer: Tokenizer, folder: PathLike, *, provenance: Mapping[str, Any] | None = None
-) -> None:
-    """Write the files that a released Ouro has, with the weights in the network's own dtype."""
-    folder, config = Path(folder), network.config
-    weights = {name: weight.contiguous() for name, weight in network.state_dict().items()}
-    with atomic(folder / WEIGHTS) as temporary:
-        save_file(weights, temporary, metadata={"format": "pt"})
-    tokenizer.save(folder)
-    write_json(folder / PROVENANCE, "checkpoint", provenance or {})
-    stored = config.model_dump(exclude={"rope_interleaved", "partial_rotary_factor", "mlp_bias"}) | {
-        "architectures": ["OuroForCausalLM"],
-        "model_type": "ouro",
-        "layer_types": ["full_attention"] * config.num_hidden_layers,
-        "bos_token_id": tokenizer.bos,
-        "eos_token_id": list(tokenizer.eos) if tokenizer.eos[1:] else next(iter(tokenizer.eos), None),
-        "torch_dtype": dtype_name(network.embeddings.dtype),
-        "total_ut_steps": network.loops,
-        "num_key_value_heads": config.key_heads,
-        "head_dim": config.head_size,
-    }
-    write_text(folder / "config.json", json.dumps(stored, indent=1, sort_keys=True) + "\n")
-
-
-# The files to download, which include no code and no pickles.
-FILES = [
-    *("config.json", "generation_config.json", PROVENANCE, "model*.safetensors", INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-]
-
-
-def locate(source: PathLike, revision: str | None = None) -> Path:
-    """Return a checkpoint's folder. A hub name is downloaded to the hub's cache if it is not there yet."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise InputError(f"{source} is a folder, and only a hub name has a revision; leave it out")
-        return path
-    if path.exists():
-        raise InputError(f"{source} is a file; give the checkpoint's folder")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
-        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
-    return _download(source, revision)
-
-
-def _download(name: str, revision: str | None) -> Path:
-    import huggingface_hub as hub  # slow to import, and a folder does not need it
-    from huggingface_hub import errors
-
-    try:
-        # The config comes first, so an unsupported model is refused before its weights are fetched.
-        build(Path(hub.hf_hub_download(name, "config.json", revision=revision)))
-        return Path(
-            hub.snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")
-        )
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r} on the hub; give a branch, a tag or a commit"
-    except errors.GatedRepoError:
-        problem = "is gated; accept its terms on the hub, then log in with `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is neither a folder nor a model on the hub; check the spelling, or log in if it is private"
-    except errors.RemoteEntryNotFoundError:
-        problem = "has no config.json on the hub; check the name and the revision"
-    except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        problem = (
-            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
-            f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
-            "Files already downloaded are kept"
-        )
-    raise InputError(f"{name} {problem}")

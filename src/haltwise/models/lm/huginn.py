@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from haltwise.models.lm.attention import AttentionBackend, Rotary
 from haltwise.models.lm.config import Config, Count
-from haltwise.models.lm.network import Network, RMSNorm, embedding, linear, weight_count
+from haltwise.models.lm.network import Linear, Network, RMSNorm, embedding, weight_count
 
 FIRST_STATE_STD = math.sqrt(2 / 5)
 
@@ -66,7 +66,7 @@ class HuginnConfig(Config):
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.Wqkv, self.proj = linear(width, 3 * width), linear(width, width)
+        self.Wqkv, self.proj = Linear(width, 3 * width), Linear(width, width)
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, heads, width // heads))
 
     def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
@@ -78,7 +78,7 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, width: int, mlp_dim: int) -> None:
         super().__init__()
-        self.fc, self.proj = linear(width, 2 * mlp_dim), linear(mlp_dim, width)
+        self.fc, self.proj = Linear(width, 2 * mlp_dim), Linear(mlp_dim, width)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.fc(x).chunk(2, -1)
@@ -92,9 +92,8 @@ class Layer(nn.Module):
         super().__init__()
         width = config.n_embd
         self.attn, self.mlp = Attention(width, config.n_heads), MLP(width, config.intermediate_size)
-        self.norm_1, self.norm_2, self.norm_3, self.norm_4 = (
-            RMSNorm(width, config.norm_eps) for _ in range(4)
-        )
+        norms = (RMSNorm(width, config.norm_eps) for _ in range(4))
+        self.norm_1, self.norm_2, self.norm_3, self.norm_4 = norms
 
     def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
         x = self.norm_2(x + self.attn(self.norm_1(x), backend, cache_index))
@@ -116,7 +115,7 @@ class Parts(nn.Module):
         super().__init__()
         self.wte = embedding(config.vocab_size, config.n_embd)
         self.prelude = Layers(config, config.n_layers_in_prelude)
-        self.adapter = linear(2 * config.n_embd, config.n_embd)
+        self.adapter = Linear(2 * config.n_embd, config.n_embd)
         self.core_block = Layers(config, config.n_layers_in_recurrent_block)
         self.coda = Layers(config, config.n_layers_in_coda)
         self.ln_f = RMSNorm(config.n_embd, config.norm_eps)

@@ -25,12 +25,13 @@ def fast_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
+    """A linear layer without a bias that uses `fast_linear`."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
     def forward(self, x: Tensor) -> Tensor:
         return fast_linear(x, self.weight)
-
-
-def linear(inputs: int, outputs: int) -> nn.Linear:
-    return Linear(inputs, outputs, bias=False)
 
 
 def embedding(vocabulary: int, width: int) -> nn.Embedding:
@@ -55,10 +56,10 @@ class Attention(nn.Module):
         super().__init__()
         width, size = config.hidden_size, config.head_size
         self.heads = (-1, size)
-        self.q_proj = linear(width, config.num_attention_heads * size)
-        self.k_proj = linear(width, config.key_heads * size)
-        self.v_proj = linear(width, config.key_heads * size)
-        self.o_proj = linear(config.num_attention_heads * size, width)
+        self.q_proj = Linear(width, config.num_attention_heads * size)
+        self.k_proj = Linear(width, config.key_heads * size)
+        self.v_proj = Linear(width, config.key_heads * size)
+        self.o_proj = Linear(config.num_attention_heads * size, width)
 
     def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
         queries = backend.rotate(self.q_proj(x).unflatten(-1, self.heads))
@@ -75,9 +76,9 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -164,6 +165,8 @@ class Network(nn.Module, ABC):
 
 
 class Stack(nn.Module):
+    """The submodule that transformers' checkpoints call `model`."""
+
     def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
         super().__init__()
         self.embed_tokens = embedding(config.vocab_size, config.hidden_size)
@@ -177,7 +180,7 @@ class StackNetwork(Network):
     def __init__(self, config: DecoderConfig, model: Stack) -> None:
         super().__init__()
         self.config, self.model = config, model
-        self.lm_head = None if config.tie_word_embeddings else linear(config.hidden_size, config.vocab_size)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         self.context_length = config.max_position_embeddings
         self.rotary = Rotary(config.head_size, config.rope_theta, config.rope_scaling)
         self.kv_shape = (config.key_heads, config.head_size)

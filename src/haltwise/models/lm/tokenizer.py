@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -52,18 +52,15 @@ class Tokenizer:
         if (folder / "chat_template.jinja").is_file():
             template = read_text(folder / "chat_template.jinja")
         elif isinstance(template, list):
-            named = (entry for entry in template if isinstance(entry, dict))
-            template = next(
-                (entry.get("template") for entry in named if entry.get("name") == "default"), None
-            )
+            defaults = [each for each in template if isinstance(each, dict) and each.get("name") == "default"]
+            template = defaults[0].get("template") if defaults else None
         bos, eos = (_special_ids(kind, backend, files) for kind in ("bos", "eos"))
         return cls(backend, bos[0] if bos else None, eos, template)
 
     def save(self, folder: Path) -> None:
-        named = {"bos_token": self._token_text(self.bos), "eos_token": self._token_text(*self.eos[:1])}
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template} | named
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template}
         write_text(folder / "tokenizer.json", self.backend.to_str())
-        write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1) + "\n")
+        write_text(folder / "tokenizer_config.json", json.dumps(settings | self._names, indent=1) + "\n")
 
     @property
     def prefix(self) -> int | None:
@@ -106,14 +103,9 @@ class Tokenizer:
         """Format a chat as the prompt for the assistant's next turn."""
         if not self.chat_template:
             raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        names = {
-            "bos_token": self._token_text(self.bos) or "",
-            "eos_token": self._token_text(*self.eos[:1]) or "",
-        }
+        defaults = {"add_generation_prompt": True} | {key: name or "" for key, name in self._names.items()}
         try:
-            return self._template.render(
-                {"add_generation_prompt": True, **names, **options}, messages=messages
-            )
+            return self._template.render({**defaults, **options}, messages=messages)
         except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
             raise InputError(f"the checkpoint's chat template failed: {error}") from None
 
@@ -123,14 +115,16 @@ class Tokenizer:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **style: json.dumps(
-            value, **{"ensure_ascii": False} | style
-        )
+        sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         helpers = {
             "raise_exception": _raise_exception,
             "strftime_now": lambda form: datetime.now().strftime(form),
         }
         return sandbox.from_string(self.chat_template or "", helpers)
+
+    @property
+    def _names(self) -> dict[str, str | None]:
+        return {"bos_token": self._token_text(self.bos), "eos_token": self._token_text(*self.eos[:1])}
 
     def _token_text(self, token: int | None = None) -> str | None:
         return None if token is None else self.backend.id_to_token(token)

@@ -51,12 +51,13 @@ class PackedLayout:
         return grid.flatten(0, 1).index_select(0, self._indices[1]) if self.rows > 1 else grid[0]
 
     def select(self, rows: NDArray[np.int64]) -> tuple["PackedLayout", Tensor]:
-        """Return the layout of these rows, and the indices of their prefix tokens."""
+        """Return the layout of these rows, and the indices of their packed tokens."""
         kept = np.zeros(self.rows, bool)
         kept[rows] = True
-        return PackedLayout(self.lengths[rows], self.device), self.tensor(
-            np.flatnonzero(kept.repeat(self.lengths - 1))
+        tokens = np.append(
+            np.flatnonzero(kept.repeat(self.lengths - 1)), self.lengths.sum() - self.rows + rows
         )
+        return PackedLayout(self.lengths[rows], self.device), self.tensor(tokens)
 
     def tensor(self, values: NDArray) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=self.device.type == "cuda")
@@ -83,11 +84,13 @@ class PaddedBatch(Protocol):
 
 @dataclass
 class State:
+    """The hidden states of a batch between two loops."""
+
     layout: PackedLayout
     prefix: Tensor  # [tokens - rows, D]
     attended: Tensor | None  # the last layer's attention output, while `prefix` still awaits its `finish`
     last: Tensor  # [rows, D], finished
-    embedded: tuple[Tensor, Tensor] | None  # of the prefix and the last tokens, for input injection
+    embedded: Tensor | None  # [tokens, D], kept only for input injection
 
 
 class LiveTransformer:
@@ -114,15 +117,14 @@ class LiveTransformer:
             layout.tensor(tokens), layout.tensor(layout.flat_indices % layout.longest)
         )
         prefix, last = embedded[: -layout.rows], embedded[-layout.rows :]
-        return State(layout, prefix, None, last, (prefix, last) if self.network.settings.inject else None)
+        return State(layout, prefix, None, last, embedded if self.network.settings.inject else None)
 
     def step(self, state: State, loop: int) -> State:
         layout, rows = state.layout, state.layout.rows
         with self._precision(), sdpa_kernel(CUDA_ATTENTION) if self.graphed else nullcontext():
             x = torch.cat((self._finished_prefix(state), state.last))
-            if loop > 1 and state.embedded:
-                x[:-rows] += state.embedded[0]
-                x[-rows:] += state.embedded[1]
+            if loop > 1 and state.embedded is not None:
+                x += state.embedded
             if rows * layout.longest <= self.few_tokens:
                 x = layout.to_flat(self._whole_loop(layout.to_grid(x)))
                 return State(layout, x[:-rows], None, x[-rows:], state.embedded)
@@ -142,30 +144,25 @@ class LiveTransformer:
         return observation
 
     def select(self, state: State, rows: Tensor) -> State:
-        layout, prefix = state.layout.select(rows.numpy(force=True))
-        return State(
-            layout,
-            state.prefix.index_select(0, prefix),
-            None if state.attended is None else state.attended.index_select(0, prefix),
-            state.last.index_select(0, rows),
-            state.embedded
-            and (state.embedded[0].index_select(0, prefix), state.embedded[1].index_select(0, rows)),
-        )
+        layout, tokens = state.layout.select(rows.numpy(force=True))
+        prefix = tokens[: -layout.rows]
+        attended = None if state.attended is None else state.attended.index_select(0, prefix)
+        embedded = None if state.embedded is None else state.embedded.index_select(0, tokens)
+        last = state.last.index_select(0, rows)
+        return State(layout, state.prefix.index_select(0, prefix), attended, last, embedded)
 
     def merge(self, states: Sequence[State]) -> State:
         attended = [state.attended for state in states if state.attended is not None]
-        all_unfinished = len(attended) == len(states)
+        deferred = len(attended) == len(states)  # otherwise all prefixes are finished now
         with self._precision():
-            prefixes = [state.prefix if all_unfinished else self._finished_prefix(state) for state in states]
-        embedded = [state.embedded for state in states if state.embedded]
+            prefixes = [state.prefix if deferred else self._finished_prefix(state) for state in states]
+        halves = [s.embedded.tensor_split([len(s.prefix)]) for s in states if s.embedded is not None]
         return State(
             PackedLayout(np.concatenate([state.layout.lengths for state in states]), self.device),
             torch.cat(prefixes),
-            torch.cat(attended) if all_unfinished else None,
+            torch.cat(attended) if deferred else None,
             torch.cat([state.last for state in states]),
-            (torch.cat([pair[0] for pair in embedded]), torch.cat([pair[1] for pair in embedded]))
-            if embedded
-            else None,
+            torch.cat([half[index] for index in (0, 1) for half in halves]) if halves else None,
         )
 
     def _precision(self) -> AbstractContextManager:

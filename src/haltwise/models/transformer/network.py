@@ -71,9 +71,8 @@ class Layer(nn.Module):
         if rope_cos_sin is not None:
             qkv = _apply_rope(qkv, rope_cos_sin)
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.heads, -1)).unbind(2))
-        return (
-            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
-        )
+        attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        return attended.transpose(1, 2).flatten(2)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
@@ -95,9 +94,8 @@ class LoopedTransformer(nn.Module):
         self.settings, self.classes, self.gate_kind = settings, classes, gate
         self.embedding = nn.Embedding(vocabulary, width)
         self.position = nn.Embedding(settings.block, width) if settings.positions == "learned" else None
-        self.register_buffer(
-            "turns", _rope_table(settings) if settings.positions == "rope" else None, persistent=False
-        )
+        rope_cos_sin = _rope_table(settings) if settings.positions == "rope" else None
+        self.register_buffer("turns", rope_cos_sin, persistent=False)
         self.layers = nn.ModuleList(Layer(settings) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(width, bias=settings.bias)
         self.unembedding = None if settings.tied else nn.Linear(width, classes, bias=False)

@@ -4,13 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from haltwise.tasks.multiple_choice.benchmarks import (
-    BENCHMARKS,
-    BenchmarkPrompt,
-    format_like_benchmark,
-    load_benchmark,
-)
-from haltwise.tasks.multiple_choice.files import FilePrompt, format_file, load_file
+from haltwise.tasks.multiple_choice import benchmarks, files
+from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, BenchmarkPrompt
 from haltwise.tasks.multiple_choice.questions import (
     AnswerForm,
     Normalisation,
@@ -32,7 +27,7 @@ def load_task(task: PathLike, options: QuestionOptions | None = None) -> Splits:
     given = options.model_dump(exclude_defaults=True).keys()
     if benchmark := BENCHMARKS.get(str(task).lower().replace("-", "_")):
         _refuse(given - _FOR_BOTH - _FOR_BENCHMARKS, f"your own files, not for {benchmark.name}")
-        return load_benchmark(benchmark, options)
+        return benchmarks.load_benchmark(benchmark, options)
     if Path(task).is_dir():
         raise InputError(f"{task}: is a folder; give a file, or a benchmark's name with the folder as --data")
     if not Path(task).suffix and not Path(task).exists():
@@ -40,7 +35,7 @@ def load_task(task: PathLike, options: QuestionOptions | None = None) -> Splits:
     _refuse(given & _FOR_BENCHMARKS, f"benchmarks, not for {task}")
     if options.classes and options.choice_columns:
         raise InputError("give --classes or --choice-columns, not both")
-    return load_file(task, options)
+    return files.load_file(task, options)
 
 
 def format_questions(
@@ -56,19 +51,12 @@ def format_questions(
     Any question may lack an answer. `data` is the folder that a benchmark's shots are drawn from.
     """
     with error_context("the policy's prompt"):
-        settings = BenchmarkPrompt.parse(prompt) if "benchmark" in prompt else FilePrompt.parse(prompt)
+        settings = BenchmarkPrompt.parse(prompt) if "benchmark" in prompt else files.FilePrompt.parse(prompt)
     if isinstance(settings, BenchmarkPrompt):
-        questions = format_like_benchmark(path, settings, data, answers)
+        questions = benchmarks.format_like_benchmark(path, settings, data, answers)
     else:
-        questions = format_file(path, settings, answers)
-    return QuestionSet(
-        tuple(questions),
-        task=Path(str(path)).name,
-        split="new",
-        seed=0,
-        prompt=prompt,
-        normalisation=normalisation,
-    )
+        questions = files.format_file(path, settings, answers)
+    return QuestionSet(tuple(questions), Path(str(path)).name, "new", 0, prompt, normalisation)
 
 
 def _refuse(options: Collection[str], purpose: str) -> None:

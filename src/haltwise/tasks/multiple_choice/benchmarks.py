@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -69,12 +70,12 @@ class Benchmark:
 
     name: str
     shots: int
-    normalisation: Normalisation
-    template: str
-    parse: Callable[[Cells], Parsed]
     repository: str  # on the hub
-    subset: str  # the repository's folder of Parquet files
+    subset: str = "data"  # the repository's folder of Parquet files
     authors_files: dict[str, str]  # each split's pattern
+    parse: Callable[[Cells], Parsed] = _labelled_choices
+    template: str = "{question}"
+    normalisation: Normalisation = "characters"
     scored_split: str = "test"  # "validation" where the test split's answers are secret
     by_subject: bool = False  # the shots are the first `dev` rows of the question's subject
 
@@ -111,9 +112,7 @@ def _arc(name: str, subset: str, shots: int) -> Benchmark:
     return Benchmark(
         name=name,
         shots=shots,
-        normalisation="characters",
         template="Question: {question}\nAnswer:",
-        parse=_labelled_choices,
         repository="allenai/ai2_arc",
         subset=subset,
         authors_files={split: f"{subset}-{theirs}.jsonl" for split, theirs in splits.items()},
@@ -128,9 +127,6 @@ BENCHMARKS = {
         Benchmark(
             name="openbookqa",
             shots=0,
-            normalisation="characters",
-            template="{question}",
-            parse=_labelled_choices,
             repository="allenai/openbookqa",
             subset="main",
             authors_files={"train": "train.jsonl", "validation": "dev.jsonl", "test": "test.jsonl"},
@@ -138,11 +134,8 @@ BENCHMARKS = {
         Benchmark(
             name="hellaswag",
             shots=10,
-            normalisation="characters",
-            template="{question}",
             parse=_hellaswag,
             repository="Rowan/hellaswag",
-            subset="data",
             authors_files={"train": "hellaswag_train.jsonl", "validation": "hellaswag_val.jsonl"},
             scored_split="validation",
         ),
@@ -153,7 +146,6 @@ BENCHMARKS = {
             template="Question: {question}\n{choices}\nAnswer:",
             parse=_commonsense_qa,
             repository="tau/commonsense_qa",
-            subset="data",
             authors_files={"train": "train_rand_split.jsonl", "validation": "dev_rand_split.jsonl"},
             scored_split="validation",
         ),
@@ -171,14 +163,9 @@ BENCHMARKS = {
     )
 }
 
-_MISSING_SPLIT_HINTS = {
-    "train": "add it, or use --shots 0",
-    "dev": "add it, or use --shots 0",
-    "validation": "add it, or cut one from the test split with --validation-fraction",
-}
-
 
 def read_split(benchmark: Benchmark, split: str, data: Path | None) -> list[Item]:
+    """Read one split of a benchmark from the folder `data`, or else from the hub."""
     folder = _download(benchmark, split) if data is None else data.expanduser()
     rows = []
     for path in _files(benchmark, split, folder):
@@ -188,15 +175,11 @@ def read_split(benchmark: Benchmark, split: str, data: Path | None) -> list[Item
 
 
 def _download(benchmark: Benchmark, split: str) -> Path:
-    import huggingface_hub
+    from huggingface_hub import snapshot_download  # slow to import
 
     pattern = f"{benchmark.subset}/{split}-*.parquet"
     try:
-        folder = Path(
-            huggingface_hub.snapshot_download(
-                benchmark.repository, repo_type="dataset", allow_patterns=pattern
-            )
-        )
+        folder = Path(snapshot_download(benchmark.repository, repo_type="dataset", allow_patterns=pattern))
     except Exception as error:  # the HTTP library's own errors come through, and it varies with the version
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     else:
@@ -213,22 +196,20 @@ def _files(benchmark: Benchmark, split: str, folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     # Several benchmarks have the same columns, so only the folder's name can reveal a mix-up.
+    name = folder.resolve().name
     for other in BENCHMARKS.values():
-        if other is not benchmark and folder.resolve().name in {other.name, other.subset} - {
-            "data",
-            "main",
-            "all",
-        }:
+        if other is not benchmark and name in {other.name, other.subset} - {"data", "main", "all"}:
             raise InputError(f"{folder}: this is the folder of {other.name}, not of {benchmark.name}")
     # The files lie in a subfolder with our name, the hub's or the archive's, or in `folder` itself.
     roots = (benchmark.name, benchmark.repository.partition("/")[2], benchmark.name.partition("_")[0], ".")
     patterns = (f"{split}-*.parquet", f"{split}.parquet", f"{split}.jsonl", benchmark.authors_files[split])
-    for root in roots:
-        for subfolder in (".", benchmark.subset, "data", "Data/Main"):
-            for pattern in patterns:
-                if paths := sorted((folder / root / subfolder).glob(pattern)):
-                    return paths
-    hint = "add it" if split == benchmark.scored_split else _MISSING_SPLIT_HINTS[split]
+    for root, subfolder, pattern in product(roots, (".", benchmark.subset, "data", "Data/Main"), patterns):
+        if paths := sorted((folder / root / subfolder).glob(pattern)):
+            return paths
+    remedy = (
+        "cut one from the test split with --validation-fraction" if split == "validation" else "use --shots 0"
+    )
+    hint = "add it" if split == benchmark.scored_split else f"add it, or {remedy}"
     raise InputError(f"{folder}: no {split} split of {benchmark.name} ({', '.join(patterns)}); {hint}")
 
 
@@ -263,6 +244,7 @@ class BenchmarkPrompt(Settings):
 
 
 def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
+    """Load a benchmark's validation and test questions, with their shots."""
     if options.extra_validation and benchmark.by_subject:
         raise InputError(f"{benchmark.name} has no training rows for --extra-validation; leave it out")
     shots = benchmark.shots if options.shots is None else options.shots
@@ -276,14 +258,9 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
     cut_off, test = cut(shuffled(scored, options.seed), fraction) if fraction else ([], range(len(scored)))
 
     def question_set(split: str, members: Sequence[Question]) -> QuestionSet:
-        return QuestionSet(
-            sample(members, options.limit, options.seed),
-            task=benchmark.name,
-            split=split,
-            seed=options.seed,
-            prompt=prompt.model_dump(exclude_defaults=True),
-            normalisation=options.normalisation or benchmark.normalisation,
-        )
+        kept, stored = sample(members, options.limit, options.seed), prompt.model_dump(exclude_defaults=True)
+        normalisation = options.normalisation or benchmark.normalisation
+        return QuestionSet(kept, benchmark.name, split, options.seed, stored, normalisation)
 
     def validation() -> QuestionSet:
         own = [] if fraction else read_split(benchmark, "validation", options.data)
@@ -352,6 +329,7 @@ def _unseen(extra: list[Item], scored: list[Item]) -> list[Item]:
 
 
 def _format(benchmark: Benchmark, items: list[Item], pool: list[Item], shots: int) -> list[Question]:
+    """Format items with the shots that lm-evaluation-harness would draw from `pool`."""
     template = Template(benchmark.template)
     solved = defaultdict(list)  # by subject, where there are subjects
     for item in pool:

@@ -1,19 +1,10 @@
 """The user's own file of questions: format its prompts, and split it into validation and test."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
-from haltwise.tasks.multiple_choice.parsing import (
-    check_labelled_throughout,
-    column_names,
-    find_classes,
-    find_columns,
-    new_items,
-    read_items,
-    read_rows,
-)
+from haltwise.tasks.multiple_choice import parsing
 from haltwise.tasks.multiple_choice.questions import (
     AnswerForm,
     Item,
@@ -57,90 +48,74 @@ class FilePrompt(Settings):
         ]
 
 
-@dataclass(frozen=True)
-class _File:
-    """A file's items, with the template and classes that the options or the file itself decide."""
-
-    name: str
-    options: QuestionOptions
-    template: Template
-    classes: tuple[str, ...]
-    items: list[Item]
-
-    @classmethod
-    def read(cls, path: PathLike, options: QuestionOptions, *, partly_labelled: bool) -> Self:
-        typed = None if options.template is None else Template(_unescaped(options.template).rstrip(" "))
-        rows = read_rows(path, options, typed)
-        with error_context(path):
-            columns = find_columns(column_names(rows), options)
-            if not partly_labelled:
-                check_labelled_throughout(path, rows, columns)
-            classes, form = ((), options.answers) if columns.choices else find_classes(rows, columns, options)
-            template = typed or Template(_CLASSIFICATION_TEMPLATE if classes else _QUESTION_TEMPLATE)
-            return cls(
-                Path(path).name,
-                options,
-                template,
-                classes,
-                read_items(rows, columns, template, classes, form),
-            )
-
-    def format(self, shots: Sequence[Item] = ()) -> QuestionSet:
-        """Format every item, in order."""
-        options, scores_names = self.options, self.classes or self.template.lettered
-        prompt = FilePrompt(
-            template=self.template.text,
-            header=f"{_unescaped(options.header).strip()}\n\n" if options.header else "",
-            shots=tuple(map(self.template.shot, shots)),
-            classes=self.classes,
-            **options.model_dump(include={"text_column", "choice_columns", "answer_column", "id_column"}),
-        )
-        return QuestionSet(
-            tuple(prompt.format(self.items)),
-            task=self.name,
-            split="new",
-            seed=options.seed,
-            prompt=prompt.model_dump(mode="json", exclude_defaults=True),
-            normalisation=options.normalisation or ("none" if scores_names else "characters"),
-        )
-
-
 def load_file(path: PathLike, options: QuestionOptions) -> Splits:
-    file = _File.read(path, options, partly_labelled=False)
+    """Read a file of questions, take its shots, and split the other questions in two."""
+    items, prompt = _read(path, options, partly_labelled=False)
     with error_context(path):
-        order, shots = shuffled(file.items, options.seed), options.shots or 0
-        validation, test = cut(order[shots:], options.validation_fraction or 0.5)
-        if spare := sum(len(group) - 1 for group in order[:shots]):
+        order, count = shuffled(items, options.seed), options.shots or 0
+        validation, test = cut(order[count:], options.validation_fraction or 0.5)
+        if spare := sum(len(group) - 1 for group in order[:count]):
             log.warning("%s: %d rows duplicate a shot, so they are left out of both splits", path, spare)
-        whole = file.format([file.items[group[0]] for group in order[:shots]])
+        shots = tuple(Template(prompt.template).shot(items[group[0]]) for group in order[:count])
+    whole = _question_set(path, items, prompt.model_copy(update={"shots": shots}), options)
 
-    def part(split: str, members: list[int]) -> QuestionSet:
+    def subset(split: str, members: list[int]) -> QuestionSet:
         questions = sample([whole.questions[index] for index in members], options.limit, options.seed)
         return replace(whole, questions=questions, split=split)
 
-    return Splits(lambda: part("validation", validation), part("test", test))
+    return Splits(lambda: subset("validation", validation), subset("test", test))
 
 
 def format_whole_file(path: PathLike, options: QuestionOptions) -> QuestionSet:
     """Format every question of a file, without splits or shots, for use when no policy stores a prompt."""
-    file = _File.read(path, options, partly_labelled=True)
-    with error_context(path):
-        return file.format()
+    return _question_set(path, *_read(path, options, partly_labelled=True), options)
 
 
 def format_file(path: Source, prompt: FilePrompt, form: AnswerForm) -> list[Question]:
+    """Format a file of new questions with a stored prompt."""
     template = Template(prompt.template)
     named = prompt.model_dump(exclude={"template", "header", "shots"})
-    rows = read_rows(path, QuestionOptions(**named), template)
+    rows = parsing.read_rows(path, QuestionOptions(**named), template)
     # New questions may lack the answers' column, or use the usual names.
-    present = column_names(rows)
+    present = parsing.column_names(rows)
     for option in ("text_column", "answer_column", "id_column"):
         if column_name(named[option] or "") not in present:
             named[option] = None
     if not any(column_name(name) in present for name in prompt.choice_columns):
         named["choice_columns"] = ()
     with error_context(path):
-        return prompt.format(new_items(path, rows, QuestionOptions(**named, answers=form), template))
+        return prompt.format(parsing.new_items(path, rows, QuestionOptions(**named, answers=form), template))
+
+
+def _read(
+    path: PathLike, options: QuestionOptions, *, partly_labelled: bool
+) -> tuple[list[Item], FilePrompt]:
+    """Return a file's items, and the prompt, still without shots, that the options and the file decide."""
+    given = None if options.template is None else Template(_unescaped(options.template).rstrip(" "))
+    rows = parsing.read_rows(path, options, given)
+    with error_context(path):
+        columns = parsing.find_columns(rows, options)
+        if not partly_labelled:
+            parsing.check_labelled_throughout(path, rows, columns)
+        classes, form = (
+            ((), options.answers) if columns.choices else parsing.find_classes(rows, columns, options)
+        )
+        template = given or Template(_CLASSIFICATION_TEMPLATE if classes else _QUESTION_TEMPLATE)
+        items = parsing.read_items(rows, columns, template, classes, form)
+    header = f"{_unescaped(options.header).strip()}\n\n" if options.header else ""
+    named = options.model_dump(include={"text_column", "choice_columns", "answer_column", "id_column"})
+    return items, FilePrompt(template=template.text, header=header, classes=classes, **named)
+
+
+def _question_set(
+    path: PathLike, items: list[Item], prompt: FilePrompt, options: QuestionOptions
+) -> QuestionSet:
+    with error_context(path):
+        questions = tuple(prompt.format(items))
+    scores_names = prompt.classes or Template(prompt.template).lettered
+    normalisation = options.normalisation or ("none" if scores_names else "characters")
+    stored = prompt.model_dump(mode="json", exclude_defaults=True)
+    return QuestionSet(questions, Path(path).name, "new", options.seed, stored, normalisation)
 
 
 def _unescaped(typed: str) -> str:

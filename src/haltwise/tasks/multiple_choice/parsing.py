@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from haltwise.tasks import table
 from haltwise.tasks.multiple_choice.questions import (
     LETTERS,
     MAX_CHARACTERS,
@@ -19,17 +20,7 @@ from haltwise.tasks.multiple_choice.questions import (
     QuestionOptions,
     Template,
 )
-from haltwise.tasks.table import (
-    GivenRows,
-    Row,
-    Source,
-    as_difficulty,
-    as_text,
-    column_name,
-    fold,
-    read_table,
-    warn_of_alike,
-)
+from haltwise.tasks.table import GivenRows, Row, Source, as_text, column_name, fold
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import PathLike
 
@@ -155,14 +146,10 @@ class Columns:
     difficulty: str | None
 
 
-def header_names(options: QuestionOptions) -> list[str]:
-    """Return the column names that identify a header row."""
-    named = [options.text_column, options.answer_column, *options.choice_columns]
-    return [*filter(None, named), *TEXT, *ANSWER, *LISTED]
-
-
-def find_columns(present: Sequence[str], options: QuestionOptions) -> Columns:
-    choices = tuple(known(name, present) for name in options.choice_columns)
+def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
+    """Find the columns that the options name, and the others by their usual names."""
+    present = column_names(rows)
+    choices = tuple(_existing_column(name, present) for name in options.choice_columns)
     if not choices and not options.classes:
         choices = _choice_columns(present)
         _warn_of_a_further_choice(choices, present)
@@ -179,7 +166,7 @@ def find_columns(present: Sequence[str], options: QuestionOptions) -> Columns:
     )
 
 
-def known(name: str, present: Sequence[str]) -> str:
+def _existing_column(name: str, present: Sequence[str]) -> str:
     """Return a column's normalised name, or raise an error if the file lacks it."""
     if column_name(name) not in present:
         raise unknown("column", name, present)
@@ -188,7 +175,7 @@ def known(name: str, present: Sequence[str]) -> str:
 
 def _column(role: str, named: str | None, usual: Sequence[str], present: Sequence[str]) -> str | None:
     if named is not None:
-        return known(named, present)
+        return _existing_column(named, present)
     found = [name for name in usual if name in present]
     if len(found) > 1:
         raise InputError(
@@ -237,13 +224,15 @@ _MAIN_TEXT = ("question", "text")  # a template's names for the text column, wha
 
 
 def read_rows(path: Source, options: QuestionOptions, template: Template | None) -> list[Row]:
-    names = dict.fromkeys([*header_names(options), *(template.fields if template else ())])
-    return [Row(row.place, unnested(row.cells)) for row in read_table(path, columns=names)]
+    """Read a table of questions, whose header is recognised by the given and the usual column names."""
+    given = filter(None, [options.text_column, options.answer_column, *options.choice_columns])
+    names = dict.fromkeys([*given, *TEXT, *ANSWER, *LISTED, *(template.fields if template else ())])
+    return [Row(row.place, unnested(row.cells)) for row in table.read_table(path, columns=names)]
 
 
 def new_items(source: Source, rows: list[Row], options: QuestionOptions, template: Template) -> list[Item]:
     """Read the items of a file for which the template and any classes are already known."""
-    columns = find_columns(column_names(rows), options)
+    columns = find_columns(rows, options)
     if not columns.choices and not options.classes:
         raise InputError(_no_choices(rows))
     if isinstance(source, GivenRows):  # these rows are only predicted, so their answers are not parsed
@@ -263,23 +252,21 @@ def read_items(
     _warn_of_letters_out_of_order(answers)
     items: list[Item] = []
     places: dict[str, str] = {}
-    for number, (row, answer, position) in enumerate(
-        zip(rows, answers, positions(answers, form), strict=True)
-    ):
+    for row, answer, position in zip(rows, answers, positions(answers, form), strict=True):
         with error_context(row.place):
             fields = {name: as_text(row.cells.get(column)) for name, column in sources.items()}
             if not any(fields.values()):
                 raise InputError(
                     f"the {' and '.join(sources.values())} is empty; fill it in or delete the row"
                 )
-            id_ = as_text(row.cells.get(columns.id)) if columns.id else str(number + 1)
+            id_ = as_text(row.cells.get(columns.id)) if columns.id else str(len(items) + 1)
             if not id_ or id_ in places:
                 fault = f"{id_!r:.60} is also on {places[id_]}" if id_ else "is empty"
                 raise InputError(
                     f"the id {fault}; give each row its own, or rename the column {columns.id!r}"
                 )
             places[id_] = row.place
-            difficulty = as_difficulty(_cell(row, columns.difficulty))
+            difficulty = table.as_difficulty(_cell(row, columns.difficulty))
             if items and (difficulty is None) != (items[0].difficulty is None):
                 raise InputError(f"this row and {rows[0].place} must both have a difficulty, or neither")
             items.append(Item(fields, answer.choices, position, id_, difficulty))
@@ -310,7 +297,7 @@ def _sources(template: Template, columns: Columns, present: list[str]) -> dict[s
             raise InputError(f"no column {name!r} among {', '.join(present)}; name it with --text-column")
         else:
             with error_context("the template"):
-                sources[name] = known(name, present)
+                sources[name] = _existing_column(name, present)
     if columns.answer in sources.values():
         raise InputError(f"the template gives the answer away; take {{{columns.answer}}} out of it")
     return sources
@@ -356,7 +343,7 @@ def find_classes(
             "give their meanings with --classes, or name the choices with --choice-columns",
             ", ".join(classes),
         )
-    warn_of_alike(classes)
+    table.warn_of_alike(classes)
     return classes, "text"
 
 

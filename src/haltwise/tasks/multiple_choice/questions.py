@@ -21,6 +21,15 @@ from haltwise.utils.errors import InputError
 from haltwise.utils.storage import digest
 
 Normalisation = Literal["none", "characters"]
+AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
+
+MAX_SHOTS = 100
+MAX_CHARACTERS = 100_000  # of a question with its choices, and of a template
+MAX_CHOICES = 256
+LETTERS = ascii_uppercase
+
+# str.format is avoided, because its fields can reach attributes. Here a field is only ever a key.
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
 @dataclass(frozen=True)
@@ -52,11 +61,6 @@ class QuestionSet:
     seed: int
     prompt: dict[str, Any]  # JSON: the settings that formatted the prompts, which a policy is tied to
     normalisation: Normalisation  # "characters" is lm-evaluation-harness's acc_norm
-
-
-MAX_SHOTS = 100
-
-AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
 
 
 class QuestionOptions(Settings):
@@ -97,14 +101,6 @@ class QuestionOptions(Settings):
     """The column of unique ids. Default: id, or else the row's number."""
     difficulty_column: str | None = None
     """The column of a number that says how hard each question is. Default: difficulty."""
-
-
-MAX_CHARACTERS = 100_000  # of a question with its choices, and of a template
-MAX_CHOICES = 256
-LETTERS = ascii_uppercase
-
-# str.format is avoided, because its fields can reach attributes. Here a field is only ever a key.
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
 @dataclass(frozen=True)
