@@ -26,6 +26,8 @@ _BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order 
 
 @dataclass(frozen=True)
 class Row:
+    """A row of a table, with its place in the file for error messages."""
+
     place: str  # "line 7", or "row 7" where a file has no lines
     cells: dict[str, Any]  # by `column_name`
 
@@ -71,9 +73,7 @@ def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
     elif suffix in (".csv", ".tsv", ".txt"):
         rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns])
     else:
-        raise InputError(
-            f"{path}: this file type cannot be read as a table; save it as .csv, .jsonl or .parquet"
-        )
+        raise InputError(f"{path}: this file type is not supported; save it as .csv, .jsonl or .parquet")
     with error_context(path):
         filled = [row for row in rows if any(cell not in (None, "") for cell in row.cells.values())]
         if not filled:
@@ -175,11 +175,7 @@ def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
             )
         if any(cells) and len(cells) < len(names) and not warned_short:
             warned_short = True
-            log.warning(
-                "%s: line %d has fewer cells than the header, so the last columns are read as empty",
-                path,
-                line,
-            )
+            log.warning("%s: line %d has fewer cells than the header; the rest are read as empty", path, line)
         cells = (cells + [""] * len(names))[: len(names)]
         if len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=True)):
             continue  # the header again, where two files were joined

@@ -16,6 +16,7 @@ from haltwise.models.lm.tokenizer import Ids
 
 DEFAULT_ROWS = 64
 DEFAULT_BYTES = 2**31  # on a CUDA device, half of what is free
+PREFILL_TOKENS = 2048  # the most that are prefilled at once, including padding
 
 
 def rows_that_fit(network: Network, length: int) -> int:
@@ -37,7 +38,7 @@ class Cache:
         self.rotary = network.rotary
         # It starts as zeros, because attention multiplies even masked values, and NaN would spread.
         self.entries = network.embeddings.new_zeros(network.cache_layers, 2, rows, length, *network.kv_shape)
-        self.layers = [cache_index.unbind() for cache_index in self.entries]
+        self.layers = [layer.unbind() for layer in self.entries]
 
     def move(self, source: int, target: int, length: int) -> None:
         self.entries[:, :, target, :length] = self.entries[:, :, source, :length]
@@ -56,6 +57,7 @@ class CachedAttention:
         self.positions = torch.from_numpy(starts[:, None] + np.arange(width)).to(device)
         self.rotate = Rotation(cache.rotary, self.positions, dtype)
         first, end = int(starts.min()), int(starts.max()) + width
+        # Whether all rows start at the same position, and whether they are neighbours in the cache.
         aligned, contiguous = first + width == end, rows[-1] - rows[0] + 1 == len(rows)
         # Slices are used where possible, because indexing with tensors copies.
         self.visible = (slice(rows[0], rows[-1] + 1), slice(end))
@@ -86,9 +88,6 @@ class CachedAttention:
         kv, every = self.cache.entries, slice(None)
         deepest = kv[source, every, *self.new]
         kv[targets].unflatten(0, (-1, len(deepest)))[every, every, every, *self.new] = deepest
-
-
-PREFILL_TOKENS = 2048  # the most that are prefilled at once, including padding
 
 
 class Decoder:

@@ -51,9 +51,9 @@ def _as_question(item: Any, row: int) -> Question:
             return Question(prompt, tuple(choices))
         case Mapping():
             raise InputError(
-                f"input {row} is a dict, but predict and bench accept dicts only if all inputs are dicts and "
-                "the policy comes from haltwise evaluate, which stores the prompt template; otherwise give "
-                'a pair such as ("2 + 2 =", [" 4", " 5"])'
+                f"input {row} is a dict, but only predict and bench accept dicts, and only if all inputs are "
+                "dicts and run under a policy from haltwise evaluate, which stores the prompt template; "
+                'otherwise give a pair such as ("2 + 2 =", [" 4", " 5"])'
             )
     raise InputError(f'input {row} must be a pair such as ("2 + 2 =", [" 4", " 5"]), not {item!r:.80}')
 

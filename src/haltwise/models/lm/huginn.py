@@ -64,6 +64,8 @@ class HuginnConfig(Config):
 
 
 class Attention(nn.Module):
+    """Self-attention with one fused projection, and a bias on queries and keys before RoPE."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.Wqkv, self.proj = Linear(width, 3 * width), Linear(width, width)
@@ -111,6 +113,8 @@ class Layers(nn.ModuleList):
 
 
 class Parts(nn.Module):
+    """The submodule that Huginn's checkpoints call `transformer`."""
+
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
         self.wte = embedding(config.vocab_size, config.n_embd)

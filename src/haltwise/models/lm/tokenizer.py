@@ -26,6 +26,8 @@ _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|end_turn|>", "<|eot_id|>")
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A `tokenizers.Tokenizer` with its BOS and EOS ids and its chat template."""
+
     backend: tokenizers.Tokenizer
     bos: int | None = None
     eos: tuple[int, ...] = ()
@@ -54,13 +56,13 @@ class Tokenizer:
         elif isinstance(template, list):
             defaults = [each for each in template if isinstance(each, dict) and each.get("name") == "default"]
             template = defaults[0].get("template") if defaults else None
-        bos, eos = (_special_ids(kind, backend, files) for kind in ("bos", "eos"))
+        bos, eos = (_ids_of(kind, backend, files) for kind in ("bos", "eos"))
         return cls(backend, bos[0] if bos else None, eos, template)
 
     def save(self, folder: Path) -> None:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template}
         write_text(folder / "tokenizer.json", self.backend.to_str())
-        write_text(folder / "tokenizer_config.json", json.dumps(settings | self._names, indent=1) + "\n")
+        write_text(folder / "tokenizer_config.json", json.dumps(settings | self._bos_eos, indent=1) + "\n")
 
     @property
     def prefix(self) -> int | None:
@@ -103,7 +105,7 @@ class Tokenizer:
         """Format a chat as the prompt for the assistant's next turn."""
         if not self.chat_template:
             raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        defaults = {"add_generation_prompt": True} | {key: name or "" for key, name in self._names.items()}
+        defaults = {"add_generation_prompt": True} | {key: name or "" for key, name in self._bos_eos.items()}
         try:
             return self._template.render({**defaults, **options}, messages=messages)
         except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
@@ -116,27 +118,22 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        helpers = {
-            "raise_exception": _raise_exception,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
+        helpers = {"raise_exception": _fail, "strftime_now": lambda form: datetime.now().strftime(form)}
         return sandbox.from_string(self.chat_template or "", helpers)
 
     @property
-    def _names(self) -> dict[str, str | None]:
+    def _bos_eos(self) -> dict[str, str | None]:
         return {"bos_token": self._token_text(self.bos), "eos_token": self._token_text(*self.eos[:1])}
 
     def _token_text(self, token: int | None = None) -> str | None:
         return None if token is None else self.backend.id_to_token(token)
 
 
-def _raise_exception(message: str) -> NoReturn:
+def _fail(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _special_ids(
-    kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]
-) -> tuple[int, ...]:
+def _ids_of(kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]) -> tuple[int, ...]:
     """Return all the ids that the files give for "bos" or "eos", by name or by number."""
     found = []
     for path, content in files.items():

@@ -165,6 +165,7 @@ class Template:
         )
 
     def shot(self, item: Item) -> str:
+        """Format an item with its answer, as a few-shot example."""
         if item.answer is None:
             raise InputError(f"question {item.id} has no answer, so it cannot be a shot; use --shots 0")
         question = self.format(item)
