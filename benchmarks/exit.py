@@ -19,7 +19,8 @@ from torch import Tensor
 
 import haltwise as hw
 from haltwise.core.losses import Gate
-from haltwise.core.readouts import BUILT_IN
+from haltwise.core.policy import live_readout
+from haltwise.core.readouts import READOUTS
 from haltwise.experiments.folder import RunFolder
 from haltwise.inference.engine import Batches, LivePolicy, run
 from haltwise.inference.sequence import BATCH_VALUES
@@ -78,7 +79,7 @@ def main(
     batch_sizes: tuple[int, ...] = (1, 256, 0),
     rows_at_batch_1: int = 100,
     repeats: int = 7,
-    never: tuple[str, ...] = tuple(BUILT_IN),
+    never: tuple[str, ...] = tuple(READOUTS),
     compile: bool = False,
 ) -> None:
     """A batch size of 0 is the default, sized in tokens. `never` are readouts to time when nothing exits."""
@@ -92,7 +93,7 @@ def main(
     loops, network = settings.model.loops, network.to(device)
     live = LiveTransformer(copy.deepcopy(network), choose_dtype("auto", device), compile=compile)
     model = live if trained else Replay(live)
-    early = LivePolicy(policy._live_readout(), policy.threshold, policy.max_depth or loops)
+    early = LivePolicy(live_readout(policy), policy.threshold, policy.max_depth or loops)
     full = LivePolicy.fixed(loops)
     test = settings.task.model_copy(update={"test_examples": max(rows, rows_at_batch_1)}).split("test")
 
@@ -124,7 +125,7 @@ def main(
         )
 
     batches = batches_of(batch_sizes[-1])
-    for readout in (BUILT_IN[name] for name in never):
+    for readout in (READOUTS[name] for name in never):
         unreachable = -np.inf if readout.stops == "below" else np.inf
         sides = {
             "full": lambda: run(live, batches, full),

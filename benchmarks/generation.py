@@ -86,7 +86,7 @@ def exits(
     """Full depth, exits and lossless mode, with the quality of each, on a sample of a file's long lines."""
     loaded, rule = hw.load(model, device=device, dtype="float32"), hw.Policy.load(policy)
     lines = [line for line in read_text(texts).split("\n") if len(line.split()) >= 2 * PROMPT_TOKENS]
-    sample = loaded._reader.texts(
+    sample = loaded._texts.texts(
         [lines[at] for at in np.random.default_rng(0).permutation(len(lines))[:prompts]]
     )
     starts, options = [ids[:PROMPT_TOKENS] for ids in sample], {"max_new_tokens": new_tokens}

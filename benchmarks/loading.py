@@ -37,7 +37,7 @@ def write(folder: Path) -> int:
     with torch.device("meta"):
         network = Ouro(OURO_1_4B).bfloat16()
     network.to_empty(device="cpu").initialise(torch.Generator().manual_seed(0))
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.vocabulary())
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     save_ouro(network, Tokenizer(backend), folder)

@@ -29,8 +29,8 @@ def states(network: LoopedTransformer, tokens: Tensor) -> Iterator[Tensor]:
                 part.view(rows, length, settings.heads, -1).transpose(1, 2)
                 for part in layer.project(x).chunk(3, -1)
             )
-            if network.turns is not None:
-                cos, sin = network.turns[:length, : q.shape[-1] // 2].unbind(-1)
+            if network.rope_cos_sin is not None:
+                cos, sin = network.rope_cos_sin[:length, : q.shape[-1] // 2].unbind(-1)
                 q, k = rotate(q, cos, sin), rotate(k, cos, sin)
             attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
             x = layer.finish(x, attended.transpose(1, 2).flatten(2))

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers.made_up import write_questions
+from helpers.tiny_lm import CONFIGS, open_model, write_checkpoint
 from hypothesis import HealthCheck, settings
 
 from haltwise.cli import main
+from haltwise.inference.recording import Recording
 
 settings.register_profile(
     "seeded",
@@ -59,3 +62,73 @@ def cli(capsys):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    return {family: write_checkpoint(tmp_path_factory.mktemp(family), family) for family in CONFIGS}
+
+
+@pytest.fixture(params=list(CONFIGS))
+def model(request, folders):
+    return open_model(folders[request.param], seed=3 if request.param == "huginn" else None)
+
+
+@pytest.fixture
+def ouro(folders):
+    return open_model(folders["ouro"])
+
+
+@pytest.fixture
+def looped_tokens(monkeypatch):
+    """Counts the tokens that go through each of a model's loops."""
+
+    def count(model):
+        counts, run = [0] * model.loops, model._network.loop
+
+        def loop(state, loop, context):
+            counts[loop - 1] += state.shape[0] * state.shape[1]
+            return run(state, loop, context)
+
+        monkeypatch.setattr(model._network, "loop", loop)
+        return counts
+
+    return count
+
+
+@pytest.fixture
+def questions(tmp_path):
+    return write_questions(tmp_path / "questions.csv")
+
+
+@pytest.fixture
+def no_pages(monkeypatch):
+    """Drawing takes longer than all the rest."""
+    monkeypatch.setattr("haltwise.api.write_page", lambda page, folder: None)
+
+
+@pytest.fixture
+def quick(monkeypatch, no_pages):
+    """For tests of the recording: no page, and no refitted gates."""
+    monkeypatch.setattr("haltwise.analysis.diagnose.fit_gates", lambda record: [])
+
+
+class Scored(list):
+    """The ids of the rows that were recorded. It raises `stop` once there are `most`."""
+
+    most, stop = float("inf"), KeyboardInterrupt
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    seen, record = Scored(), Recording._record
+
+    def counted(self, items, inputs):
+        if len(seen) >= seen.most:
+            raise seen.stop
+        rows = record(self, items, inputs)
+        seen.extend(self.recorder.columns["ids"][rows].tolist())
+        return rows
+
+    monkeypatch.setattr(Recording, "_record", counted)
+    return seen

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluation.made_up import write_arc, write_questions
-from language.tiny import write_checkpoint
+from helpers.made_up import write_arc, write_questions
+from helpers.tiny_lm import write_checkpoint
 
 import haltwise as hw
 from haltwise.experiments.plan import RunSettings, plan_runs

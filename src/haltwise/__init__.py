@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from haltwise.analysis.diagnose import diagnose
     from haltwise.analysis.evidence import evidence
     from haltwise.analysis.fit_gate import fit_gate
+    from haltwise.api import evaluate, report, study
     from haltwise.core.policy import Policy
     from haltwise.core.protocols import LoopedModel
     from haltwise.core.readouts import readout
@@ -35,10 +36,13 @@ _HOMES = {
     "check_adapter": "inference.check",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
+    "evaluate": "api",
     "evidence": "analysis.evidence",
     "fit_gate": "analysis.fit_gate",
     "load": "inference.loading",
     "readout": "core.readouts",
+    "report": "api",
+    "study": "api",
 }
 
 __all__ = [
@@ -53,10 +57,13 @@ __all__ = [
     "check_adapter",
     "compare",
     "diagnose",
+    "evaluate",
     "evidence",
     "fit_gate",
     "load",
     "readout",
+    "report",
+    "study",
 ]
 
 

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from haltwise.core.policy import Policy
-from haltwise.inference.generation.measure import read_with_exits
+from haltwise.inference.generation.measure import teacher_force
 from haltwise.inference.language import LanguageModel
 from haltwise.inference.loading import load
+from haltwise.inference.model import runner_of
 from haltwise.inference.scoring.questions import Encoded
-from haltwise.inference.scoring.texts import Span
+from haltwise.inference.scoring.texts import Span, TextRunner
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.progress import progress
 from haltwise.utils.storage import PathLike
@@ -61,37 +62,39 @@ class HaltwiseLM(TemplateLM):
         model = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
         if not isinstance(model, LanguageModel):
             raise InputError(f"{pretrained} is not a language model")
-        self.model, self.force, self._device = model, force, model._device
+        runner = runner_of(model).for_plain_text(None)
+        assert isinstance(runner, TextRunner)
+        self.model, self.force, self._runner, self._device = model, force, runner, runner.device
         self.depth = model.loops if depth is None else depth
         self.adaptive = policy is not None
         if not isinstance(policy, Policy):
             policy = Policy.load(policy) if policy else None
         self.policy = policy or Policy.fixed(self.depth)
-        self._live = model._live_for_tokens(self.policy, force)
-        context = model._network.context_length
+        self._live = runner.token_policy(self.policy, force)
+        context = runner.network.context_length
         self.max_length = min(max_length or context, context)
 
     @property
     def eot_token_id(self) -> int:
         """The harness uses it only to stand before a text that has no context."""
-        if (prefix := self.model._tokenizer.prefix) is None:
+        if (prefix := self._runner.tokenizer.prefix) is None:
             raise InputError("this task needs a start or end token, and the checkpoint names none")
         return prefix
 
     @property
     def tokenizer_name(self) -> str:
-        return self.model._fingerprint
+        return self._runner.fingerprint
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self.model._tokenizer.encode([string], special=add_special_tokens is not False)[0].tolist()
+        return self._runner.tokenizer.encode([string], special=add_special_tokens is not False)[0].tolist()
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self.model._tokenizer.chat_template if chat_template else None
+        return self._runner.tokenizer.chat_template if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        text = self.model._tokenizer.render_chat(
+        text = self._runner.tokenizer.render_chat(
             chat_history, {"add_generation_prompt": add_generation_prompt}
         )
         if add_generation_prompt:
@@ -122,7 +125,7 @@ class HaltwiseLM(TemplateLM):
         ]
         results = {}
         with progress("Scoring", len(items)) as advance:
-            for rows, batch in self.model._tree_batches(items):
+            for rows, batch in self._runner.tree_batches(items):
                 seen = self.model.module.at_depth(batch, self.depth)
                 for row, sums, misses in zip(
                     rows, seen["sums"].tolist(), seen["misses"].tolist(), strict=True
@@ -144,8 +147,8 @@ class HaltwiseLM(TemplateLM):
                 windows.append(make_disjoint_window(window))
         if self.adaptive:
             wholes = [np.array(context + scored) for context, scored in windows]
-            read = read_with_exits(
-                self.model._network, [Span(ids[:-1], ids[1:]) for ids in wholes], self._live, None
+            read = teacher_force(
+                self._runner.network, [Span(ids[:-1], ids[1:]) for ids in wholes], self._live, None
             )
             sums = [
                 -losses[-len(scored) :].sum() for (losses, _), (_, scored) in zip(read, windows, strict=True)
@@ -173,7 +176,7 @@ class HaltwiseLM(TemplateLM):
                 temperature=temperature,
                 top_p=options.get("top_p", 1.0) if temperature else 1.0,
                 stop=[stop for stop in options["until"] if stop],
-                stop_tokens=self.model._tokenizer.chat_eos,
+                stop_tokens=self._runner.tokenizer.chat_eos,
                 force=self.force,
             )
             texts |= {place: generation.text for place, generation in zip(places, made, strict=True)}

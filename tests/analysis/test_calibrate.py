@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from analysis.planted import gradual, gradual_arrays, planted, planted_arrays
+from helpers.planted import gradual, gradual_arrays, planted, planted_arrays
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -16,7 +16,8 @@ from haltwise.analysis.audit import audit
 from haltwise.analysis.calibrate import calibrate, chains, harm_sweeper
 from haltwise.analysis.compare import compare
 from haltwise.analysis.statistics import fewest_units, most_harm, p_value
-from haltwise.core.trajectories import Provenance
+from haltwise.core.readouts import READOUTS
+from haltwise.core.record_format import Provenance
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +87,8 @@ def test_the_certificate_states_what_was_counted(val, tmp_path):
 
 def test_no_candidate_exits_a_row_later_than_the_one_before(val):
     record = val.take(slice(100))
-    for chain in chains(harm_sweeper(record).sweep("margin")):
-        depths = [chain.sweep.policy(place).depths(record) for place in chain.places]
+    for chain in chains(harm_sweeper(record).sweep(READOUTS["margin"])):
+        depths = [chain.sweep.policy(place).depths(record) for place in chain.indices]
         assert (depths[0] == 6).all()
         assert all((later <= earlier).all() for earlier, later in pairwise(depths))
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from analysis.planted import gradual, gradual_arrays, planted_arrays, split
+from helpers.planted import gradual, gradual_arrays, planted_arrays, split
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -12,8 +12,9 @@ from haltwise import InputError, Policy, Trajectories
 from haltwise.analysis.compare import compare
 from haltwise.analysis.frontiers import Sweeper, grid
 from haltwise.analysis.statistics import Groups
-from haltwise.core.readouts import BUILT_IN
-from haltwise.core.trajectories import Provenance
+from haltwise.core.readouts import READOUTS
+from haltwise.core.record_format import Provenance
+from haltwise.core.trajectories import resolve
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def policy_at(name, point):
 
 
 def test_every_point_equals_a_pass_with_its_own_policy(records, comparison):
-    assert list(comparison.frontiers) == ["fixed", *BUILT_IN]
+    assert list(comparison.frontiers) == ["fixed", *READOUTS]
     for name, frontier in comparison.frontiers.items():
         for point in frontier.points:
             for record, found in zip(records, (point.validation, point.test), strict=True):
@@ -57,7 +58,7 @@ def test_every_point_equals_a_pass_with_its_own_policy(records, comparison):
 def test_sweeps_equal_policies_under_every_cap_despite_ties(seed, loops, name):
     rng = np.random.default_rng(seed)
     record = Trajectories.from_arrays(rng.integers(3, size=(12, loops, 3)), labels=rng.integers(3, size=12))
-    sweep = Sweeper(record, accuracy=record.correct).sweep(name)
+    sweep = Sweeper(record, accuracy=record.correct).sweep(resolve(record, name))
     for place in range(sweep.depth.size):
         expected = naive(record, sweep.policy(place))[:2]
         assert [sweep.means["accuracy"].flat[place], sweep.depth.flat[place]] == pytest.approx(expected)
@@ -68,8 +69,8 @@ def test_grids_come_from_validation_quantiles(records, comparison):
     assert [p.threshold for p in comparison.frontiers["kl"].points[-2::-1]] == pytest.approx(
         expected, rel=1e-6
     )
-    assert grid(records[0], "patience").tolist() == [4, 3, 2, 1]
-    assert grid(records[0], "gate")[[0, -1]] == pytest.approx([1, 0.01])
+    assert grid(records[0], READOUTS["patience"]).tolist() == [4, 3, 2, 1]
+    assert grid(records[0], READOUTS["gate"])[[0, -1]] == pytest.approx([1, 0.01])
 
 
 def test_choices_never_see_test_data(records, comparison):

@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from analysis.planted import gradual, planted, planted_arrays, split
+from helpers.planted import gradual, planted, planted_arrays, split
 
 from haltwise import InputError, Policy, Trajectories
 from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence
-from haltwise.core.trajectories import Provenance
+from haltwise.core.record_format import Provenance
 
 PLANTED = {
     "a noise gate on a good trajectory": ({"gate": "noise"}, "readout"),

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from analysis.planted import planted, split
+from helpers.planted import planted, split
 
 from haltwise import InputError, Policy
 from haltwise.analysis.audit import audit

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from analysis.planted import gradual, gradual_arrays
-from core.toy import Toy, inputs
+from helpers.planted import gradual, gradual_arrays
+from helpers.toy import Toy, inputs
 from safetensors.numpy import save_file
 from scipy.special import expit, softmax
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from language.tiny import all_logits, write_checkpoint
+from helpers.tiny_lm import all_logits, write_checkpoint
 from safetensors.torch import load_file
 
 from haltwise.models.lm.checkpoint import read_checkpoint

@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from filelock import FileLock
+from helpers import tiny
 from safetensors.torch import load_file
 
 import haltwise as hw
@@ -87,7 +87,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(cli, recipe, monkeypatch,
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_state(cli, recipe, monkeypatch):
-    at_step(monkeypatch, 5, lambda step: next(step.objective.parameters()).data.fill_(torch.nan))
+    at_step(monkeypatch, 5, lambda step: next(step.module.parameters()).data.fill_(torch.nan))
     outcome = cli(*arguments(recipe, "run", "train.checkpoint_seconds=0"))
     assert outcome.code == 2
     assert "NaN by step 8" in outcome.err

@@ -2,16 +2,16 @@ import math
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
+from helpers import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
 from haltwise.tasks.parity import Parity
 from haltwise.tasks.sequence import NO_TARGET
 from haltwise.training.batching import PackedBatches, first_fit
-from haltwise.training.objectives import Objective, ObjectiveSettings
+from haltwise.training.objectives import OBJECTIVES, LossModule
 from haltwise.training.optimisers import Muon, TrainSettings, schedule
 from haltwise.training.trainer import Step
 
@@ -20,8 +20,8 @@ PRIOR = [0.3, 0.21, 0.147, 0.1029, 0.2401]
 
 
 def objective(shape="small", *, kind="fixed", gate="linear", **changes):
-    settings = ObjectiveSettings(kind=kind, gate=gate, prior=0.3)
-    return Objective(tiny.network(shape, gate=settings.gate_kind, **changes), settings, 5)
+    settings = OBJECTIVES[kind](gate=gate, prior=0.3)
+    return LossModule(tiny.network(shape, gate=settings.gate_kind, **changes), settings, 5)
 
 
 def gradients(loss, module):
@@ -125,7 +125,7 @@ def test_the_processes_shares_add_up_to_the_whole_batch():
     module = objective()
     whole = module(PackedBatches(STREAM, gpu=False, static_shapes=False)(0))
     shares = [
-        module(PackedBatches(STREAM, gpu=False, static_shapes=False, rank=rank, processes=5)(0))
+        module(PackedBatches(STREAM, gpu=False, static_shapes=False, rank=rank, world_size=5)(0))
         for rank in range(5)
     ]
     torch.testing.assert_close([sum(parts) for parts in zip(*shares, strict=True)], list(whole))

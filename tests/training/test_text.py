@@ -3,18 +3,18 @@ import random
 
 import numpy as np
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.experiments import conduct
+from haltwise.experiments import launch
 from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
 from haltwise.tasks.text import Text, read_texts, windows, write_tokens
 from haltwise.training.batching import window_batch
-from haltwise.training.objectives import Objective, ObjectiveSettings
+from haltwise.training.objectives import OBJECTIVES, LossModule
 
 WORDS = random.Random(0)
 TEXTS = [
@@ -109,7 +109,7 @@ def test_each_objective_applies_to_every_token(kind):
     q = ouro.gate(states[0]).sigmoid()
     ponder = q * first + (1 - q) * second + 0.1 * (q * (2 * q).log() + (1 - q) * (2 - 2 * q).log())
     want = {"fixed": (first + second) / 2, "gate": ponder, "detached": (first + second) / 2 + ponder}[kind]
-    objective = Objective(TrainableOuro(ouro, gated=kind != "fixed"), ObjectiveSettings(kind=kind), 2)
+    objective = LossModule(TrainableOuro(ouro, gated=kind != "fixed"), OBJECTIVES[kind](), 2)
     torch.testing.assert_close(objective(window_batch(ids.numpy()))[0], want.mean())
 
 
@@ -158,7 +158,7 @@ def test_settings_that_do_not_apply_to_text_are_refused(recipe, overrides, cause
 
 
 def test_a_text_studys_report_has_perplexity_and_text_coloured_by_depth(cli, recipe, monkeypatch):
-    monkeypatch.setattr(conduct, "launch_locally", tiny.in_this_process)
+    monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
     write(recipe.parent / "texts.jsonl", "".join(json.dumps({"text": f"<b>{text}"}) + "\n" for text in TEXTS))
     settings = ("--set", "analysis.certify=false", "--set", "analysis.max_drop=0.2", "--device", "cpu")
     [run] = cli("study", recipe, *settings, "--out", recipe.parent / "out", "--json").json["runs"]

@@ -1,28 +1,28 @@
-"""Does a policy still hold on new records?"""
+"""The audit, which tests whether a policy still holds on new records."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field, PositiveInt
 from scipy.special import betaincinv
 
-from haltwise.analysis.certificate import Slice, calibration_blocks, describe
+from haltwise.analysis.certificate import Slice, cautions, describe
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.result import Block, Result
 from haltwise.analysis.splits import check_rate, check_record, rows_for_test, subset
 from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, p_value
-from haltwise.core.policy import Policy, check_is_policy
-from haltwise.core.readouts import FittedGate
-from haltwise.core.trajectories import Provenance, Trajectories
+from haltwise.core.policy import Policy, check_is_policy, depth_cap, fitted_gates
+from haltwise.core.trajectories import Trajectories
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import error_context, log
+from haltwise.utils.result import Result, convert
 
 Verdict = Literal["holds", "broken", "inconclusive"]
 
 
 @dataclass(frozen=True, repr=False)
 class Audit(Result):
+    """Whether a policy holds on a new record, with the figures behind that verdict."""
+
     verdict: Verdict
     statement: str
     policy: str
@@ -43,9 +43,6 @@ class Audit(Result):
 
     def __repr__(self) -> str:
         return f"<Audit: {self.verdict}>"
-
-    def _blocks(self) -> Iterator[Block]:
-        return calibration_blocks(self.to_json())
 
 
 class _Claim(Settings):
@@ -82,16 +79,14 @@ def audit(
     confidence = claim.confidence if confidence is None else confidence
     check_rate("max_drop", max_drop)
     check_rate("confidence", confidence)
-    policy._cap(record.loops, record.origin, force=force)
+    depth_cap(policy, record.loops, record.origin, force=force)
     if claim.loops not in (None, record.loops):
         log.warning(
             f"the policy was calibrated on {claim.loops} loops and this record has {record.loops}, so its "
             "drop is measured against another full depth"
         )
-    policy = Policy(policy.readout, policy.threshold, max_depth=policy.max_depth, calibrated_for=Provenance())
-    record = subset(
-        record, rows_for_test(record, [policy.readout] if isinstance(policy.readout, FittedGate) else [])
-    )
+    policy = Policy(policy.readout, policy.threshold, max_depth=policy.max_depth)
+    record = subset(record, rows_for_test(record, fitted_gates(policy.readout)))
     seen, level = describe(policy, record, "uncertified", max_drop, confidence), 1 - confidence
     grouped = seen.n < seen.rows
 
@@ -108,7 +103,7 @@ def audit(
     elif p_broken > level:
         fewest = fewest_units(max_drop, level)
         more = f"at least {fewest:,} are needed" if seen.n < fewest else "the rate is too near the limit"
-        reason = f"Too few {seen._units} to tell whether it loses at most {limit}: {more}."
+        reason = f"Too few {seen.units} to tell whether it loses at most {limit}: {more}."
     elif claim.labelled and not record.labelled:
         # Changing a wrong answer does no harm, so such a policy was never held to this rate.
         changed = claim.changed_rate * claim.n
@@ -135,9 +130,8 @@ def audit(
         f"{reason} Here {policy} ran {seen.depth:.2f} of {record.loops} loops on average, and {harm} in "
         f"{seen.harmful_exits:,} of {seen.rows:,} rows."
     )
-    shared = {name: value for name, value in vars(seen).items() if name in Audit.__annotations__}
-    shared["statement"] = " ".join([statement, *seen._cautions(record.origin)])
-    return Audit(**shared, verdict=verdict, p_holds=p_holds, p_broken=p_broken)
+    statement = " ".join([statement, *cautions(seen, record.origin)])
+    return convert(seen, Audit, statement=statement, verdict=verdict, p_holds=p_holds, p_broken=p_broken)
 
 
 def _least_drop(policy: Policy, record: Trajectories) -> float:

@@ -1,10 +1,9 @@
 """Choose a policy on validation data, and certify it (Learn then Test; Angelopoulos et al., 2021).
 
-Choose what to certify, and in which order, from rows that the certificate does not use.
-
-The walk stops at the first candidate that fails, so an unlucky early one loses all that follow. Hence
-the candidates form a chain: each loosens the threshold or lowers the cap of the one before. No row
-then exits later than it did, and a candidate seldom fails unless its successors would too.
+A selection split chooses which candidates to test, and in which order; the other rows certify them. The
+test stops at the first candidate that fails, so an unlucky early one loses all that follow. Hence the
+candidates form a chain: each loosens the threshold or lowers the cap of the one before. No row then exits
+later than it did, and a candidate seldom fails unless its successors would too.
 """
 
 import math
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc
 
-from haltwise.analysis.certificate import Calibration, Method, describe, harmful
+from haltwise.analysis.certificate import Calibration, Method, describe, harmful, statement
 from haltwise.analysis.frontiers import Sweep, Sweeper
 from haltwise.analysis.splits import (
     check_gates,
@@ -27,12 +26,13 @@ from haltwise.analysis.splits import (
     subset,
 )
 from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, most_harm, p_value
-from haltwise.core.policy import AnyReadout, Policy, by_name
-from haltwise.core.readouts import FittedGate, Readout
-from haltwise.core.trajectories import Trajectories
+from haltwise.core.policy import Policy, fitted_gates
+from haltwise.core.readouts import FIXED, FittedGate, Readout
+from haltwise.core.trajectories import Trajectories, resolve
 from haltwise.utils.errors import InputError
 
-CHOOSING_SHARE = 0.25
+SELECTION_FRACTION = 0.25
+WORTH_A_SIGNAL = 0.05  # loops that a readout must save over fixed depth, which computes no signal
 
 
 def calibrate(
@@ -64,8 +64,8 @@ def calibrate(
     if isinstance(readouts, str | Readout):
         raise InputError('give readouts as a list, such as ["margin"]')
     readouts = val.readouts if readouts is None else readouts
-    candidates = [None, *map(by_name, readouts), *gates]
     usable = rows_for_validation(ensure_signals(val, readouts), gates)
+    candidates = [FIXED, *(resolve(usable, getattr(each, "name", None) or each) for each in readouts), *gates]
     if certify and mean_depth is None:
         policy, found = _certified(usable, candidates, max_drop, confidence, seed)
     else:
@@ -73,16 +73,17 @@ def calibrate(
         method: Method = "uncertified" if mean_depth is None else "mean depth"
         found = replace(describe(policy, usable, method, max_drop, confidence), mean_depth_budget=mean_depth)
     found = replace(found, rows_left_out=len(val) - len(usable))
-    return replace(policy, calibrated_for=val.origin, calibration=found._stated(val.origin).to_json())
+    found = replace(found, statement=statement(found, val.origin))
+    return replace(policy, calibrated_for=val.origin, calibration=found.to_json())
 
 
 def examples_needed(max_drop: float, confidence: float) -> int:
-    """With fewer rows or groups than this, no early exit can be certified."""
-    return math.ceil(fewest_units(max_drop, 1 - confidence) / (1 - CHOOSING_SHARE))
+    """The fewest rows or groups with which an early exit can be certified."""
+    return math.ceil(fewest_units(max_drop, 1 - confidence) / (1 - SELECTION_FRACTION))
 
 
 def _certified(
-    val: Trajectories, readouts: Sequence[AnyReadout], max_drop: float, confidence: float, seed: int
+    val: Trajectories, readouts: Sequence[Readout], max_drop: float, confidence: float, seed: int
 ) -> tuple[Policy, Calibration]:
     groups, level = Groups(val.groups), 1 - confidence
     needed = examples_needed(max_drop, confidence)
@@ -90,32 +91,32 @@ def _certified(
         policy = Policy.fixed(val.loops)
         return policy, replace(describe(policy, val, "too few", max_drop, confidence), examples_needed=needed)
     # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
-    chosen = groups.sample(CHOOSING_SHARE, seed + 1)
-    fitted = any(isinstance(readout, FittedGate) for readout in readouts)
-    choosing, certifying = (subset(val, rows, hidden=fitted) for rows in (chosen, ~chosen))
+    chosen = groups.sample(SELECTION_FRACTION, seed + 1)
+    fitted = bool(fitted_gates(*readouts))
+    selection, certifying = (subset(val, rows, hidden=fitted) for rows in (chosen, ~chosen))
     count, sweeper = len(Groups(certifying.groups)), harm_sweeper(certifying)
 
     def walk(chain: Chain) -> tuple[Policy, float | None]:
         """The cheapest candidate before the first that fails, and its p-value. Full depth needs none."""
         sweep = sweeper.sweep(chain.sweep.readout, chain.sweep.thresholds)
-        passed: dict[int, float | None] = {chain.places[0]: None}
-        for place in chain.places[1:]:
-            p = p_value(sweep.means["harm"].flat[place], count, max_drop, grouped=groups.shared)
+        passed: dict[int, float | None] = {chain.indices[0]: None}
+        for index in chain.indices[1:]:
+            p = p_value(sweep.means["harm"].flat[index], count, max_drop, grouped=groups.shared)
             if p > level:
                 break
-            passed[place] = p
-        cheapest = min(passed, key=lambda place: sweep.cost.flat[place])
+            passed[index] = p
+        cheapest = min(passed, key=lambda index: sweep.cost.flat[index])
         return sweep.policy(cheapest), passed[cheapest]
 
     passing_rate = (most_harm(count, max_drop, level, grouped=groups.shared) + 0.5) / count
-    policy, p = walk(choose_chain(choosing, readouts, passing_rate))
-    fixed, _ = walk(next(chains(sweeper.sweep(None))))  # its order, T - 1 down to 1, needs no data
+    policy, p = walk(choose_chain(selection, readouts, passing_rate))
+    fixed, _ = walk(next(chains(sweeper.sweep(FIXED))))  # its order, T - 1 down to 1, needs no data
     found = describe(policy, certifying, "certified", max_drop, confidence)
     return policy, replace(found, p_value=p, examples_needed=needed, fixed_depth=fixed.max_depth)
 
 
 def _uncertified(
-    val: Trajectories, readouts: Sequence[AnyReadout], max_drop: float, mean_depth: float | None
+    val: Trajectories, readouts: Sequence[Readout], max_drop: float, mean_depth: float | None
 ) -> Policy:
     sweeper = Sweeper(val, score=val.correct if val.labelled else val.agrees)
     best = []
@@ -125,34 +126,33 @@ def _uncertified(
             allowed, first, second = score >= sweep.means["score"][-1, 0] - max_drop - ROUNDING, cost, -score
         else:
             allowed, first, second = cost <= mean_depth + ROUNDING, -score, cost
-        place = np.lexsort((second, first, ~allowed))[0]
-        best.append(((first[place], second[place]), sweep.policy(place)))
+        index = np.lexsort((second, first, ~allowed))[0]
+        best.append(((first[index], second[index]), sweep.policy(index)))
     return min(best, key=lambda pair: pair[0])[1]
 
 
-WORTH_A_SIGNAL = 0.05  # loops that a readout must save over fixed depth, which computes no signal
-
-
 class Chain(NamedTuple):
+    """Candidates in the order in which they are tested."""
+
     sweep: Sweep
-    places: NDArray[np.intp]  # into the sweep's flattened arrays; the first is full depth
+    indices: NDArray[np.intp]  # into the sweep's flattened arrays; the first is full depth
 
 
 def harm_sweeper(record: Trajectories) -> Sweeper:
-    """Rates here are means over groups of each group's rate, as in the certificate."""
+    """A sweeper of harm, as the certificate counts it: the mean over groups of each group's rate."""
     weights = Groups(record.groups).weights[:, None]
     return Sweeper(record, harm=harmful(record) * weights, changed=~record.agrees * weights)
 
 
-def choose_chain(record: Trajectories, readouts: Sequence[AnyReadout], passing_rate: float) -> Chain:
+def choose_chain(record: Trajectories, readouts: Sequence[Readout], passing_rate: float) -> Chain:
     """The chain whose walk should save most, if a harm rate under `passing_rate` is what passes."""
 
     def expected_saving(chain: Chain) -> float:
-        harm = np.maximum.accumulate(chain.sweep.means["harm"].flat[chain.places[1:]]).clip(0, 1)
+        harm = np.maximum.accumulate(chain.sweep.means["harm"].flat[chain.indices[1:]]).clip(0, 1)
         # The chance that the true rate passes, given the harm seen here, under Jeffreys' prior.
         reached = betainc(len(record) * harm + 0.5, len(record) * (1 - harm) + 0.5, passing_rate)
-        saving = float(reached @ -np.diff(np.minimum.accumulate(chain.sweep.cost.flat[chain.places])))
-        return saving if chain.sweep.readout is None else saving - WORTH_A_SIGNAL
+        saving = float(reached @ -np.diff(np.minimum.accumulate(chain.sweep.cost.flat[chain.indices])))
+        return saving if chain.sweep.readout is FIXED else saving - WORTH_A_SIGNAL
 
     sweeper = harm_sweeper(record)
     return max(
@@ -162,13 +162,13 @@ def choose_chain(record: Trajectories, readouts: Sequence[AnyReadout], passing_r
 
 def chains(sweep: Sweep) -> Iterator[Chain]:
     """For each cap: the plainly safe thresholds, then caps down to that one, then the other thresholds."""
-    places = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
-    if sweep.readout is None:
-        yield Chain(sweep, places[::-1, 0])
+    indices = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
+    if sweep.readout is FIXED:
+        yield Chain(sweep, indices[::-1, 0])
         return
     # Plainly safe is the stricter half of those that change no answer here. Coming first, they leave
     # something certified even if a cap then fails.
     safe = int(np.logical_and.accumulate(sweep.means["changed"][-1, 1:] < ROUNDING).sum()) // 2
-    for line in range(len(places) - 1, 0, -1):
-        steps = places[-1, :safe], places[line:, safe][::-1], places[line, safe + 1 :]
+    for line in range(len(indices) - 1, 0, -1):
+        steps = indices[-1, :safe], indices[line:, safe][::-1], indices[line, safe + 1 :]
         yield Chain(sweep, np.concatenate(steps))

@@ -1,18 +1,20 @@
 """The evidence that a calibrated policy carries, and the sentences that state its claim."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.evidence import difficulty_levels, majority_rate
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.result import Block, Result, Table
 from haltwise.analysis.statistics import Groups
+from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy
-from haltwise.core.trajectories import Provenance, Trajectories
+from haltwise.core.record_format import Provenance
+from haltwise.core.trajectories import Trajectories
+from haltwise.utils.result import Result
 
 
 def harmful(record: Trajectories) -> NDArray[np.bool_]:
@@ -37,7 +39,7 @@ class Slice(Result):
 
 @dataclass(frozen=True)
 class Calibration(Result):
-    """`policy.calibration` is this as JSON. Figures are from the certifying rows, if there are any."""
+    """A policy's certificate, whose JSON is `policy.calibration`. Figures are from the certifying rows."""
 
     method: Method
     certified: bool
@@ -66,70 +68,75 @@ class Calibration(Result):
     rows_left_out: int = 0  # for fitted gates: rows that fitted one, or that lack hidden states
     statement: str = ""
 
-    def _stated(self, origin: Provenance) -> Self:
-        return replace(self, statement=" ".join([self._claim(), *self._cautions(origin)]))
-
     @property
-    def _units(self) -> str:
+    def units(self) -> str:
         return "examples" if self.n == self.rows else "groups"
 
-    def _claim(self) -> str:
-        uses = f"{self.policy} runs {self.depth:.2f} of {self.loops} loops on average"
-        promise = f"a drop of at most {100 * self.max_drop:g}% with {100 * self.confidence:g}% confidence"
-        if self.method == "too few":
-            return (
-                f"Too few {self._units} to certify an early exit, so the policy is full depth: {promise} "
-                f"needs at least {self.examples_needed:,} {self._units}, and there are {self.n:,}. Record "
-                "more (a record without labels will do), or allow a larger max_drop."
-            )
-        if self.method == "mean depth":
-            return (
-                f"Uncertified: {uses}, the best on validation data within a budget of "
-                f"{self.mean_depth_budget:g}. It promises nothing about accuracy."
-            )
-        if self.method == "uncertified":
-            return (
-                f"Uncertified: {uses}, the cheapest within {100 * self.max_drop:g}% of full depth on "
-                "validation data. On new data, such a choice often loses more."
-            )
-        fixed = f"Tested separately, the least certified fixed depth is {self.fixed_depth}."
-        if self.p_value is None:
-            return (
-                f"No early exit that was tried could be certified for {promise} on {self.n:,} {self._units} "
-                "(a quarter of the record chose what to try), so the policy is full depth. "
-                f"More {self._units} or a larger max_drop may allow one. {fixed}"
-            )
-        harm = "lost a right answer" if self.labelled else "changed the answer"
-        return (
-            f"Certified: {uses}. With {100 * self.confidence:g}% confidence, its accuracy is at most "
-            f"{100 * self.max_drop:g}% below full depth's, on new {self._units} drawn like these. It {harm} "
-            f"in {self.harmful_exits:,} of {self.rows:,} rows (p = {self.p_value:.2g}). {fixed}"
-        )
 
-    def _cautions(self, origin: Provenance) -> Iterator[str]:
-        if self.full_depth_accuracy is None:
-            yield "Without labels, full-depth accuracy is unknown."
-        else:
-            yield f"Full-depth accuracy is {self.full_depth_accuracy:.1%}."
-        if self.chance_warning:
-            yield (
-                f"Warning: that is no better than always giving the commonest label "
-                f"({self.majority_rate:.1%}), so keeping it means little."
-            )
-        if self.n < self.rows and self.p_value is not None:
-            yield f"The bound is on the mean over groups ({self.n:,} here), each weighing the same."
-        if self.rows_left_out:
-            yield f"{self.rows_left_out:,} rows were left out: they fitted a gate, or lack hidden states."
-        if origin.unit == "token":
-            yield (
-                "This does not cover generation: every token here saw a full-depth context, which tokens "
-                "after a real exit do not."
-            )
+def statement(found: Calibration, origin: Provenance) -> str:
+    """What a policy promises, and what it does not, in sentences."""
+    return " ".join([_claim(found), *cautions(found, origin)])
+
+
+def _claim(found: Calibration) -> str:
+    uses = f"{found.policy} runs {found.depth:.2f} of {found.loops} loops on average"
+    promise = f"a drop of at most {100 * found.max_drop:g}% with {100 * found.confidence:g}% confidence"
+    if found.method == "too few":
+        return (
+            f"Too few {found.units} to certify an early exit, so the policy is full depth: {promise} "
+            f"needs at least {found.examples_needed:,} {found.units}, and there are {found.n:,}. Record "
+            "more (a record without labels will do), or allow a larger max_drop."
+        )
+    if found.method == "mean depth":
+        return (
+            f"Uncertified: {uses}, the best on validation data within a budget of "
+            f"{found.mean_depth_budget:g}. It promises nothing about accuracy."
+        )
+    if found.method == "uncertified":
+        return (
+            f"Uncertified: {uses}, the cheapest within {100 * found.max_drop:g}% of full depth on "
+            "validation data. On new data, such a choice often loses more."
+        )
+    fixed = f"Tested separately, the least certified fixed depth is {found.fixed_depth}."
+    if found.p_value is None:
+        return (
+            f"No early exit that was tried could be certified for {promise} on {found.n:,} {found.units} "
+            "(a quarter of the record chose what to try), so the policy is full depth. "
+            f"More {found.units} or a larger max_drop may allow one. {fixed}"
+        )
+    harm = "lost a right answer" if found.labelled else "changed the answer"
+    return (
+        f"Certified: {uses}. With {100 * found.confidence:g}% confidence, its accuracy is at most "
+        f"{100 * found.max_drop:g}% below full depth's, on new {found.units} drawn like these. It {harm} "
+        f"in {found.harmful_exits:,} of {found.rows:,} rows (p = {found.p_value:.2g}). {fixed}"
+    )
+
+
+def cautions(found: Calibration, origin: Provenance) -> Iterator[str]:
+    if found.full_depth_accuracy is None:
+        yield "Without labels, full-depth accuracy is unknown."
+    else:
+        yield f"Full-depth accuracy is {found.full_depth_accuracy:.1%}."
+    if found.chance_warning:
+        yield (
+            f"Warning: that is no better than always giving the commonest label "
+            f"({found.majority_rate:.1%}), so keeping it means little."
+        )
+    if found.n < found.rows and found.p_value is not None:
+        yield f"The bound is on the mean over groups ({found.n:,} here), each weighing the same."
+    if found.rows_left_out:
+        yield f"{found.rows_left_out:,} rows were left out: they fitted a gate, or lack hidden states."
+    if origin.unit == "token":
+        yield (
+            "This does not cover generation: every token here saw a full-depth context, which tokens "
+            "after an actual early exit do not."
+        )
 
 
 def describe(
     policy: Policy, record: Trajectories, method: Method, max_drop: float, confidence: float
 ) -> Calibration:
+    """What a policy does on a record, without the figures of a test."""
     depths, groups, labelled = policy.depths(record), Groups(record.groups), record.labelled
     score = record.correct if labelled else record.agrees
     kept, harm = at_exit(score, depths), at_exit(harmful(record), depths)
@@ -139,7 +146,8 @@ def describe(
     by_difficulty: list[Slice] = []
     if (answers := record.labels if labelled else record.predictions[:, -1]).ndim == 1:
         classes, of_row = np.unique(answers, return_inverse=True)
-        by_class = _slices(list(map(str, classes)), of_row, drops, depths, MOST_CLASSES)
+        names = [name_answer(number, record.class_names) for number in classes]
+        by_class = _slices(names, of_row, drops, depths, MOST_CLASSES)
     if record.difficulty is not None:
         by_difficulty = _slices(*difficulty_levels(record.difficulty), drops, depths)
     return Calibration(
@@ -164,16 +172,6 @@ def describe(
         by_class=tuple(by_class),
         by_difficulty=tuple(by_difficulty),
     )
-
-
-def calibration_blocks(calibration: Mapping[str, Any]) -> Iterator[Block]:
-    """The paragraphs and tables for a `policy.calibration`."""
-    yield calibration["statement"]
-    drop = "drop" if calibration["labelled"] else "answers changed"
-    for kind, heading in {"class": "class number", "difficulty": "difficulty"}.items():
-        if slices := calibration[f"by_{kind}"]:
-            rows = [(s["label"], s["rows"], f"{s['drop']:.1%}", f"{s['depth']:.2f}") for s in slices]
-            yield Table(f"By {kind} (measured, not guaranteed)", (heading, "rows", drop, "mean depth"), rows)
 
 
 def _slices(

@@ -1,20 +1,16 @@
-"""A diagnosis, and the plain sentences that it reads as.
-
-Split a shortfall in accuracy between the readout and the trajectory.
-"""
+"""The diagnosis, which splits a shortfall in accuracy between the readout and the trajectory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.compare import shared_readouts
-from haltwise.analysis.evidence import Baselines, Evidence, evidence
+from haltwise.analysis.evidence import Evidence, baselines, evidence
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import RandomizedPolicy, Tuner
-from haltwise.analysis.result import Block, Result, Table
 from haltwise.analysis.splits import (
     check_paired,
     check_rate,
@@ -24,13 +20,16 @@ from haltwise.analysis.splits import (
     subset,
 )
 from haltwise.analysis.statistics import Groups, Interval
-from haltwise.core.policy import AnyReadout, by_name, name_of
-from haltwise.core.readouts import FittedGate, Readout
-from haltwise.core.trajectories import Trajectories
+from haltwise.core.policy import fitted_gates
+from haltwise.core.readouts import FIXED, FittedGate, Readout
+from haltwise.core.trajectories import Trajectories, resolve
 from haltwise.utils.errors import InputError, error_context
+from haltwise.utils.result import Result, data_frame, single_values
 
 Bottleneck = Literal["trajectory", "readout", "both", "none", "inconclusive"]
 
+HEADROOM = 1.1
+FEWEST_GROUPS_TO_REFIT = 8
 NEAR_CHANCE = 0.2  # of the way from the majority rate to full-depth accuracy
 OVERTHINKING = 0.02
 MISCALIBRATED = 0.1
@@ -55,11 +54,13 @@ class TunedResult(Result):
     depth: float
 
 
-@dataclass(frozen=True, repr=False)
-class Diagnosis(Result):
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Verdict(Result):
+    """The two gaps and what follows from them: a diagnosis without its evidence."""
+
     bottleneck: Bottleneck
-    readout_gap: Gap  # best less examined
-    trajectory_gap: Gap | None  # the target, or else the reference's best, less this record's best
+    readout_gap: Gap  # best minus examined
+    trajectory_gap: Gap | None  # the target, or else the reference's best, minus this record's best
     examined: TunedResult
     best: TunedResult  # of all readouts and refitted gates, chosen on validation data
     reference: TunedResult | None  # the reference's best
@@ -69,31 +70,154 @@ class Diagnosis(Result):
     loops: int
     test_rows: int  # fewer than the record has, if a refitted gate wins and hidden states are a sample
     refitted_gates: tuple[str, ...]
-    evidence: Evidence  # of the test record
     verdict: str = ""
     findings: tuple[str, ...] = ()
     next_steps: tuple[str, ...] = ()
 
+    @property
+    def roles(self) -> dict[str, TunedResult]:
+        tuned = {"examined": self.examined, "best": self.best, "reference": self.reference}
+        return {role: each for role, each in tuned.items() if each}
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for the examined readout, the best one and the reference's best."""
+        return data_frame([{"role": role, **single_values(t.to_json())} for role, t in self.roles.items()])
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Diagnosis(Verdict):
+    """Whether the readout or the trajectory is at fault, with the evidence and what to try next."""
+
+    evidence: Evidence  # of the test record
+
     def __repr__(self) -> str:
         return f"<Diagnosis: bottleneck {self.bottleneck!r} at a mean depth of {self.budget:.2f}>"
 
-    def _blocks(self) -> Iterator[Block]:
-        yield self.verdict
-        tuned = {"examined": self.examined, "best": self.best, "reference's best": self.reference}
-        yield Table(
-            f"Tuned to a mean depth of {self.budget:.2f}, on {self.test_rows:,} test rows",
-            ("role", "readout", "accuracy", "mean depth"),
-            [(role, t.readout, f"{t.accuracy:.1%}", f"{t.depth:.2f}") for role, t in tuned.items() if t],
-        )
-        gaps = {"readout": self.readout_gap, "trajectory": self.trajectory_gap}
-        yield Table(
-            f"Gaps against a tolerance of {100 * self.tolerance:g}",
-            ("gap", "points [95% interval]", "status"),
-            [(name, gap._points(), gap.status) for name, gap in gaps.items() if gap],
-        )
-        yield "\n- ".join(["\nEvidence", *self.findings])
-        yield "\n- ".join(["\nWhat to try next", *self.next_steps])
-        yield from self.evidence._blocks()
+
+def diagnose(
+    val: Trajectories,
+    test: Trajectories,
+    *,
+    target: float | None = None,
+    reference: tuple[Trajectories, Trajectories] | None = None,
+    readout: str | Readout | None = None,
+    budget: float | None = None,
+    tolerance: float = 0.01,
+) -> Diagnosis:
+    """Say whether the readout or the trajectory is at fault, at one mean depth: the `budget`.
+
+    `readout` is the one that you rely on: by default the gate, or "fixed" depth where there is none.
+    The trajectory is held to a `target` accuracy, or else to a `reference`: another model's validation
+    and test records of the same examples. A gap within `tolerance` does not count.
+    """
+    _check(val, test, target, reference, budget, tolerance)
+    given = fitted_gates(readout)
+    if readout is None:
+        readout = "gate" if "gate" in val.readouts and "gate" in test.readouts else FIXED.name
+    elif not given:
+        val, test = ensure_signals(val, [readout]), ensure_signals(test, [readout])
+    examined = given[0] if given else resolve(val, readout if isinstance(readout, str) else readout.name)
+    shared = shared_readouts(val, test)
+    rows_for_test(test, given)
+    refitted = [gate for gate in _refit(val, test) if gate.name != examined.name]
+    tuner = Tuner(val, shared if given or examined in shared else [*shared, examined], given + refitted)
+    rival = Tuner(reference[0], shared_readouts(*reference), _refit(*reference)) if reference else None
+    if budget is None:
+        budget = min(HEADROOM * (rival or tuner).least_depth(tolerance), float(val.loops))
+
+    mixes = [(tuner.tune(examined, budget), test), (tuner.best(budget), test)]
+    if rival and reference:
+        mixes.append((rival.best(budget), reference[1]))
+    rows = np.arange(len(test))
+    for mix, record in mixes:
+        if mix.readout.family == "fitted":
+            rows = np.intersect1d(rows, record.hidden_rows, assume_unique=True)
+    if not len(rows):
+        raise InputError("the two test records keep hidden states for different rows; record them alike")
+    tested = [_Tested(mix, subset(record, rows)) for mix, record in mixes]
+    ours, best, theirs = tested[0], tested[1], tested[2] if rival else None
+
+    groups = Groups(test.groups[rows])
+    readout_gap = _gap(groups.interval(best.correct - ours.correct), tolerance)
+    goal = theirs.correct if target is None and theirs else target
+    trajectory_gap = None if goal is None else _gap(groups.interval(goal - best.correct), tolerance)
+    distinct = {each.tuned.readout: each for each in (ours, best)}
+    nulls = tuple(baselines(each.record, name, each.exits) for name, each in distinct.items())
+    result = Diagnosis(
+        bottleneck=_bottleneck(readout_gap, trajectory_gap),
+        readout_gap=readout_gap,
+        trajectory_gap=trajectory_gap,
+        examined=ours.tuned,
+        best=best.tuned,
+        reference=theirs.tuned if theirs else None,
+        target=target,
+        budget=budget,
+        tolerance=tolerance,
+        loops=test.loops,
+        test_rows=len(rows),
+        refitted_gates=tuple(gate.name for gate in refitted),
+        evidence=replace(evidence(test), nulls=nulls),
+    )
+    return replace(
+        result,
+        verdict=verdict(result),
+        findings=tuple(findings(result)),
+        next_steps=tuple(next_steps(result)),
+    )
+
+
+class _Tested:
+    """A tuned readout on test rows."""
+
+    def __init__(self, mix: RandomizedPolicy, record: Trajectories) -> None:
+        self.record, self.exits = record, mix.exit_chances(record)
+        self.correct: NDArray[np.float64] = (self.exits * record.correct).sum(1)
+        depth = float(self.exits.mean(0) @ np.arange(1, record.loops + 1))
+        policies = tuple(map(str, mix.policies))
+        self.tuned = TunedResult(mix.readout.name, policies, mix.shares, float(self.correct.mean()), depth)
+
+
+def _check(
+    val: Trajectories,
+    test: Trajectories,
+    target: float | None,
+    reference: tuple[Trajectories, Trajectories] | None,
+    budget: float | None,
+    tolerance: float,
+) -> None:
+    check_split(val, test)
+    check_rate("tolerance", tolerance, zero=True)
+    if target is not None:
+        check_rate("target", target, one=True)
+    if budget is not None and not 1 <= budget <= val.loops:
+        raise InputError(f"the budget is a mean depth from 1 to {val.loops}, not {budget!r}")
+    if reference is not None:
+        if not isinstance(reference, tuple | list) or len(reference) != 2:
+            raise InputError("give the reference as a pair: another model's (validation, test) records")
+        with error_context("the reference"):
+            check_split(*reference)
+        check_paired(test, reference[1])
+
+
+def _refit(val: Trajectories, test: Trajectories) -> list[FittedGate]:
+    enough = len(np.unique(val.groups[val.hidden_rows])) >= FEWEST_GROUPS_TO_REFIT
+    return fit_gates(val) if enough and test.hidden is not None else []
+
+
+def _gap(interval: Interval, tolerance: float) -> Gap:
+    value, low, high = interval.value, interval.low, interval.high
+    return Gap(
+        value, low, high, "present" if low > tolerance else "absent" if high < tolerance else "unsettled"
+    )
+
+
+def _bottleneck(readout: Gap, trajectory: Gap | None) -> Bottleneck:
+    other = trajectory.status if trajectory else "absent"
+    if readout.status == "present":
+        return "both" if other == "present" else "readout"
+    if other == "present":
+        return "trajectory"
+    return "none" if readout.status == other == "absent" else "inconclusive"
 
 
 def verdict(diagnosis: Diagnosis) -> str:
@@ -181,8 +305,8 @@ def findings(diagnosis: Diagnosis) -> Iterator[str]:
             )
     if not diagnosis.refitted_gates:
         yield (
-            "No gates were refitted, so a better readout may exist. A refit takes hidden states in both "
-            "records, and in a study analysis.fit_gates."
+            "No gates were refitted, so a better readout may exist. Refitting needs hidden states in both "
+            "records; in a study, analysis.fit_gates must also be true."
         )
     if diagnosis.test_rows < found.rows:
         yield f"The gaps use the {diagnosis.test_rows:,} of {found.rows:,} test rows that keep hidden states."
@@ -233,139 +357,3 @@ def _spoken(tuned: TunedResult) -> str:
 def _gap_phrase(name: str, gap: Gap) -> str:
     value, low, high = (f"{100 * number:.1f}" for number in (gap.value, gap.low, gap.high))
     return f"the {name} gap is {gap.status} ({value} points, 95% interval {low} to {high})"
-
-
-HEADROOM = 1.1
-FEWEST_GROUPS_TO_REFIT = 8
-
-
-def diagnose(
-    val: Trajectories,
-    test: Trajectories,
-    *,
-    target: float | None = None,
-    reference: tuple[Trajectories, Trajectories] | None = None,
-    readout: str | Readout | FittedGate | None = None,
-    budget: float | None = None,
-    tolerance: float = 0.01,
-) -> Diagnosis:
-    """Say whether the readout or the trajectory is at fault, at one mean depth: the `budget`.
-
-    `readout` is the one that you rely on: by default the gate, or "fixed" depth where there is none.
-    The trajectory is held to a `target` accuracy, or else to a `reference`: another model's validation
-    and test records of the same examples. A gap within `tolerance` does not count.
-    """
-    _check(val, test, target, reference, budget, tolerance)
-    examined: AnyReadout
-    if isinstance(readout, str | Readout):
-        val, test, examined = (
-            ensure_signals(val, [readout]),
-            ensure_signals(test, [readout]),
-            by_name(readout),
-        )
-    else:
-        examined = readout or ("gate" if "gate" in val.readouts and "gate" in test.readouts else None)
-    shared = shared_readouts(val, test)
-    given = [examined] if isinstance(examined, FittedGate) else []
-    rows_for_test(test, given)
-    refitted = [gate for gate in _refit(val, test) if gate.name != name_of(examined)]
-    tuner = Tuner(val, shared if given or examined in shared else [*shared, examined], given + refitted)
-    rival = Tuner(reference[0], shared_readouts(*reference), _refit(*reference)) if reference else None
-    if budget is None:
-        budget = min(HEADROOM * (rival or tuner).depth_needed(tolerance), float(val.loops))
-
-    mixes = [(tuner.tune(examined, budget), test), (tuner.best(budget), test)]
-    if rival and reference:
-        mixes.append((rival.best(budget), reference[1]))
-    rows = np.arange(len(test))
-    for mix, record in mixes:
-        if mix.gates:
-            rows = np.intersect1d(rows, record.hidden_rows, assume_unique=True)
-    if not len(rows):
-        raise InputError("the two test records keep hidden states for different rows; record them alike")
-    judged = [_Judged(mix, subset(record, rows)) for mix, record in mixes]
-    ours, best, theirs = judged[0], judged[1], judged[2] if rival else None
-
-    groups = Groups(test.groups[rows])
-    readout_gap = _gap(groups.interval(best.correct - ours.correct), tolerance)
-    goal = theirs.correct if target is None and theirs else target
-    trajectory_gap = None if goal is None else _gap(groups.interval(goal - best.correct), tolerance)
-    distinct = {each.tuned.readout: each for each in (ours, best)}
-    nulls = tuple(Baselines._of(each.record, name, each.exits) for name, each in distinct.items())
-    result = Diagnosis(
-        bottleneck=_bottleneck(readout_gap, trajectory_gap),
-        readout_gap=readout_gap,
-        trajectory_gap=trajectory_gap,
-        examined=ours.tuned,
-        best=best.tuned,
-        reference=theirs.tuned if theirs else None,
-        target=target,
-        budget=budget,
-        tolerance=tolerance,
-        loops=test.loops,
-        test_rows=len(rows),
-        refitted_gates=tuple(gate.name for gate in refitted),
-        evidence=replace(evidence(test), nulls=nulls),
-    )
-    return replace(
-        result,
-        verdict=verdict(result),
-        findings=tuple(findings(result)),
-        next_steps=tuple(next_steps(result)),
-    )
-
-
-class _Judged:
-    """A tuned readout on test rows."""
-
-    def __init__(self, mix: RandomizedPolicy, record: Trajectories) -> None:
-        self.record, self.exits = record, mix.exit_chances(record)
-        self.correct: NDArray[np.float64] = (self.exits * record.correct).sum(1)
-        depth = float(self.exits.mean(0) @ np.arange(1, record.loops + 1))
-        policies = tuple(map(str, mix.policies))
-        self.tuned = TunedResult(
-            name_of(mix.readout), policies, mix.shares, float(self.correct.mean()), depth
-        )
-
-
-def _check(
-    val: Trajectories,
-    test: Trajectories,
-    target: float | None,
-    reference: tuple[Trajectories, Trajectories] | None,
-    budget: float | None,
-    tolerance: float,
-) -> None:
-    check_split(val, test)
-    check_rate("tolerance", tolerance, zero=True)
-    if target is not None:
-        check_rate("target", target, one=True)
-    if budget is not None and not 1 <= budget <= val.loops:
-        raise InputError(f"the budget is a mean depth from 1 to {val.loops}, not {budget!r}")
-    if reference is not None:
-        if not isinstance(reference, tuple | list) or len(reference) != 2:
-            raise InputError("give the reference as a pair: another model's (validation, test) records")
-        with error_context("the reference"):
-            check_split(*reference)
-        check_paired(test, reference[1])
-
-
-def _refit(val: Trajectories, test: Trajectories) -> list[FittedGate]:
-    enough = len(np.unique(val.groups[val.hidden_rows])) >= FEWEST_GROUPS_TO_REFIT
-    return fit_gates(val) if enough and test.hidden is not None else []
-
-
-def _gap(interval: Interval, tolerance: float) -> Gap:
-    value, low, high = interval.value, interval.low, interval.high
-    return Gap(
-        value, low, high, "present" if low > tolerance else "absent" if high < tolerance else "unsettled"
-    )
-
-
-def _bottleneck(readout: Gap, trajectory: Gap | None) -> Bottleneck:
-    other = trajectory.status if trajectory else "absent"
-    if readout.status == "present":
-        return "both" if other == "present" else "readout"
-    if other == "present":
-        return "trajectory"
-    return "none" if readout.status == other == "absent" else "inconclusive"

@@ -1,55 +1,47 @@
-"""What a trajectory offers before any rule is applied: forced exits, and the oracles.
-
-The evidence about one record: how its loops, its gate and its signals behave.
-"""
+"""The evidence about one record: per-depth accuracy, the oracles, and how its gate and signals behave."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import at_exit, exit_chances
-from haltwise.analysis.result import Block, Result, Table, cell
 from haltwise.analysis.splits import check_record, rows_for_test, subset
 from haltwise.analysis.statistics import Groups, Interval
-from haltwise.core.policy import Policy, check_is_policy
-from haltwise.core.readouts import FittedGate
+from haltwise.core.policy import Policy, check_is_policy, fitted_gates
 from haltwise.core.trajectories import Trajectories
+from haltwise.utils.result import Result, data_frame
 
 CONFIDENCE_BINS = 15
+MOST_LEVELS = 40  # whole-number difficulties up to this many stay as they are: parity has 40
+BINS = 10
+COLLAPSED = 0.95  # of the exit mass on one loop
 
 
 @dataclass(frozen=True)
 class ForcedExits(Result):
-    """Every row stopped at loop 1, 2, ... T. Perplexity is for records of tokens."""
+    """The results at each depth, with every row stopped at loop 1, 2, ... T. Perplexity is for tokens."""
 
     accuracy: tuple[float, ...]
     loss: tuple[float, ...]
     perplexity: tuple[float | None, ...]
     calibration_error: tuple[float, ...]  # how far the top probability is from the accuracy that it has
 
-    @classmethod
-    def _of(cls, record: Trajectories) -> Self:
-        loss = record.loss.mean(0, dtype=np.float64).tolist()
-        errors = []
-        for confidence, correct in zip(record.signal("top1").T, record.correct.T, strict=True):
-            bins = (confidence * CONFIDENCE_BINS).astype(int).clip(0, CONFIDENCE_BINS - 1)
-            errors.append(float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(record)))
-        perplexities = tuple(perplexity(record, mean) for mean in loss)
-        return cls(tuple(record.correct.mean(0).tolist()), tuple(loss), perplexities, tuple(errors))
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each loop."""
+        return data_frame({"loop": range(1, len(self.loss) + 1), **self.to_json()})
 
-    def _blocks(self) -> Iterator[Block]:
-        columns: dict[str, list[str | None]] = {
-            "accuracy": [f"{value:.1%}" for value in self.accuracy],
-            "loss": [f"{value:.3f}" for value in self.loss],
-            "perplexity": [cell(value, ",.1f") for value in self.perplexity],
-            "calibration error": [f"{value:.3f}" for value in self.calibration_error],
-        }
-        shown = {name: cells for name, cells in columns.items() if any(cells)}
-        rows = [(loop, *cells) for loop, cells in enumerate(zip(*shown.values(), strict=True), 1)]
-        yield Table("Forced exits", ("loop", *shown), rows)
+
+def forced_exits(record: Trajectories) -> ForcedExits:
+    loss = record.loss.mean(0, dtype=np.float64).tolist()
+    errors = []
+    for confidence, correct in zip(record.signal("top1").T, record.correct.T, strict=True):
+        bins = (confidence * CONFIDENCE_BINS).astype(int).clip(0, CONFIDENCE_BINS - 1)
+        errors.append(float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(record)))
+    perplexities = tuple(perplexity(record, mean) for mean in loss)
+    return ForcedExits(tuple(record.correct.mean(0).tolist()), tuple(loss), perplexities, tuple(errors))
 
 
 @dataclass(frozen=True)
@@ -65,17 +57,17 @@ class Oracles(Result):
     earliest_correct: Oracle  # or T, if no loop is right; lucky flips flatter it
     settled: Oracle  # the earliest loop from which the answer stays final
 
-    @classmethod
-    def _of(cls, record: Trajectories) -> Self:
-        correct = record.correct
-        earliest = np.where(correct.any(1), correct.argmax(1) + 1, record.loops)
-        settled = record.loops + 1 - np.logical_and.accumulate(record.agrees[:, ::-1], 1).sum(1)
-        return cls(*(Oracle(float(at_exit(correct, d).mean()), float(d.mean())) for d in (earliest, settled)))
 
-    def _blocks(self) -> Iterator[Block]:
-        oracles = {"earliest correct loop": self.earliest_correct, "answer stays final": self.settled}
-        rows = [(name, f"{oracle.accuracy:.1%}", f"{oracle.depth:.2f}") for name, oracle in oracles.items()]
-        yield Table("Oracles", ("oracle", "accuracy", "mean depth"), rows)
+def oracles(record: Trajectories) -> Oracles:
+    correct = record.correct
+    earliest = np.where(correct.any(1), correct.argmax(1) + 1, record.loops)
+    depths = earliest, settled_depths(record)
+    return Oracles(*(Oracle(float(at_exit(correct, each).mean()), float(each.mean())) for each in depths))
+
+
+def settled_depths(record: Trajectories) -> NDArray[np.int64]:
+    """[N]: the earliest loop from which each row's answer stays final."""
+    return record.loops + 1 - np.logical_and.accumulate(record.agrees[:, ::-1], 1).sum(1)
 
 
 def perplexity(record: Trajectories, loss: float) -> float | None:
@@ -90,11 +82,6 @@ def majority_rate(record: Trajectories) -> float:
     return float(counts.max() / len(record))
 
 
-MOST_LEVELS = 40  # whole-number difficulties up to this many stay as they are: parity has 40
-BINS = 10
-COLLAPSED = 0.95  # of the exit mass on one loop
-
-
 @dataclass(frozen=True)
 class Level(Result):
     """The rows of one difficulty, or of one bin of difficulties. Tuples run over loops."""
@@ -104,11 +91,13 @@ class Level(Result):
     rows: int
     accuracy: tuple[float, ...]
     exit_mass: tuple[float, ...] | None
-    signals: Mapping[str, tuple[float, ...]]  # means; NaN (None in JSON) where a signal is not defined
+    signals: Mapping[str, tuple[float | None, ...]]  # means; NaN (None in JSON) where a signal is not defined
 
 
 @dataclass(frozen=True)
 class GateUse(Result):
+    """How a model's own gate spreads its exit distribution, q, over the loops."""
+
     exit_mass: tuple[float, ...]  # the mean of q
     depth: float  # the mean of the expected depth under q
     depth_spread: float  # its standard deviation over rows: near 0 for a gate that ignores its input
@@ -127,20 +116,22 @@ class Baselines(Result):
     over_mixed: Interval
     over_shuffled: Interval
 
-    @classmethod
-    def _of(cls, record: Trajectories, policy: str, exits: NDArray) -> Self:
-        """`exits` [N, T] is each row's chance of exiting at each loop. The baselines are expectations."""
-        loops, shares = np.arange(1, record.loops + 1), exits.mean(0)
-        depth, groups = float(shares @ loops), Groups(record.groups)
-        ours = (exits * record.correct).sum(1)
-        nulls = record.correct @ (1 - np.abs(loops - depth)).clip(min=0), record.correct @ shares
-        mixed, shuffled = (float(null.mean()) for null in nulls)
-        gains = (groups.interval(ours - null) for null in nulls)
-        return cls(policy, float(ours.mean()), depth, mixed, shuffled, *gains)
+
+def baselines(record: Trajectories, policy: str, exits: NDArray) -> Baselines:
+    """The null baselines, as expectations. `exits` [N, T] is each row's chance of exiting at each loop."""
+    loops, shares = np.arange(1, record.loops + 1), exits.mean(0)
+    depth, groups = float(shares @ loops), Groups(record.groups)
+    ours = (exits * record.correct).sum(1)
+    nulls = record.correct @ (1 - np.abs(loops - depth)).clip(min=0), record.correct @ shares
+    mixed, shuffled = (float(null.mean()) for null in nulls)
+    gains = (groups.interval(ours - null) for null in nulls)
+    return Baselines(policy, float(ours.mean()), depth, mixed, shuffled, *gains)
 
 
 @dataclass(frozen=True, repr=False)
 class Evidence(Result):
+    """What one labelled record shows before any threshold is chosen."""
+
     rows: int
     majority_rate: float  # the accuracy of always giving the commonest label
     forced_exits: ForcedExits
@@ -154,41 +145,14 @@ class Evidence(Result):
     def __repr__(self) -> str:
         return f"<Evidence from {self.rows:,} rows>"
 
-    def _blocks(self) -> Iterator[Block]:
-        yield from self.forced_exits._blocks()
-        yield from self.oracles._blocks()
-        loops = [f"loop {loop}" for loop, _ in enumerate(self.forced_exits.accuracy, 1)]
-        if levels := self.by_difficulty:
-            rows = [(level.label, level.rows, *(f"{a:.1%}" for a in level.accuracy)) for level in levels]
-            yield Table("Forced exits by difficulty", ("difficulty", "rows", *loops), rows)
-        if self.gate:
-            masses = {level.label: level.exit_mass or () for level in levels} | {"all": self.gate.exit_mass}
-            shares = [(label, *(f"{q:.1%}" for q in mass)) for label, mass in masses.items()]
-            yield Table("The gate's exit mass", ("difficulty", *loops), shares)
-        if self.ordering:
-            orders = [(name, cell(value, "+.2f")) for name, value in self.ordering.items()]
-            yield Table(
-                "Difficulty ordering (+1: harder always looks harder)", ("signal", "Spearman"), orders
-            )
-        if self.nulls:
-            yield Table(
-                "Gain over the null baselines at the same mean depth (points, with 95% intervals)",
-                ("policy", "accuracy", "mean depth", "over mixed fixed depths", "over shuffled depths"),
-                [
-                    (
-                        n.policy,
-                        f"{n.accuracy:.1%}",
-                        f"{n.depth:.2f}",
-                        n.over_mixed._points(),
-                        n.over_shuffled._points(),
-                    )
-                    for n in self.nulls
-                ],
-            )
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each loop."""
+        frame = self.forced_exits.to_pandas()
+        return frame.assign(exit_mass=self.gate.exit_mass) if self.gate else frame
 
 
 def evidence(record: Trajectories, *, policy: Policy | None = None) -> Evidence:
-    """Describe a labelled record, which may be of a harder split. A `policy` meets the null baselines."""
+    """Describe a labelled record of any split. A `policy` is compared with null baselines."""
     check_record(record, "record", exits=False)
     # The gate's signal is the running sum of its exit mass.
     mass = np.diff(record.signal("gate"), axis=1, prepend=0) if "gate" in record.readouts else None
@@ -196,14 +160,13 @@ def evidence(record: Trajectories, *, policy: Policy | None = None) -> Evidence:
     nulls: tuple[Baselines, ...] = ()
     if policy is not None:
         check_is_policy(policy)
-        gates = [policy.readout] if isinstance(policy.readout, FittedGate) else []
-        judged = subset(record, rows_for_test(record, gates))
-        nulls = (Baselines._of(judged, str(policy), exit_chances(policy, judged)),)
+        tested = subset(record, rows_for_test(record, fitted_gates(policy.readout)))
+        nulls = (baselines(tested, str(policy), exit_chances(policy, tested)),)
     return Evidence(
         rows=len(record),
         majority_rate=majority_rate(record),
-        forced_exits=ForcedExits._of(record),
-        oracles=Oracles._of(record),
+        forced_exits=forced_exits(record),
+        oracles=oracles(record),
         overthinking=float((record.correct.any(1) & ~record.correct[:, -1]).mean()),
         gate=None if mass is None else _gate_use(mass),
         by_difficulty=levels,

@@ -7,15 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import haltwise.core.losses as halting
 from haltwise.analysis.splits import check_rate, check_record, row_keys
 from haltwise.analysis.statistics import Groups
+from haltwise.core import losses
 from haltwise.core.losses import Gate, GateKind
-from haltwise.core.readouts import FittedGate, pool_positions
-from haltwise.core.trajectories import Trajectories
+from haltwise.core.readouts import FIXED, FittedGate, pool_positions
+from haltwise.core.trajectories import Trajectories, stored_signals
 from haltwise.utils.errors import InputError, unknown
 
 GateObjective = Literal["ponder", "marginal_utility"]
+
+# The gates that an analysis refits, by name.
+REFITS = {
+    f"fitted_{kind}_{objective}": (kind, objective)
+    for kind in get_args(GateKind)
+    for objective in get_args(GateObjective)
+}
 
 MOST_ROWS = 16_384
 INNER_WIDTH = 32
@@ -38,7 +45,7 @@ def fit_gate(
     """A gate fitted on a seeded `share` of the groups that keep hidden states.
 
     It remembers those rows: `compare`, `diagnose` and `calibrate` tune it on the others, and refuse to
-    judge it on them. Give `share=1` for a record that is set aside for fitting. `prior` (a geometric
+    test it on them. Give `share=1` for a record that is set aside for fitting. `prior` (a geometric
     rate, or "uniform") and `beta` belong to the ponder objective.
     """
     for what, value, known in (("kind of gate", kind, GateKind), ("objective", objective, GateObjective)):
@@ -50,43 +57,39 @@ def fit_gate(
         check_rate("prior", prior)
     if not 0 <= beta < np.inf:
         raise InputError(f"beta must be 0 or more, not {beta!r}")
-    if name is not None and (name == "fixed" or name in record._directions):
+    if name in (FIXED.name, *stored_signals(record)):
         raise InputError(f"the name {name!r} belongs to another readout; choose a different one")
     if record.hidden is None:
         raise InputError("a gate is fitted to hidden states, which this record lacks; record them as hidden")
-    slots = np.flatnonzero(Groups(record.groups[record.hidden_rows]).sample(share, seed))
-    slots = np.sort(np.random.default_rng(seed).permutation(slots)[:MOST_ROWS])
-    rows = record.hidden_rows[slots]
+    indices = np.flatnonzero(Groups(record.groups[record.hidden_rows]).sample(share, seed))
+    indices = np.sort(np.random.default_rng(seed).permutation(indices)[:MOST_ROWS])
+    rows = record.hidden_rows[indices]
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         mask = None if record.mask is None else torch.from_numpy(record.mask[rows])
-        loops = [torch.from_numpy(record.hidden[slots, loop]) for loop in range(record.loops - 1)]
+        loops = [torch.from_numpy(record.hidden[indices, loop]) for loop in range(record.loops - 1)]
         hidden = torch.stack([pool_positions(states, mask) for states in loops], 1)
         if not hidden.isfinite().all():
             raise InputError("the column 'hidden' has a NaN or inf; the record is damaged, so make it again")
-        losses, weights = torch.from_numpy(record.loss[rows]), halting.prior(prior, record.loops)
+        by_loop, weights = torch.from_numpy(record.loss[rows]), losses.prior(prior, record.loops)
 
         def loss(batch: Tensor, logits: Tensor) -> Tensor:
             logits = torch.nn.functional.pad(logits, (0, 1))  # the last loop decides nothing
             if objective == "ponder":
-                return halting.ponder_loss(losses[batch], logits, weights, beta)
-            return halting.marginal_utility_loss(losses[batch], logits)
+                return losses.ponder_loss(by_loop[batch], logits, weights, beta)
+            return losses.marginal_utility_loss(by_loop[batch], logits)
 
         gate = _train(kind, hidden, loss)
     return FittedGate(name or f"fitted_{kind}_{objective}", gate, row_keys(record)[rows])
 
 
 def fit_gates(record: Trajectories) -> list[FittedGate]:
-    """Both kinds with both objectives, all on the same half of the record."""
-    return [
-        fit_gate(record, kind=kind, objective=objective)
-        for kind in get_args(GateKind)
-        for objective in get_args(GateObjective)
-    ]
+    """All the `REFITS`, fitted on the same half of the record."""
+    return [fit_gate(record, kind=kind, objective=objective) for kind, objective in REFITS.values()]
 
 
 def _train(kind: GateKind, hidden: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> Gate:
-    """`hidden` is [M, T - 1, D], and `loss` takes a batch's rows and its exit logits."""
+    """Train a gate on hidden states [M, T - 1, D]. `loss` takes a batch's rows and its exit logits."""
     width = hidden.shape[-1]
     centre, spread = hidden.mean((0, 1)), hidden.std((0, 1), correction=0)
     # A coordinate that only rounding moves must not be magnified.

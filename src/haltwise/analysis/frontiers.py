@@ -1,10 +1,8 @@
-"""All thresholds and depth caps of a readout at once.
+"""Frontiers: every threshold and depth cap of a readout at once, and the point that meets a budget.
 
 A row goes on past loop t exactly when its most confident signal so far misses the threshold. So rows
 are binned, once per loop, by how many thresholds they have met, and any mean at the exit
 is the mean at loop 1 plus the changes, loop to loop, of the rows that go on.
-
-Tune readouts to a mean-depth budget on validation data.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,27 +13,22 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.splits import rows_for_validation
 from haltwise.analysis.statistics import ROUNDING
-from haltwise.core.policy import AnyReadout, Policy
-from haltwise.core.readouts import BUILT_IN, FittedGate
+from haltwise.core.policy import Policy
+from haltwise.core.readouts import FIXED, FittedGate, Readout
 from haltwise.core.trajectories import Trajectories
 
-
-def exit_chances(policy: Policy, record: Trajectories) -> NDArray[np.float64]:
-    """[N, T]: 1 where each row exits."""
-    return np.eye(record.loops)[policy.depths(record) - 1]
-
-
+TOLERANCE = 0.01  # accuracies this close count as the same
 QUANTILES = np.linspace(0.005, 0.995, 51)
-GATE_GRID = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
+PERCENTAGES = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
 
 
-def grid(val: Trajectories, readout: AnyReadout) -> NDArray[np.float32]:
+def grid(val: Trajectories, readout: Readout) -> NDArray[np.float32]:
     """A readout's thresholds, strictest first and without repeats."""
-    if readout is None:
+    if readout.grid == "none":
         return np.empty(0, np.float32)
-    if readout == "gate" or isinstance(readout, FittedGate):
-        return GATE_GRID[::-1]
-    if readout == "patience":
+    if readout.grid == "percentages":
+        return PERCENTAGES[::-1] if readout.stops == "above" else 1 - PERCENTAGES[::-1]
+    if readout.grid == "counts":
         return np.arange(val.loops - 2, 0, -1, dtype=np.float32)
     values = val.signal(readout)[:, :-1]
     values = np.sort(values[np.isfinite(values)])  # quicker than the partitions that quantile would make
@@ -51,16 +44,16 @@ def grid(val: Trajectories, readout: AnyReadout) -> NDArray[np.float32]:
 class Sweep:
     """Means over rows, as [T, 1 + K]: a depth cap per line, and "never exit" before the K thresholds."""
 
-    readout: AnyReadout
+    readout: Readout
     thresholds: NDArray[np.float32]
     depth: NDArray[np.float64]
-    cost: NDArray[np.float64]  # depth, plus the looks at the logits beyond the one that any answer needs
+    cost: NDArray[np.float64]  # depth, plus the head evaluations beyond the one that any answer needs
     means: Mapping[str, NDArray[np.float64]]
     constant: bool  # the signal is the same for all rows, so the readout is fixed depth in disguise
 
-    def policy(self, place: int) -> Policy:
+    def policy(self, index: int) -> Policy:
         """The policy at an index into the flattened arrays."""
-        line, column = divmod(int(place), self.depth.shape[1])
+        line, column = divmod(int(index), self.depth.shape[1])
         if not column:
             return Policy.fixed(line + 1)
         return Policy(self.readout, float(self.thresholds[column - 1]), max_depth=line + 1)
@@ -77,8 +70,8 @@ class Sweeper:
             for name, values in measures.items()
         }
 
-    def sweep(self, readout: AnyReadout, thresholds: NDArray[np.float32] | None = None) -> Sweep:
-        """Without thresholds, this is a validation record and gives its own."""
+    def sweep(self, readout: Readout, thresholds: NDArray[np.float32] | None = None) -> Sweep:
+        """A readout's sweep at these thresholds; by default, at those that this record gives."""
         record, count = self.record, len(self.record)
         thresholds = grid(record, readout) if thresholds is None else thresholds
         width = len(thresholds) + 1
@@ -86,10 +79,10 @@ class Sweeper:
         totals["depth"][0] = count
         for name, steps in self.steps.items():
             totals[name][0] = steps[0].sum()
-        signal = np.zeros((count, record.loops), np.float32) if readout is None else record.signal(readout)
-        sign = np.float32(-1 if readout is not None and record.stops(readout) == "below" else 1)
+        signal = np.zeros((count, record.loops), np.float32) if readout is FIXED else record.signal(readout)
+        sign = np.float32(-1 if record.stops(readout) == "below" else 1)
         surest = np.full(count, -np.inf, np.float32)
-        constant = readout is not None
+        constant = readout is not FIXED
         for loop in range(1, record.loops):
             sureness = sign * signal[:, loop - 1]
             constant = constant and not np.fmax.reduce(sureness) > np.fmin.reduce(sureness)
@@ -100,8 +93,14 @@ class Sweeper:
         means = {name: total / count for name, total in totals.items()}
         depth = means.pop("depth")
         cost = depth.copy()
-        cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1) * _reads_logits(readout)
+        if readout.reads == "logits":
+            cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1)
         return Sweep(readout, thresholds, depth, cost, means, constant)
+
+
+def exit_chances(policy: Policy, record: Trajectories) -> NDArray[np.float64]:
+    """[N, T]: 1 where each row exits."""
+    return np.eye(record.loops)[policy.depths(record) - 1]
 
 
 def at_exit(values: NDArray, depths: NDArray[np.int64]) -> NDArray[np.float64]:
@@ -110,7 +109,7 @@ def at_exit(values: NDArray, depths: NDArray[np.int64]) -> NDArray[np.float64]:
 
 
 def pareto_indices(depth: NDArray[np.float64], accuracy: NDArray[np.float64]) -> NDArray[np.intp]:
-    """The places, shallowest first, of the points that are more accurate than every shallower one."""
+    """The indices, shallowest first, of the points that are more accurate than every shallower one."""
     order = np.lexsort((-accuracy, depth))
     return order[np.diff(np.maximum.accumulate(accuracy[order]), prepend=-1) > 0]
 
@@ -123,23 +122,40 @@ def _count_met(values: NDArray[np.float32], thresholds: NDArray[np.float32]) -> 
     return np.concatenate(counts, dtype=np.intp)
 
 
-def _reads_logits(readout: AnyReadout) -> bool:
-    """A record does not say what a user's signal reads, so it is taken to read the logits."""
-    return isinstance(readout, str) and (readout not in BUILT_IN or BUILT_IN[readout].reads == "logits")
+@dataclass(frozen=True)
+class Curve:
+    """A frontier from loop 1 to full depth. Between two points, rows draw one or the other at random."""
+
+    depth: NDArray[np.float64]
+    accuracy: NDArray[np.float64]
+
+    def depth_needed(self, accuracy: float | None = None) -> float:
+        """The least mean depth with this accuracy; by default, within the tolerance of full depth."""
+        depths, accuracies = self._pareto()
+        return float(np.interp(shared_accuracy(self) if accuracy is None else accuracy, accuracies, depths))
+
+    def area(self) -> float:
+        """Accuracy, averaged over all budgets from 1 to T: it rewards early and accurate alike."""
+        return float(np.interp(np.linspace(1, self.depth[-1], 201), *self._pareto()).mean())
+
+    def _pareto(self) -> tuple[NDArray, NDArray]:
+        kept = pareto_indices(self.depth, self.accuracy)
+        return self.depth[kept], self.accuracy[kept]
+
+
+def shared_accuracy(*curves: Curve) -> float:
+    """An accuracy that all the curves reach: the tolerance under the lowest at full depth."""
+    return max(float(min(curve.accuracy[-1] for curve in curves)) - TOLERANCE, 0)
 
 
 @dataclass(frozen=True)
 class RandomizedPolicy:
     """One policy, or two that rows draw at random, so that a mean depth is met exactly."""
 
-    readout: AnyReadout
+    readout: Readout
     policies: tuple[Policy, ...]
     shares: tuple[float, ...]
     accuracy: float  # on the rows that it was tuned on
-
-    @property
-    def gates(self) -> list[FittedGate]:
-        return [self.readout] if isinstance(self.readout, FittedGate) else []
 
     def exit_chances(self, record: Trajectories) -> NDArray[np.float64]:
         """[N, T]. Using the expectation keeps the draw's noise out of every comparison."""
@@ -148,37 +164,35 @@ class RandomizedPolicy:
 
 
 class Tuner:
-    """Holds the validation sweeps of a record's readouts and fitted gates."""
+    """Tunes readouts and fitted gates to a budget of mean depth, on a validation record."""
 
-    def __init__(
-        self, val: Trajectories, readouts: Sequence[AnyReadout], gates: Sequence[FittedGate]
-    ) -> None:
+    def __init__(self, val: Trajectories, readouts: Sequence[Readout], gates: Sequence[FittedGate]) -> None:
         self.stored = _sweeps(val, readouts)
         # Fitted gates have fewer rows to be tuned on, so their rivals are swept on those rows too.
         self.held_out = _sweeps(rows_for_validation(val, gates), [*readouts, *gates]) if gates else {}
 
-    def depth_needed(self, tolerance: float) -> float:
+    def least_depth(self, tolerance: float) -> float:
         """The least mean depth within `tolerance` of full depth. The model's own gate has no say in it."""
         depths = []
         for readout, sweep in (self.held_out | self.stored).items():
             accuracy = sweep.means["accuracy"]
-            if readout not in ("gate", "halt"):
+            if readout.family != "gate":
                 depths.append(sweep.depth[accuracy >= accuracy[-1, 0] - tolerance - ROUNDING].min())
         return float(min(depths))
 
-    def tune(self, readout: AnyReadout, budget: float) -> RandomizedPolicy:
+    def tune(self, readout: Readout, budget: float) -> RandomizedPolicy:
         return _mix(self.stored.get(readout) or self.held_out[readout], budget)
 
     def best(self, budget: float) -> RandomizedPolicy:
-        def winner(sweeps: dict[AnyReadout, Sweep]) -> RandomizedPolicy:
+        def winner(sweeps: dict[Readout, Sweep]) -> RandomizedPolicy:
             return max((_mix(sweep, budget) for sweep in sweeps.values()), key=lambda mix: mix.accuracy)
 
-        if self.held_out and (fitted := winner(self.held_out)).gates:
+        if self.held_out and (fitted := winner(self.held_out)).readout.family == "fitted":
             return fitted
         return winner(self.stored)
 
 
-def _sweeps(val: Trajectories, readouts: Sequence[AnyReadout]) -> dict[AnyReadout, Sweep]:
+def _sweeps(val: Trajectories, readouts: Sequence[Readout]) -> dict[Readout, Sweep]:
     sweeper = Sweeper(val, accuracy=val.correct)
     return {readout: sweeper.sweep(readout) for readout in readouts}
 

@@ -1,4 +1,4 @@
-"""Which records and rows may be used together: nothing is fitted, tuned and judged on the same rows."""
+"""Which records and rows may be used together: nothing is fitted, tuned and tested on the same rows."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -6,8 +6,8 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.core.readouts import FittedGate, Readout, find
-from haltwise.core.trajectories import Trajectories, check_is_record
+from haltwise.core.readouts import FIXED, FittedGate, Readout, find
+from haltwise.core.trajectories import Trajectories, check_is_record, stored_signals, without
 from haltwise.utils.errors import InputError, check_list, log
 
 # Independent draws from a small task do repeat an example at the same place now and then.
@@ -37,7 +37,7 @@ def check_record(record: Trajectories, role: str, *, labels: bool = True, exits:
 
 
 def check_split(val: Trajectories, test: Trajectories, *, exits: bool = True) -> None:
-    """Two labelled records of one model on different examples."""
+    """Check that these are two labelled records of one model on different examples."""
     check_record(val, "validation record", exits=exits)
     check_record(test, "test record", exits=exits)
     if val.loops != test.loops:
@@ -51,7 +51,7 @@ def check_split(val: Trajectories, test: Trajectories, *, exits: bool = True) ->
 
 
 def check_paired(test: Trajectories, other: Trajectories) -> None:
-    """Two models' records of the same examples."""
+    """Check that these are two models' records of the same examples."""
     for name in ("ids", "labels"):
         ours, theirs = getattr(test, name), getattr(other, name)
         if name == "labels" and test.mask is not None and ours.shape == theirs.shape:
@@ -65,12 +65,12 @@ def check_paired(test: Trajectories, other: Trajectories) -> None:
 
 def ensure_signals(record: Trajectories, readouts: Sequence[str | Readout]) -> Trajectories:
     """The record with these readouts' signals stored, or the reason why it cannot give one."""
-    lacking = [each for each in readouts if each != "fixed" and each not in record._directions]
+    lacking = [each for each in readouts if each not in (FIXED.name, *stored_signals(record))]
     return record.with_signals([find(each) if isinstance(each, str) else each for each in lacking])
 
 
 def row_keys(record: Trajectories) -> NDArray[np.uint32]:
-    """[N]: recognises a row in any part of its record. Ids alone cannot: by default they count from 0."""
+    """[N]: a key that recognises a row in any part of its record. Ids may only count from 0."""
     return (_with_ids(_content_keys(record), record) >> np.uint64(32)).astype(np.uint32)
 
 
@@ -79,7 +79,7 @@ def rows_for_validation(val: Trajectories, gates: Sequence[FittedGate]) -> Traje
     if not gates:
         return val
     kept = _hidden_rows(val, gates, "validation")
-    seen = np.isin(row_keys(val), np.concatenate([gate._fitted_on for gate in gates]))
+    seen = np.isin(row_keys(val), np.concatenate([gate.fitted_on for gate in gates]))
     rows = kept[~np.isin(val.groups[kept], val.groups[seen])]
     if not len(rows):
         raise InputError(
@@ -95,8 +95,8 @@ def rows_for_test(test: Trajectories, gates: Sequence[FittedGate]) -> NDArray[np
         return np.arange(len(test))
     keys = row_keys(test)
     for gate in gates:
-        seen = np.count_nonzero(np.isin(keys, gate._fitted_on))
-        if seen > COINCIDENCE * min(len(test), len(gate._fitted_on)):
+        seen = np.count_nonzero(np.isin(keys, gate.fitted_on))
+        if seen > COINCIDENCE * min(len(test), len(gate.fitted_on)):
             raise InputError(
                 f"{gate.name} was fitted on {seen:,} of the rows that would judge it; fit it on other rows"
             )
@@ -104,14 +104,14 @@ def rows_for_test(test: Trajectories, gates: Sequence[FittedGate]) -> NDArray[np
 
 
 def subset(record: Trajectories, rows: NDArray, *, hidden: bool = True) -> Trajectories:
-    """Ascending rows, without copying the large columns that analysis does not read."""
+    """A record of these ascending rows, without the large columns that analysis does not read."""
     if rows.dtype != bool and len(rows) == len(record):
         return record
-    return record._without("logits", "choice_sums", *() if hidden else ("hidden",)).take(rows)
+    return without(record, "logits", "choice_sums", *() if hidden else ("hidden",)).take(rows)
 
 
 def _check_apart(val: Trajectories, test: Trajectories) -> None:
-    """Refuse a copy in any order, or a record nearly all taken from the other. Less gets a notice."""
+    """Refuse a copy in any order, or a record nearly all taken from the other. Less gets a warning."""
     contents, fewer = (_content_keys(val), _content_keys(test)), min(len(val), len(test))
     keys = np.concatenate([_with_ids(contents[0], val), _with_ids(contents[1], test)])
     shared = _repeats(keys)
@@ -147,7 +147,9 @@ def _hidden_rows(record: Trajectories, gates: Sequence[FittedGate], role: str) -
 
 def _content_keys(record: Trajectories) -> NDArray[np.uint64]:
     # Only the signals' leading bits count, so that rounding in a second recording seldom hides a row.
-    signals = [record.signal(name)[:, -2:] for name in ("entropy", "hidden_l2") if name in record._directions]
+    signals = [
+        record.signal(name)[:, -2:] for name in ("entropy", "hidden_l2") if name in stored_signals(record)
+    ]
     columns = [record.predictions.reshape(len(record), -1), *(s.view(np.uint32) >> 12 for s in signals)]
     return _hash(np.concatenate(columns, 1))
 

@@ -2,14 +2,15 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean, stdev
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, rel_entr
 
-from haltwise.analysis.result import Block, Result
+from haltwise.utils.result import Result
 
 RESAMPLES = 2000
 FEW_GROUPS = 20
@@ -24,15 +25,26 @@ class Interval(Result):
     low: float
     high: float
 
-    def _points(self) -> str:
-        return f"{100 * self.value:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
+    def __str__(self) -> str:
+        return f"{self.value:+.2f} [{self.low:+.2f}, {self.high:+.2f}]"
 
-    def _blocks(self) -> Iterator[Block]:
-        yield f"{self.value:+.2f} [{self.low:+.2f}, {self.high:+.2f}]"
+
+@dataclass(frozen=True)
+class Spread(Result):
+    """A mean and standard deviation over the `n` seeds that have a value."""
+
+    mean: float | None
+    sd: float | None
+    n: int
+
+
+def spread(values: Iterable[float | None]) -> Spread:
+    found = [value for value in values if value is not None]
+    return Spread(fmean(found) if found else None, stdev(found) if found[1:] else None, len(found))
 
 
 class Groups:
-    """Which rows belong together."""
+    """The groups of a record's rows, which are its independent units."""
 
     def __init__(self, groups: NDArray[np.int64]) -> None:
         _, self.of_row, self.sizes = np.unique(groups, return_inverse=True, return_counts=True)
@@ -50,9 +62,9 @@ class Groups:
         return len(self.of_row) / len(self) / self.sizes[self.of_row]
 
     def sample(self, share: float, seed: int) -> NDArray[np.bool_]:
-        """[N]: the rows of a seeded share of the groups, rounded up."""
-        places = np.random.default_rng(seed).permutation(len(self))
-        return (places < share * len(self))[self.of_row]
+        """[N]: the rows of a seeded fraction of the groups, rounded up."""
+        ranks = np.random.default_rng(seed).permutation(len(self))
+        return (ranks < share * len(self))[self.of_row]
 
     def interval(self, values: NDArray) -> Interval:
         """The mean of values [N] over rows. Give differences between two policies for a paired interval."""

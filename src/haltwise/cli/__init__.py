@@ -10,20 +10,20 @@ from importlib import import_module
 from haltwise.utils.errors import InputError, log, unknown
 from haltwise.version import __version__
 
-# Each command is the function of that name in the module of that name.
+# Each command is the function of that name, in the module given here.
 COMMANDS = {
-    "study": "Train, record, compare, diagnose, calibrate, time and report",
-    "train": "Train one model",
-    "evaluate": "Everything but training, for a pretrained model",
-    "record": "Record a model's trajectories",
-    "compare": "Compare all readouts on a validation and a test record",
-    "diagnose": "Say whether the readout or the trajectory is at fault",
-    "calibrate": "Choose and certify a policy",
-    "audit": "Check on a new record whether a policy still holds",
-    "predict": "Answer inputs under a policy",
-    "generate": "Generate text, with a depth for each token",
-    "bench": "Measure a policy's time against full depth",
-    "report": "Write a study's report again",
+    "study": ("pipeline", "Train, record, compare, diagnose, calibrate, time and report"),
+    "train": ("pipeline", "Train one model"),
+    "evaluate": ("pipeline", "Everything but training, for a pretrained model or your own"),
+    "record": ("inference", "Record a model's trajectories"),
+    "compare": ("analysis", "Compare all readouts on a validation and a test record"),
+    "diagnose": ("analysis", "Say whether the readout or the trajectory is at fault"),
+    "calibrate": ("analysis", "Choose and certify a policy"),
+    "audit": ("analysis", "Check on a new record whether a policy still holds"),
+    "predict": ("inference", "Answer inputs under a policy"),
+    "generate": ("generate", "Generate text, with a depth for each token"),
+    "bench": ("inference", "Measure a policy's time against full depth"),
+    "report": ("pipeline", "Write a report for any records, or a study's again"),
 }
 
 
@@ -32,10 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help", "--version"):
         print(f"haltwise {__version__}" if name == "--version" else _usage())
         return 0
-    from haltwise.cli.output import Notices, complain, use_utf8
+    from haltwise.cli.output import Messages, complain, use_utf8
 
     use_utf8()
-    log.addHandler(notices := Notices())
+    log.addHandler(messages := Messages())
     log.setLevel(logging.INFO)
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
-        log.removeHandler(notices)
+        log.removeHandler(messages)
 
 
 def _run(name: str, arguments: list[str]) -> int:
@@ -62,13 +62,13 @@ def _run(name: str, arguments: list[str]) -> int:
         raise unknown("command", name, COMMANDS)
     import tyro
 
-    command = getattr(import_module(f"haltwise.cli.{name}"), name)
+    command = getattr(import_module(f"haltwise.cli.{COMMANDS[name][0]}"), name)
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     return tyro.cli(command, prog=f"haltwise {name}", args=arguments, config=style) or 0
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10} {job}" for name, job in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10} {job}" for name, (_, job) in COMMANDS.items())
     return (
         "usage: haltwise COMMAND [OPTIONS]\n\nAdaptive depth for looped Transformers.\n\n"
         f"{commands}\n\nStart with: haltwise study quick\nEach command has its own --help."

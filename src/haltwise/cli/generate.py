@@ -1,4 +1,4 @@
-"""`haltwise generate`."""
+"""The command that generates text."""
 
 import sys
 from dataclasses import asdict
@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.style import Style
 from tyro.conf import UseAppendAction, arg
 
-from haltwise.cli.language import DEFAULT_LOAD, LoadingFlags
-from haltwise.cli.options import Device, Dtype, Force, Json, Signals, import_signals
-from haltwise.cli.output import print_json, print_table
+from haltwise.cli import options as flags
+from haltwise.cli.output import print_json, show
+from haltwise.reporting.pieces import Table
 from haltwise.utils.errors import InputError, escape_control_characters, log
 from haltwise.utils.storage import read_text
 
@@ -43,12 +43,12 @@ def generate(
     thinking: bool = False,
     measure: bool = False,
     batch_size: int | None = None,
-    loading: LoadingFlags = DEFAULT_LOAD,
-    signals: Signals = (),
-    force: Force = False,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    json: Json = False,
+    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    signals: flags.Signals = (),
+    force: flags.Force = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
 ) -> None:
     """Generate text, with a depth for each token. A terminal shows the depths as colours.
 
@@ -58,7 +58,7 @@ def generate(
         file: A text file with a prompt on each line.
         policy: A policy.json. Without one, every loop runs.
         max_new_tokens: The most tokens to add to each prompt.
-        lossless: Draft under the policy and verify at full depth, which gives full depth's greedy text.
+        lossless: Self-speculative decoding: draft under the policy, and verify at full depth.
         draft_tokens: The tokens drafted before each verification.
         temperature: Sample at this temperature; 0 is greedy.
         top_p: Sample among the likeliest tokens that reach this probability.
@@ -71,7 +71,8 @@ def generate(
         batch_size: Prompts in a batch. By default as many as fit, up to 64.
     """
     from haltwise import Policy
-    from haltwise.inference.language import LanguageModel
+    from haltwise.inference.language import LanguageModel, beginnings
+    from haltwise.inference.loading import load_with
 
     if (system or thinking) and not chat:
         raise InputError("--system and --thinking apply only to a chat; add --chat")
@@ -82,9 +83,9 @@ def generate(
     if draft_tokens != DRAFT_TOKENS and not lossless:
         log.warning("--draft-tokens does nothing without --lossless")
     texts = _read_prompts(prompts, file)
-    import_signals(signals)
+    flags.import_code(signals)
     loaded_policy = Policy.load(policy) if policy else None
-    loaded = loading.load(model, device=device, dtype=dtype)
+    loaded = load_with(model, loading, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise InputError(f"{model} is not a language model; use haltwise predict")
     common: dict[str, Any] = {
@@ -95,13 +96,16 @@ def generate(
     }
     drafting: dict[str, Any] = {"lossless": lossless, "draft_tokens": draft_tokens}
     if measure:
-        beginnings = [ids[:MEASURED_PROMPT] for ids in loaded._reader.texts(texts)]
         quality = (
             {} if lossless else asdict(loaded.measure_exits(texts, prompt_tokens=MEASURED_PROMPT, **common))
         )
-        _print_measures(quality, asdict(loaded.bench_generation(beginnings, **common, **drafting)), json)
+        _print_measures(
+            quality,
+            asdict(loaded.bench_generation(beginnings(loaded, texts, MEASURED_PROMPT), **common, **drafting)),
+            json,
+        )
         return
-    brush, streaming = DepthColours(loaded.loops), len(texts) == 1 and not json
+    colours, streaming = DepthColours(loaded.loops), len(texts) == 1 and not json
     opening = [{"role": "system", "content": system}] if system else []
     made = loaded.generate(
         [[*opening, {"role": "user", "content": text}] for text in texts] if chat else texts,
@@ -111,7 +115,7 @@ def generate(
         stop=stop,
         chat=chat,
         chat_options={"enable_thinking": True} if thinking else None,
-        on_token=(lambda token: print(brush.paint(token.text, token.depth), end="", flush=True))
+        on_token=(lambda token: print(colours.paint(token.text, token.depth), end="", flush=True))
         if streaming
         else None,
         **common,
@@ -124,13 +128,15 @@ def generate(
         print()
     else:
         for text, one in zip(texts, made, strict=True):
-            painted = "".join(map(brush.paint, one.pieces, one.depths))
+            painted = "".join(map(colours.paint, one.pieces, one.depths))
             print(escape_control_characters(text), painted, sep="\n" if chat else "", end="\n\n")
     sys.stdout.flush()
-    print(_summary(made, loaded.loops) + brush.legend(), file=sys.stderr)
+    print(_summary(made, loaded.loops) + colours.legend(), file=sys.stderr)
 
 
 class DepthColours:
+    """Colours text by its depth, where the terminal can show that."""
+
     def __init__(self, loops: int) -> None:
         console = Console()
         self.loops, self.coloured = (
@@ -192,7 +198,9 @@ def _print_measures(quality: dict[str, Any], timing: dict[str, Any], json: bool)
             return " to ".join(map(shown, value))
         return f"{value:,.3f}" if isinstance(value, float) else value
 
-    for title, figures in {"Quality, measured and not certified": quality, "Time": timing}.items():
-        if figures:
-            rows = ((name.replace("_", " "), shown(value)) for name, value in figures.items())
-            print_table(("measure", "value"), rows, title=title)
+    tables = {"Quality, measured and not certified": quality, "Time": timing}
+    rows = {
+        title: [(name.replace("_", " "), shown(value)) for name, value in each.items()]
+        for title, each in tables.items()
+    }
+    show(*(Table(title, ("measure", "value"), each) for title, each in rows.items() if each))

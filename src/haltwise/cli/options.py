@@ -1,17 +1,24 @@
-"""Options that several commands share."""
+"""The flags that several commands share."""
 
-import os
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import UseAppendAction, arg
 
+from haltwise.inference.options import LoadOptions
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.config import SettingError, flag
 from haltwise.utils.errors import InputError
+from haltwise.utils.imports import import_object, import_source
 
 if TYPE_CHECKING:
     from haltwise.core.readouts import Readout
+
+
+def repeatable(name: str, metavar: str, help: str) -> Any:
+    return arg(name=name, metavar=metavar, help=f"{help} May be repeated.")
+
 
 Json = Annotated[bool, arg(help="Print JSON instead of tables.")]
 Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], arg(help="Where the model runs.")]
@@ -20,52 +27,72 @@ Dtype = Annotated[
     arg(help="The model's precision; auto is bfloat16 on a CUDA device that has it, else float32."),
 ]
 Force = Annotated[bool, arg(help="Use a policy that was calibrated for something else.")]
+BatchSize = Annotated[int | None, arg(help="Rows in a batch. By default batches are sized in tokens.")]
+Compile = Annotated[bool, arg(help="Compile the block first, which pays on long GPU jobs.")]
+Slurm = Annotated[bool, arg(help="Submit the work to Slurm, and wait for it.")]
+Baseline = Annotated[
+    str | None,
+    arg(
+        metavar="FILE.py:NAME",
+        help="A function of the inputs, such as your own loop, to time beside the policy.",
+    ),
+]
 Overrides = Annotated[
     tuple[str, ...],
     UseAppendAction,
-    arg(
-        name="set",
-        metavar="KEY=VALUE",
-        help="Change a setting, as in train.steps=1000, or sweep one: grid.seed=[0,1,2]. May be repeated.",
+    repeatable(
+        "set", "KEY=VALUE", "Change a setting, as in train.steps=1000, or sweep one: grid.seed=[0,1,2]."
     ),
 ]
-BatchSize = Annotated[int | None, arg(help="Rows in a batch. By default batches are sized in tokens.")]
-Compile = Annotated[bool, arg(help="Compile the block first, which pays on long GPU jobs.")]
-Signals = Annotated[
+Sbatch = Annotated[
     tuple[str, ...],
     UseAppendAction,
-    arg(name="signal", metavar="MODULE:NAME", help="Import a signal of your own. May be repeated."),
+    repeatable(
+        "sbatch", "KEY=VALUE", "An option of submitit's Slurm executor, such as partition=gpu or time=600."
+    ),
+]
+Signals = Annotated[
+    tuple[str, ...], UseAppendAction, repeatable("signal", "MODULE:NAME", "Import a signal of your own.")
+]
+Imports = Annotated[
+    tuple[str, ...],
+    UseAppendAction,
+    repeatable(
+        "import", "FILE.py", "Import a file or module that registers objectives, readouts, tasks or models."
+    ),
 ]
 
 
-def import_signals(names: tuple[str, ...]) -> list["Readout"]:
-    """The user's signals. Their modules are looked for in the working folder too, as `python -m` does."""
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Have a complaint about a setting name its flag."""
+    try:
+        yield
+    except SettingError as error:
+        raise InputError(f"{flag(error.key)}: {error.cause}" if error.key else error.cause) from None
+
+
+class _Reading(QuestionOptions):
+    """How a task is read, formatted and split."""
+
+    def __init__(self, **values: Any) -> None:
+        with naming_flags():  # tyro calls this, and would let pydantic's own error through
+            super().__init__(**dict(QuestionOptions.parse(values)))
+
+
+ReadFlags = Annotated[_Reading, arg(name="")]
+LoadFlags = Annotated[LoadOptions, arg(name="")]
+DEFAULT_READ, DEFAULT_LOAD = _Reading(), LoadOptions()
+
+
+def import_code(signals: tuple[str, ...], imports: tuple[str, ...] = ()) -> list["Readout"]:
+    """Import what --import and --signal name, and return the signals."""
+    for source in imports:
+        import_source(source)
     from haltwise.core.readouts import import_readout
 
-    if names and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    return [import_readout(name) for name in names]
+    return [import_readout(name) for name in signals]
 
 
-def check_out(out: Path, *inputs: str | Path | None, suffix: str = "", folder: bool = False) -> None:
-    """Refuse, before the work, an --out that could not be written or would replace one of the inputs."""
-    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
-    if nearest == out and out.is_dir() != folder:
-        raise InputError(f"{out}: exists, and is not a {'folder' if folder else 'file'}; use another --out")
-    if nearest != out and not nearest.is_dir():
-        raise InputError(f"{out}: {nearest} is not a folder; use another --out")
-    if not os.access(nearest if nearest.is_dir() else nearest.parent, os.W_OK):
-        raise InputError(f"{out}: you may not write there; use another --out")
-    if out.is_file() and any(path and Path(path).is_file() and out.samefile(path) for path in inputs):
-        raise InputError(f"{out}: is an input, which would be replaced; use another --out")
-    if suffix and out.suffix.lower() != suffix:
-        raise InputError(f"{out}: --out must end in {suffix}")
-
-
-def check_replaceable(out: Path, load: Callable[[Path], object]) -> None:
-    """An --out may replace a file of its own kind, which `load` opens, but not such as a model's weights."""
-    if out.is_file() and out.stat().st_size:
-        try:
-            load(out)
-        except InputError as error:
-            raise InputError(f"{error}. It would be replaced, so delete it or use another --out") from None
+def import_baseline(reference: str | None) -> Any:
+    return reference and import_object(reference, "baseline")

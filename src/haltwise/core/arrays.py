@@ -1,6 +1,6 @@
-"""Other frameworks' arrays: check them, then record them as a live model would be.
+"""Records from other frameworks' arrays, which are validated and then recorded as a live model would be.
 
-The slips that people make with arrays. What is surely wrong is refused, and what may be gets a notice.
+What is surely wrong is refused, and what may be wrong gets a warning.
 """
 
 import hashlib
@@ -13,31 +13,39 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from haltwise.core.labels import Labels, as_numbers, to_numpy, whole_numbers
 from haltwise.core.readouts import Observation, Readout
 from haltwise.core.recorder import Recorder, are_probabilities
 from haltwise.utils.errors import InputError, log, unknown
 from haltwise.utils.storage import PathLike
 
-ARRAY_NAMES = ("logits", "labels", "hidden", "gate_logits", "difficulty", "mask", "ids", "groups", "tokens")
-
+ARRAY_NAMES = (
+    *("logits", "labels", "hidden", "gate_logits", "difficulty", "mask"),
+    *("ids", "groups", "tokens", "class_names"),
+)
 SAVE_ARRAYS = "save arrays with np.savez(path, logits=..., labels=...)"
-_SAMPLED_ROWS = 100
+MANY_LOOPS = 16
+SAMPLED_ROWS = 2000
+_ROWS_TESTED_FOR_SOFTMAX = 100
 _CHUNK_VALUES = 2**19  # small enough for the temporaries of all signals to stay in the cache
 
 
 def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Recorder:
-    arrays = {name: as_array(name, values) for name, values in given.items() if values is not None}
+    """Record arrays that have the names in `ARRAY_NAMES`."""
+    if given.get("logits") is None:
+        raise InputError(f"has no array named logits; {SAVE_ARRAYS}")
+    labels = Labels.read(given.get("labels"), given.get("class_names"))
+    fields = {name: given.get(name) for name in ("logits", "hidden", "gate_logits", "mask")}
+    fields["labels"] = labels.numbers
+    arrays = {name: as_numbers(name, values) for name, values in fields.items() if values is not None}
     check_shapes(arrays)
     check_choices_are_last(arrays)
     count = len(arrays["logits"])
-    recorder = Recorder(describe_rows(count, arrays), readouts=readouts, hidden_bytes=np.inf)
-    labels = whole_numbers("labels", arrays["labels"]) if "labels" in arrays else None
+    recorder = Recorder(describe_rows(count, given), labels, readouts=readouts, hidden_bytes=np.inf)
     for rows in chunks(count, arrays):
         check_lacking_choices(arrays, rows)
-        recorder.add(
-            rows, observations(arrays, rows), None if labels is None else torch.from_numpy(labels[rows])
-        )
-    warn_of_slips(arrays, observations(arrays, next(chunks(count, arrays))[:_SAMPLED_ROWS]))
+        recorder.add(rows, observations(arrays, rows))
+    warn_of_mistakes(arrays, observations(arrays, next(chunks(count, arrays))[:_ROWS_TESTED_FOR_SOFTMAX]))
     return recorder
 
 
@@ -61,7 +69,7 @@ def observations(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> Iter
 
 
 def check_kept(arrays: Mapping[str, NDArray], name: str, rows: NDArray[np.int64]) -> None:
-    """A stored record's large columns are read lazily, so they are checked where they are first used."""
+    """Check some rows of a large column. A stored record reads those lazily, so loading cannot do it."""
     values = arrays[name][rows]
     bad = ~np.isfinite(values) if name == "hidden" else np.isnan(values)
     if not bad.any():
@@ -75,7 +83,7 @@ def check_kept(arrays: Mapping[str, NDArray], name: str, rows: NDArray[np.int64]
 def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
     """The columns that say what each row is: ids, groups, tokens and, if given, difficulty."""
     arrays = {
-        name: as_array(name, given[name])
+        name: (to_numpy if name in ("ids", "groups") else as_numbers)(name, given[name])
         for name in ("ids", "groups", "tokens", "difficulty")
         if given.get(name) is not None
     }
@@ -95,41 +103,22 @@ def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
     return columns
 
 
-def as_array(name: str, values: Any) -> NDArray:
-    if isinstance(values, torch.Tensor):
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    elif isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        values = [as_array(name, row) for row in values]
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InputError(f"{name} has rows of unequal length; pad lacking choices with -inf") from None
-    if name not in ("ids", "groups") and not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise InputError(f"{name} must hold numbers, not {array.dtype}")
-    return array
-
-
 def as_ids(values: Any) -> NDArray[np.int64]:
-    """Integers stay as they are; anything else becomes a hash of its text."""
+    """Values as int64 ids. Integers stay as they are; anything else becomes a hash of its text."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         return values.astype(np.int64)
     hashes = (hashlib.blake2b(str(value).encode(), digest_size=8).digest() for value in values)
     return np.frombuffer(b"".join(hashes), "<i8").copy()
 
 
-def whole_numbers(name: str, array: NDArray) -> NDArray[np.int64]:
-    if array.dtype.kind == "f" and not (np.isfinite(array) & (array == array.round())).all():
-        raise InputError(f"{name} must be whole numbers, without NaN")
-    return array.astype(np.int64)
-
-
-def read_npz(path: PathLike) -> dict[str, NDArray]:
+def read_npz(path: PathLike, names: Sequence[str]) -> dict[str, NDArray]:
+    """The arrays in an .npz file, which may have these names. Pickled objects are refused."""
     try:
         with np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:  # type: ignore[arg-type]
             for name in stored.files:
-                if name not in ARRAY_NAMES:
-                    raise unknown("array", name, ARRAY_NAMES)
-            arrays = dict(stored)
+                if name not in names:
+                    raise unknown("array", name, names)
+            return dict(stored)
     except InputError:
         raise
     except FileNotFoundError:
@@ -140,13 +129,6 @@ def read_npz(path: PathLike) -> dict[str, NDArray]:
                 "holds a pickled object, which haltwise never loads; save plain arrays"
             ) from None
         raise InputError(f"truncated, or not an .npz file ({error})") from None
-    if "logits" not in arrays:
-        raise InputError(f"has no array named logits; {SAVE_ARRAYS}")
-    return arrays
-
-
-SAMPLED_ROWS = 2000
-MANY_LOOPS = 16
 
 
 def check_shapes(arrays: Mapping[str, NDArray]) -> None:
@@ -192,7 +174,7 @@ def check_lacking_choices(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]
 
 
 def check_choices_are_last(arrays: Mapping[str, NDArray]) -> None:
-    """Labels fit [rows, choices, loops] too. Read so, the answers are then far better than chance allows."""
+    """Refuse logits [rows, choices, loops], which show by being far more accurate when transposed."""
     if "labels" not in arrays or arrays["logits"].ndim != 3 or arrays.keys() & {"hidden", "gate_logits"}:
         return
     sample = slice(None, None, 1 + len(arrays["labels"]) // SAMPLED_ROWS)
@@ -207,7 +189,7 @@ def check_choices_are_last(arrays: Mapping[str, NDArray]) -> None:
 
 
 def refuse_loops_first(count: int, loops: int, *, labelled: bool) -> None:
-    """For arrays that go straight to analysis. A program may have reason to keep a few long trajectories."""
+    """Refuse a command's .npz file whose loops far outnumber its rows. In Python that is only a warning."""
     if not labelled and loops > MANY_LOOPS * max(count, 4):
         raise InputError(
             f"has {count} rows of {loops:,} loops, so its axes seem swapped; rows come first, then loops. "
@@ -215,8 +197,8 @@ def refuse_loops_first(count: int, loops: int, *, labelled: bool) -> None:
         )
 
 
-def warn_of_slips(arrays: Mapping[str, NDArray], sample: Iterable[Observation]) -> None:
-    """`sample` has some of the rows, a loop at a time."""
+def warn_of_mistakes(arrays: Mapping[str, NDArray], sample: Iterable[Observation]) -> None:
+    """Warn of likely mistakes in the arrays. `sample` has some of the rows, a loop at a time."""
     count, loops = arrays["logits"].shape[:2]
     if "labels" not in arrays and loops > max(count, MANY_LOOPS):
         log.warning(

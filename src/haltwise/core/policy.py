@@ -1,4 +1,4 @@
-"""A policy: all that is needed to stop."""
+"""The policy: a readout, a threshold and a depth cap, which is all that is needed to stop."""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +9,22 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.core.readouts import BUILT_IN, Direction, FittedGate, Readout, find, should_stop
-from haltwise.core.trajectories import Provenance, Trajectories, check_is_record
+from haltwise.core.readouts import (
+    FIXED,
+    READOUTS,
+    Direction,
+    FittedGate,
+    Readout,
+    find,
+    gate_from_json,
+    gate_to_json,
+    should_stop,
+)
+from haltwise.core.record_format import Provenance
+from haltwise.core.trajectories import Trajectories, check_is_record
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, check_type, error_context, log
 from haltwise.utils.storage import PathLike, read_json, write_json
-
-AnyReadout = str | FittedGate | None  # by name, or fitted; None is fixed depth
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,7 @@ class Policy:
     and the evidence for it.
     """
 
-    readout: AnyReadout  # None stops at `max_depth` alone
+    readout: str | Readout | None  # kept by name, unless it is a fitted gate; None stops at `max_depth` alone
     threshold: float
     _: KW_ONLY
     max_depth: int | None = None
@@ -34,18 +43,16 @@ class Policy:
     calibration: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.readout, Readout):
-            object.__setattr__(self, "readout", self.readout.name)
+        if isinstance(self.readout, Readout) and self.readout.family != "fitted":
+            object.__setattr__(self, "readout", None if self.readout is FIXED else self.readout.name)
         # A user's signal need not be loaded: a record may hold its values.
         if isinstance(self.readout, str) and ":" not in self.readout:
             find(self.readout)
         if not isinstance(self.threshold, Real) or math.isnan(self.threshold):
             raise InputError(f"the threshold must be a number, not {self.threshold!r}")
         object.__setattr__(self, "threshold", float(self.threshold))
-        if self.readout in ("top1", "gate", "halt") and 1 < self.threshold < math.inf:
-            log.warning(
-                f"{self.readout} is a fraction, so it never reaches {self.threshold:g} and no row exits"
-            )
+        if (known := self._known) and known.is_probability and 1 < self.threshold < math.inf:
+            log.warning(f"{self.name} is a fraction, so it never reaches {self.threshold:g} and no row exits")
         if self.max_depth is not None or self.readout is None:
             object.__setattr__(self, "max_depth", _depth(self.max_depth))
 
@@ -57,13 +64,12 @@ class Policy:
     @property
     def name(self) -> str:
         """The readout's name, or "fixed"."""
-        return name_of(self.readout)
+        return self.readout.name if isinstance(self.readout, Readout) else self.readout or FIXED.name
 
     def __str__(self) -> str:
         if self.readout is None:
             return f"fixed depth {self.max_depth}"
-        stops = BUILT_IN[self.name].stops if self.name in BUILT_IN else None
-        sign = "≤" if stops == "below" else "≥" if stops or isinstance(self.readout, FittedGate) else "at"
+        sign = {"below": "≤", "above": "≥"}[self._known.stops] if self._known else "at"
         cap = f" (up to loop {self.max_depth})" if self.max_depth else ""
         return f"{self.name} {sign} {self.threshold:.6g}{cap}"
 
@@ -72,7 +78,7 @@ class Policy:
     ) -> NDArray[np.int64]:
         """[N], from 1 to T: where each of the record's rows stops."""
         check_is_record(record, "record")
-        cap = self._cap(record.loops, record.origin, force=force)
+        cap = depth_cap(self, record.loops, record.origin, force=force)
         cap = cap if max_depth is None else min(cap, _depth(max_depth))
         if self.readout is None:
             return np.full(len(record), cap)
@@ -80,7 +86,9 @@ class Policy:
 
     def save(self, path: PathLike) -> None:
         stored = _Stored(
-            readout=self.readout._to_json() if isinstance(self.readout, FittedGate) else self.readout,
+            readout=gate_to_json(self.readout)
+            if isinstance(self.readout, FittedGate)
+            else self.readout and self.name,
             threshold={math.inf: "inf", -math.inf: "-inf"}.get(self.threshold, self.threshold),
             max_depth=self.max_depth,
             calibrated_for=self.calibrated_for,
@@ -94,56 +102,53 @@ class Policy:
         with error_context(path):
             stored = _Stored.parse(content)
             return cls(
-                FittedGate._from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout,
+                gate_from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout,
                 float(stored.threshold),
                 max_depth=stored.max_depth,
                 calibrated_for=stored.calibrated_for,
                 calibration=stored.calibration,
             )
 
-    def _hints(self, origin: Provenance) -> Iterator[str]:
-        """For a mismatch. A fingerprint alone tells nobody which option they forgot."""
-        own, loaded_as = self.calibrated_for, (self.calibration or {}).get("loaded_as")
-        if origin.model != own.model and isinstance(loaded_as, dict):
-            given = (
-                f"{key.removeprefix('state_')}={value!r}"
-                for key, value in loaded_as.items()
-                if value not in (None, [])
-            )
-            yield f"load its own with hw.load({', '.join(given)})"
-        if own.normalisation and origin.normalisation not in (None, own.normalisation):
-            yield "give the normalisation that it names"
-        yield "calibrate again"
-        yield "or force it (force=True, --force) and lose its guarantee"
+    @property
+    def _known(self) -> Readout | None:
+        return self.readout if isinstance(self.readout, Readout) else READOUTS.get(self.name)
 
-    def _live_readout(self) -> Readout | None:
-        if isinstance(self.readout, FittedGate):
-            return self.readout._readout
-        return None if self.readout is None else find(self.readout)
 
-    def _cap(self, loops: int, origin: Provenance, *, force: bool) -> int:
-        """The last loop that this policy would run, after checking that it applies here."""
-        if not force and (conflicts := self.calibrated_for.conflicts(origin)):
-            hints = ", ".join(self._hints(origin))
-            raise InputError(f"this policy was calibrated for {' and '.join(conflicts)}; {hints}")
-        if self.readout is None and self.max_depth is not None and self.max_depth > loops:
-            raise InputError(f"fixed depth {self.max_depth} is beyond the {loops} loops that there are")
-        return min(self.max_depth or loops, loops)
+def live_readout(policy: Policy) -> Readout | None:
+    """The policy's readout with its code, which a user's signal must have loaded. None for fixed depth."""
+    return find(policy.readout) if isinstance(policy.readout, str) else policy.readout
+
+
+def fitted_gates(*readouts: str | Readout | None) -> list[FittedGate]:
+    """Those of the readouts that are fitted gates, which can use only some of a record's rows."""
+    return [readout for readout in readouts if isinstance(readout, FittedGate)]
+
+
+def depth_cap(policy: Policy, loops: int, origin: Provenance, *, force: bool) -> int:
+    """The last loop that a policy would run, after checking that it applies to this origin."""
+    if not force and (conflicts := policy.calibrated_for.conflicts(origin)):
+        fixes = ", ".join(_fixes(policy, origin))
+        raise InputError(f"this policy was calibrated for {' and '.join(conflicts)}; {fixes}")
+    if policy.readout is None and policy.max_depth is not None and policy.max_depth > loops:
+        raise InputError(f"fixed depth {policy.max_depth} is beyond the {loops} loops that there are")
+    return min(policy.max_depth or loops, loops)
+
+
+def _fixes(policy: Policy, origin: Provenance) -> Iterator[str]:
+    """The ways out of a mismatch. A fingerprint alone tells nobody which option they forgot."""
+    own, loaded_as = policy.calibrated_for, (policy.calibration or {}).get("loaded_as")
+    if origin.model != own.model and isinstance(loaded_as, dict):
+        yield f"load the policy's own model with hw.load({loaded_as.get('source')!r}, like=policy)"
+    if own.normalisation and origin.normalisation not in (None, own.normalisation):
+        yield f"pass normalisation={own.normalisation!r}"
+    yield "calibrate again"
+    yield "or force it (force=True, --force) and lose its guarantee"
 
 
 def check_is_policy(policy: object) -> None:
     check_type(
         "the policy", policy, Policy, 'open a file with Policy.load, or make one: Policy("margin", 2.0)'
     )
-
-
-def name_of(readout: AnyReadout | Readout) -> str:
-    return readout.name if isinstance(readout, FittedGate | Readout) else readout or "fixed"
-
-
-def by_name(readout: str | Readout) -> str | None:
-    """A readout that a user gave, as a policy holds it."""
-    return None if readout == "fixed" else name_of(readout)
 
 
 def exit_depths(

@@ -1,6 +1,12 @@
-"""The one protocol through which haltwise runs every model."""
+"""The protocols through which haltwise runs and trains a model.
 
-from collections.abc import Collection, Mapping
+`LoopedModel` is all that recording, early exit and timing need. `Trainable` is what the trainer needs.
+A language model has a third contract for its key-value cache, `models.lm.network.Network`.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
@@ -11,8 +17,17 @@ State = TypeVar("State")
 class LoopedModel(Protocol[State]):
     """A block that is applied up to `loops` times. The state is yours, and holds any cache.
 
-    Rows must not influence each other. A state is not used again once it has been passed to `step`
-    or `select`, so both may work in place.
+    Rows must not influence each other. A state is not used again once it has been passed to `step`,
+    `select` or `merge`, so they may work in place.
+
+    Three more members are optional:
+
+    - `merge(self, states)` returns one state with the rows of all these states, in order. All of them have
+      run the same number of loops. With it, batches that have thinned out are joined, so that late loops
+      run on full batches too.
+    - `lengths(self, inputs)` returns each input's length, such as its number of tokens. Inputs are batched
+      in order of length. Without it, an input's length is its `len`, if it has one.
+    - `class_names` lists the name of each class, in the order of the logits.
     """
 
     @property
@@ -33,3 +48,31 @@ class LoopedModel(Protocol[State]):
 
     def select(self, state: State, rows: Tensor) -> State:
         """The state of these rows alone. `rows` holds ascending indices."""
+
+
+class Trainable(Protocol):
+    """What the trainer needs of a network, which is also an `nn.Module`."""
+
+    layers: Any  # the shared block, a module: Muon takes its matrices
+    gate: Any  # a module from hidden states to exit logits, or None
+
+    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
+        """Hidden states [M, T, D] at M flat indices into tokens [rows, L]."""
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Hidden states [..., D] to logits [..., C]."""
+
+    def compile_loop(self) -> None:
+        """Compile one pass through the block, which every loop then uses."""
+
+
+def optional_method(model: object, name: str) -> Callable[[Any], Any] | None:
+    """A LoopedModel's `merge` or `lengths`. A layer of that name, or a method of another shape, is not it."""
+    method = getattr(model, name, None)
+    return method if inspect.ismethod(method) and _needs_one_argument(method.__func__) else None
+
+
+@cache
+def _needs_one_argument(function: Callable[..., Any]) -> bool:
+    _self, *others = inspect.signature(function).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in others) == 1

@@ -1,11 +1,7 @@
-"""What a readout is, and how it follows a batch of rows from loop to loop.
+"""Readouts: the signals that say when to stop, their registry, and how one follows rows from loop to loop.
 
-The twelve built-in signals, and the way to add another.
-
-A signal takes one float32 tensor for each loop that it compares, and reduces the last axis.
-A choice that a row lacks has logit -inf and must add nothing.
-
-A gate fitted to a frozen trajectory. It reads hidden states, and is a readout like any other.
+A signal is a function of one float32 tensor for each loop that it compares, and reduces the last axis.
+A choice that a row lacks has the logit -inf, and must add nothing to a signal.
 """
 
 import inspect
@@ -13,9 +9,8 @@ import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from importlib import import_module
-from typing import Any, Literal, Self, get_args
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -25,9 +20,13 @@ from torch import Tensor
 
 from haltwise.core.losses import Gate
 from haltwise.utils.errors import InputError, check_list, unknown
+from haltwise.utils.imports import import_object, note_extension
+from haltwise.utils.storage import Json
 
 Field = Literal["logits", "hidden", "gate_logits"]
 Direction = Literal["below", "above"]
+Family = Literal["fixed", "confidence", "convergence", "gate", "fitted", "other"]
+Signal = Callable[..., Tensor]
 
 # One loop's outputs: logits [N, C], hidden [N, D], gate_logits [N]. With many positions per row,
 # logits are [N, P, C], the others may have P too, and "mask" [N, P] marks the positions that count.
@@ -36,16 +35,22 @@ Observation = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Readout:
-    """A signal with its direction and its first possible loop."""
+    """A signal with its direction and its first possible loop, and all else that code must know of it."""
 
     name: str
     reads: Field
     stops: Direction  # at or below the threshold, or at or above it
-    function: Callable[..., Tensor]  # one argument per loop, oldest first
+    function: Signal  # one argument per loop, oldest first
     first_loop: int = 1
-    _remembers_all: bool = False  # else the function gets only the last `first_loop` loops
-    _keep: Callable[[Tensor, Tensor | None], Tensor] | None = None  # (field, mask) to what is remembered
-    _at_last_loop: float | None = None  # where the definition fixes the value at loop T
+    _: KW_ONLY
+    reads_all_loops: bool = False  # otherwise the function gets only the last `first_loop` loops
+    keep: Callable[[Tensor, Tensor | None], Tensor] | None = None  # from (field, mask) to its argument
+    at_last_loop: float | None = None  # where the definition fixes the value at loop T
+    family: Family = "other"
+    grid: Literal["quantiles", "percentages", "counts", "none"] = "quantiles"  # the thresholds that are tried
+    is_probability: bool = False
+    in_paper: bool = False  # only these can be a comparison's `best_readout` or a study's main readout
+    featured: bool = False  # a study times it, and shows it against difficulty
 
 
 def should_stop(signal: Any, stops: Direction, threshold: float) -> Any:
@@ -64,16 +69,15 @@ class SignalTracker:
         """Take in the next loop. Returns the signal [N], or None while it is not yet defined."""
         readout, mask = self.readout, observation.get("mask")
         value = observation[readout.reads].float()
-        loops = (*self.history, readout._keep(value, mask) if readout._keep else value)
+        loops = (*self.history, readout.keep(value, mask) if readout.keep else value)
         if len(loops) < readout.first_loop:
             self._remember(loops)
             return None
         signal = readout.function(*loops)
-        self._remember(loops if readout._remembers_all else loops[1:])
+        self._remember(loops if readout.reads_all_loops else loops[1:])
         if not isinstance(signal, Tensor) or signal.ndim > 2 or signal.shape[:1] != value.shape[:1]:
             raise InputError(f"the signal {readout.name} must return a tensor with one number for each row")
-        signal = signal.float()
-        return signal if signal.ndim == 1 else _worst_position(signal, mask, readout.stops)
+        return worst_position(signal.float(), mask, readout.stops)
 
     def select(self, rows: Tensor) -> "SignalTracker":
         return SignalTracker(self.readout, tuple(past.index_select(0, rows) for past in self.history))
@@ -88,19 +92,17 @@ class SignalTracker:
         self.history = (*loops[:-1], loops[-1].clone()) if loops else ()
 
 
-def _worst_position(signal: Tensor, mask: Tensor | None, stops: Direction) -> Tensor:
-    """[N, P] to [N]: a row may stop only when all of its positions would."""
+def worst_position(signal: Tensor, mask: Tensor | None, stops: Direction) -> Tensor:
+    """[N, P] to [N]: a row may stop only when all of its positions would. [N] passes through."""
+    if signal.ndim == 1:
+        return signal
     if mask is not None:
-        signal = signal.masked_fill(~mask, -torch.inf if stops == "below" else torch.inf)
+        signal = signal.masked_fill(~mask.bool(), -torch.inf if stops == "below" else torch.inf)
     return signal.amax(1) if stops == "below" else signal.amin(1)
 
 
-Signal = Callable[..., Tensor]
-
-BUILT_IN: dict[str, Readout] = {}
-_USERS: dict[str, Readout] = {}
-
-_JUST_UNDER_ONE = 1 - 2**-24
+READOUTS: dict[str, Readout] = {}  # every record holds each of these for which the model has the field
+_USERS: dict[str, Readout] = {}  # these are recorded only when they are asked for
 
 
 def readout(*, stops: Direction, reads: Field = "logits") -> Callable[[Signal], Readout]:
@@ -113,194 +115,210 @@ def readout(*, stops: Direction, reads: Field = "logits") -> Callable[[Signal], 
         def gini(logits):
             return 1 - logits.softmax(-1).square().sum(-1)
     """
-    if stops not in get_args(Direction):
-        raise unknown("direction", stops, get_args(Direction))
-    if reads not in get_args(Field):
-        raise unknown("field", reads, get_args(Field))
+    _check_kind(reads, stops)
 
-    def register(function: Signal) -> Readout:
+    def define(function: Signal) -> Readout:
         name = f"{function.__module__}:{function.__name__}"
         _USERS[name] = _from_signature(name, function, reads, stops)
         return _USERS[name]
+
+    return define
+
+
+def register_readout(reads: Field, stops: Direction, **properties: Any) -> Callable[[Signal], Signal]:
+    """A decorator that adds a signal to `READOUTS`. One from outside haltwise is named `module:function`."""
+    _check_kind(reads, stops)
+
+    def register(function: Signal) -> Signal:
+        name = f"{function.__module__}:{function.__name__}" if note_extension(function) else function.__name__
+        READOUTS[name] = _from_signature(name, function, reads, stops, **properties)
+        return function
 
     return register
 
 
 def find(name: str) -> Readout:
-    """A built-in readout, or one that the user has defined already. This never imports anything."""
-    if found := BUILT_IN.get(name) or _USERS.get(name):
+    """A registered readout, or one that the user has defined already. This never imports anything."""
+    if found := READOUTS.get(name) or _USERS.get(name):
         return found
     if ":" in name:
         raise InputError(
             f"the signal {name!r} is not loaded, and a stored file never causes an import; "
             f"if you trust it, import its module, or pass --signal {name}"
         )
-    if name == "fixed":
+    if name == FIXED.name:
         raise InputError("fixed depth has no signal; its policy is Policy.fixed(depth)")
-    raise unknown("readout", name, BUILT_IN)
+    raise unknown("readout", name, READOUTS)
+
+
+def papers_readouts(*families: Family) -> list[str]:
+    """The names of the readouts of these families that the paper compares."""
+    return [name for name, each in READOUTS.items() if each.in_paper and each.family in families]
 
 
 def check_readouts(readouts: Sequence[Readout]) -> None:
     check_list("readouts", readouts, Readout, "give your own functions, decorated with @hw.readout(...)")
 
 
-def import_readout(name: str) -> Readout:
-    """The readout `module:function`. Call this only with a name that the user typed."""
-    module, _, function = name.partition(":")
-    if not function or not all(part.isidentifier() for part in module.split(".")):
-        raise InputError(f"name the signal {name!r} as module:function, such as my_signals:gini")
-    try:
-        found = getattr(import_module(module), function, None)
-    except ModuleNotFoundError as error:
-        raise InputError(f"cannot import the signal {name!r}: {error}") from None
+def import_readout(reference: str) -> Readout:
+    """The readout that the user named as `module:function` or `FILE.py:function`."""
+    found = import_object(reference, "signal")
+    found = next((each for each in READOUTS.values() if each.function is found), found)
     if not isinstance(found, Readout):
-        raise InputError(f"{module} has no function {function!r} that is decorated with @hw.readout(...)")
+        raise InputError(f"{reference} is not a function that is decorated with @hw.readout(...)")
     return found
 
 
-def _from_signature(name: str, function: Signal, reads: Field, stops: Direction, **options: Any) -> Readout:
+def _check_kind(reads: Field, stops: Direction) -> None:
+    if stops not in get_args(Direction):
+        raise unknown("direction", stops, get_args(Direction))
+    if reads not in get_args(Field):
+        raise unknown("field", reads, get_args(Field))
+
+
+def _from_signature(name: str, function: Signal, reads: Field, stops: Direction, **more: Any) -> Readout:
     """Each required argument is a loop that must have run; *arguments take all the loops so far."""
     arguments = inspect.getfullargspec(function)
     first_loop = max(1, len(arguments.args) - len(arguments.defaults or ()))
-    return Readout(name, reads, stops, function, first_loop, arguments.varargs is not None, **options)
+    return Readout(name, reads, stops, function, first_loop, reads_all_loops=bool(arguments.varargs), **more)
 
 
-def _built_in(reads: Field, stops: Direction, **options: Any) -> Callable[[Signal], Signal]:
-    def register(function: Signal) -> Signal:
-        BUILT_IN[function.__name__] = _from_signature(function.__name__, function, reads, stops, **options)
-        return function
-
-    return register
+def no_signal(*_: Tensor) -> Tensor:
+    """The function of a readout that is never computed: fixed depth, or one known only from a record."""
+    raise NotImplementedError
 
 
-def _present(values: Tensor) -> Tensor:
-    """Zero for the NaN that arithmetic on a lacking choice gives."""
-    return values.nan_to_num(nan=0.0)
+FIXED = Readout("fixed", "hidden", "above", no_signal, family="fixed", grid="none", featured=True)
+
+_JUST_UNDER_ONE = 1 - 2**-24
+_CONFIDENCE: Json = {"family": "confidence", "in_paper": True, "featured": True}
+_CONVERGENCE: Json = {"family": "convergence", "in_paper": True}
 
 
-@_built_in("logits", "below")
+@register_readout("logits", "below", **_CONFIDENCE)
 def entropy(logits: Tensor) -> Tensor:
     log_p = logits.log_softmax(-1)
     return -(log_p.exp() * log_p).nansum(-1)
 
 
-@_built_in("logits", "above")
+@register_readout("logits", "above", **_CONFIDENCE, is_probability=True)
 def top1(logits: Tensor) -> Tensor:
     return logits.softmax(-1).amax(-1)
 
 
-@_built_in("logits", "above")
+@register_readout("logits", "above", **_CONFIDENCE)
 def margin(logits: Tensor) -> Tensor:
     first, second = logits.topk(2).values.unbind(-1)
     return first - second
 
 
-@_built_in("logits", "below", _keep=lambda logits, _: logits.log_softmax(-1))
+@register_readout("logits", "below", **_CONVERGENCE, featured=True, keep=lambda z, _: z.log_softmax(-1))
 def kl(previous: Tensor, log_p: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - previous)).nansum(-1).clamp(min=0)
 
 
-@_built_in("logits", "below")
+@register_readout("logits", "below", **_CONVERGENCE)
 def logit_change(previous: Tensor, logits: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(_present(logits - previous), dim=-1)
+    change = (logits - previous).nan_to_num(nan=0.0)  # a lacking choice gives NaN
+    return torch.linalg.vector_norm(change, dim=-1)
 
 
-@_built_in("hidden", "below")
+@register_readout("hidden", "below", **_CONVERGENCE, featured=True)
 def hidden_l2(previous: Tensor, hidden: Tensor) -> Tensor:
     return torch.linalg.vector_norm(hidden - previous, dim=-1)
 
 
-@_built_in("hidden", "below")
+@register_readout("hidden", "below", **_CONVERGENCE)
 def hidden_rms(previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous, hidden) / math.sqrt(hidden.shape[-1])
 
 
-@_built_in("hidden", "below", _keep=lambda hidden, _: F.normalize(hidden, dim=-1))
+@register_readout("hidden", "below", **_CONVERGENCE, keep=lambda hidden, _: F.normalize(hidden, dim=-1))
 def hidden_cosine(previous: Tensor, direction: Tensor) -> Tensor:
     # Equal to 1 - cos, but without the cancellation that leaves only rounding near convergence.
     return (direction - previous).square().sum(-1) / 2
 
 
-@_built_in("logits", "above", _keep=lambda logits, _: logits.argmax(-1))
+@register_readout("logits", "above", family="convergence", grid="counts", keep=lambda z, _: z.argmax(-1))
 def patience(first: Tensor, second: Tensor, *later: Tensor) -> Tensor:
     newest_first = torch.stack([first, second, *later][::-1])
     return (newest_first[1:] == newest_first[0]).cumprod(0).sum(0)
 
 
-@_built_in("hidden", "below")
+@register_readout("hidden", "below", family="convergence")
 def acceleration(older: Tensor, previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous - older, hidden - previous)
 
 
-@_built_in("gate_logits", "above", _at_last_loop=1.0)
+_CUMULATIVE: Json = {"grid": "percentages", "is_probability": True, "at_last_loop": 1.0}
+
+
+@register_readout("gate_logits", "above", family="gate", in_paper=True, featured=True, **_CUMULATIVE)
 def gate(*gate_logits: Tensor) -> Tensor:
     """Σ q so far. Rounding never takes it to 1 before the last loop, so a threshold of 1 runs them all."""
     still_running = F.logsigmoid(-torch.stack(gate_logits)).sum(0)
     return (-still_running.expm1()).clamp(max=_JUST_UNDER_ONE)
 
 
-@_built_in("gate_logits", "above")
+@register_readout("gate_logits", "above", family="gate", is_probability=True)
 def halt(gate_logits: Tensor) -> Tensor:
     return gate_logits.sigmoid().clamp(max=_JUST_UNDER_ONE)
 
 
-PAPER = tuple(name for name in BUILT_IN if name not in ("patience", "acceleration", "halt"))
+class FittedGate(Readout):
+    """A readout whose gate was fitted to a frozen trajectory's hidden states. A policy stores its weights."""
 
-
-@dataclass(frozen=True, eq=False)
-class FittedGate:
-    name: str
-    _gate: Gate  # takes raw hidden states: any standardisation is folded into its first layer
-    # Keys of the rows that fitted it, so that it is never tuned or judged on them.
-    _fitted_on: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
-    _copies: dict[torch.device, Gate] = field(default_factory=dict, init=False)
-
-    @property
-    def _readout(self) -> Readout:
-        return replace(BUILT_IN["gate"], name=self.name, reads="hidden", _keep=self._logits)
+    def __init__(self, name: str, module: Gate, fitted_on: NDArray[np.uint32] | None = None) -> None:
+        more: Json = _CUMULATIVE | {"reads_all_loops": True, "keep": self._logits, "family": "fitted"}
+        super().__init__(name, "hidden", "above", gate, **more)
+        self.module = module  # takes raw hidden states: any standardisation is folded into its first layer
+        # Keys of the rows that fitted it, so that it is never tuned or tested on them.
+        self.fitted_on = np.empty(0, np.uint32) if fitted_on is None else fitted_on
+        self._copies: dict[torch.device, Gate] = {}
 
     @torch.no_grad()
     def _logits(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
         """One loop's hidden states, [N, D] or [N, P, D], to exit logits [N]."""
-        width = self._gate[0].in_features
+        width = self.module[0].in_features
         if hidden.shape[-1] != width:
             raise InputError(
                 f"{self.name} was fitted to hidden states of width {width}, not {hidden.shape[-1]}"
             )
         # A copy: weights that were moved in inference mode could never be used outside it again.
         if not hidden.is_cpu and hidden.device not in self._copies:
-            self._copies[hidden.device] = deepcopy(self._gate).to(hidden.device)
-        return self._copies.get(hidden.device, self._gate)(pool_positions(hidden, mask))
-
-    def _to_json(self) -> dict[str, Any]:
-        weights = {name: tensor.tolist() for name, tensor in self._gate.state_dict().items()}
-        fitted_on = b64encode(self._fitted_on.astype("<u4").tobytes()).decode()
-        return {"name": self.name, "weights": weights, "fitted_on": fitted_on}
-
-    @classmethod
-    def _from_json(cls, stored: dict[str, Any]) -> Self:
-        try:
-            weights = {name: torch.tensor(values).float() for name, values in stored["weights"].items()}
-            inner, width = weights["0.weight"].shape
-            with torch.device("meta"):
-                gate = Gate("mlp" if "2.weight" in weights else "linear", width, inner)
-            gate.load_state_dict(weights, assign=True)
-            name = str(stored["name"])
-            fitted_on = np.frombuffer(b64decode(stored["fitted_on"], validate=True), "<u4")
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"the fitted gate is damaged ({' '.join(str(error).split())})") from None
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise InputError("the fitted gate's weights are not all finite")
-        return cls(name, gate, fitted_on)
+            self._copies[hidden.device] = deepcopy(self.module).to(hidden.device)
+        return self._copies.get(hidden.device, self.module)(pool_positions(hidden, mask))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FittedGate) and self._to_json() == other._to_json()
+        return self is other or (isinstance(other, FittedGate) and gate_to_json(self) == gate_to_json(other))
 
     def __hash__(self) -> int:
         return hash(self.name)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+def gate_to_json(fitted: FittedGate) -> Json:
+    weights = {name: tensor.tolist() for name, tensor in fitted.module.state_dict().items()}
+    fitted_on = b64encode(fitted.fitted_on.astype("<u4").tobytes()).decode()
+    return {"name": fitted.name, "weights": weights, "fitted_on": fitted_on}
+
+
+def gate_from_json(stored: Json) -> FittedGate:
+    try:
+        weights = {name: torch.tensor(values).float() for name, values in stored["weights"].items()}
+        inner, width = weights["0.weight"].shape
+        with torch.device("meta"):
+            module = Gate("mlp" if "2.weight" in weights else "linear", width, inner)
+        module.load_state_dict(weights, assign=True)
+        name = str(stored["name"])
+        fitted_on = np.frombuffer(b64decode(stored["fitted_on"], validate=True), "<u4")
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"the fitted gate is damaged ({' '.join(str(error).split())})") from None
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise InputError("the fitted gate's weights are not all finite")
+    return FittedGate(name, module, fitted_on)
 
 
 def pool_positions(hidden: Tensor, mask: Tensor | None) -> Tensor:

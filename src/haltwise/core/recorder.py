@@ -1,4 +1,4 @@
-"""Turn a model's observations into a record's columns, a batch at a time.
+"""The recorder, which turns a model's observations into a record's columns, a batch at a time.
 
 Each column is allocated once at its final size, so recording needs no memory beyond the record itself.
 """
@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltwise.core.readouts import BUILT_IN, Observation, Readout, SignalTracker, check_readouts
+from haltwise.core.labels import Labels
+from haltwise.core.readouts import READOUTS, Direction, Observation, Readout, SignalTracker, check_readouts
 from haltwise.utils.errors import InputError
 
 HIDDEN_BYTES = 2**30
@@ -21,28 +22,30 @@ SIGNAL = "signal/"  # the prefix of a signal's column
 class Recorder:
     """Collects the observations of the rows that `described` lists: see `describe_rows`.
 
-    `readouts` are recorded beside the built-in ones. Hidden states are kept for a seeded sample of
+    `readouts` are recorded beside the registered ones. Hidden states are kept for a seeded sample of
     whole groups that fits in `hidden_bytes`; the signals that read them cover every row regardless.
     """
 
     def __init__(
         self,
         described: Mapping[str, NDArray],
+        labels: Labels,
         *,
         readouts: Sequence[Readout] = (),
         keep_logits: bool = True,
         hidden_bytes: float = HIDDEN_BYTES,
     ) -> None:
         check_readouts(readouts)
-        self.keep_logits, self.hidden_bytes = keep_logits, hidden_bytes
-        self.extra_readouts = readouts
-        self.columns = dict(described)
-        self.readouts: dict[str, Readout] = {}
+        self.columns, self.labels, self.extra_readouts = dict(described), labels, readouts
+        self.kept = ("logits", "hidden", "gate_logits") if keep_logits else ("hidden", "gate_logits")
+        self.hidden_bytes = hidden_bytes
+        # These two are known once the first batch has shown what the model gives.
+        self.directions: dict[str, Direction] = {}
+        self.class_names: tuple[str, ...] | None = None
 
-    def add(
-        self, rows: NDArray[np.int64], loops: Iterable[Observation], labels: Tensor | None = None
-    ) -> None:
-        """Record these rows from their observations, loop 1 first. `labels` are [n] or [n, P]."""
+    def add(self, rows: NDArray[np.int64], loops: Iterable[Observation]) -> None:
+        """Record these rows from their observations, loop 1 first."""
+        labels = None if self.labels.numbers is None else torch.from_numpy(self.labels.numbers[rows])
         trackers: list[SignalTracker] = []
         outputs: dict[str, list[Tensor]] = defaultdict(list)
         for observation in loops:
@@ -52,31 +55,55 @@ class Recorder:
                 outputs[name].append(values)
         stacked = {name: torch.stack(values, 1).numpy(force=True) for name, values in outputs.items()}
         if "hidden" in stacked:
-            self._store_hidden(rows, stacked.pop("hidden"))
-        for name, readout in self.readouts.items():
-            if readout._at_last_loop is not None:
-                stacked[SIGNAL + name][:, -1] = readout._at_last_loop
+            self.store_hidden(rows, stacked.pop("hidden"))
+        for tracker in trackers:
+            if tracker.readout.at_last_loop is not None:
+                stacked[SIGNAL + tracker.readout.name][:, -1] = tracker.readout.at_last_loop
         if labels is not None:
-            stacked["labels"] = labels.numpy(force=True)
+            stacked["labels"] = labels.numpy()
         if "mask" in observation:
             stacked["mask"] = observation["mask"].numpy(force=True)
         self.store(rows, stacked)
 
     def store(self, rows: NDArray[np.int64], columns: Mapping[str, NDArray]) -> None:
         """Put values [n, ...] for these rows into columns, which are made on first use."""
-        places = _as_slice(rows)
+        indices = _as_slice(rows)
         for name, values in columns.items():
             if name not in self.columns:
                 self.columns[name] = np.empty((len(self.columns["groups"]), *values.shape[1:]), values.dtype)
-            self.columns[name][places] = values
+            if values.shape[1:] != self.columns[name].shape[1:]:
+                raise InputError(
+                    f"a row's {name} have the shape {list(values.shape[1:])} in one batch and "
+                    f"{list(self.columns[name].shape[1:])} in another; pad every batch to the same numbers "
+                    "of positions and choices"
+                )
+            self.columns[name][indices] = values
+
+    def store_hidden(self, rows: NDArray[np.int64], hidden: NDArray[np.float32]) -> None:
+        """Keep the hidden states of those of these rows that are in the sample."""
+        if "hidden" not in self.columns:
+            sample = sample_groups(self.columns["groups"], self.hidden_bytes / hidden[0].nbytes)
+            if not len(sample):
+                return
+            self.columns["hidden_rows"] = sample
+            self.columns["hidden"] = np.empty((len(sample), *hidden.shape[1:]), np.float32)
+        indices, sampled = locate(rows, self.columns["hidden_rows"])
+        self.columns["hidden"][_as_slice(indices[sampled])] = hidden if sampled.all() else hidden[sampled]
 
     def _start(self, observation: Observation) -> list[SignalTracker]:
+        if "logits" not in observation:
+            raise InputError(
+                'the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter'
+            )
         for readout in self.extra_readouts:
             if readout.reads not in observation:
                 raise InputError(f"the signal {readout.name} reads {readout.reads}, which is not given")
-        possible = (*BUILT_IN.values(), *self.extra_readouts)
-        self.readouts = {readout.name: readout for readout in possible if readout.reads in observation}
-        return [SignalTracker(readout) for readout in self.readouts.values()]
+        possible = (*READOUTS.values(), *self.extra_readouts)
+        readouts = {readout.name: readout for readout in possible if readout.reads in observation}
+        if not self.directions:
+            self.class_names = self.labels.names_for(observation["logits"].shape[-1])
+            self.directions = {name: readout.stops for name, readout in readouts.items()}
+        return [SignalTracker(readout) for readout in readouts.values()]
 
     def _measure(
         self, observation: Observation, trackers: list[SignalTracker], labels: Tensor | None
@@ -88,21 +115,11 @@ class Recorder:
         for tracker in trackers:
             signal = tracker.update(observation)
             yield SIGNAL + tracker.readout.name, undefined if signal is None else signal
-        for name in ("logits",) * self.keep_logits + ("hidden", "gate_logits"):
+        for name in self.kept:
             if name in observation:
                 yield name, observation[name].to(torch.float32, copy=True)
         if labels is not None:
-            yield from _score(logits, predictions, labels.to(logits.device), mask)
-
-    def _store_hidden(self, rows: NDArray[np.int64], hidden: NDArray[np.float32]) -> None:
-        if "hidden" not in self.columns:
-            sample = sample_groups(self.columns["groups"], self.hidden_bytes / hidden[0].nbytes)
-            if not len(sample):
-                return
-            self.columns["hidden_rows"] = sample
-            self.columns["hidden"] = np.empty((len(sample), *hidden.shape[1:]), np.float32)
-        slots, sampled = locate(rows, self.columns["hidden_rows"])
-        self.columns["hidden"][_as_slice(slots[sampled])] = hidden if sampled.all() else hidden[sampled]
+            yield from score(logits, predictions, labels.to(logits.device), mask)
 
 
 def _as_slice(rows: NDArray[np.int64]) -> slice | NDArray[np.int64]:
@@ -120,9 +137,9 @@ def sample_groups(groups: NDArray[np.int64], most_rows: float) -> NDArray[np.int
 
 
 def locate(rows: NDArray[np.int64], sample: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each row's place in an ascending sample, and whether it is there at all."""
-    slots = np.searchsorted(sample, rows).clip(max=len(sample) - 1)
-    return slots, sample[slots] == rows
+    """Each row's index in an ascending sample, and whether it is there at all."""
+    indices = np.searchsorted(sample, rows).clip(max=len(sample) - 1)
+    return indices, sample[indices] == rows
 
 
 def are_probabilities(observation: Observation) -> bool:
@@ -156,7 +173,7 @@ def check_observation(observation: Observation, rows: NDArray[np.int64]) -> None
         refuse(~mask.any(1), "has no position that the mask keeps")
 
 
-def _score(
+def score(
     logits: Tensor, predictions: Tensor, labels: Tensor, mask: Tensor | None
 ) -> list[tuple[str, Tensor]]:
     """Each row's cross-entropy, averaged over its positions, and whether all of them are right."""

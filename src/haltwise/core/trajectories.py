@@ -1,62 +1,43 @@
-"""What made a record, and so what a policy calibrated on it is good for.
-
-Trajectories: what a model held after each loop, for each row.
-
-Join records that were made in parts: by several processes, or over several sittings.
-
-What a stored record must hold, checked on opening so that analysis can trust it.
-"""
+"""Trajectories, the record of what a model held after each loop, and the functions that rearrange one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from haltwise.core.arrays import SAVE_ARRAYS, check_kept, chunks, observations, read_npz, record_arrays
+from haltwise.core.arrays import (
+    ARRAY_NAMES,
+    SAVE_ARRAYS,
+    check_kept,
+    chunks,
+    observations,
+    read_npz,
+    record_arrays,
+    refuse_loops_first,
+)
 from haltwise.core.readouts import (
-    BUILT_IN,
+    FIXED,
+    READOUTS,
     Direction,
-    FittedGate,
     Readout,
     SignalTracker,
     check_readouts,
     find,
+    no_signal,
 )
-from haltwise.core.recorder import SIGNAL, Recorder, locate
-from haltwise.utils.config import Settings
+from haltwise.core.record_format import Header, Provenance, check_columns
+from haltwise.core.recorder import SIGNAL, Recorder, locate, score
 from haltwise.utils.errors import InputError, check_type, error_context
-from haltwise.utils.storage import PathLike, read_tensors, write_tensors
+from haltwise.utils.result import data_frame
+from haltwise.utils.storage import Json, PathLike, read_tensors, write_tensors
 
-
-class Provenance(Settings):
-    """Anything may be unknown, as it is for a record made from arrays."""
-
-    model: str | None = None  # the fingerprint of the weights
-    unit: Literal["example", "question", "token"] | None = None  # what a row is
-    prompt: dict[str, Any] | None = None  # the settings that turn a question into a prompt
-    normalisation: Literal["none", "characters"] | None = None  # what a choice's score is divided by
-    task: str | None = None
-    split: str | None = None
-    seed: int | None = None
-    logits_cost: NonNegativeFloat = 0.0  # the work of one look at the logits, in loops: Huginn's coda
-
-    def conflicts(self, other: "Provenance") -> list[str]:
-        """Where a policy calibrated for this origin would not apply to the other."""
-        pairs = {name: (getattr(self, name), getattr(other, name)) for name in _MUST_MATCH}
-        return [
-            f"the {name} {ours!r}, not {theirs!r}"
-            for name, (ours, theirs) in pairs.items()
-            if ours is not None and theirs is not None and ours != theirs
-        ]
-
-
-_MUST_MATCH = ("model", "unit", "prompt", "normalisation")
+if TYPE_CHECKING:
+    from haltwise.core.policy import Policy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,8 +45,9 @@ class Trajectories:
     """A record of N rows by T loops. Make one with `from_arrays`, `load` or a model's `record`."""
 
     _columns: Mapping[str, NDArray]
-    _directions: Mapping[str, Direction]  # stored, so that analysis never needs a signal's code
+    _directions: Mapping[str, Direction]
     origin: Provenance
+    class_names: tuple[str, ...] | None = None
 
     @classmethod
     def from_arrays(
@@ -81,44 +63,40 @@ class Trajectories:
         groups: ArrayLike | None = None,
         tokens: ArrayLike | None = None,
         readouts: Sequence[Readout] = (),
+        class_names: Sequence[str] | None = None,
     ) -> Self:
         """Record any framework's outputs: logits [N, T, C], hidden [N, T, D], gate_logits [N, T].
 
         A choice that a row lacks has logit -inf. With many positions per row, logits are [N, T, P, C],
         and labels and mask [N, P]. The other arrays are [N]: rows that are not independent share a
         group, and tokens weigh a row's cost. `readouts` are your own, from `haltwise.readout`.
+        Labels are class numbers, or strings among the `class_names`, which are in the logits' order.
         """
         if logits is None or isinstance(logits, str | Path):
             raise InputError(f"logits must be an array, not {logits!r:.80}; Trajectories.load opens a file")
         fields = {"logits": logits, "hidden": hidden, "gate_logits": gate_logits, "mask": mask}
         rows = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups, "tokens": tokens}
-        return cls._recorded(record_arrays(fields | rows, readouts), Provenance())
-
-    @classmethod
-    def _recorded(cls, recorder: Recorder, origin: Provenance) -> Self:
-        directions = {name: readout.stops for name, readout in recorder.readouts.items()}
-        return cls(recorder.columns, directions, origin)
+        recorder = record_arrays(fields | rows | {"class_names": class_names}, readouts)
+        return cls(recorder.columns, recorder.directions, Provenance(), recorder.class_names)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Open a saved record, or an `.npz` file of arrays under the names that `from_arrays` takes."""
+        if Path(path).suffix.lower() in (".npy", ".pt", ".pth", ".pkl"):
+            raise InputError(f"{path}: is not a record; {SAVE_ARRAYS}")
         if Path(path).suffix.lower() == ".npz":
             with error_context(path):
-                return cls._recorded(record_arrays(read_npz(path), ()), Provenance())
-        if Path(path).suffix.lower() in (".npy", ".pt", ".pth", ".pkl"):
-            raise InputError(f"{path}: is no record; {SAVE_ARRAYS}")
-        tensors, stored = read_tensors(path, "record", hint=SAVE_ARRAYS)
-        with error_context(path):
-            header = Header.parse(stored)
-            columns = check_columns(tensors, header)
-        return cls(columns, header.signals, header.origin)
+                record = from_recorder(record_arrays(read_npz(path, ARRAY_NAMES), ()), Provenance())
+        else:
+            stored = read_tensors(path, "record", hint=SAVE_ARRAYS)
+            with error_context(path):
+                record = from_tensors(*stored)
+        return cls(**vars(record))
 
     def save(self, path: PathLike) -> None:
         if Path(path).suffix.lower() == ".npz":
             raise InputError(f"{path}: a record is saved as .safetensors, not .npz")
-        header = Header(signals=dict(self._directions), origin=self.origin)
-        tensors = {name: torch.from_numpy(column) for name, column in self._columns.items()}
-        write_tensors(path, "record", tensors, header.model_dump())
+        write_tensors(path, "record", *to_tensors(self))
 
     def __len__(self) -> int:
         return len(self.predictions)
@@ -206,28 +184,27 @@ class Trajectories:
     def hidden_rows(self) -> NDArray[np.int64]:
         return self._columns.get("hidden_rows", np.empty(0, np.int64))
 
-    def signal(self, readout: str | Readout | FittedGate) -> NDArray[np.float32]:
+    def signal(self, readout: str | Readout) -> NDArray[np.float32]:
         """[N, T]; NaN at the loops where the signal is not defined."""
-        if isinstance(readout, FittedGate):
-            return self._replay(readout._readout)
-        name = readout if isinstance(readout, str) else readout.name
-        if name in self._directions:
-            return self._columns[SIGNAL + name]
-        return self._replay(find(name))
+        readout = find(readout) if readout == FIXED.name else resolve(self, readout)
+        stored = readout.name in self._directions and readout.family != "fitted"
+        return self._columns[SIGNAL + readout.name] if stored else self._replay(readout)
 
-    def stops(self, readout: str | Readout | FittedGate) -> Direction:
+    def stops(self, readout: str | Readout) -> Direction:
         """On which side of a threshold this readout stops a row."""
-        if isinstance(readout, FittedGate):
-            return readout._readout.stops
-        name = readout if isinstance(readout, str) else readout.name
-        return self._directions.get(name) or find(name).stops
+        readout = find(readout) if readout == FIXED.name else resolve(self, readout)
+        return (
+            readout.stops if readout.family == "fitted" else self._directions.get(readout.name, readout.stops)
+        )
 
     def with_signals(self, readouts: Sequence[Readout]) -> Self:
         """This record with more signals, computed from the logits or hidden states that it keeps."""
         check_readouts(readouts)
         signals = {SIGNAL + readout.name: self.signal(readout) for readout in readouts}
         directions = {readout.name: readout.stops for readout in readouts}
-        return type(self)({**self._columns, **signals}, {**self._directions, **directions}, self.origin)
+        return replace(
+            self, _columns={**self._columns, **signals}, _directions={**self._directions, **directions}
+        )
 
     def take(self, rows: Any) -> Self:
         """A record of these rows, given as indices, a mask or a slice."""
@@ -239,15 +216,40 @@ class Trajectories:
             name: column[rows] for name, column in self._columns.items() if not name.startswith("hidden")
         }
         if self.hidden is not None:
-            slots, sampled = locate(rows, self.hidden_rows)
+            indices, sampled = locate(rows, self.hidden_rows)
             if sampled.any():
-                columns |= {"hidden": self.hidden[slots[sampled]], "hidden_rows": np.flatnonzero(sampled)}
+                columns |= {"hidden": self.hidden[indices[sampled]], "hidden_rows": np.flatnonzero(sampled)}
         return replace(self, _columns=columns)
 
-    def _without(self, *names: str) -> Self:
-        """This record less some optional columns, so that `take` does not read and copy them."""
-        dropped = {*names, "hidden_rows"} if "hidden" in names else set(names)
-        return replace(self, _columns={name: self._columns[name] for name in self._columns.keys() - dropped})
+    def show(self, row: int, *, policy: "Policy | None" = None, shape: tuple[int, int] | None = None) -> None:
+        """Display one row loop by loop, in a terminal or a notebook: its answer, confidence and exit.
+
+        The exit is the `policy`'s; without one, the loop from which the answer stays final is marked. Many
+        positions are drawn as a grid of this `shape`, which is by default square if their number allows it.
+        """
+        from haltwise.reporting.example import show_row
+
+        show_row(self, row, policy, shape)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a line for each row and loop: the answer, whether it is right, and the signals."""
+        answers = {"label": self._columns.get("labels"), "answer": self.predictions}
+        columns: Json = {"row": np.arange(len(self)), "id": self.ids, "difficulty": self.difficulty}
+        columns["loop"] = np.tile(np.arange(1, self.loops + 1), (len(self), 1))
+        if self.predictions.ndim == 2:
+            names = np.array(self.class_names, object) if self.class_names else None
+            columns |= {
+                key: each if names is None or each is None else names[each] for key, each in answers.items()
+            }
+        columns |= {name: self._columns.get(name) for name in ("correct", "loss")}
+        columns |= {name: self.signal(name) for name in self._directions}
+        return data_frame(
+            {
+                name: values.repeat(self.loops) if values.ndim == 1 else values.ravel()
+                for name, values in columns.items()
+                if values is not None
+            }
+        )
 
     def _from_labels(self, name: str) -> NDArray:
         if not self.labelled:
@@ -273,9 +275,18 @@ class Trajectories:
             for loop, observation in enumerate(observations(arrays, rows)):
                 if (values := tracker.update(observation)) is not None:
                     signal[rows, loop] = values.numpy(force=True)
-        if readout._at_last_loop is not None:
-            signal[:, -1] = readout._at_last_loop
+        if readout.at_last_loop is not None:
+            signal[:, -1] = readout.at_last_loop
         return signal
+
+
+def load_for_analysis(path: PathLike) -> Trajectories:
+    """The record in a file that the user named. An .npz file whose axes are plainly swapped is refused."""
+    record = Trajectories.load(path)
+    if Path(path).suffix.lower() == ".npz":
+        with error_context(path):
+            refuse_loops_first(len(record), record.loops, labelled=record.labelled)
+    return record
 
 
 def check_is_record(record: object, role: str) -> None:
@@ -284,82 +295,67 @@ def check_is_record(record: object, role: str) -> None:
     )
 
 
+def resolve(record: Trajectories, readout: str | Readout | None) -> Readout:
+    """A readout, from its name or itself. None is fixed depth. A stored signal needs none of its code."""
+    if isinstance(readout, Readout):
+        return readout
+    if readout is None or readout == FIXED.name:
+        return FIXED
+    if readout in record._directions and readout not in READOUTS:
+        # A record does not say what the signal reads, so it is charged for reading the logits.
+        return Readout(readout, "logits", record._directions[readout], no_signal)
+    return find(readout)
+
+
+def stored_signals(record: Trajectories) -> list[str]:
+    """The names of all the record's signals, with those that could never stop a row."""
+    return list(record._directions)
+
+
+def columns_of(record: Trajectories) -> Mapping[str, NDArray]:
+    """The record's arrays, under the names that they have in its file."""
+    return record._columns
+
+
+def without(record: Trajectories, *names: str) -> Trajectories:
+    """The record without some optional columns, so that `take` does not read and copy them."""
+    dropped = {*names, "hidden_rows"} if "hidden" in names else set(names)
+    return replace(
+        record, _columns={name: each for name, each in record._columns.items() if name not in dropped}
+    )
+
+
+def self_labelled(record: Trajectories) -> Trajectories:
+    """The record with its answers at full depth as its labels, so that accuracy becomes agreement."""
+    if record.logits is None:
+        raise InputError("a record without labels must keep its logits")
+    labels = torch.from_numpy(record.predictions[:, -1].astype(np.int64))
+    mask = None if record.mask is None else torch.from_numpy(record.mask)
+    loops = (torch.from_numpy(record.logits[:, loop].copy()) for loop in range(record.loops))
+    loss = torch.stack([dict(score(logits, labels, labels, mask))["loss"] for logits in loops], 1)
+    scored = {"labels": labels.numpy(), "correct": record.agrees, "loss": loss.numpy()}
+    return replace(record, _columns={**record._columns, **scored})
+
+
 def concatenate(parts: Sequence[Trajectories]) -> Trajectories:
-    """The parts' rows, in order. They must come from one model, with ids and groups given for the whole."""
-    first = parts[0]
-    names = [name for name in first._columns if not name.startswith("hidden")]
+    """The rows of several records of one model, in order, without their hidden states."""
+    names = [name for name in parts[0]._columns if not name.startswith("hidden")]
     columns = {name: np.concatenate([part._columns[name] for part in parts]) for name in names}
-    if hidden := [part.hidden for part in parts if part.hidden is not None]:
-        starts = np.cumsum([0, *map(len, parts[:-1])])
-        rows = [part.hidden_rows + start for part, start in zip(parts, starts, strict=True)]
-        columns |= {"hidden": np.concatenate(hidden), "hidden_rows": np.concatenate(rows)}
-    return Trajectories(columns, first._directions, first.origin)
+    return replace(parts[0], _columns=columns)
 
 
-class Header(Settings):
-    signals: dict[str, Direction]
-    origin: Provenance
+def from_recorder(recorder: Recorder, origin: Provenance) -> Trajectories:
+    return Trajectories(recorder.columns, recorder.directions, origin, recorder.class_names)
 
 
-def check_columns(tensors: Mapping[str, Tensor], header: Header) -> dict[str, NDArray]:
-    """The columns as arrays. Logits and hidden states are checked for shape alone, and stay unread."""
-    if "predictions" not in tensors or tensors["predictions"].ndim not in (2, 3) or not header.signals:
-        raise InputError("the predictions or the signals are missing")
-    count, loops, *positions = tensors["predictions"].shape
-    sampled = tuple(tensors["hidden_rows"].shape[:1]) if "hidden_rows" in tensors else (count,)
-    # Each column's dtype and shape, where ... stands for any further axes.
-    layout: dict[str, tuple] = {
-        "predictions": (torch.int32, count, loops, *positions),
-        **dict.fromkeys(("ids", "groups", "tokens"), (torch.int64, count)),
-        **{SIGNAL + name: (torch.float32, count, loops) for name in header.signals},
-    }
-    if "labels" in tensors:
-        layout["labels"] = (torch.int64, count, *positions)
-        layout |= {"correct": (torch.bool, count, loops), "loss": (torch.float32, count, loops)}
-    if "hidden" in tensors:
-        layout |= {"hidden": (torch.float32, *sampled, loops, ...), "hidden_rows": (torch.int64, *sampled)}
-    optional = {
-        "difficulty": (torch.float64, count),
-        "mask": (torch.bool, count, *positions),
-        "choice_lengths": (torch.int64, count, ...),
-        **dict.fromkeys(("logits", "gate_logits", "choice_sums"), (torch.float32, count, loops, ...)),
-    }
-    layout |= {name: expected for name, expected in optional.items() if name in tensors}
-    if unexpected := sorted(tensors.keys() - layout.keys()):
-        raise InputError(f"has the unknown column {unexpected[0]!r}")
-    for name, (dtype, *shape) in layout.items():
-        if name not in tensors:
-            raise InputError(f"the column {name!r} is missing")
-        found = list(tensors[name].shape)
-        fits = found[: len(shape) - 1] == shape[:-1] if shape[-1] is ... else found == shape
-        if not fits or tensors[name].dtype != dtype or not tensors[name].numel():
-            raise InputError(f"the column {name!r} is {tensors[name].dtype} {found}, not {dtype} {shape}")
-    each = (loops, *positions)
-    for name, shapes in {"logits": [each], "hidden": [each, (loops,)]}.items():
-        if name in tensors and tensors[name].shape[1:-1] not in shapes:
-            raise InputError(
-                f"the column {name!r} has shape {list(tensors[name].shape)}, unlike the predictions"
-            )
-    columns = {name: tensor.numpy() for name, tensor in tensors.items()}
-    _check_values(columns, header, count)
-    return columns
+def from_tensors(tensors: Mapping[str, Tensor], stored: Json) -> Trajectories:
+    """The record that a file's tensors and header hold."""
+    header = Header.parse(stored)
+    return Trajectories(check_columns(tensors, header), header.signals, header.origin, header.class_names)
 
 
-def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) -> None:
-    defined = {name: columns[name] for name in ("loss", "difficulty", "gate_logits") if name in columns}
-    if "mask" in columns:
-        defined.pop("gate_logits", None)  # masked positions may hold anything
-    for name in header.signals.keys() & BUILT_IN.keys():
-        defined[SIGNAL + name] = columns[SIGNAL + name][:, BUILT_IN[name].first_loop - 1 :]
-    for name, values in defined.items():
-        if np.isnan(values).any():
-            raise InputError(f"the column {name!r} has a NaN")
-    if (columns["tokens"] < 1).any():
-        raise InputError("the column 'tokens' must be at least 1 for every row")
-    if "labels" in columns and "logits" in columns:
-        labels, choices = columns["labels"][columns.get("mask", ...)], columns["logits"].shape[-1]
-        if ((labels < 0) | (labels >= choices)).any():
-            raise InputError(f"the column 'labels' has a label that is out of range for {choices} choices")
-    rows = columns.get("hidden_rows")
-    if rows is not None and (rows[0] < 0 or rows[-1] >= count or (np.diff(rows) <= 0).any()):
-        raise InputError("the column 'hidden_rows' must list rows of this record in ascending order")
+def to_tensors(record: Trajectories) -> tuple[dict[str, Tensor], Json, Json]:
+    """What a record's file holds: its tensors, its header, and the optional part of its header."""
+    header = {"signals": dict(record._directions), "origin": record.origin.model_dump()}
+    tensors = {name: torch.from_numpy(column) for name, column in record._columns.items()}
+    return tensors, header, {"class_names": record.class_names} if record.class_names else {}

@@ -1,1 +1,1 @@
-"""Recipes, grids and launching: runs the other packages in order."""
+"""Recipes, and the one pipeline that every run goes through: train if need be, record, analyse and time."""

@@ -1,25 +1,70 @@
-"""A run's folder: what lies where, who may work in it, and which settings it belongs to."""
+"""A run's folder: what lies where, who may work in it, and how a failure or a damaged file is reported."""
 
-import shutil
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from haltwise.experiments.plan import RunSettings
-from haltwise.experiments.recipe import PATHS
-from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.storage import read_json, read_text, write_json
+from haltwise.core.trajectories import Trajectories
+from haltwise.utils.errors import InputError
+from haltwise.utils.storage import Json, read_json, read_text, write_text
 
-# These say how a run is watched and sped up, not what it learns, so they may change between sittings.
-_FREE_TO_CHANGE = ("train.compile", "train.log_every", "train.checkpoint_seconds", "train.tensorboard")
-
-
-EVALUATION = "evaluation.json"  # marks an evaluation's folder, as run.json does a run's
+# The two names of a manifest, which says what a folder's results are of.
+RUN, EVALUATION = "run.json", "evaluation.json"
 LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
+DELETE = "delete that file to have it made again"
+
+
+class RunFolder:
+    """The files of one run. Each appears whole, and marks its stage as done."""
+
+    def __init__(self, path: Path, manifest: str = RUN) -> None:
+        self.path, self.manifest = path, path / manifest
+        self.log, self.state, self.model = path / "log.jsonl", path / "state.safetensors", path / "model"
+        self.scratch = path / "scratch"  # what training needs only until it ends, such as a text's tokens
+        self.policy, self.analysis = path / "policy.json", path / "analysis.json"
+        self.diagnosis, self.timing = path / "diagnosis.json", path / "timing.json"
+        self.generation, self.summary = path / "generation.json", path / "summary.json"
+        self.error = path / "error.txt"  # why the last attempt failed, if it did
+
+    def record(self, split: str) -> Path:
+        return self.path / f"{split}.safetensors"
+
+    def records(self) -> tuple[Trajectories, Trajectories]:
+        return Trajectories.load(self.record("validation")), Trajectories.load(self.record("test"))
+
+    def claimed_for(self, results: Sequence[str], owner: str) -> Json | None:
+        """The manifest, if the folder has a file that matches `results`. Results without one are refused."""
+        result = next((path for pattern in results for path in self.path.glob(pattern)), None)
+        if result is None:
+            return None
+        if not self.manifest.exists():
+            raise InputError(f"{result} exists but is not {owner}'s; use another --out")
+        try:
+            return read_json(self.manifest, "run")
+        except InputError as error:
+            raise InputError(f"{error}; restore that file, or delete its folder") from None
+
+    def cause_of_failure(self) -> str | None:
+        return read_text(self.error).strip().partition("\n")[0] if self.error.exists() else None
+
+    @contextmanager
+    def failure_noted(self) -> Iterator[None]:
+        """Keep a failure in the folder, cause first, so that it stops no other run."""
+        try:
+            yield
+        except Exception as error:
+            foreseen = isinstance(error, InputError | OSError)
+            note = (
+                f"{error}\n" if foreseen else f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
+            )
+            try:
+                write_text(self.error, note)
+            except OSError:
+                raise error from None  # a full disk must not hide what failed first
 
 
 @contextmanager
@@ -39,7 +84,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def check_summary(folder: Path, kind: str) -> None:
-    """A report is made again at will, but never in place of one of another type."""
+    """Refuse a folder whose report is of another type. One of the same type is made again at will."""
     if kind != "evaluation" and (folder / EVALUATION).exists():  # an unfinished one has no summary yet
         raise InputError(f"{folder} holds results of another kind (evaluation); use another --out")
     if (file := folder / "summary.json").exists():
@@ -51,119 +96,22 @@ def check_summary(folder: Path, kind: str) -> None:
             raise InputError(f"{folder} holds results of another kind ({stored}); use another --out")
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    """Each file appears whole, and marks its stage as done."""
-
-    path: Path
-
-    def __truediv__(self, name: str) -> Path:
-        return self.path / name
-
-    @property
-    def manifest(self) -> Path:
-        return self / "run.json"
-
-    @property
-    def log(self) -> Path:
-        return self / "log.jsonl"
-
-    @property
-    def state(self) -> Path:
-        return self / "state.safetensors"
-
-    @property
-    def model(self) -> Path:
-        return self / "model"
-
-    @property
-    def scratch(self) -> Path:
-        """What training needs only until it ends, such as a text's tokens."""
-        return self / "scratch"
-
-    def record(self, split: str) -> Path:
-        return self / f"{split}.safetensors"
-
-    @property
-    def policy(self) -> Path:
-        return self / "policy.json"
-
-    @property
-    def analysis(self) -> Path:
-        return self / "analysis.json"
-
-    @property
-    def timing(self) -> Path:
-        return self / "timing.json"
-
-    @property
-    def generation(self) -> Path:
-        return self / "generation.json"
-
-    @property
-    def error(self) -> Path:
-        """Why the last attempt failed, if it did."""
-        return self / "error.txt"
-
-    def cause_of_failure(self) -> str | None:
-        return read_text(self.error).strip().partition("\n")[0] if self.error.exists() else None
-
-    @property
-    def untimed(self) -> bool:
-        return self.analysis.exists() and self.policy.exists() and not self.timing.exists()
-
-    def settings(self) -> RunSettings:
+def check_file(file: Path, read: Callable[[Path], object], fix: str = DELETE) -> None:
+    """Open a file that an earlier invocation may have left, and say how to replace it if it is damaged."""
+    if file.exists():
         try:
-            stored = read_json(self.manifest, "run")
-            with error_context(self.manifest):
-                if "settings" not in stored:
-                    raise InputError("settings is missing")
-                return RunSettings.parse(stored["settings"])
+            read(file)
         except InputError as error:
-            raise InputError(f"{error}; restore that file, or delete its folder to train again") from None
-
-    def claim(self, settings: RunSettings, *, dtype: str, data: str | None) -> None:
-        """Tie the folder to these settings, unless it holds results of others. `data` is a fingerprint."""
-        wanted = {"settings": settings.model_dump(mode="json"), "dtype": dtype, "data": data}
-        results = (self.model, self.state, self.record("validation"), self.record("test"), self.analysis)
-        result = next((path for path in results if path.exists()), None)
-        if result and not self.manifest.exists():
-            raise InputError(f"{result} exists but is not a run's; use another --out")
-        if result:
-            # Read through today's settings, so that a key added since has its default.
-            stored = {"settings": self.settings().model_dump(mode="json")}
-            self._allow(dict(differences(read_json(self.manifest, "run") | stored, wanted)))
-        else:
-            shutil.rmtree(self.scratch, ignore_errors=True)  # it may have been made for other settings
-        write_json(self.manifest, "run", wanted)
-
-    def _allow(self, changes: Mapping[str, str]) -> None:
-        for key, change in changes.items():
-            # Files may move: it is their contents that are compared.
-            if key not in (*_FREE_TO_CHANGE, *PATHS) and not key.startswith("analysis."):
-                raise InputError(
-                    f"{self.path} holds a run with other settings: {change}. "
-                    "Use another --out, or delete the folder"
-                )
-        redone = [change for key, change in changes.items() if key.startswith("analysis.")]
-        if redone and self.analysis.exists():
-            log.warning("%s: %s, so its policy and analysis are made again", self.path, "; ".join(redone))
-        for derived in (self.timing, self.generation, self.analysis, self.policy) if redone else ():
-            derived.unlink(missing_ok=True)
+            raise InputError(f"{error}; {fix}") from None
 
 
 def differences(
     old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
     """Each dotted key whose value differs, with a phrase that says how."""
-    for name, value in new.items():
-        key = (prefix + name).removeprefix("settings.")
-        if isinstance(value, dict) and isinstance(old.get(name), dict):
-            yield from differences(old[name], value, f"{prefix}{name}.")
-        elif old.get(name) != value:
-            yield (
-                key,
-                "its data has changed"
-                if key == "data"
-                else f"{key} was {old.get(name)!r} and is now {value!r}",
-            )
+    for name in [*new, *(name for name in old if name not in new)]:
+        was, now = old.get(name), new.get(name)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from differences(was, now, f"{prefix}{name}.")
+        elif was != now:
+            yield prefix + name, f"{prefix}{name} was {was!r} and is now {now!r}"

@@ -1,42 +1,61 @@
 """The runs that a recipe asks for: their settings, checked, and their names."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from haltwise.experiments.recipe import Point, Recipe
-from haltwise.models.transformer.network import ModelSettings
-from haltwise.tasks.registry import SequenceTask
+from haltwise.experiments.folder import RunFolder, differences
+from haltwise.experiments.recipe import PATHS, Point, Recipe
+from haltwise.inference.options import LoadOptions
+from haltwise.models.registry import AnyModel, Transformer
+from haltwise.tasks.base import Task
+from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.registry import TASKS
 from haltwise.tasks.text import Text
-from haltwise.training.objectives import ObjectiveSettings
+from haltwise.training.objectives import OBJECTIVES, FixedPrior, Objective, slug
 from haltwise.training.optimisers import TrainSettings
-from haltwise.utils.config import Settings
-from haltwise.utils.errors import InputError, error_context
+from haltwise.utils.config import SettingError, Settings
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.imports import is_reference
+from haltwise.utils.storage import Json, read_json
 
 SHORTEST_TEXT_BLOCK = 8
+METRICS = {"none": "acc", "characters": "acc_norm"}  # lm-evaluation-harness's name for each normalisation
+RESULTS = (
+    "model",
+    "state.safetensors",
+    "validation.safetensors",
+    "test.safetensors",
+    "analysis.json",
+)  # of training
+# These say how a run is watched and sped up, not what it learns, so they may change between invocations.
+_FREE_TO_CHANGE = ("train.compile", "train.log_every", "train.checkpoint_seconds", "train.tensorboard")
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
 class AnalysisSettings(Settings):
+    """A recipe's [analysis] table."""
+
     max_drop: Rate = 0.01
     confidence: Rate = 0.95
     certify: bool = True
-    targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field(
-        (0.95, 0.98, 0.99), min_length=1
-    )  # of D@X
+    targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.95, 0.98, 0.99), min_length=1)
     fit_gates: bool = True  # whether gates fitted to the frozen trajectory join the readouts
 
 
 class RunSettings(Settings):
+    """All that decides a trained run."""
+
     seed: int = Field(0, ge=0, lt=2**32)  # of the weights and the training batches
-    task: Annotated[SequenceTask | Text, Field(discriminator="name")]
+    task: Annotated[Task, TASKS]
     start: str | None = None  # a checkpoint in Ouro's format, which training on text goes on from
-    model: ModelSettings = ModelSettings()
-    objective: ObjectiveSettings = ObjectiveSettings()
+    model: AnyModel = Transformer()
+    objective: Annotated[Objective, OBJECTIVES] = FixedPrior()
     train: TrainSettings = TrainSettings()
     analysis: AnalysisSettings = AnalysisSettings()
 
@@ -45,72 +64,167 @@ class RunSettings(Settings):
         prior, loops = self.objective.prior, self.model.loops
         if isinstance(prior, tuple) and len(prior) != loops:
             raise ValueError(f"objective.prior lists {len(prior)} weights, but model.loops is {loops}")
-        if self.objective.kind != "fixed" and loops == 1:
+        if self.objective.needs_gate and loops == 1:
             raise ValueError('a gate has nothing to decide with one loop; set objective.kind = "fixed"')
         if self.start and not isinstance(self.task, Text):
             raise ValueError('start applies only to task.name = "text"')
         return self
 
 
-@dataclass(frozen=True)
-class Run:
-    experiment: str  # runs of one experiment share a task and a model, and can be compared
-    variant: str  # the same for all seeds
-    settings: RunSettings
+class EvaluationSettings(LoadOptions, QuestionOptions):
+    """A recipe's [evaluate] table, whose keys are the flags of `haltwise evaluate`."""
+
+    model: str = Field(min_length=1)
+    task: str = Field(min_length=1)
+    max_drop: Rate = 0.01
+    confidence: Rate = 0.95
+    mean_depth: float | None = Field(None, ge=1)
 
     @property
-    def name(self) -> str:
-        return f"{self.variant}-seed{self.settings.seed}"
+    def loading(self) -> LoadOptions:
+        return LoadOptions.parse(self.model_dump(include=set(LoadOptions.model_fields)))
+
+    @property
+    def reading(self) -> QuestionOptions:
+        return QuestionOptions.parse(self.model_dump(include=set(QuestionOptions.model_fields)))
+
+    @property
+    def model_name(self) -> str:
+        if is_reference(self.model):
+            return Path(self.model.rpartition(":")[0]).name.removesuffix(".py")
+        return Path(self.model).resolve().name
 
 
-def plan_runs(recipe: Recipe) -> list[Run]:
+class _EvaluationPoint(Settings):
+    evaluate: EvaluationSettings
+
+
+S = TypeVar("S", RunSettings, EvaluationSettings)
+
+
+@dataclass(frozen=True)
+class Run(Generic[S]):
+    """A planned run. An experiment's runs share a task and a model, and a variant's all but a seed."""
+
+    name: str  # of its folder
+    experiment: str
+    variant: str
+    settings: S
+    recipe: str | None = None  # the hash of the built-in recipe that gave these settings
+
+
+def plan_runs(recipe: Recipe) -> list[Run[Any]]:
     """Points that differ only in what their objective ignores, such as β without a gate, are one run."""
-    runs: dict[str, Run] = {}
+    runs: dict[str, Run[Any]] = {}
     with error_context(recipe.source):
         for point in recipe.points:
-            run = _run(point, recipe)
+            try:
+                run: Run[Any] = _evaluation(point, recipe) if recipe.evaluates else _training(point, recipe)
+            except SettingError as error:
+                if error.wants_list and error.key in point.swept:
+                    raise InputError(
+                        f"{error}; a grid sweeps each list, so put this one inside another: {error.key} = "
+                        "[[...]]"
+                    ) from None
+                raise
             if runs.setdefault(run.name, run).settings != run.settings:
                 raise InputError(f"two different runs would be called {run.name}; give each [[grid]] a name")
     return list(runs.values())
 
 
-def _run(point: Point, recipe: Recipe) -> Run:
+def with_stored_settings(
+    runs: Sequence[Run[RunSettings]], paths: Sequence[Path], recipe: Recipe
+) -> list[Run[RunSettings]]:
+    """The runs, as their folders store them if another release's form of this built-in recipe began those."""
+    folders = [RunFolder(path) for path in paths]
+    if recipe.fingerprint is None or not any(
+        (each.path / name).exists() for each in folders for name in RESULTS
+    ):
+        return list(runs)
+    kept = []
+    for run, folder in zip(runs, folders, strict=True):
+        if folder.manifest.exists():
+            stored, began = stored_settings(folder), read_json(folder.manifest, "run").get("recipe")
+            changes = changed_training(stored.model_dump(mode="json"), run.settings.model_dump(mode="json"))
+            if began != recipe.fingerprint and changes and not changes.keys() & recipe.overridden:
+                log.warning(
+                    f"{recipe.name} differs from the settings stored in these runs' folders, which are kept"
+                )
+                run = replace(
+                    run, settings=stored.model_copy(update={"analysis": run.settings.analysis}), recipe=began
+                )
+        kept.append(run)
+    return kept
+
+
+def stored_settings(folder: RunFolder) -> RunSettings:
     try:
-        settings = RunSettings.parse(point.settings)
+        stored = read_json(folder.manifest, "run")
+        with error_context(folder.manifest):
+            if "settings" not in stored:
+                raise InputError("settings is missing")
+            return RunSettings.parse(stored["settings"])
     except InputError as error:
-        if (key := str(error).partition(":")[0]) in point.swept and "tuple" in str(error):
-            raise InputError(
-                f"{error}; a grid sweeps each list, so put this one inside another: {key} = [[...]]"
-            ) from None
-        raise
+        raise InputError(f"{error}; restore that file, or delete its folder to train again") from None
+
+
+def changed_training(old: Json, new: Json) -> dict[str, str]:
+    """The settings that differ and decide what a run learns. A file may move: its contents are compared."""
+    free = (*_FREE_TO_CHANGE, *PATHS)
+    return {
+        key: text
+        for key, text in differences(old, new)
+        if key not in free and not key.startswith("analysis.")
+    }
+
+
+def list_evaluations(runs: Sequence[Run[EvaluationSettings]]) -> Json:
+    """What is known of planned evaluations without reading or downloading anything."""
+    listed = []
+    for run in runs:
+        settings, benchmark = run.settings, BENCHMARKS.get(run.settings.task)
+        listed.append(
+            {"name": run.name, **settings.model_dump(include={"model", "revision", "task", "limit"})}
+            | {"shots": benchmark.shots if benchmark and settings.shots is None else settings.shots or 0}
+            | {
+                "metric": METRICS.get(
+                    settings.normalisation or (benchmark.normalisation if benchmark else "")
+                )
+            }
+        )
+    return {"runs": listed}
+
+
+def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
+    settings = RunSettings.parse(point.settings)
     if isinstance(settings.task, Text):
         settings = _for_text(settings, recipe.folder)
     objective, task = settings.objective, settings.task
-    if objective.kind == "fixed":
-        objective = ObjectiveSettings(prior=objective.prior)
+    if not objective.needs_gate:
+        objective = objective.parse(objective.model_dump(exclude={"gate", "beta"}))
     paths = {key: path for key in ("path", "tokenizer") if (path := getattr(task, key, None))}
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
-    others = [
-        f"{key.rpartition('.')[2]}{slug(value)}"
+    in_slug = {"seed", *(f"objective.{key}" for key in Objective.model_fields)}
+    others = {
+        key: f"{key.rpartition('.')[2]}{slug(value)}"
         for key, value in point.swept.items()
-        if key != "seed" and not key.startswith("objective.")
-    ]
-    experiment = "-".join(filter(None, [slug(point.experiment), *others]))
-    variant = "-".join(filter(None, [experiment, _objective_name(objective)]))
-    return Run(experiment, variant, settings.model_copy(update={"objective": objective, "task": task}))
+        if key not in in_slug
+    }
+    own = [others.pop(key) for key in list(others) if key.startswith("objective.")]
+    experiment = "-".join(filter(None, [slug(point.experiment), *others.values()]))
+    variant = "-".join(filter(None, [experiment, objective.slug, *own]))
+    settings = settings.model_copy(update={"objective": objective, "task": task})
+    return Run(f"{variant}-seed{settings.seed}", experiment, variant, settings, recipe.fingerprint)
 
 
 def _for_text(settings: RunSettings, folder: Path) -> RunSettings:
-    """Text is learnt by Ouro's architecture, which leaves fewer settings open; a checkpoint, fewer still."""
-    model, start = settings.model, settings.start
-    open_settings = {"loops", "block"} | (
-        set() if start else {"layers", "heads", "width", "inner", "rope_base", "tied"}
-    )
-    decided = [f"model.{key}" for key in model.model_fields_set - open_settings]
-    if start or "tokenizer" in settings.task.model_fields_set:
+    """Settings for Ouro's architecture, which leaves fewer of them open; a checkpoint leaves fewer still."""
+    model, start, given = settings.model, settings.start, settings.task.model_fields_set
+    sizes = set() if start else {"layers", "heads", "width", "inner", "rope_base", "tied"}
+    decided = [f"model.{key}" for key in model.model_fields_set - {"loops", "block"} - sizes]
+    if start or "tokenizer" in given:
         decided += [
-            f"task.{key}"
-            for key in settings.task.model_fields_set & {"vocabulary", "tokenizer" if start else ""}
+            f"task.{key}" for key in given & ({"vocabulary", "tokenizer"} if start else {"vocabulary"})
         ]
     if decided:
         decider = (
@@ -125,19 +239,24 @@ def _for_text(settings: RunSettings, folder: Path) -> RunSettings:
         raise InputError(f"model.block must be at least {SHORTEST_TEXT_BLOCK} for text, not {model.block}")
     ouro = {"mlp": "swiglu", "positions": "rope", "bias": False, "norm_between": True}
     start = str(folder / start) if start and (folder / start).exists() else start  # else a hub name
-    return settings.model_copy(
-        update={"model": ModelSettings.parse(model.model_dump() | ouro), "start": start}
-    )
+    return settings.model_copy(update={"model": Transformer.parse(model.model_dump() | ouro), "start": start})
 
 
-def _objective_name(objective: ObjectiveSettings) -> str:
-    prior = f"lambda{objective.prior}" if isinstance(objective.prior, float) else slug(objective.prior)
-    if objective.kind == "fixed":
-        return f"fixed-{prior}"
-    gate = objective.gate if objective.kind == "gate" else f"detached-{objective.gate}"
-    return f"{gate}-{prior}-beta{objective.beta:g}"
-
-
-def slug(value: Any) -> str:
-    """A value as part of a folder's name."""
-    return re.sub(r"[^\w.]+", "_", str(value)).strip("_.")[-60:]
+def _evaluation(point: Point, recipe: Recipe) -> Run[EvaluationSettings]:
+    """Its experiment is its grid's name, or else its model's."""
+    settings, folder = _EvaluationPoint.parse(point.settings).evaluate, recipe.folder
+    changes: Json = {"data": settings.data and folder / settings.data.expanduser()}
+    local = folder / Path(settings.model).expanduser()
+    if local.is_dir() or (is_reference(settings.model) and ".py:" in settings.model):
+        changes |= {"model": str(local), "revision": None}  # the recipe's revision is of its hub name
+    if Path(settings.task).suffix:
+        changes["task"] = str(folder / settings.task)
+    elif settings.task not in BENCHMARKS and not local.is_dir():
+        raise unknown("benchmark", settings.task, BENCHMARKS)
+    settings = settings.model_copy(update=changes)
+    by_model = not point.experiment or "evaluate.model" in point.swept
+    label = "-".join(filter(None, [point.experiment, settings.model_name if by_model else ""]))
+    named = ("evaluate.model", "evaluate.task")
+    others = [f"{key.rpartition('.')[2]}{value}" for key, value in point.swept.items() if key not in named]
+    name = "-".join(map(slug, [*label.split("-"), Path(settings.task).stem, *others]))
+    return Run(name, label, name, settings)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.utils.errors import InputError, error_context, unknown
-from haltwise.utils.storage import read_text
+from haltwise.utils.storage import digest, read_text
 
 BUILT_IN = Path(__file__).with_name("recipes")
 MOST_POINTS = 10_000
@@ -28,6 +28,8 @@ PATHS = ("task.path", "task.tokenizer", "start")  # in a file, these start at it
 
 @dataclass(frozen=True)
 class Point:
+    """One combination of a grid's values."""
+
     experiment: str  # its grid's name, if that has one
     swept: dict[str, Any]  # the values that it took from lists, by dotted key
     settings: dict[str, Any]  # nested, as in the file
@@ -35,23 +37,35 @@ class Point:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A recipe that has been read, with its grids expanded."""
+
     source: str  # as the user gave it
     name: str
     description: str
     folder: Path  # where its relative paths start
     points: list[Point]
+    paper: bool  # whether its report is set against arXiv:2607.20519
+    fingerprint: str | None  # of a built-in recipe's text
+    overridden: frozenset[str]  # the keys that the user set
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether its runs evaluate models that exist, and train nothing."""
+        return any("evaluate" in point.settings for point in self.points)
 
 
 def built_in_recipes() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
-def read_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
-    """`source` is a file or a built-in name. An override is `key=value`, or `grid.key=[values]`."""
+def read_recipe(source: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Recipe:
+    """Read a file or a built-in recipe. An override is `key=value`, or `grid.key=[values]` for a sweep."""
+    fingerprint = None
     if Path(source).is_file() or source.endswith(".toml"):
         text, folder = read_text(source), Path(source).resolve().parent
     elif source in built_in_recipes():
         text, folder = read_text(BUILT_IN / f"{source}.toml"), Path.cwd()
+        fingerprint = digest(text)
     else:
         raise unknown("recipe", source, built_in_recipes())
     with error_context(source):
@@ -63,14 +77,28 @@ def read_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
         grids = grids if isinstance(grids, list) else [grids]
         if not all(isinstance(grid, dict) for grid in grids):
             raise InputError("a grid is a table: write [[grid]], then its settings")
-        return Recipe(source, Path(source).stem, description, folder, _points(content, grids, overrides))
+        if isinstance(overrides, str):
+            raise InputError('give overrides as a dict, such as {"train.steps": 1000}')
+        changes = _flat(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
+        if not isinstance(paper := changes.pop("paper", content.pop("paper", False)), bool):
+            raise InputError(f"paper must be true or false, not {paper!r}")
+        overridden = frozenset(key.removeprefix("grid.") for key in changes)
+        points = _points(content, grids, changes)
+        return Recipe(source, Path(source).stem, description, folder, points, paper, fingerprint, overridden)
 
 
 def _points(
-    content: Mapping[str, Any], tables: list[dict[str, Any]], overrides: Sequence[str]
+    content: Mapping[str, Any], tables: list[dict[str, Any]], overrides: Mapping[str, Any]
 ) -> list[Point]:
     base, grids = _flat(content), [_flat(table) for table in tables]
-    for key, value in map(parse_override, overrides):
+    for key, value in overrides.items():
+        value = (
+            str(value)
+            if isinstance(value, Path)
+            else list(value)
+            if isinstance(value, tuple | range)
+            else value
+        )
         if isinstance(value, str) and _is_path(key, Path(value)):
             value = str(Path(value).resolve())  # as typed, it starts where the user is
         for grid in grids:
@@ -85,7 +113,9 @@ def _points(
 
 
 def _is_path(key: str, value: Path) -> bool:
-    """A benchmark's name stays one, though a folder of its data is often called the same."""
+    """Whether a value names a file. A benchmark's name does not, though its data's folder may share it."""
+    if key == "evaluate.model" and ".py:" in value.name:
+        return True
     if key == "evaluate.task":
         return value.is_file()
     return key in (*PATHS, "evaluate.model", "evaluate.data") and value.exists()
@@ -109,9 +139,12 @@ def _expand(base: Mapping[str, Any], grid: Mapping[str, Any]) -> list[Point]:
     for combination in product(*lists.values()):
         swept = dict(zip(lists, combination, strict=True))
         changes = singles | swept
-        # Another task has other settings, so it starts from its own defaults.
-        new_task = changes.get("task.name", base.get("task.name")) != base.get("task.name")
-        kept = {key: value for key, value in base.items() if not (new_task and key.startswith("task."))}
+        # Another task or model family has other settings, so it starts from its own defaults.
+        names = {"task.name": base.get("task.name"), "model.name": base.get("model.name", "transformer")}
+        fresh = tuple(
+            key.removesuffix("name") for key, name in names.items() if changes.get(key, name) != name
+        )
+        kept = {key: value for key, value in base.items() if not key.startswith(fresh)}
         varied = {key: value for key, value in swept.items() if len(lists[key]) > 1}
         points.append(Point(experiment, varied, _nested(kept | changes)))
     return points

@@ -1,22 +1,21 @@
-"""Check a user's adapter against all that the runtime assumes of the `LoopedModel` protocol."""
+"""`check_adapter`, which tests a user's adapter against all that the engine assumes of a `LoopedModel`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from haltwise.core.policy import Policy, exit_depths
-from haltwise.core.protocols import LoopedModel
-from haltwise.core.readouts import Field
+from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.recorder import are_probabilities, check_observation
-from haltwise.inference.engine import check_indexable, pick
-from haltwise.inference.model import Model
+from haltwise.inference.engine import FIELDS
+from haltwise.inference.model import Model, runner_of
+from haltwise.tasks.base import check_indexable, pick
 from haltwise.utils.errors import InputError, error_context, unknown
 
-FIELDS = get_args(Field)
 FEWEST_ROWS, MOST_ROWS = 4, 16
 # Relative to a field's largest value. A batch's size changes the order of sums, and so their rounding.
 TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -28,22 +27,24 @@ Seen = dict[str, Tensor]
 def check_adapter(module: LoopedModel, inputs: Any) -> str:
     """Run your adapter on up to 16 of these inputs, which should differ, in length too if they can.
 
-    Returns a sentence on what it can give. The first check that fails raises InputError with the hint;
-    later checks rest on earlier ones, so run this again after mending.
+    Returns a sentence on what it can give. The first check that fails raises InputError with the fix;
+    later checks rest on earlier ones, so run this again after fixing it.
     """
     model = module if isinstance(module, Model) else Model(module)
     if not isinstance(model.loops, int) or model.loops < 1:
         raise InputError(f"loops must be a whole number of at least 1, not {model.loops!r}")
-    check_indexable(inputs)
+    if not isinstance(inputs, str):
+        check_indexable(inputs)
     if isinstance(inputs, str) or len(inputs) < FEWEST_ROWS:
         raise InputError(f"give at least {FEWEST_ROWS} different inputs, so that rows can be told apart")
-    inputs = inputs[:MOST_ROWS]
+    inputs, runner = inputs[:MOST_ROWS], runner_of(model)
     with torch.inference_mode():
-        probe = _Probe(model.module, model._encode(inputs)[0])
+        probe = _Probe(model.module, runner.batches(runner.dataset(inputs)).inputs)
         probe.check_outputs()
         probe.check_observe()
         probe.check_batches()
         probe.check_select()
+        probe.check_merge()
     with _check("live exits equal the record's"):
         readouts = _check_live(model, inputs)
     return f"The adapter passed every check. Its readouts: {', '.join(readouts) or 'none'}."
@@ -79,7 +80,9 @@ class _Probe:
         with _check("its outputs are logits that change from loop to loop"):
             first, last = self.plain[0], self.plain[-1]
             if len(self.plain) > 1 and all(torch.equal(first[name], last[name]) for name in first):
-                raise InputError("the last loop shows what loop 1 does; step must return the new state")
+                raise InputError(
+                    "the outputs of the last loop equal those of loop 1; step must return the new state"
+                )
             if are_probabilities(last):
                 raise InputError("the logits are probabilities; leave the softmax out, or take their log")
 
@@ -117,6 +120,20 @@ class _Probe:
                     if loop >= first_exit and len(rows) > 1:
                         kept = torch.arange(1, len(rows), 2, device=self.plain[0]["logits"].device)
                         rows, state = rows[1::2], self.module.select(state, kept)
+
+    def check_merge(self) -> None:
+        if not (merge := optional_method(self.module, "merge")):
+            return
+        with _check("merge joins the right rows"):
+            parts = self.rows[1::2], self.rows[:1], self.rows[2::2]
+            rows, state = (
+                np.concatenate(parts),
+                merge([self.module.step(self._start(part), 1) for part in parts]),
+            )
+            for loop in range(2, self.module.loops + 1):
+                state = self.module.step(state, loop)
+                hint = "merge must join everything in the states, in their order, and pad to the longest"
+                self._expect([self._observe(state, FIELDS, len(rows))], rows, hint, first=loop)
 
     def _start(self, rows: np.ndarray) -> Any:
         return self.module.start(pick(self.inputs, rows))
@@ -174,7 +191,7 @@ def _check_shapes(shown: Mapping[str, Tensor], count: int) -> None:
         "mask": {(count, logits.shape[1])},
     }
     for name in allowed.keys() & shown.keys():
-        shape, width = shown[name].shape, ", width" * (name == "hidden")
+        shape, width = shown[name].shape, ", width" if name == "hidden" else ""
         if (shape[:-1] if width else shape) not in allowed[name]:
             expected = " or ".join(sorted(f"[{', '.join(map(str, axes))}{width}]" for axes in allowed[name]))
             raise InputError(
@@ -198,7 +215,7 @@ def _difference(seen: Tensor | None, plain: Tensor) -> str | None:
 
 
 def _check_live(model: Model, inputs: Any) -> tuple[str, ...]:
-    """Exit under every readout, in small batches, at a threshold that rounding is least likely to cross."""
+    """Check live exits under every readout, at a threshold that rounding is least likely to cross."""
     record = model.record(inputs)
     for name in record.readouts:
         signal, stops = record.signal(name), record.stops(name)

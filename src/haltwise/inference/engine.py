@@ -1,16 +1,13 @@
-"""Cut inputs into batches that are sized in tokens.
+"""The early-exit engine: a row that stops leaves its batch, and costs nothing more.
 
-Live early exit: a row that stops leaves its batch and costs nothing more.
-
-Where a model can merge states (`_merge`), a batch that has thinned out waits before its next loop for
-the survivors of other batches, so late loops run on full batches too.
-
-Run every loop and record what the model held after each.
+Inputs are batched in order of length. Where a model can `merge` states, a batch that has thinned out waits
+before its next loop for the survivors of other batches, so that late loops run on full batches too.
 """
 
+import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, get_args
 
@@ -19,24 +16,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltwise.core.protocols import LoopedModel
-from haltwise.core.readouts import Field, Observation, Readout, SignalTracker, should_stop
-from haltwise.core.recorder import Recorder
+from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.core.readouts import Field, Observation, Readout, SignalTracker, should_stop, worst_position
+from haltwise.tasks.base import pick
 from haltwise.utils.errors import InputError
-from haltwise.utils.progress import Advance
 
-
-def check_indexable(inputs: Any) -> None:
-    if type(inputs) is dict or not hasattr(inputs, "__getitem__"):
-        raise InputError(
-            "inputs must be a list, an array or a tensor with one entry for each row, not a "
-            f"{type(inputs).__name__}; haltwise makes the batches itself"
-        )
-
-
-def pick(inputs: Any, rows: NDArray[np.int64]) -> Any:
-    """These rows of a list, or of anything that an array of indices can index."""
-    return [inputs[row] for row in rows] if isinstance(inputs, list | tuple) else inputs[rows]
+FIELDS = get_args(Field)
+HALF_FULL = 0.5  # batches wait until they are this full together, which never makes one too large
+FEWEST_ROWS = 8  # a smaller batch loses more time to overhead than it saves on padding
 
 
 @dataclass(frozen=True)
@@ -47,15 +34,19 @@ class Batches:
     tokens: NDArray[np.int64]  # [N]
     most_tokens: int
     most_rows: int
+    most_padding: float = math.inf  # the most that a batch's longest input may be, over its shortest
+    mask: NDArray[np.bool_] | None = None  # [N, P]: the positions that count, where the data says
 
     @classmethod
-    def sized(cls, inputs: Any, tokens: NDArray[np.int64], most_tokens: int, batch_size: int | None) -> Self:
-        """In tokens, unless the user gave a `batch_size`, which counts rows."""
+    def sized(
+        cls, inputs: Any, tokens: NDArray[np.int64], most_tokens: int, batch_size: int | None, **more: Any
+    ) -> Self:
+        """Batches that are sized in tokens, unless the user gave a `batch_size`, which counts rows."""
         if batch_size is None:
-            return cls(inputs, tokens, most_tokens, sys.maxsize)
+            return cls(inputs, tokens, most_tokens, sys.maxsize, **more)
         if batch_size < 1:
             raise InputError(f"the batch size must be at least 1, not {batch_size}")
-        return cls(inputs, tokens, 2**62, batch_size)
+        return cls(inputs, tokens, 2**62, batch_size, mask=more.get("mask"))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -63,21 +54,35 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
         """Each batch's rows and inputs. An input longer than `most_tokens` is a batch of its own."""
         order = self.tokens.argsort(kind="stable")
-        ends = self.tokens[order].cumsum()
+        lengths = self.tokens[order]
+        ends = lengths.cumsum()
         start = spent = 0
         while start < len(order):
-            fitting = int(ends.searchsorted(spent + self.most_tokens, side="right"))
-            stop = min(max(fitting, start + 1), start + self.most_rows)
+            stop = int(ends.searchsorted(spent + self.most_tokens, side="right"))
+            if lengths[-1] > (longest := self.most_padding * lengths[start]):
+                stop = min(
+                    stop, max(int(lengths.searchsorted(int(longest), side="right")), start + FEWEST_ROWS)
+                )
+            stop = min(max(stop, start + 1), start + self.most_rows)
             rows = order[start:stop]
             yield rows, pick(self.inputs, rows)
             start, spent = stop, ends[stop - 1]
 
-
-HALF_FULL = 0.5  # batches wait until they are this full together, which never makes one too large
+    def masked(self, observation: Observation, rows: NDArray[np.int64]) -> Observation:
+        """An observation of these rows, in which a position counts only if the data's mask keeps it too."""
+        if self.mask is None:
+            return observation
+        mask = torch.from_numpy(self.mask[rows]).to(next(iter(observation.values())).device)
+        if "logits" in observation and observation["logits"].shape[:-1] != mask.shape:
+            raise InputError(
+                f"the mask has {mask.shape[1]} positions in a row, but a row's logits have the shape "
+                f"{list(observation['logits'].shape[1:])}"
+            )
+        return {**observation, "mask": mask & observation["mask"] if "mask" in observation else mask}
 
 
 class LivePolicy(NamedTuple):
-    """A policy as the runtime follows it: checked against the model, and with its signal's code at hand."""
+    """A policy as the engine follows it: checked against the model, and with its signal's code at hand."""
 
     readout: Readout | None  # None where nothing can stop a row before the cap
     threshold: float
@@ -92,42 +97,56 @@ class LivePolicy(NamedTuple):
         return self.readout is not None and self.readout.reads == "logits"
 
 
-@dataclass
-class _Batch:
-    rows: NDArray[np.int64]  # places in the input
-    state: Any
-    tracker: SignalTracker | None
+class Exits(NamedTuple):
+    """Where each row stopped and what it answered, in input order."""
+
+    answers: NDArray[np.int64]  # [N] or [N, P]
+    depths: NDArray[np.int64]
+    confidence: NDArray[np.float32]  # the top probability; NaN where the logits have a NaN
+    mask: NDArray[np.bool_] | None = None
 
 
 @torch.inference_mode()
-def run(
-    model: LoopedModel, batches: Batches, policy: LivePolicy
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each input's answer and depth, in input order. The answer is -1 where the logits have a NaN."""
+def run(model: LoopedModel, batches: Batches, policy: LivePolicy) -> Exits:
+    """Run each row until the policy stops it."""
     return _Engine(model, batches, policy).run()
+
+
+def unroll(model: LoopedModel, inputs: Any, fields: Collection[str] = FIELDS) -> Iterator[Observation]:
+    """What the model shows after loop 1, 2, ... T, with no exits."""
+    state = model.start(inputs)
+    for loop in range(1, model.loops + 1):
+        state = model.step(state, loop)
+        yield model.observe(state, fields)
+
+
+@dataclass
+class _Batch:
+    rows: NDArray[np.int64]  # indices into the inputs
+    state: Any
+    tracker: SignalTracker | None
 
 
 class _Engine:
     def __init__(self, model: LoopedModel, batches: Batches, policy: LivePolicy) -> None:
         self.model, self.batches = model, batches
         self.readout, self.threshold, self.cap = policy
-        self.pooling = self.readout is not None and hasattr(model, "merge") and batches.most_rows > 1
+        self.merge = optional_method(model, "merge") if self.readout and batches.most_rows > 1 else None
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
-        self.finished: list[tuple[NDArray[np.int64], Tensor, int]] = []  # rows, answers, depth
+        self.finished: list[tuple[NDArray[np.int64], int, list[Tensor]]] = []  # rows, depth, what they gave
 
-    def run(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        for places, inputs in self.batches:
+    def run(self) -> Exits:
+        for rows, inputs in self.batches:
             tracker = SignalTracker(self.readout) if self.readout else None
-            self._advance(_Batch(places, self.model.start(inputs), tracker), 1)
+            self._advance(_Batch(rows, self.model.start(inputs), tracker), 1)
         while self.waiting:
-            loop = min(self.waiting)
-            self._advance(self._merge(self.waiting.pop(loop)), loop)
+            self._release(min(self.waiting))
         if not self.finished:
-            return np.empty(0, np.int64), np.empty(0, np.int64)
-        rows, answers, depths = zip(*self.finished, strict=True)
-        input_order = np.concatenate(rows).argsort()
-        each_depth = np.repeat(depths, [len(part) for part in rows])
-        return torch.cat(answers).numpy(force=True)[input_order], each_depth[input_order]
+            return Exits(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
+        indices, depths, outputs = zip(*self.finished, strict=True)
+        order = np.concatenate(indices).argsort()
+        answers, *others = (torch.cat(parts).numpy(force=True)[order] for parts in zip(*outputs, strict=True))
+        return Exits(answers, np.repeat(depths, [len(part) for part in indices])[order], *others)
 
     def _advance(self, batch: _Batch, first_loop: int) -> None:
         """Run a batch until all its rows have stopped, or it is left waiting."""
@@ -135,13 +154,15 @@ class _Engine:
             batch.state = self.model.step(batch.state, loop)
             if batch.tracker and not self._thin_out(batch, batch.tracker, loop):
                 return
-            if self.pooling and self._fullness(batch) < HALF_FULL:
+            if self.merge and self._fullness(batch) < HALF_FULL:
+                if self._pads_too_much(self.waiting[loop + 1], batch):
+                    self._release(loop + 1)
                 self.waiting[loop + 1].append(batch)
                 if sum(map(self._fullness, self.waiting[loop + 1])) < HALF_FULL:
                     return
-                batch = self._merge(self.waiting.pop(loop + 1))
+                batch = self._merged(self.waiting.pop(loop + 1))
         batch.state = self.model.step(batch.state, self.cap)
-        self.finished.append((batch.rows, self._answers(batch, {}), self.cap))
+        self._finish(batch, {}, self.cap)
 
     def _thin_out(self, batch: _Batch, tracker: SignalTracker, loop: int) -> bool:
         """Finish the rows that stop here. Returns whether any go on."""
@@ -149,60 +170,56 @@ class _Engine:
         observation = self.model.observe(batch.state, (readout.reads,))
         if readout.reads not in observation:
             raise InputError(f"the readout {readout.name} reads {readout.reads}, which this model lacks")
+        observation = self.batches.masked(observation, batch.rows)
         signal = tracker.update(observation)
         if signal is None:
             return True
         stop = should_stop(signal.numpy(force=True), readout.stops, self.threshold)
         stopping = np.count_nonzero(stop)
         if stopping == len(stop):
-            self.finished.append((batch.rows, self._answers(batch, observation), loop))
+            self._finish(batch, observation, loop)
             return False
         if stopping:
-            done, going = (torch.from_numpy(rows.nonzero()[0]).to(signal.device) for rows in (stop, ~stop))
-            self.finished.append((batch.rows[stop], self._answers(batch, observation)[done], loop))
-            batch.rows, batch.tracker = batch.rows[~stop], tracker.select(going)
-            batch.state = self.model.select(batch.state, going)
+            done, going = (rows.nonzero()[0] for rows in (stop, ~stop))
+            self._finish(batch, observation, loop, done)
+            kept = torch.from_numpy(going).to(signal.device)
+            batch.rows, batch.tracker = batch.rows[going], tracker.select(kept)
+            batch.state = self.model.select(batch.state, kept)
         return True
 
-    def _answers(self, batch: _Batch, observation: Observation) -> Tensor:
-        if "logits" not in observation:
-            observation = self.model.observe(batch.state, ("logits",))
-        greatest, answers = observation["logits"].max(-1)
-        unsound, mask = greatest.isnan(), observation.get("mask")
-        if mask is not None and unsound.ndim == 2:
-            unsound &= mask.bool()
-        return answers.masked_fill_(unsound, -1)  # looked for only at the end, so that nothing waits
+    def _finish(self, batch: _Batch, seen: Observation, depth: int, done: NDArray | None = None) -> None:
+        """Keep the answers of these of the batch's rows, or of all. They stay on the device until the end."""
+        if "logits" not in seen:
+            seen = self.batches.masked(self.model.observe(batch.state, ("logits",)), batch.rows)
+        rows, logits = batch.rows, seen["logits"]
+        mask = seen.get("mask") if logits.ndim == 3 else None
+        if done is not None:
+            chosen = torch.from_numpy(done).to(logits.device)
+            rows, logits, mask = rows[done], logits[chosen], None if mask is None else mask[chosen]
+        confidence = worst_position(logits.softmax(-1, dtype=torch.float32).amax(-1), mask, "above")
+        masks = [] if mask is None else [mask.to(torch.bool, copy=True)]
+        self.finished.append((rows, depth, [logits.argmax(-1), confidence, *masks]))
 
     def _fullness(self, batch: _Batch) -> float:
         tokens = self.batches.tokens[batch.rows].sum()
         return max(tokens / self.batches.most_tokens, len(batch.rows) / self.batches.most_rows)
 
-    def _merge(self, batches: list[_Batch]) -> _Batch:
+    def _pads_too_much(self, waiting: list[_Batch], batch: _Batch) -> bool:
+        """Whether merging a batch into those that wait, which are shorter, would mostly add padding."""
+        if self.batches.most_padding == math.inf or sum(len(each.rows) for each in waiting) < FEWEST_ROWS:
+            return False
+        tokens = self.batches.tokens
+        return tokens[batch.rows].max() > self.batches.most_padding**2 * tokens[waiting[0].rows].min()
+
+    def _release(self, loop: int) -> None:
+        self._advance(self._merged(self.waiting.pop(loop)), loop)
+
+    def _merged(self, batches: list[_Batch]) -> _Batch:
         if len(batches) == 1:
             return batches[0]
+        assert self.merge
         return _Batch(
             np.concatenate([batch.rows for batch in batches]),
-            self.model.merge([batch.state for batch in batches]),  # type: ignore[attr-defined]
+            self.merge([batch.state for batch in batches]),
             SignalTracker.merge([batch.tracker for batch in batches if batch.tracker]),
         )
-
-
-def unroll(model: LoopedModel, inputs: Any) -> Iterator[Observation]:
-    """All that the model can show after loop 1, 2, ... T."""
-    state = model.start(inputs)
-    for loop in range(1, model.loops + 1):
-        state = model.step(state, loop)
-        yield model.observe(state, get_args(Field))
-
-
-@torch.inference_mode()
-def record_batches(
-    model: LoopedModel,
-    batches: Batches,
-    recorder: Recorder,
-    labels: NDArray[np.int64] | None,
-    advance: Advance = lambda rows: None,
-) -> None:
-    for rows, inputs in batches:
-        recorder.add(rows, unroll(model, inputs), None if labels is None else torch.from_numpy(labels[rows]))
-        advance(len(rows))

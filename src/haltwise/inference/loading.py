@@ -1,4 +1,4 @@
-"""`haltwise.load`: open a checkpoint of any known kind."""
+"""`haltwise.load`, which opens a model of any known kind."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,13 +6,22 @@ from typing import Any
 
 import torch
 
-from haltwise.inference import language
-from haltwise.inference.sequence import SequenceModel
+from haltwise.core.policy import Policy
+from haltwise.inference.language import LanguageModel
+from haltwise.inference.model import Model, runner_of
+from haltwise.inference.options import LoadOptions
+from haltwise.inference.runner import Runner, modules_of
+from haltwise.inference.sequence import SequenceRunner
 from haltwise.models import checkpoint
-from haltwise.models.lm.checkpoint import locate
+from haltwise.models.lm.checkpoint import locate, read_checkpoint
+from haltwise.utils.config import allow_only, flag, given
 from haltwise.utils.devices import choose_device, choose_dtype
-from haltwise.utils.errors import InputError
-from haltwise.utils.storage import PathLike
+from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.imports import import_object, is_reference
+from haltwise.utils.storage import Json, PathLike
+
+Device = str | torch.device
+Dtype = str | torch.dtype
 
 
 def load(
@@ -22,26 +31,69 @@ def load(
     exits: Sequence[int] | None = None,
     seed: int | None = None,
     loops: int | None = None,
-    device: str | torch.device = "auto",
-    dtype: str | torch.dtype = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
     compile: bool = False,
+    like: Policy | None = None,
 ) -> Any:
-    """Open a hub name, a checkpoint folder, or a run's folder. No code in it is ever run.
+    """Open a hub name, a checkpoint folder or a run's folder. No code in it is ever run.
 
+    `source` may also be `FILE.py:NAME` or `module:NAME`, a function of yours that returns a `LoopedModel`.
     The result is a `Model`. A language model can also `score` and `generate`, hence the open type.
 
     `exits` are the layers after which a model without loops may stop. `seed` draws Huginn's first
-    state, which is otherwise zero. `loops` changes a looped language model's T. `compile` speeds up
-    long jobs of a model trained on a sequence task.
+    state, which is otherwise zero. `loops` changes a looped model's T. `compile` speeds up long jobs of a
+    model trained on a sequence task. `like` is a policy from `evaluate`, whose own model's options are used
+    where you give none.
     """
-    device = choose_device(device)
-    dtype = choose_dtype(dtype, device)
-    path = Path(source).expanduser()
-    folder = path / "model" if (path / "run.json").is_file() else path
-    if (folder / checkpoint.CONFIG).is_file():
-        if any(option is not None for option in (revision, exits, seed, loops)):
-            raise InputError(f"{source}: revision, exits, seed and loops apply only to language models")
-        return SequenceModel(folder, device=device, dtype=dtype, compile=compile)
+    chosen: Json = {"revision": revision, "exits": exits, "state_seed": seed, "loops": loops}
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    inherited = {key: value for key, value in _loaded_as(like, source).items() if key not in chosen}
+    try:
+        return _load(source, inherited | chosen, device, dtype, compile)
+    except InputError as error:
+        if not inherited:
+            raise
+        raise InputError(f"{error} (the policy's own model had {_as_flags(inherited)})") from None
+
+
+def load_with(source: PathLike, options: LoadOptions, **more: Any) -> Model:
+    """`load`, with the options of a command or a recipe."""
+    exits = options.exits or None
+    return load(
+        source, revision=options.revision, exits=exits, seed=options.state_seed, loops=options.loops, **more
+    )
+
+
+def load_for_policy(
+    source: str, options: LoadOptions, policy: Policy | None, *, force: bool, **more: Any
+) -> Runner:
+    """A command's model, loaded as its policy's own was. Another model is refused before any data is read."""
+    runner = runner_of(load_with(source, options, like=policy, **more))
+    if policy is None or force:
+        return runner
+    if policy.calibration and policy.calibrated_for.model is None:
+        log.warning("this policy names no model, so nothing shows that it was calibrated for %s", source)
+    if policy.calibrated_for.model not in (None, runner.fingerprint or policy.calibrated_for.model):
+        own = "the one that was recorded, with the same --revision, --exits, --loops and --state-seed"
+        if stored := (policy.calibration or {}).get("loaded_as"):
+            own = f"{stored.get('source')} {_as_flags(_loaded_as(policy, stored.get('source')))}".strip()
+        raise InputError(
+            f"this policy was calibrated for the model {policy.calibrated_for.model!r}, which {source} is "
+            f"not as it is loaded here; its own is {own}. Use that, calibrate again, or lose the guarantee "
+            "with --force"
+        )
+    return runner
+
+
+def is_language_model(source: PathLike) -> bool:
+    """Whether a source can only be a language model, which is known without loading or downloading it."""
+    return not is_reference(source) and not (_model_folder(source) / checkpoint.CONFIG).is_file()
+
+
+def locate_language_model(source: PathLike, revision: str | None) -> Path:
+    """The folder of a language model's checkpoint, downloaded if need be."""
+    path, folder = Path(source).expanduser(), _model_folder(source)
     if folder != path and not folder.exists():
         raise InputError(f"{source}: this run has not finished training; run its command again")
     if (
@@ -50,7 +102,77 @@ def load(
         and (run := min(path.glob("*/run.json"), default=None))
     ):
         raise InputError(f"{source} holds a study; give one of its runs, such as {run.parent}")
-    if compile:
+    if path.suffix == ".py":
+        raise InputError(f"{source}: name the function that returns your model too, as in {source}:load")
+    return locate(source if folder == path else folder, revision)
+
+
+def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile: bool) -> Model:
+    if compile and (is_reference(source) or is_language_model(source)):
         raise InputError(f"{source}: compile applies only to models trained on a sequence task")
-    folder = locate(source if folder == path else folder, revision)
-    return language.load(folder, exits=exits, seed=seed, loops=loops, device=device, dtype=dtype)
+    if is_reference(source):
+        with error_context(source):
+            loading = LoadOptions.parse(options)
+            allow_only(loading, ["loops"], "to your own model")
+        return _own_model(str(source), loading.loops, device, dtype)
+    device = choose_device(device)
+    dtype = choose_dtype(dtype, device)
+    if is_language_model(source):
+        folder = locate_language_model(source, options.get("revision"))
+        exits, seed, loops = (options.get(key) for key in ("exits", "state_seed", "loops"))
+        return LanguageModel(
+            read_checkpoint(folder, exits=exits, seed=seed, loops=loops, device=device, dtype=dtype)
+        )
+    if options:
+        raise InputError(f"{source}: revision, exits, seed and loops do not apply to a sequence task's model")
+    return Model(SequenceRunner(_model_folder(source), device=device, dtype=dtype, compile=compile))
+
+
+def _own_model(reference: str, loops: int | None, device: Device, dtype: Dtype) -> Model:
+    """It stays on the device and in the dtype that its function chose, unless others are asked for."""
+    factory = import_object(reference, "model")
+    if not callable(factory) or (hasattr(factory, "step") and not isinstance(factory, type)):
+        raise InputError(f"{reference} must be a function of no arguments that returns a LoopedModel")
+    made = factory()
+    with error_context(reference):
+        model = (
+            made if isinstance(made, Model) else Model(made, class_names=getattr(made, "class_names", None))
+        )
+    for module in modules_of(model.module):
+        module.eval()
+        if device != "auto":
+            module.to(choose_device(device))
+        if dtype != "auto":
+            module.to(choose_dtype(dtype, runner_of(model).device))
+    if loops is not None:
+        if loops < 1:
+            raise InputError(f"loops must be a whole number of at least 1, not {loops!r}")
+        try:
+            model.module.loops = loops
+        except AttributeError:
+            raise InputError(f"{reference}: its loops cannot be set; make loops a plain attribute") from None
+    return model
+
+
+def _model_folder(source: PathLike) -> Path:
+    path = Path(source).expanduser()
+    return path / "model" if (path / "run.json").is_file() else path
+
+
+def _loaded_as(policy: Policy | None, source: object) -> Json:
+    """The options that `evaluate` noted in a policy. A revision means nothing under another name."""
+    stored = ((policy and policy.calibration) or {}).get("loaded_as") or {}
+    with error_context("the policy's loaded_as"):
+        if not isinstance(stored, dict):
+            raise InputError("must be a table")
+        options = given(LoadOptions.parse({key: value for key, value in stored.items() if key != "source"}))
+    return {
+        key: value for key, value in options.items() if key != "revision" or stored.get("source") == source
+    }
+
+
+def _as_flags(options: Json) -> str:
+    return " ".join(
+        f"{flag(key)} {' '.join(map(str, value)) if key == 'exits' else value}"
+        for key, value in options.items()
+    )

@@ -15,8 +15,10 @@ from haltwise.core.protocols import LoopedModel
 from haltwise.inference.engine import Batches, LivePolicy, run
 from haltwise.utils.devices import describe, synchronize
 from haltwise.utils.errors import InputError
+from haltwise.utils.progress import Advance, progress
+from haltwise.utils.result import Result, optional
 
-# Below this share of the time, the possible saving is too small to take a fraction of.
+# Below this fraction of the time, the possible saving is too small to take a fraction of.
 LEAST_POSSIBLE_SAVING = 0.01
 
 Name = TypeVar("Name")
@@ -24,8 +26,18 @@ Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
-class Timing:
-    """Times are medians, in seconds, for all the rows."""
+class BaselineTiming(Result):
+    """A policy's time against the user's own code, which took turns with it on the same inputs."""
+
+    seconds: float
+    speedup: float  # the baseline, over the policy
+    speedup_range: tuple[float, float]
+    realised_saving: float | None  # as a Timing's, with this speed-up
+
+
+@dataclass(frozen=True)
+class Timing(Result):
+    """A policy's time against full depth. Times are medians, in seconds, for all the rows."""
 
     speedup: float  # full depth without signals, over the policy
     ceiling: float  # an estimate of the speed-up that the skipped loops could give
@@ -41,6 +53,7 @@ class Timing:
     rows: int
     repeats: int
     hardware: str
+    baseline: BaselineTiming | None = optional()
 
 
 @dataclass
@@ -65,13 +78,18 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def interleave(
-    sides: Mapping[Name, Callable[[], object]], repeats: int, device: torch.device
+    sides: Mapping[Name, Callable[[], object]],
+    repeats: int,
+    device: torch.device,
+    advance: Advance | None = None,
 ) -> dict[Name, list[float]]:
     """Each side's seconds. They take turns, in alternating order, so that drift falls on all alike."""
     seconds: dict[Name, list[float]] = {name: [] for name in sides}
     for repeat in range(repeats):
         for name in list(sides)[:: -1 if repeat % 2 else 1]:
             seconds[name].append(seconds_of(sides[name], device))
+            if advance:
+                advance(1)
     return seconds
 
 
@@ -83,46 +101,61 @@ def time_policies(
     device: torch.device,
     repeats: int,
     work: Callable[[int], float] = float,
+    baseline: Callable[[], object] | None = None,
 ) -> list[Timing]:
-    """All take turns with the same runs at full depth. `work` is a depth's, where loops differ in size."""
+    """Time policies in turns with full depth and any `baseline`. `work` is a depth's, where loops differ."""
     if not len(batches) or repeats < 1:
         raise InputError("timing needs at least one input and one repeat")
     full_depth = LivePolicy.fixed(model.loops)
-    sides = {place: partial(run, model, batches, each) for place, each in enumerate([full_depth, *policies])}
-    # The first run of each side is its warm-up. The share of time inside the loops comes from a run
+    runs = [partial(run, model, batches, each) for each in (full_depth, *policies)]
+    # The first run of each side is its warm-up. The fraction of time inside the loops comes from a run
     # of its own, because timing each step stalls a GPU.
-    _, *depths = (side()[1] for side in sides.values())
+    _, *depths = (side().depths for side in runs)
+    sides: list[Callable[[], object]] = [*runs]
+    if baseline:
+        sides.append(torch.inference_mode()(lambda: baseline()))
+        sides[-1]()
     in_loops = Stopwatch(device)
     total = seconds_of(partial(run, _Clocked(model, in_loops), batches, full_depth), device)
-    at_full_depth, *under_policies = interleave(sides, repeats, device).values()
+    with progress("timing", repeats * len(sides)) as advance:
+        at_full_depth, *others = interleave(dict(enumerate(sides)), repeats, device, advance).values()
+    of_baseline = others.pop() if baseline else None
 
     full, looping = statistics.median(at_full_depth), in_loops.seconds / total
     loop, fixed = full * looping / model.loops, full * (1 - looping)
     work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
 
     def timing(seconds: list[float], depths: NDArray[np.int64]) -> Timing:
-        early, ratios = statistics.median(seconds), np.divide(at_full_depth, seconds)
-        weighted_depth = float(np.average(depths, weights=batches.tokens))
         ceiling = full / (fixed + float(np.average(work_to[depths - 1], weights=batches.tokens)) * loop)
-        possible = 1 - 1 / ceiling
+        own = _against(at_full_depth, seconds, ceiling)
         return Timing(
-            speedup=full / early,
+            speedup=own.speedup,
             ceiling=ceiling,
-            realised_saving=(1 - early / full) / possible if possible >= LEAST_POSSIBLE_SAVING else None,
-            speedup_range=(float(ratios.min()), float(ratios.max())),
+            realised_saving=own.realised_saving,
+            speedup_range=own.speedup_range,
             full_seconds=full,
-            policy_seconds=early,
+            policy_seconds=statistics.median(seconds),
             loop_seconds=loop,
             fixed_seconds=fixed,
             mean_depth=float(depths.mean()),
-            token_weighted_depth=weighted_depth,
+            token_weighted_depth=float(np.average(depths, weights=batches.tokens)),
             loops=model.loops,
             rows=len(batches),
             repeats=repeats,
             hardware=describe(device),
+            baseline=_against(of_baseline, seconds, ceiling) if of_baseline else None,
         )
 
-    return list(map(timing, under_policies, depths))
+    return list(map(timing, others, depths))
+
+
+def _against(slow: list[float], fast: list[float], ceiling: float) -> BaselineTiming:
+    speedup, ratios = statistics.median(slow) / statistics.median(fast), np.divide(slow, fast)
+    possible = 1 - 1 / ceiling
+    realised = (1 - 1 / speedup) / possible if possible >= LEAST_POSSIBLE_SAVING else None
+    return BaselineTiming(
+        statistics.median(slow), speedup, (float(ratios.min()), float(ratios.max())), realised
+    )
 
 
 class _Clocked:

@@ -33,12 +33,14 @@ STYLE: Json = {
 
 
 class Look(NamedTuple):
+    """How a curve is drawn."""
+
     colour: str
     dash: tuple[int, int] = SOLID
 
 
 def to_svg(spec: Json) -> str:
-    """Without the points that are only there to be hovered over."""
+    """A chart as SVG, without the points that are only there to be hovered over."""
     layers = [layer for layer in spec["spec"]["layer"] if layer["mark"].get("opacity") != 0]
     still = spec | {"spec": spec["spec"] | {"layer": layers}}
     return vl_convert.vegalite_to_svg(still, vl_version=VEGA_LITE, allowed_base_urls=[])
@@ -53,7 +55,7 @@ def curves(
     loops: int | None = None,
     widest: int = 440,
 ) -> Json:
-    """For rows of panel, curve, x, the measure `y` and perhaps an accuracy's sd. The legend picks curves.
+    """A line chart of rows of panel, curve, x, the measure `y` and perhaps an accuracy's sd.
 
     A row with a `mark` is a dot with that label, and no part of the line.
     """
@@ -109,7 +111,7 @@ def curves(
 
 
 def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, loops: int) -> Json:
-    """For rows of panel, label, difficulty, harder, loop and accuracy. Harder levels are dashed."""
+    """A line chart of rows of panel, label, difficulty, harder (which are dashed), loop and accuracy."""
     base = alt.Chart().encode(
         x=_loops("loop", "Loop", loops),
         y=alt.Y("accuracy:Q", title="Accuracy", scale=alt.Scale(domain=[0, 1]), axis=ACCURACY),
@@ -124,7 +126,7 @@ def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, loops: int) ->
 
 
 def exit_mass(rows: Sequence[Json], *, difficulty: str) -> Json:
-    """For rows of panel, label, loop and mass."""
+    """A heat map of rows of panel, label, loop and mass."""
     labels = _distinct(rows, "label")
     base = alt.Chart().encode(
         x=alt.X("loop:O", title="Loop", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
@@ -140,11 +142,13 @@ def exit_mass(rows: Sequence[Json], *, difficulty: str) -> Json:
         color=alt.when("datum.mass > 0.6").then(alt.value("white")).otherwise(alt.value(INK)),
     )
     roomy = len(labels) <= 15 and len(_distinct(rows, "loop")) <= 8
-    return _panels([base.mark_rect().encode(color=shade), *[figures] * roomy], rows, legend=100, widest=340)
+    return _panels(
+        [base.mark_rect().encode(color=shade), *([figures] if roomy else [])], rows, legend=100, widest=340
+    )
 
 
 def signals_by_difficulty(rows: Sequence[Json], *, difficulty: str) -> Json:
-    """For rows of panel, difficulty, harder, loop and value. The harder range is shaded."""
+    """A line chart of rows of panel, difficulty, harder, loop and value. The harder range is shaded."""
     axis = alt.Axis(tickMinStep=1, tickCount=6, format="~g", grid=False)
     x = alt.X("difficulty:Q", title=difficulty, scale=alt.Scale(zero=False, nice=False), axis=axis)
     base = alt.Chart().encode(x=x, y=alt.Y("value:Q", title="Mean signal", axis=alt.Axis(tickCount=5)))
@@ -165,7 +169,7 @@ def signals_by_difficulty(rows: Sequence[Json], *, difficulty: str) -> Json:
 def _panels(
     layers: Sequence[alt.Chart], rows: Sequence[Json], *, legend: int, columns: int = 3, widest: int = 440
 ) -> Json:
-    """As wide as the page allows beside a `legend` of that many pixels."""
+    """Panels that are as wide as the page allows beside a `legend` of that many pixels."""
     panels = _distinct(rows, "panel")
     columns = min(columns, len(panels))
     # Panels come prior by prior, so full rows tend to keep an objective in one column.

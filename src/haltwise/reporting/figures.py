@@ -1,7 +1,13 @@
-"""An experiment's figures. Each function yields none where the experiment has nothing for it."""
+"""The figures of a study and of a notebook. A function yields none where there is nothing to draw."""
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 
+from haltwise.analysis.compare import Comparison
+from haltwise.analysis.diagnose import Diagnosis
+from haltwise.analysis.fit_gate import REFITS
+from haltwise.core.readouts import FIXED, READOUTS
+from haltwise.experiments.summary import ExperimentSummary, FinishedRun, VariantSummary
 from haltwise.reporting import charts
 from haltwise.reporting.charts import (
     BLUE,
@@ -17,225 +23,274 @@ from haltwise.reporting.charts import (
     SOLID,
     Look,
 )
-from haltwise.reporting.pieces import Figure, best_variants, model_name, readout_name
+from haltwise.reporting.pieces import Figure, sentences
+from haltwise.utils.errors import escape_json
+from haltwise.utils.result import Result
 from haltwise.utils.storage import Json
 
 DEPTH = "Mean depth (loops)"
-OBJECTIVES = {
-    "fixed prior": Look(BLUE),
-    "linear gate": Look(ORANGE),
-    "MLP gate": Look(PLUM),
-    "detached linear gate": Look(GREEN),
-    "detached MLP gate": Look(GOLD),
-}
-# Confidence is blue, change in the logits green, change in the hidden state plum, and a gate orange.
-READOUTS = {
-    "fixed": Look(GREY, DASHED),
-    "entropy": Look(SKY),
-    "top1": Look(INK),
-    "margin": Look(BLUE),
-    "kl": Look(GREEN),
-    "logit_change": Look(GREEN, DOTTED),
-    "hidden_l2": Look(PLUM),
-    "hidden_rms": Look(PLUM, DASHED),
-    "hidden_cosine": Look(PLUM, DOTTED),
-    "patience": Look(GOLD),
-    "acceleration": Look(GOLD, DOTTED),
-    "gate": Look(ORANGE),
-    "halt": Look(ORANGE, DOTTED),
-    "fitted_linear_ponder": Look(GREEN),
-    "fitted_linear_marginal_utility": Look(GREEN, DOTTED),
-    "fitted_mlp_ponder": Look(PLUM),
-    "fitted_mlp_marginal_utility": Look(PLUM, DOTTED),
+MODEL_COLOURS = (BLUE, ORANGE, PLUM, GREEN, GOLD, SKY, INK)
+# Each family's readouts take these looks in the order of their registry.
+FAMILY_LOOKS = {
+    "fixed": [Look(GREY, DASHED)],
+    "confidence": [Look(SKY), Look(INK), Look(BLUE), Look(SKY, DASHED), Look(BLUE, DASHED)],
+    "convergence": [
+        *(Look(GREEN), Look(GREEN, DOTTED), Look(PLUM), Look(PLUM, DASHED), Look(PLUM, DOTTED)),
+        *(Look(GOLD), Look(GOLD, DOTTED), Look(GREEN, DASHED)),
+    ],
+    "gate": [Look(ORANGE), Look(ORANGE, DOTTED), Look(ORANGE, DASHED)],
+    "fitted": [Look(GREEN), Look(GREEN, DOTTED), Look(PLUM), Look(PLUM, DOTTED)],
 }
 
 
-READOUT_LOOKS = {readout_name(name): look for name, look in READOUTS.items()}
+def readout_name(name: str) -> str:
+    if name in REFITS:
+        gate, objective = REFITS[name]
+        return f"{'MLP' if gate == 'mlp' else gate} refit, {objective.replace('_', ' ')}"
+    return "fixed depth" if name == FIXED.name else name
 
 
-def gates_against_priors(experiment: Json) -> Iterator[Figure]:
-    rows, looks = [], {}
-    for variant in best_variants(experiment):
-        roomy = sum(other["prior"] == variant["prior"] for other in best_variants(experiment)) <= 2
-        for readout in dict.fromkeys(
-            [variant["readout"], *["fixed"] * (roomy or variant["kind"] == "fixed")]
-        ):
-            how = {"fixed": "fixed depth", "gate": "its gate"}.get(readout, "confidence")
-            curve = f"{variant['objective']}, {how}"
-            looks[curve] = Look(
-                OBJECTIVES[variant["objective"]].colour, DASHED if readout == "fixed" else SOLID
-            )
-            points = _frontier(variant, readout, f"Prior: {variant['prior']}", curve)
-            rows += points + [
-                points[0]
-                | {"x": at["depth"], "accuracy": at["accuracy"], "sd": None, "mark": f"{at['depth']:.2f}"}
-                for at in experiment["marks"]
-                if (at["variant"], at["readout"]) == (variant["name"], readout)
-            ]
-    dots = " Dots are the depths that the finding quotes." * bool(experiment["marks"])
-    if _loops(experiment) > 1:
-        yield Figure(
-            "lead",
-            "Accuracy against mean depth, by training objective and readout",
-            "Up and to the left is better. Each curve is a frontier on test data as a threshold moves. "
-            "Validation data chose the thresholds, the confidence readout and β."
-            f"{dots}{_bands(experiment)} The paper's Figure 4.",
-            charts.curves(rows, looks, x=DEPTH, loops=_loops(experiment), widest=680),
-        )
+def readout_looks() -> dict[str, Look]:
+    families = {each.name: each.family for each in (FIXED, *READOUTS.values())} | dict.fromkeys(
+        REFITS, "fitted"
+    )
+    looks = {family: cycle(each) for family, each in FAMILY_LOOKS.items()}
+    return {readout_name(name): next(looks[family]) for name, family in families.items() if family in looks}
 
 
-def readout_frontiers(experiment: Json) -> Iterator[Figure]:
-    shown = [
-        v for v in best_variants(experiment) if v["kind"] == "fixed" or v["name"] in experiment["leading"]
-    ]
-    rows = [
-        row
-        for variant in shown
-        for readout in variant["readouts"]
-        if not readout.startswith("fitted_")
-        for row in _frontier(variant, readout, model_name(variant), readout_name(readout), band=False)
-    ]
-    if _loops(experiment) > 1:
-        yield Figure(
-            "readouts",
-            "Every readout on one trajectory",
-            "A readout that compares two loops cannot exit before loop 2. The paper's Figure 2.",
-            _readout_chart(experiment, rows),
-        )
+def model_name(variant: VariantSummary, *, beta: bool = False) -> str:
+    rate = f"β = {variant.beta:g}" if beta and variant.beta is not None else ""
+    return ", ".join(filter(None, [variant.objective, variant.prior, rate]))
 
 
-def refits(experiment: Json) -> Iterator[Figure]:
-    rows = []
-    for variant in best_variants(experiment):
-        fitted = [name for name in variant["readouts"] if name.startswith("fitted_")]
-        # A detached gate's trajectory is the fixed-prior one over again.
-        if fitted and (variant["kind"] != "detached" or variant["name"] in experiment["leading"]):
-            for readout in ("fixed", variant["readout"], *fitted):
-                rows += _frontier(variant, readout, model_name(variant), readout_name(readout), band=False)
-    if rows:
-        yield Figure(
-            "refits",
-            "New gates on frozen trajectories",
-            "Each refit is fitted on half of the validation data and tuned on the other half. Where a refit "
-            "does no better than the model's own gate, the gate was not what held it back. The paper's "
-            "Figure 6.",
-            _readout_chart(experiment, rows),
-        )
-
-
-def forced_exits(experiment: Json) -> Iterator[Figure]:
-    rows = [
-        {
-            "panel": f"Prior: {v['prior']}",
-            "curve": v["objective"],
-            "x": loop,
-            "accuracy": at["mean"],
-            "sd": at["sd"],
-        }
-        for v in best_variants(experiment)
-        for loop, at in enumerate(v["forced_exits"], 1)
-    ]
-    yield Figure(
-        "forced-exits",
-        "Forced exits: the trajectory, with no readout",
-        f"Test accuracy when every example stops at the same loop.{_bands(experiment)} The paper's Figure 1.",
-        charts.curves(rows, OBJECTIVES, x="Loop", loops=_loops(experiment)),
+def best_variants(experiment: ExperimentSummary) -> list[VariantSummary]:
+    """Each objective at its best β, with a prior's variants together."""
+    priors = [variant.prior for variant in experiment.variants]
+    return sorted(
+        (each for each in experiment.variants if each.best), key=lambda each: priors.index(each.prior)
     )
 
 
-def exits_by_difficulty(experiment: Json) -> Iterator[Figure]:
-    name = experiment["difficulty_name"].capitalize()
-    if rows := _by_level(experiment, "accuracy", "accuracy"):
-        dashed = " Dashed levels lie beyond the training range." * any(row["harder"] for row in rows)
+def lead(experiment: ExperimentSummary) -> Iterator[Figure]:
+    rows, looks, variants = [], {}, best_variants(experiment)
+    for variant in variants:
+        roomy = sum(other.prior == variant.prior for other in variants) <= 2
+        for readout in dict.fromkeys(
+            [variant.readout, *([FIXED.name] if roomy or variant.beta is None else [])]
+        ):
+            family = READOUTS[readout].family if readout in READOUTS else None
+            how = (
+                "confidence"
+                if family == "confidence"
+                else "its gate"
+                if readout == "gate"
+                else readout_name(readout)
+            )
+            curve = f"{variant.objective}, {how}"
+            looks[curve] = Look(
+                _model_looks(experiment)[variant.objective].colour, DASHED if readout == FIXED.name else SOLID
+            )
+            points = _frontier(variant, readout, _panel(variant), curve)
+            rows += points + [
+                points[0] | {"x": at.depth, "accuracy": at.accuracy, "sd": None, "mark": f"{at.depth:.2f}"}
+                for at in experiment.marks
+                if (at.variant, at.readout) == (variant.name, readout)
+            ]
+    trained = any(variant.prior for variant in variants)
+    caption = sentences(
+        "Up and to the left is better. Each curve is a frontier on test data as a threshold moves.",
+        "Validation data chose the "
+        f"thresholds{', the confidence readout and β' if trained else ' and the confidence readout'}.",
+        experiment.marks and "Dots are the depths that the finding quotes.",
+        _bands(experiment),
+    )
+    if experiment.loops > 1:
+        title = f"Accuracy against mean depth, by {'training objective' if trained else 'model'} and readout"
         yield Figure(
-            "exits-by-difficulty",
-            "Forced exits by difficulty",
-            f"Test accuracy at each loop, for each level of difficulty.{dashed} The paper's Figure 5.",
-            charts.exits_by_difficulty(rows, difficulty=name, loops=_loops(experiment)),
-        )
-    if rows := [row for row in _by_level(experiment, "exit_mass", "mass") if not row["harder"]]:
-        yield Figure(
-            "exit-mass",
-            "Where the gate exits, by difficulty",
-            "The gate's mean exit distribution on test data; each row sums to 100%. The paper's Figure 5.",
-            charts.exit_mass(rows, difficulty=name),
+            title,
+            charts.curves(rows, looks, x=DEPTH, loops=experiment.loops, widest=680),
+            name="lead",
+            caption=caption,
         )
 
 
-def signals_by_difficulty(experiment: Json) -> Iterator[Figure]:
-    variant = next(v for v in experiment["variants"] if v["name"] == experiment["leading"][0])
+def readout_frontiers(experiment: ExperimentSummary) -> Iterator[Figure]:
     rows = [
-        {
-            "panel": name,
-            "difficulty": level["difficulty"],
-            "harder": level["harder"],
-            "loop": loop,
-            "value": value,
-        }
-        for level in variant["by_difficulty"]
-        for name, values in level["signals"].items()
+        row
+        for variant in best_variants(experiment)
+        if variant.beta is None or variant.name in experiment.leading
+        for readout in variant.readouts
+        if readout not in REFITS
+        for row in _frontier(variant, readout, model_name(variant), readout_name(readout), band=False)
+    ]
+    if experiment.loops > 1:
+        spec = charts.curves(rows, readout_looks(), x=DEPTH, loops=experiment.loops)
+        caption = "A readout that compares two loops cannot exit before loop 2."
+        yield Figure("Every readout on one trajectory", spec, name="readouts", caption=caption)
+
+
+def refits(experiment: ExperimentSummary) -> Iterator[Figure]:
+    rows = [
+        row
+        for variant in best_variants(experiment)
+        if (fitted := [name for name in variant.readouts if name in REFITS])
+        for readout in (FIXED.name, variant.readout, *fitted)
+        for row in _frontier(variant, readout, model_name(variant), readout_name(readout), band=False)
+    ]
+    if rows:
+        yield Figure(
+            "New gates on frozen trajectories",
+            charts.curves(rows, readout_looks(), x=DEPTH, loops=experiment.loops),
+            name="refits",
+            caption="Each refit is fitted on half of the validation data and tuned on the other half. "
+            "Where a refit does no better than the model's own gate, the gate was not what held it back.",
+        )
+
+
+def forced_exits(experiment: ExperimentSummary) -> Iterator[Figure]:
+    rows = [
+        {"panel": _panel(variant), "curve": variant.objective, "x": loop, "accuracy": at.mean, "sd": at.sd}
+        for variant in best_variants(experiment)
+        for loop, at in enumerate(variant.forced_exits, 1)
+    ]
+    yield Figure(
+        "Forced exits: the trajectory, with no readout",
+        charts.curves(rows, _model_looks(experiment), x="Loop", loops=experiment.loops),
+        name="forced-exits",
+        caption=sentences("Test accuracy when every example stops at the same loop.", _bands(experiment)),
+    )
+
+
+def exits_by_difficulty(experiment: ExperimentSummary) -> Iterator[Figure]:
+    def by_level(measure: str, field: str) -> list[Json]:
+        return [
+            {"panel": model_name(variant), "loop": loop, field: value}
+            | {"label": level.label, "difficulty": level.difficulty, "harder": level.harder}
+            for variant in best_variants(experiment)
+            for level in variant.by_difficulty
+            for loop, value in enumerate(getattr(level, measure) or (), 1)
+        ]
+
+    name = experiment.difficulty_name.capitalize()
+    if rows := by_level("accuracy", "accuracy"):
+        dashed = any(row["harder"] for row in rows) and "Dashed levels lie beyond the training range."
+        yield Figure(
+            "Forced exits by difficulty",
+            charts.exits_by_difficulty(rows, difficulty=name, loops=experiment.loops),
+            name="exits-by-difficulty",
+            caption=sentences("Test accuracy at each loop, for each level of difficulty.", dashed),
+        )
+    if rows := [row for row in by_level("exit_mass", "mass") if not row["harder"]]:
+        yield Figure(
+            "Where the gate exits, by difficulty",
+            charts.exit_mass(rows, difficulty=name),
+            name="exit-mass",
+            caption="The gate's mean exit distribution on test data; each row sums to 100%.",
+        )
+
+
+def signals_by_difficulty(experiment: ExperimentSummary) -> Iterator[Figure]:
+    variant = next(
+        (each for each in experiment.variants if each.name in experiment.leading[:1]), experiment.variants[0]
+    )
+    rows = [
+        {"panel": name, "difficulty": level.difficulty, "harder": level.harder, "loop": loop, "value": value}
+        for level in variant.by_difficulty
+        for name, values in level.signals.items()
         for loop, value in enumerate(values, 1)
         if value is not None
     ]
-    if rows and len(variant["by_difficulty"]) > 1:
-        shaded = " The shaded range is beyond training." * any(row["harder"] for row in rows)
+    if rows and len(variant.by_difficulty) > 1:
+        shaded = any(row["harder"] for row in rows) and "The shaded range is beyond training."
         yield Figure(
-            "signals",
             f"Signals by difficulty ({model_name(variant)})",
-            f"Harder examples should have a lower margin, and more of the others.{shaded} The paper's Figure "
-            "3.",
-            charts.signals_by_difficulty(rows, difficulty=experiment["difficulty_name"].capitalize()),
+            charts.signals_by_difficulty(rows, difficulty=experiment.difficulty_name.capitalize()),
+            name="signals",
+            caption=sentences("Harder examples should have a lower margin, and more of the others.", shaded),
         )
 
 
-def training(experiment: Json) -> Iterator[Figure]:
+def training(experiment: ExperimentSummary) -> Iterator[Figure]:
     rows = [
-        {
-            "panel": f"Prior: {v['prior']}",
-            "curve": v["objective"],
-            "x": step,
-            "accuracy": accuracy,
-            "sd": None,
-        }
-        for v in best_variants(experiment)
-        for step, accuracy in zip(v["training"]["step"], v["training"]["accuracy"], strict=True)
+        {"panel": _panel(variant), "curve": variant.objective, "x": step, "accuracy": accuracy, "sd": None}
+        for variant in best_variants(experiment)
+        for step, accuracy in zip(variant.training.step, variant.training.accuracy, strict=False)
     ]
     if len({row["x"] for row in rows}) > 1:
-        yield Figure(
-            "training",
-            "Accuracy during training",
+        spec, caption = (
+            charts.curves(rows, _model_looks(experiment), x="Step"),
             "The last loop's accuracy on the training batches.",
-            charts.curves(rows, OBJECTIVES, x="Step"),
+        )
+        yield Figure("Accuracy during training", spec, name="training", caption=caption)
+
+
+def perplexity_frontiers(runs: Sequence[FinishedRun]) -> Iterator[Figure]:
+    rows = [
+        {"panel": run.name, "curve": readout_name(readout), "x": depth, "perplexity": perplexity}
+        for run in runs
+        for readout, curve in (run.perplexity or {}).items()
+        for depth, perplexity in zip(curve.depth, curve.perplexity or (), strict=False)
+    ]
+    if rows:
+        loops = len(runs[0].evidence.forced_exits.accuracy)
+        yield Figure(
+            "Perplexity against mean depth",
+            charts.curves(rows, readout_looks(), x=DEPTH, loops=loops, y="perplexity"),
+            name="perplexity",
+            caption="On test texts, from the record, where every token saw a full-depth context. Lower is "
+            "better.",
         )
 
 
-def _frontier(variant: Json, readout: str, panel: str, curve: str, *, band: bool = True) -> list[Json]:
-    points = variant["readouts"][readout]["frontier"]
-    sds = (band and points["sd"]) or [None] * len(points["depth"])
+def notebook_chart(result: Result) -> Json | None:
+    """The chart that a comparison or a diagnosis has in a notebook."""
+    looks, rows = readout_looks(), list[Json]()
+    if isinstance(result, Comparison):
+        for name, frontier in result.frontiers.items():
+            rows += [
+                {"curve": readout_name(name), "x": at.test.depth, "accuracy": at.test.accuracy}
+                for at in frontier.points
+            ]
+    elif isinstance(result, Diagnosis):
+        forced = enumerate(result.evidence.forced_exits.accuracy, 1)
+        rows += [{"curve": readout_name(FIXED.name), "x": loop, "accuracy": value} for loop, value in forced]
+        for (role, tuned), colour in zip(result.roles.items(), (ORANGE, BLUE, GREEN), strict=False):
+            looks[curve := f"{role}: {readout_name(tuned.readout)}"] = Look(colour)
+            rows.append(
+                {
+                    "curve": curve,
+                    "x": tuned.depth,
+                    "accuracy": tuned.accuracy,
+                    "mark": f"{tuned.accuracy:.1%}",
+                }
+            )
+    else:
+        return None
+    return charts.curves(
+        [escape_json(row) | {"panel": "Test data"} for row in rows], looks, x=DEPTH, loops=result.loops
+    )
+
+
+def _frontier(
+    variant: VariantSummary, readout: str, panel: str, curve: str, *, band: bool = True
+) -> list[Json]:
+    points = variant.readouts[readout].frontier
+    sds = points.sd if band and points.sd else [None] * len(points.depth)
     return [
         {"panel": panel, "curve": curve, "x": depth, "accuracy": accuracy, "sd": sd}
-        for depth, accuracy, sd in zip(points["depth"], points["accuracy"], sds, strict=True)
+        for depth, accuracy, sd in zip(points.depth, points.accuracy, sds, strict=False)
     ]
 
 
-def _readout_chart(experiment: Json, rows: Sequence[Json]) -> Json:
-    return charts.curves(rows, READOUT_LOOKS, x=DEPTH, loops=_loops(experiment))
+def _model_looks(experiment: ExperimentSummary) -> dict[str, Look]:
+    labels = dict.fromkeys(variant.objective for variant in experiment.variants)
+    return dict(zip(labels, map(Look, cycle(MODEL_COLOURS)), strict=False))
 
 
-def _by_level(experiment: Json, key: str, field: str) -> list[Json]:
-    return [
-        {"panel": model_name(variant), "loop": loop, field: value}
-        | {name: level[name] for name in ("label", "difficulty", "harder")}
-        for variant in best_variants(experiment)
-        for level in variant["by_difficulty"]
-        for loop, value in enumerate(level[key] or (), 1)
-    ]
+def _panel(variant: VariantSummary) -> str:
+    return f"Prior: {variant.prior}" if variant.prior else "Test data"
 
 
-def _loops(experiment: Json) -> int:
-    return experiment["settings"]["model"]["loops"]
-
-
-def _bands(experiment: Json) -> str:
-    several = any(len(variant["seeds"]) > 1 for variant in experiment["variants"])
-    return " Lines are means over seeds, and bands one standard deviation." * several
+def _bands(experiment: ExperimentSummary) -> str | None:
+    several = any(len(variant.seeds) > 1 for variant in experiment.variants)
+    return "Lines are means over seeds, and bands one standard deviation." if several else None

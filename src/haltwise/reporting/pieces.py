@@ -1,33 +1,46 @@
-"""What a page is made of, and how its numbers and names are written."""
+"""The pieces that a terminal, a notebook and a page all show, and how their numbers are written."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, ClassVar
 
 from haltwise.utils.storage import Json
 
-
-@dataclass(frozen=True)
-class Figure:
-    kind: ClassVar[str] = "figure"
-
-    name: str  # of its files
-    title: str
-    caption: str
-    spec: Json  # Vega-Lite
+if TYPE_CHECKING:
+    from haltwise.analysis.statistics import Interval, Spread
 
 
 @dataclass(frozen=True)
 class Table:
     kind: ClassVar[str] = "table"
 
-    name: str  # of its file
     title: str
-    caption: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[object]]  # None is a cell that does not apply
+    _: KW_ONLY
+    name: str = ""  # of its file, on a page
+    caption: str = ""
     words: int = 1  # how many columns, from the left, hold words and not numbers
-    shown_rows: int = 16  # a longer table is folded away
+    shown_rows: int = 16  # on a page, a longer table is folded away
+
+    @classmethod
+    def of_columns(
+        cls, title: str, columns: Mapping[str, Sequence[object]], name: str = "", caption: str = ""
+    ) -> "Table":
+        """A table of the columns that have any cell."""
+        shown = {heading: cells for heading, cells in columns.items() if any(cells)}
+        return cls(title, list(shown), list(zip(*shown.values(), strict=True)), name=name, caption=caption)
+
+
+@dataclass(frozen=True)
+class Figure:
+    kind: ClassVar[str] = "figure"
+
+    title: str
+    spec: Json  # Vega-Lite
+    _: KW_ONLY
+    name: str = ""  # of its files
+    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,9 +49,9 @@ class Note:
 
     kind: ClassVar[str] = "note"
 
-    title: str
     text: str
-    lists: dict[str, Sequence[str]] = field(default_factory=dict)
+    title: str = ""
+    lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Part:
     name: str  # starts the names of its files; a lone part needs none
     finding: str
     facts: dict[str, str]
-    sections: dict[str, list[Piece]]
+    sections: dict[str, list[Piece]]  # by heading; an empty one is not shown
 
     def stem(self, piece: Figure | Table) -> str:
         safe = "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in self.name)
@@ -73,39 +86,40 @@ class Part:
             yield from pieces
 
 
+@dataclass
+class Page:
+    type: str
+    name: str
+    description: str
+    finding: str
+    parts: list[Part]
+    footnote: str = ""
+
+
 def number(value: float | None, spec: str = ".2f") -> str:
     return "N/A" if value is None else format(value, spec)
 
 
-def mean_sd(spread: Json | None, spec: str = ".2f", *, seeds: int | None = None) -> str:
+def cell(value: float | None, spec: str) -> str | None:
+    return None if value is None else format(value, spec)
+
+
+def mean_sd(spread: "Spread | None", spec: str = ".2f", *, seeds: int | None = None) -> str:
     """A mean over seeds. Where only some of `seeds` have a value, it says how many."""
-    if spread is None or spread["mean"] is None:
+    if spread is None or spread.mean is None:
         return "N/A"
-    text = format(spread["mean"], spec)
-    if spread["sd"] is not None:
-        text += " ± " + format(spread["sd"], spec).removesuffix("%")
-    return text if seeds in (None, spread["n"]) else f"{text} ({spread['n']} of {seeds} seeds)"
+    text = format(spread.mean, spec)
+    if spread.sd is not None:
+        text += " ± " + format(spread.sd, spec).removesuffix("%")
+    return text if seeds in (None, spread.n) else f"{text} ({spread.n} of {seeds} seeds)"
 
 
-def interval(found: Json, scale: int = 100, spec: str = "+.1f") -> str:
-    """By default a difference in points."""
-    value, low, high = (format(scale * found[key], spec) for key in ("value", "low", "high"))
+def interval(found: "Interval", scale: int = 100, spec: str = "+.1f") -> str:
+    """A value with its interval, by default as a difference in points."""
+    value, low, high = (format(scale * each, spec) for each in (found.value, found.low, found.high))
     return f"{value} [{low}, {high}]"
 
 
-def readout_name(name: str) -> str:
-    if name.startswith("fitted_"):
-        _, gate, objective = name.split("_", 2)
-        return f"{'MLP' if gate == 'mlp' else gate} refit, {objective.replace('_', ' ')}"
-    return "fixed depth" if name == "fixed" else name
-
-
-def model_name(variant: Json, *, prior: bool = True, beta: bool = False) -> str:
-    shown = [variant["objective"], *[variant["prior"]] * prior]
-    return ", ".join(shown + ([f"β = {variant['beta']:g}"] if beta and variant["beta"] is not None else []))
-
-
-def best_variants(experiment: Json) -> list[Json]:
-    """Each objective at its best β, with a prior's variants together."""
-    priors = [variant["prior"] for variant in experiment["variants"]]
-    return sorted((v for v in experiment["variants"] if v["best"]), key=lambda v: priors.index(v["prior"]))
+def sentences(*parts: object) -> str:
+    """A caption, from those of its sentences that are not None or False."""
+    return " ".join(part for part in parts if isinstance(part, str) and part)

@@ -1,10 +1,8 @@
-"""Inputs from a user's file: a table with an input column, or plain text with one input a line.
-
-The user's own task: a table with the columns input, target and, if wanted, difficulty.
-"""
+"""A sequence task from the user's table, and the reader of its inputs from a table or from lines."""
 
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from functools import cached_property
@@ -14,13 +12,13 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from haltwise.tasks.sequence import Examples, Stream, Vocabulary, shuffled_passes
-from haltwise.tasks.table import Row, as_difficulty, read_table, warn_of_alike
-from haltwise.utils.config import Settings
+from haltwise.tasks.sequence import Examples, SequenceTask, Vocabulary
+from haltwise.tasks.table import Row, as_difficulty, read_table, warn_of_similar_labels
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import PathLike, read_text
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+MOST_CLASSES = 10_000
 _OTHER_NAMES = {"target": ("label", "answer", "output"), "difficulty": ("level",)}
 _HEADER = re.compile(r'"?input"? *[,;\t|]', re.IGNORECASE)
 
@@ -32,8 +30,13 @@ class Input(NamedTuple):
     difficulty: float | None = None
 
 
-def read_inputs(path: PathLike) -> list[Input]:
-    """At least one input. Either all have a target or none has, and likewise a difficulty."""
+def read_inputs(path: PathLike | None) -> list[Input]:
+    """The inputs in a file, or on standard input. All or none have a target, and likewise a difficulty."""
+    if path is None:
+        if hasattr(sys.stdin, "reconfigure"):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+        with error_context("standard input"):
+            return parse_lines(sys.stdin.read())
     if Path(path).suffix.lower() not in TABLES:
         text = read_text(path)
         with error_context(path):
@@ -103,19 +106,15 @@ def _difficulty(row: Row) -> float | None:
         return as_difficulty(text)
 
 
-MOST_CLASSES = 10_000
+class FileTask(SequenceTask):
+    """A table with the columns input, target and optionally difficulty. Equal inputs stay in one split."""
 
-
-class FileTask(Settings):
-    """The rows are split by seed, and equal inputs stay in one split."""
-
-    difficulty_name: ClassVar[str] = "difficulty"
-    split_names: ClassVar[tuple[str, ...]] = ("validation", "test")
+    named_answers: ClassVar[bool] = True
 
     name: Literal["file"] = "file"
     path: str
     symbols: Literal["words", "characters"] = "words"
-    held_out: float = Field(0.1, gt=0, lt=0.5)  # the share for validation, and again for test
+    held_out: float = Field(0.1, gt=0, lt=0.5)  # the fraction for validation, and again for test
     seed: NonNegativeInt = 42
 
     def __str__(self) -> str:
@@ -129,6 +128,10 @@ class FileTask(Settings):
             )
         others = {symbol for row in self._rows for symbol in self._cut(row.text)} - set(classes)
         return Vocabulary(symbols=(*classes, *sorted(others)), classes=len(classes))
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(self.path)]
 
     @property
     def longest(self) -> int:
@@ -157,9 +160,6 @@ class FileTask(Settings):
             )
         return self._examples[np.flatnonzero((place // held_out).clip(max=2) == names.index(name))]
 
-    def stream(self, size: int, seed: int) -> Stream:
-        return shuffled_passes(self.split("train"), size, seed)
-
     def _cut(self, text: str) -> Sequence[str]:
         return text.split() if self.symbols == "words" else text.strip()
 
@@ -173,7 +173,7 @@ class FileTask(Settings):
                 f"{self.path}: every input is a single word; put spaces between symbols, "
                 'or set task.symbols = "characters"'
             )
-        warn_of_alike(sorted({row.target for row in rows if row.target}))
+        warn_of_similar_labels(sorted({row.target for row in rows if row.target}))
         return rows
 
     @cached_property

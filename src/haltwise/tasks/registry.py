@@ -1,7 +1,10 @@
-"""Tasks whose examples are short token sequences with one answer: MANO, parity, and the user's file."""
+"""The tasks that a recipe can name as task.name."""
 
+from haltwise.tasks.base import Task
 from haltwise.tasks.file_task import FileTask
 from haltwise.tasks.mano import Mano
 from haltwise.tasks.parity import Parity
+from haltwise.tasks.text import Text
+from haltwise.utils.config import Registry
 
-SequenceTask = Mano | Parity | FileTask
+TASKS = Registry[Task]("name", [Mano, Parity, FileTask, Text])

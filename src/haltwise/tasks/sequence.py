@@ -1,22 +1,20 @@
-"""Examples as padded arrays, and the vocabulary that turns text into their tokens.
-
-The order in which training visits a fixed set of examples.
-
-What MANO and parity share: seeded splits, balanced over a range of difficulty.
-"""
+"""Sequence tasks, whose examples are short token sequences with one answer, and their base classes."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from haltwise.core.labels import Labels
+from haltwise.tasks.base import Dataset, Task
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, unknown
+from haltwise.utils.storage import Json, digest
 
 NO_TARGET = -1
 MOST_TOKENS = 1024  # in one example; evaluation is iterative, so nesting has no limit of its own
@@ -25,6 +23,8 @@ MARKER = "="
 
 @dataclass(frozen=True)
 class Examples:
+    """Token sequences with their targets, as padded arrays."""
+
     tokens: NDArray[np.int32]  # [N, L], zero beyond each example's length
     lengths: NDArray[np.int64]  # [N]
     targets: NDArray[np.int32]  # [N, L]; the last token's is the answer
@@ -66,7 +66,7 @@ class Examples:
         return Examples(self.tokens, self.lengths, np.where(last, self.targets, NO_TARGET), self.difficulty)
 
     def followed_by(self, marker: int) -> "Examples":
-        """With one more token, at which the answer is read."""
+        """These examples with one more token, at which the answer is read."""
         tokens = np.pad(self.tokens, ((0, 0), (0, 1)))
         targets = np.pad(self.targets, ((0, 0), (0, 1)), constant_values=NO_TARGET)
         rows = np.arange(len(self))
@@ -85,6 +85,10 @@ class Vocabulary(Settings):
         if self.classes > len(self.symbols):
             raise ValueError(f"{self.classes} classes need as many symbols, not {len(self.symbols)}")
         return self
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.symbols[: self.classes]
 
     @cached_property
     def token_of(self) -> dict[str, int]:
@@ -115,7 +119,7 @@ Stream = Callable[[int], Examples]  # a step, from 0, to its batch
 
 
 def shuffled_passes(examples: Examples, size: int, seed: int) -> Stream:
-    """Pass after pass, each in a new order that spreads every length evenly.
+    """A stream of passes over a fixed set, each in a new order that spreads every length evenly.
 
     All batches then have nearly the same number of tokens, and so one shape serves them all.
     """
@@ -136,14 +140,87 @@ def shuffled_passes(examples: Examples, size: int, seed: int) -> Stream:
     return batch
 
 
+@dataclass(frozen=True, kw_only=True)
+class SequenceDataset(Dataset):
+    """A dataset of examples, which their vocabulary turns back into text."""
+
+    inputs: Examples
+    vocabulary: Vocabulary
+
+    def text(self, row: int) -> str:
+        tokens = self.inputs.tokens[row, : self.inputs.lengths[row]]
+        return self.texts[row] if self.texts else " ".join(self.vocabulary.symbols[token] for token in tokens)
+
+    def answer(self, row: int, number: Any, mask: NDArray[np.bool_] | None = None) -> str:
+        return self.vocabulary.symbols[number]
+
+    def fingerprint(self) -> str:
+        return digest(
+            self.inputs.ids, self.inputs.answers, np.ascontiguousarray(self.inputs.difficulty, float)
+        )
+
+
+class SequenceTask(Task):
+    """A task that a model family can be trained on."""
+
+    named_answers: ClassVar[bool] = False  # whether `predict` answers with symbols, not class numbers
+
+    @abstractmethod
+    def vocabulary(self) -> Vocabulary: ...
+
+    @abstractmethod
+    def split(self, name: str) -> Examples:
+        """The examples of "train" or of one of `split_names`."""
+
+    @abstractmethod
+    def split_seed(self, name: str) -> int: ...
+
+    @abstractmethod
+    def encode(self, text: str, vocabulary: Vocabulary) -> list[int]:
+        """The tokens of an input that a user typed."""
+
+    @property
+    @abstractmethod
+    def longest(self) -> int:
+        """The number of tokens in the longest example of any split."""
+
+    @property
+    @abstractmethod
+    def mean_tokens(self) -> float: ...
+
+    @property
+    def draws_fresh_data(self) -> bool:
+        """Whether every training step has new examples, so that there is no training set."""
+        return False
+
+    def stream(self, size: int, seed: int) -> Stream:
+        """The training batch of each step. It depends on the step alone, so training can resume anywhere."""
+        return shuffled_passes(self.split("train"), size, seed)
+
+    def dataset(self, split: str) -> Dataset:
+        source = {"task": str(self), "split": split, "seed": self.split_seed(split)}
+        return self.as_dataset(self.split(split), self.vocabulary(), source)
+
+    def as_dataset(self, examples: Examples, vocabulary: Vocabulary, source: Json) -> Dataset:
+        answers = None if examples.answers[0] == NO_TARGET else examples.answers
+        return SequenceDataset(
+            inputs=examples,
+            labels=Labels(answers, vocabulary.class_names if self.named_answers else None),
+            difficulty=examples.difficulty,
+            ids=examples.ids,
+            source=source,
+            vocabulary=vocabulary,
+        )
+
+
 SPLITS = ("train", "validation", "test", "harder")
 MOST_EXAMPLES = 10_000_000
 
 Count = Annotated[int, Field(ge=1, le=MOST_EXAMPLES)]
 
 
-class SyntheticTask(Settings):
-    difficulty_name: ClassVar[str]
+class SyntheticTask(SequenceTask):
+    """A task whose examples are drawn at random, in seeded splits that are balanced over difficulty."""
 
     difficulty: tuple[PositiveInt, PositiveInt]  # the least and the greatest
     harder: tuple[PositiveInt, PositiveInt] | None = None  # the range of a split beyond that
@@ -175,11 +252,8 @@ class SyntheticTask(Settings):
         return self
 
     @abstractmethod
-    def vocabulary(self) -> Vocabulary: ...
-
-    @abstractmethod
     def length(self, difficulty: int) -> int:
-        """Tokens without the marker."""
+        """The number of tokens in an example of this difficulty, without the marker."""
 
     @abstractmethod
     def draw(self, difficulty: NDArray[np.int64], rng: np.random.Generator) -> Examples:
@@ -199,13 +273,16 @@ class SyntheticTask(Settings):
 
     @property
     def split_names(self) -> tuple[str, ...]:
-        """The splits that a run records."""
         return SPLITS[1:] if self.harder else SPLITS[1:3]
+
+    @property
+    def draws_fresh_data(self) -> bool:
+        return self.data == "fresh"
 
     def encode(self, text: str, vocabulary: Vocabulary) -> list[int]:
         # An apostrophe is what keeps a spreadsheet from taking "+ 1 2" for a formula.
         bare = text.strip().removeprefix("'").removesuffix(MARKER)
-        return self.read(bare, vocabulary) + [vocabulary.token_of[MARKER]] * self.marker
+        return self.read(bare, vocabulary) + ([vocabulary.token_of[MARKER]] if self.marker else [])
 
     def split_seed(self, name: str) -> int:
         if name not in SPLITS:
@@ -221,9 +298,8 @@ class SyntheticTask(Settings):
         return self._balanced(levels, sizes.get(name, self.test_examples), rng)
 
     def stream(self, size: int, seed: int) -> Stream:
-        """The training batch of each step. It depends on the step alone, so training can resume anywhere."""
         if self.data == "fixed":
-            return shuffled_passes(self.split("train"), size, seed)
+            return super().stream(size, seed)
         # The 1 keeps these seeds apart from the splits', since trailing zeros do not change a seed.
         return lambda step: self._balanced(
             self.difficulty, size, np.random.default_rng([self.seed, seed, step, 1])

@@ -256,7 +256,7 @@ def as_difficulty(cell: Any) -> float | None:
     )
 
 
-def warn_of_alike(classes: Iterable[str]) -> None:
+def warn_of_similar_labels(classes: Iterable[str]) -> None:
     """Warn of class names that may be meant as one class, such as 1 and 1.0, or Yes and yes."""
     first_of: dict[str, str] = {}
     for name in classes:

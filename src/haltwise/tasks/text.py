@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt
 
+from haltwise.tasks.base import Dataset, Task
 from haltwise.tasks.table import column_name
-from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import PathLike, atomic, digest, open_text
 
@@ -134,11 +134,8 @@ def windows(path: Path, length: int, size: int, seed: int) -> Callable[[int], ND
     return batch_at
 
 
-class Text(Settings):
+class Text(Task):
     """The settings of the text task. The seed picks the held-out texts, and no copy of one is trained on."""
-
-    difficulty_name: ClassVar[str] = "difficulty"
-    split_names: ClassVar[tuple[str, ...]] = ("validation", "test")
 
     name: Literal["text"] = "text"
     path: str  # a plain or JSONL file, or a folder of them
@@ -150,10 +147,19 @@ class Text(Settings):
     def __str__(self) -> str:
         return f"the text in {Path(self.path).name}"
 
+    @property
+    def files(self) -> list[Path]:
+        return text_files(self.path)
+
     def split(self, name: str) -> list[str]:
         if name not in self.split_names:
             raise unknown("split", name, self.split_names)
         return [*self._held_out.values()][self.split_names.index(name) :: 2]
+
+    def dataset(self, split: str) -> Dataset:
+        return Dataset(
+            inputs=self.split(split), source={"task": str(self), "split": split, "seed": self.seed}
+        )
 
     def training_texts(self) -> Iterator[str]:
         return (text for text in each_text(self.path) if self._key(text) not in self._held_out)

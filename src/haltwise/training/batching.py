@@ -17,7 +17,7 @@ SIZING_STEPS = 32
 class Batch(NamedTuple):
     tokens: Tensor  # [rows, L]
     positions: Tensor  # [rows, L]; 0 starts a sequence
-    target_indices: Tensor  # [M], the flat places that have a target
+    target_indices: Tensor  # [M], the flat indices that have a target
     targets: Tensor  # [M]
     weights: Tensor  # [M], each target's share of the loss; they sum to 1 over all processes
     answers: Tensor  # [M], likewise for the accuracy in the log, which counts answers alone
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 class PackedBatches:
-    """Each step's batch, or one process's share of it.
+    """Each step's batch, or one process's shard of it. Without `pack`, each sequence has a row of its own.
 
     With `static_shapes`, all batches are padded to one shape, as compiled code and CUDA graphs want. The rare
     batch that is larger gets a shape of its own, so a step's batch never depends on the steps before.
@@ -42,35 +42,36 @@ class PackedBatches:
         gpu: bool,
         static_shapes: bool,
         rank: int = 0,
-        processes: int = 1,
+        world_size: int = 1,
+        pack: bool = True,
     ) -> None:
-        self.stream, self.share = stream, slice(rank, None, processes)
-        self.gpu, self.rows, self.reads = gpu, 0, 0
+        self.stream, self.shard, self.pack = stream, slice(rank, None, world_size), pack
+        self.gpu, self.rows, self.targets = gpu, 0, 0
         lengths = stream(0).lengths
         # On a CPU attention costs the square of a row, so a row is just long enough to pair the extremes.
-        self.row_length = int(lengths.max() + (lengths.min() if np.ptp(lengths) else 0))
+        self.row_length = int(lengths.max() + (lengths.min() if pack and np.ptp(lengths) else 0))
         if static_shapes:
             samples = [self(step) for step in range(SIZING_STEPS)]
             self.rows = _with_room([len(batch.tokens) for batch in samples])
-            self.reads = _with_room([len(batch.target_indices) for batch in samples])
+            self.targets = _with_room([len(batch.target_indices) for batch in samples])
 
     def __call__(self, step: int) -> Batch:
         everything = self.stream(step)
-        examples = everything[everything.lengths.argsort(kind="stable")[self.share]]
+        examples = everything[everything.lengths.argsort(kind="stable")[self.shard]]
         length = max(self.row_length, int(examples.lengths.max()))
         length += -length % GPU_ROW if self.gpu else 0
-        starts = first_fit(examples.lengths, length)
+        starts = first_fit(examples.lengths, length) if self.pack else np.arange(len(examples)) * length
         example, position = np.nonzero(np.arange(examples.tokens.shape[1]) < examples.lengths[:, None])
-        places = starts[example] + position
-        tokens, positions = np.zeros((2, max(self.rows, places.max() // length + 1) * length), np.int64)
-        tokens[places], positions[places] = examples.tokens[example, position], position
+        indices = starts[example] + position
+        tokens, positions = np.zeros((2, max(self.rows, indices.max() // length + 1) * length), np.int64)
+        tokens[indices], positions[indices] = examples.tokens[example, position], position
 
         targets = examples.targets[example, position].astype(np.int64)
-        read = np.flatnonzero(targets != NO_TARGET)
-        weights = np.full(len(read), 1 / np.count_nonzero(everything.targets != NO_TARGET), np.float32)
-        answers = (position == examples.lengths[example] - 1)[read] / np.float32(len(everything))
-        spare = (0, max(0, self.reads - len(read)))
-        columns = (np.pad(column, spare) for column in (places[read], targets[read], weights, answers))
+        scored = np.flatnonzero(targets != NO_TARGET)
+        weights = np.full(len(scored), 1 / np.count_nonzero(everything.targets != NO_TARGET), np.float32)
+        answers = (position == examples.lengths[example] - 1)[scored] / np.float32(len(everything))
+        spare = (0, max(0, self.targets - len(scored)))
+        columns = (np.pad(column, spare) for column in (indices[scored], targets[scored], weights, answers))
         grids = (tokens.reshape(-1, length), positions.reshape(-1, length))
         return Batch(*map(torch.from_numpy, (*grids, *columns)))
 
@@ -94,10 +95,10 @@ def _with_room(sizes: list[int]) -> int:
     return 2 * max(sizes) - min(sizes)
 
 
-def window_batch(windows: NDArray[np.int64], *, rank: int = 0, processes: int = 1) -> Batch:
+def window_batch(windows: NDArray[np.int64], *, rank: int = 0, world_size: int = 1) -> Batch:
     """Windows of text [B, L + 1] as a batch in which every token predicts the next."""
-    share = torch.from_numpy(windows[rank::processes])
-    tokens, targets = share[:, :-1].contiguous(), share[:, 1:].flatten()
+    shard = torch.from_numpy(windows[rank::world_size])
+    tokens, targets = shard[:, :-1].contiguous(), shard[:, 1:].flatten()
     positions = torch.arange(tokens.shape[1]).repeat(len(tokens), 1)
     weights = torch.full(targets.shape, 1 / windows[:, 1:].size)
     return Batch(tokens, positions, torch.arange(len(targets)), targets, weights, weights)

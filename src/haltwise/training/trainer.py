@@ -1,10 +1,6 @@
-"""The training log: a JSON line at intervals, with each loop's loss, accuracy and exit mass.
+"""The trainer: one step, the log, the saved state, and the loop that runs them and resumes.
 
-One training step, which never waits for the device.
-
-The training state: all that the next step depends on. Batches depend on the step's number alone.
-
-The training loop: step, log, save, and go on from the last save.
+The state holds all that the next step depends on, since a batch depends on its step's number alone.
 """
 
 import json
@@ -25,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from haltwise.training.batching import Batch
-from haltwise.training.objectives import Objective
+from haltwise.training.objectives import LossModule
 from haltwise.training.optimisers import Optimiser, TrainSettings, schedule
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import Graphed, cores
@@ -40,7 +36,7 @@ MEASURES = ("loss", "accuracy", "exit_mass")
 
 
 class Log:
-    """Starts again from `entries`, so a resumed run's log has no step twice."""
+    """The training log, a JSON line at intervals. A resumed run starts it again from its saved `entries`."""
 
     def __init__(self, path: Path, entries: list[Entry], *, tensorboard: bool) -> None:
         self.path, self.entries, self.board = path, entries, None
@@ -84,20 +80,23 @@ def should_compile(settings: TrainSettings, device: torch.device) -> bool:
 
 
 class Step:
-    """Call it with a step's number and batch. It returns that batch's measures: see `Objective`."""
+    """One training step, which never waits for the device.
+
+    Call it with a step's number and batch. It returns that batch's measures: see `LossModule`.
+    """
 
     def __init__(
-        self, objective: Objective, settings: TrainSettings, dtype: torch.dtype, *, processes: int = 1
+        self, module: LossModule, settings: TrainSettings, dtype: torch.dtype, *, world_size: int = 1
     ) -> None:
-        self.objective, self.clip, self.dtype, self.processes = objective, settings.clip, dtype, processes
-        self.device = objective.prior.device
-        self.optimiser = Optimiser(objective, objective.network.layers, settings)
-        self.clipped_together = objective.clipped_together()
+        self.module, self.clip, self.dtype, self.world_size = module, settings.clip, dtype, world_size
+        self.device = module.prior.device
+        self.optimiser = Optimiser(module, module.network.layers, settings)
+        self.clipped_together = module.clipped_together()
         if should_compile(settings, self.device):
-            objective.network.compile_loop()
-        self.forward: nn.Module = DistributedDataParallel(objective) if processes > 1 else objective
+            module.network.compile_loop()
+        self.forward: nn.Module = DistributedDataParallel(module) if world_size > 1 else module
         self.run: Callable[..., Tensor] = self._run
-        if self.device.type == "cuda" and processes == 1:
+        if self.device.type == "cuda" and world_size == 1:
             self.run = Graphed(self._run, self.device)
 
     def __call__(self, number: int, batch: Batch) -> Tensor:
@@ -110,11 +109,11 @@ class Step:
             self.device.type, self.dtype if mixed else None, enabled=mixed, cache_enabled=False
         ):
             loss, measures = self.forward(Batch(*batch))
-        (loss * self.processes).backward()  # DDP averages, but the processes' losses are shares of a sum
+        (loss * self.world_size).backward()  # DDP averages, but the processes' losses are shares of a sum
         for parameters in self.clipped_together:
             nn.utils.clip_grad_norm_(parameters, self.clip)
         self.optimiser.step()
-        self.objective.zero_grad()
+        self.module.zero_grad()
         return measures
 
 
@@ -122,22 +121,24 @@ _WEIGHTS, _OPTIMISER = "weights/", "optimiser/"
 
 
 class TrainProgress(Settings):
+    """How far a run has come, as its saved state records it."""
+
     step: NonNegativeInt = 0
     seconds: NonNegativeFloat = 0.0
     threads: PositiveInt  # sums round differently with another number, so a run keeps its own
     log: tuple[Entry, ...] = ()
 
 
-def save_state(path: Path, step: Step, reached: TrainProgress) -> None:
-    weights = {_WEIGHTS + name: tensor for name, tensor in step.objective.named_parameters()}
+def save_state(path: Path, step: Step, progress: TrainProgress) -> None:
+    weights = {_WEIGHTS + name: tensor for name, tensor in step.module.named_parameters()}
     optimiser = {_OPTIMISER + name: tensor for name, tensor in step.optimiser.tensors().items()}
-    write_tensors(path, "training state", weights | optimiser, reached.model_dump())
+    write_tensors(path, "training state", weights | optimiser, progress.model_dump())
 
 
 def restore_state(path: Path, step: Step) -> TrainProgress:
     tensors, header = read_tensors(path, "training state")
     with error_context(path):
-        for name, parameter in step.objective.named_parameters():
+        for name, parameter in step.module.named_parameters():
             if _WEIGHTS + name not in tensors or tensors[_WEIGHTS + name].shape != parameter.shape:
                 raise InputError(f"the tensor {name} does not fit this run's model")
             parameter.data.copy_(tensors[_WEIGHTS + name])
@@ -146,7 +147,7 @@ def restore_state(path: Path, step: Step) -> TrainProgress:
 
 
 def train(
-    objective: Objective,
+    module: LossModule,
     batches: Callable[[int], Batch],
     settings: TrainSettings,
     *,
@@ -157,28 +158,28 @@ def train(
     advance: Advance = lambda steps: None,
 ) -> None:
     """Train in place. Ctrl-C or SIGTERM saves the state, then raises KeyboardInterrupt."""
-    step = Step(objective.to(distributed.device), settings, dtype, processes=distributed.world_size)
-    reached = (
+    step = Step(module.to(distributed.device), settings, dtype, world_size=distributed.world_size)
+    progress = (
         restore_state(state_file, step)
         if state_file.exists()
         else TrainProgress(threads=torch.get_num_threads())
     )
-    torch.set_num_threads(min(reached.threads, cores()))
-    log = Log(log_file, list(reached.log), tensorboard=settings.tensorboard) if distributed.is_main else None
-    advance(reached.step)
+    torch.set_num_threads(min(progress.threads, cores()))
+    log = Log(log_file, list(progress.log), tensorboard=settings.tensorboard) if distributed.is_main else None
+    advance(progress.step)
     saved_at = time.monotonic()
-    began = saved_at - reached.seconds
+    began = saved_at - progress.seconds
     # Summed on the device, and read only when logging or saving.
-    measures, summed = torch.zeros(len(MEASURES), len(objective.prior), device=distributed.device), 0
+    measures, summed = torch.zeros(len(MEASURES), len(module.prior), device=distributed.device), 0
 
     with _deferred_stop() as stop:
-        for done in range(reached.step + 1, settings.steps + 1):
+        for done in range(progress.step + 1, settings.steps + 1):
             measures += step(done - 1, batches(done - 1))
             summed += 1
             last = done == settings.steps
             if last or done % settings.log_every == 0:
                 means = (distributed.all_reduce(measures) / summed).cpu()
-                if not (means.isfinite().all() and _finite(objective)):
+                if not (means.isfinite().all() and _finite(module)):
                     kept = f"; {state_file} keeps the last good state" if state_file.exists() else ""
                     raise InputError(f"the loss turned NaN by step {done:,}: lower train.lr{kept}")
                 if log:
@@ -191,17 +192,17 @@ def train(
                 summed = 0
             stopping = stop.is_set()
             due = last or stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds
-            if log and due and measures.isfinite().all() and _finite(objective):
+            if log and due and measures.isfinite().all() and _finite(module):
                 now = {"step": done, "seconds": time.monotonic() - began, "log": tuple(log.entries)}
-                save_state(state_file, step, reached.model_copy(update=now))
+                save_state(state_file, step, progress.model_copy(update=now))
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
             advance(1)
 
 
-def _finite(objective: Objective) -> bool:
-    return bool(torch.nn.utils.get_total_norm(objective.parameters()).isfinite())
+def _finite(module: LossModule) -> bool:
+    return bool(torch.nn.utils.get_total_norm(module.parameters()).isfinite())
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""What every other package shares: errors, settings, files, devices, processes and progress."""
+"""What every other package shares: errors, settings, results, files, imports, devices and progress."""

@@ -1,7 +1,4 @@
-"""The one error that means "mend your input", and the pieces that its messages share.
-
-Users' text, with the characters spelt out that a terminal would obey or a chart could not hold.
-"""
+"""The error for bad input, the helpers that word its messages, and the logger for warnings."""
 
 import logging
 import re
@@ -17,7 +14,7 @@ log = logging.getLogger("haltwise")
 
 
 class InputError(ValueError):
-    """A file, array or setting is wrong. The message names the place, the cause and the hint."""
+    """A file, array or setting is wrong. The message names the place, the cause and the fix."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
@@ -42,10 +39,12 @@ def check_list(role: str, values: object, kind: type, hint: str) -> None:
 
 @contextmanager
 def error_context(place: object) -> Iterator[None]:
-    """Put `place`, such as a file's name or a line, before any InputError raised inside."""
+    """Put `place`, such as a file or a line, before any InputError raised inside, unless it is None."""
     try:
         yield
     except InputError as error:
+        if place is None:
+            raise
         raise InputError(f"{place}: {error}") from None
 
 
@@ -62,10 +61,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def escape_control_characters(text: object) -> str:
+    """Users' text, with the characters spelt out that a terminal would obey or a chart could not hold."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def escape_json(value: Any) -> Any:
+    """A JSON value with the control characters escaped in all of its keys and strings."""
     if isinstance(value, dict):
         return {escape_control_characters(key): escape_json(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,8 +1,9 @@
-"""Progress with time left, on standard error: a bar in a terminal, an occasional line in a log."""
+"""Progress with time left, on standard error: a bar in a terminal or notebook, or lines in a log."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -11,31 +12,66 @@ from rich.progress import Progress
 
 Advance = Callable[[float], None]
 
+SECONDS_BEFORE_SHOWING = 1
 SECONDS_BETWEEN_LINES = 30
+
+_hidden = ContextVar("hidden", default=False)
 
 
 @contextmanager
 def progress(description: str, total: float, *, done: float = 0) -> Iterator[Advance]:
-    """Yield a function to call with each amount of work finished. `done` is what a resumed job has."""
+    """Yield a function to call with each amount of work finished. `done` is what a resumed job has.
+
+    Work that ends quickly shows nothing, and neither does work inside other work that shows its progress.
+    """
+    if _hidden.get():
+        yield lambda amount: None
+        return
+    bar: Progress | None = None
+    last_line = time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal bar, done, last_line
+        done += amount
+        waited = time.monotonic() - last_line
+        if bar is None and waited < SECONDS_BEFORE_SHOWING:
+            return
+        if bar is None:
+            bar = _start_bar(description, total, done)
+        bar.update(bar.task_ids[0], completed=done)
+        if bar.disable and waited > SECONDS_BETWEEN_LINES:
+            last_line, task = time.monotonic(), bar.tasks[0]
+            left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
+            bar.console.out(f"{description}: {task.percentage:.0f}%{left}", highlight=False)
+
+    try:
+        with progress_hidden():
+            yield advance
+    finally:
+        if bar is not None and not bar.disable:
+            bar.stop()
+
+
+@contextmanager
+def progress_hidden() -> Iterator[None]:
+    """Show no progress for the work inside."""
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
+
+
+def _start_bar(description: str, total: float, done: float) -> Progress:
     console = Console(stderr=True)
     bar = Progress(
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=not (console.is_terminal or console.is_jupyter),
         refresh_per_second=2,
         speed_estimate_period=120,
         redirect_stdout=False,
     )
-    job = bar.add_task(escape(description), total=total, completed=int(done))
-    last_line = time.monotonic()
-
-    def advance(amount: float) -> None:
-        nonlocal last_line
-        bar.advance(job, amount)
-        if bar.disable and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line, task = time.monotonic(), bar.tasks[job]
-            left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
-            console.out(f"{description}: {task.percentage:.0f}%{left}", highlight=False)
-
-    with bar:
-        yield advance
+    bar.add_task(escape(description), total=total, completed=int(done))
+    bar.start()
+    return bar

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -25,12 +25,13 @@ Json = dict[str, Any]
 # Raising a version needs a migration in the kind's reader, and a new fixture beside the old one.
 FORMAT_VERSIONS = {"checkpoint": 1, "policy": 1, "record": 1, "run": 1, "summary": 1, "training state": 1}
 
+_OPTIONAL = "haltwise optional"
 _FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary to write to. It replaces `path` only once it is whole and on the disk."""
+    """Yield a temporary file to write to. It replaces `path` only once it is whole and on the disk."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid4().hex[:8]}.draft")
@@ -44,6 +45,30 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def check_out(out: Path, *inputs: PathLike | None, suffix: str = "", folder: bool = False) -> None:
+    """Refuse, before the work, an --out that could not be written or would replace one of the inputs."""
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if nearest == out and out.is_dir() != folder:
+        raise InputError(f"{out}: exists, and is not a {'folder' if folder else 'file'}; use another --out")
+    if nearest != out and not nearest.is_dir():
+        raise InputError(f"{out}: {nearest} is not a folder; use another --out")
+    if not os.access(nearest if nearest.is_dir() else nearest.parent, os.W_OK):
+        raise InputError(f"{out}: you may not write there; use another --out")
+    if out.is_file() and any(path and Path(path).is_file() and out.samefile(path) for path in inputs):
+        raise InputError(f"{out}: is an input, which would be replaced; use another --out")
+    if suffix and out.suffix.lower() != suffix:
+        raise InputError(f"{out}: --out must end in {suffix}")
+
+
+def check_replaceable(out: Path, load: Callable[[Path], object]) -> None:
+    """Refuse an --out that names a file of another kind, such as a model's weights. `load` opens its own."""
+    if out.is_file() and out.stat().st_size:
+        try:
+            load(out)
+        except InputError as error:
+            raise InputError(f"{error}. It would be replaced, so delete it or use another --out") from None
 
 
 @contextmanager
@@ -70,7 +95,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it. None is left empty."""
+    """Write a table. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     # Without the byte-order mark, Excel does not take the file for UTF-8.
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that no semicolon starts a cell
@@ -105,8 +130,8 @@ def read_tensors(path: PathLike, kind: str, *, hint: str = "") -> tuple[dict[str
         try:
             with safe_open(path, framework="pt") as stored:
                 if "haltwise" not in (metadata := stored.metadata() or {}):
-                    raise InputError(f"not a haltwise {kind}" + f"; {hint}" * bool(hint))
-                header = _unstamp(metadata["haltwise"], kind)
+                    raise InputError(f"not a haltwise {kind}; {hint}" if hint else f"not a haltwise {kind}")
+                header = _unstamp(metadata["haltwise"], kind) | _json_object(metadata.get(_OPTIONAL, "{}"))
                 return {name: stored.get_tensor(name) for name in stored.keys()}, header  # noqa: SIM118
         except SafetensorError as error:
             if Path(path).suffix.lower() == ".json":
@@ -115,13 +140,21 @@ def read_tensors(path: PathLike, kind: str, *, hint: str = "") -> tuple[dict[str
 
 
 def write_tensors(
-    path: PathLike, kind: str, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]
+    path: PathLike,
+    kind: str,
+    tensors: Mapping[str, "Tensor"],
+    header: Mapping[str, Any],
+    optional: Mapping[str, Any] | None = None,
 ) -> None:
+    """Write a safetensors file. `optional` is more header, kept where a release that lacks it never looks."""
     from safetensors.torch import save_file  # imports PyTorch, which JSON files do not need
 
     contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    metadata = {"haltwise": json.dumps(_stamp(kind, header))}
+    if optional:
+        metadata[_OPTIONAL] = json.dumps(optional)
     with atomic(path) as temporary:
-        save_file(contiguous, temporary, metadata={"haltwise": json.dumps(_stamp(kind, header))})
+        save_file(contiguous, temporary, metadata=metadata)
 
 
 def digest(*parts: Any) -> str:
@@ -137,12 +170,17 @@ def _stamp(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
     return {"kind": kind, "format_version": FORMAT_VERSIONS[kind], "haltwise": __version__, **content}
 
 
-def _unstamp(text: str, kind: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"truncated, or not JSON ({error})") from None
-    found = content.pop("kind", None) if isinstance(content, dict) else None
+    return content if isinstance(content, dict) else {}
+
+
+def _unstamp(text: str, kind: str) -> dict[str, Any]:
+    content = _json_object(text)
+    found = content.pop("kind", None)
     if found != kind:
         raise InputError(f"not a haltwise {kind}" + (f", but a {found}" if found else ""))
     version, writer = content.pop("format_version", None), content.pop("haltwise", None)

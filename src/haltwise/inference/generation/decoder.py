@@ -30,18 +30,18 @@ def rows_that_fit(network: Network, length: int) -> int:
 class Cache:
     """A preallocated KV cache with keys and values for every layer in every loop.
 
-    `entries` is [cache layers, 2, rows, length, heads, head size]. The token at position p is in column p,
+    `kv` is [cache layers, 2, rows, length, heads, head size]. The token at position p is in column p,
     so nothing is padded on the left.
     """
 
     def __init__(self, network: Network, rows: int, length: int) -> None:
         self.rotary = network.rotary
         # It starts as zeros, because attention multiplies even masked values, and NaN would spread.
-        self.entries = network.embeddings.new_zeros(network.cache_layers, 2, rows, length, *network.kv_shape)
-        self.layers = [layer.unbind() for layer in self.entries]
+        self.kv = network.embeddings.new_zeros(network.cache_layers, 2, rows, length, *network.kv_shape)
+        self.layers = [layer.unbind() for layer in self.kv]
 
     def move(self, source: int, target: int, length: int) -> None:
-        self.entries[:, :, target, :length] = self.entries[:, :, source, :length]
+        self.kv[:, :, target, :length] = self.kv[:, :, source, :length]
 
 
 class CachedAttention:
@@ -53,7 +53,7 @@ class CachedAttention:
 
     def __init__(self, cache: Cache, rows: Ids, starts: Ids, width: int = 1) -> None:
         self.cache, self.rows, self.starts = cache, rows, starts
-        device, dtype = cache.entries.device, cache.entries.dtype
+        device, dtype = cache.kv.device, cache.kv.dtype
         self.positions = torch.from_numpy(starts[:, None] + np.arange(width)).to(device)
         self.rotate = Rotation(cache.rotary, self.positions, dtype)
         first, end = int(starts.min()), int(starts.max()) + width
@@ -85,7 +85,7 @@ class CachedAttention:
         return attention(queries, keys, values, self.mask, causal=self.causal)
 
     def copy_kv(self, source: slice, targets: slice) -> None:
-        kv, every = self.cache.entries, slice(None)
+        kv, every = self.cache.kv, slice(None)
         deepest = kv[source, every, *self.new]
         kv[targets].unflatten(0, (-1, len(deepest)))[every, every, every, *self.new] = deepest
 

@@ -47,7 +47,7 @@ class ExitCost:
 
 
 @torch.inference_mode()
-def read_with_exits(
+def teacher_force(
     network: Network, spans: Sequence[Span], policy: LivePolicy, batch_size: int | None
 ) -> list[tuple[NDArray[np.float32], Ids]]:
     """Return each span's token losses and depths under teacher forcing with actual early exit."""

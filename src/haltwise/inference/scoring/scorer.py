@@ -1,9 +1,6 @@
-"""A language model as a LoopedModel whose rows are questions, and whose logits are the choices' scores.
+"""A language model as a LoopedModel whose rows are questions, and whose logits are the choices' scores."""
 
-Record all depths of a set of questions in one pass.
-"""
-
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.core.arrays import as_array, describe_rows, whole_numbers
-from haltwise.core.readouts import Readout
-from haltwise.core.recorder import Recorder
-from haltwise.inference.engine import Batches, unroll
-from haltwise.inference.scoring.questions import Encoded, choice_lengths
-from haltwise.inference.scoring.tree import Tree
+from haltwise.inference.engine import Batches
+from haltwise.inference.runner import Runner
+from haltwise.inference.scoring.questions import Encoded
+from haltwise.inference.scoring.tree import Tree, TreeBatches
+from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.network import Network
-from haltwise.tasks.multiple_choice.questions import Question
-from haltwise.utils.errors import InputError
-from haltwise.utils.progress import Advance
-from haltwise.utils.storage import digest
 
 # The head is applied in chunks of this many logits.
 CPU_LOGITS, GPU_LOGITS = 2**22, 2**26
@@ -32,7 +24,7 @@ def head_chunks(network: Network, count: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-class Layout:
+class ChoiceLayout:
     """A batch's tree, and the nodes at which the choices' tokens are predicted."""
 
     def __init__(self, questions: Sequence[Encoded], network: Network) -> None:
@@ -77,109 +69,80 @@ class Layout:
 
 
 @dataclass
-class State:
-    layout: Layout
+class ScorerState:
+    layout: ChoiceLayout
     nodes: Tensor  # [1, nodes, ...]: the network's state
 
 
 class Scorer:
-    """The gate and the hidden state are read at the prompt's last token."""
+    """A LoopedModel over tokenised questions. The gate and the hidden state are the last prompt token's."""
 
     def __init__(self, network: Network) -> None:
         self.network, self.loops, self.has_gate = network, network.loops, network.has_gate
 
-    def start(self, inputs: Sequence[Encoded]) -> State:
-        layout = Layout(inputs, self.network)
-        return State(layout, self.network.embed(layout.tree.ids, layout.tree))
+    def start(self, inputs: Sequence[Encoded]) -> ScorerState:
+        layout = ChoiceLayout(inputs, self.network)
+        return ScorerState(layout, self.network.embed(layout.tree.ids, layout.tree))
 
-    def step(self, state: State, loop: int) -> State:
-        return State(state.layout, self.network.loop(state.nodes, loop, state.layout.tree))
+    def step(self, state: ScorerState, loop: int) -> ScorerState:
+        return ScorerState(state.layout, self.network.loop(state.nodes, loop, state.layout.tree))
 
-    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
-        """Logits come with the "sums" that they were made from, and the "misses" of greedy decoding."""
+    def observe(self, state: ScorerState, fields: Collection[str]) -> dict[str, Tensor]:
+        """Beside logits, it can give the "sums" that they come from, and the "misses" of greedy decoding."""
         layout, seen = state.layout, {}
         if "logits" in fields:
-            seen["sums"], seen["misses"] = layout.read(state.nodes)
-            seen["logits"] = seen["sums"] / layout.divisors
+            sums, misses = layout.read(state.nodes)
+            seen = {name: each for name, each in {"sums": sums, "misses": misses}.items() if name in fields}
+            seen["logits"] = sums / layout.divisors
         if "hidden" in fields or "gate_logits" in fields:
             seen["hidden"] = self.network.hidden(state.nodes[0, layout.prompt_ends])
         if "gate_logits" in fields and self.has_gate:
             seen["gate_logits"] = self.network.gate(seen["hidden"])
         return seen
 
-    def select(self, state: State, rows: Tensor) -> State:
+    def select(self, state: ScorerState, rows: Tensor) -> ScorerState:
         """Prune the tree to what these questions need."""
         old, kept = state.layout, rows.tolist()
-        new = Layout([old.questions[row] for row in kept], self.network)
+        new = ChoiceLayout([old.questions[row] for row in kept], self.network)
         old_paths = [old.tree.paths[path] for path in np.flatnonzero(np.isin(old.rows, kept))]
         sources = np.empty(len(new.tree), np.int64)
         sources[np.concatenate(new.tree.paths)] = np.concatenate(old_paths)
-        return State(new, state.nodes[:, new.tree.tensor(sources)])
+        return ScorerState(new, state.nodes[:, new.tree.tensor(sources)])
 
     @torch.inference_mode()
     def at_depth(self, inputs: Sequence[Encoded], depth: int) -> dict[str, Tensor]:
         state = self.start(inputs)
         for loop in range(1, depth + 1):
             state = self.step(state, loop)
-        return self.observe(state, ("logits",))
+        return self.observe(state, ("logits", "sums", "misses"))
 
 
-@torch.inference_mode()
-def record_questions(
-    scorer: Scorer,
-    questions: Sequence[Question],
-    batches: Batches,
-    given: Mapping[str, Any],
-    readouts: Sequence[Readout],
-    hidden_bytes: int,
-    advance: Advance,
-) -> Recorder:
-    """`given` has the labels, difficulty, ids and groups that replace the questions' own, or None."""
-    if not questions:
-        raise InputError("there are no questions to record")
-    # Ids and groups do not depend on a question's place, so the parts of a set can be joined.
-    ids = [question.id or digest(question.text, question.choices) for question in questions]
-    known = dict(given)
-    for name, own in {
-        "ids": lambda: ids,
-        "groups": lambda: [question.group or id_ for question, id_ in zip(questions, ids, strict=True)],
-        "labels": lambda: _all_or_none(questions, "answer"),
-        "difficulty": lambda: _all_or_none(questions, "difficulty"),
-    }.items():
-        known[name] = own() if given[name] is None else given[name]
-    labels = None if known["labels"] is None else _labels(known["labels"], questions)
-    described = describe_rows(len(questions), known | {"tokens": batches.tokens})
-    recorder = Recorder(described, readouts=readouts, hidden_bytes=hidden_bytes)
-    for rows, inputs in batches:
-        loops = list(unroll(scorer, inputs))
-        recorder.add(rows, loops, None if labels is None else labels[rows])
-        sums = torch.stack([seen["sums"] for seen in loops], 1).numpy(force=True)
-        lengths = np.stack([choice_lengths(questions[row], sums.shape[-1]) for row in rows])
-        recorder.store(rows, {"choice_sums": sums, "choice_lengths": lengths})
-        advance(len(rows))
-    return recorder
+class LanguageRunner(Runner):
+    """What the runners of questions and of texts share: a checkpoint, and batches that share prefixes."""
 
+    module: Scorer
 
-def _all_or_none(questions: Sequence[Question], name: str) -> list[Any] | None:
-    values = [getattr(question, name) for question in questions]
-    if all(value is None for value in values):
-        return None
-    if None in values:
-        row = values.index(None)
-        raise InputError(
-            f"question {questions[row].id or row + 1} has no {name}, but others do; give all or none"
-        )
-    return values
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(Scorer(checkpoint.network))
+        self.checkpoint, self.network, self.tokenizer = checkpoint, checkpoint.network, checkpoint.tokenizer
+        self.logits_cost = self.network.logits_cost
+        self.batch_tokens = 1024 if self.device.type == "cpu" else 8192
 
+    @property
+    def device(self) -> torch.device:
+        return self.network.embeddings.device
 
-def _labels(values: Any, questions: Sequence[Question]) -> torch.Tensor:
-    labels = whole_numbers("labels", as_array("labels", values))
-    if labels.shape != (len(questions),):
-        raise InputError(f"there are {len(questions)} questions, but labels has shape {list(labels.shape)}")
-    for row, (label, question) in enumerate(zip(labels, questions, strict=True)):
-        if not 0 <= label < len(question.choices):
-            raise InputError(
-                f"question {question.id or row + 1} has the answer {label}, but its choices count from 0 to "
-                f"{len(question.choices) - 1}"
-            )
-    return torch.from_numpy(labels)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.network.embeddings.dtype
+
+    @property
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint
+
+    def work(self, depth: int) -> float:
+        return self.network.work(depth)
+
+    def tree_batches(self, items: Sequence[Any], batch_size: int | None = None) -> Batches:
+        tokens = np.array([item.tokens for item in items], np.int64)
+        return TreeBatches.sized(items, tokens, self.batch_tokens, batch_size)

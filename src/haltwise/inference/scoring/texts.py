@@ -1,23 +1,30 @@
-"""Texts and prompts as token ids, and the record whose rows are their tokens."""
+"""The runner that reads texts and prompts with a language model, and records a row for each token."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from haltwise.core.arrays import as_ids, describe_rows
-from haltwise.core.readouts import Readout
-from haltwise.core.recorder import Recorder
-from haltwise.inference.engine import Batches
-from haltwise.inference.scoring.scorer import head_chunks
+from haltwise.core.labels import Labels
+from haltwise.core.policy import Policy
+from haltwise.core.readouts import Observation, Readout
+from haltwise.core.recorder import HIDDEN_BYTES, Recorder
+from haltwise.inference.engine import LivePolicy
+from haltwise.inference.recording import Recording, Rows
+from haltwise.inference.scoring.scorer import LanguageRunner, head_chunks
 from haltwise.inference.scoring.tree import Tree
-from haltwise.models.lm.network import Network
-from haltwise.models.lm.tokenizer import Ids, Tokenizer
-from haltwise.utils.errors import InputError, error_context
-from haltwise.utils.progress import Advance
+from haltwise.models.lm.checkpoint import Checkpoint
+from haltwise.models.lm.tokenizer import Ids
+from haltwise.tasks.base import Dataset
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.text import read_texts
+from haltwise.utils.config import allow_only
+from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import digest
 
 
@@ -33,12 +40,62 @@ class Span:
         return len(self.prompt)
 
 
-@dataclass(frozen=True)
-class TextReader:
-    network: Network
-    tokenizer: Tokenizer
+class TextRunner(LanguageRunner):
+    """Tokenises and records texts, in windows of this many tokens or else of the model's context."""
+
+    row_name = "token"
+
+    def __init__(self, checkpoint: Checkpoint, window: int | None = None) -> None:
+        super().__init__(checkpoint)
+        context = self.network.context_length
+        if window is not None and not 1 <= window <= context:
+            raise InputError(f"the window must be from 1 to the model's context of {context:,}, not {window}")
+        self.window = window or context
+
+    def read(
+        self, task: str | None, split: str | None, options: QuestionOptions, policy: Policy | None
+    ) -> Dataset:
+        if policy and policy.calibrated_for.prompt is not None:
+            raise InputError(
+                f"{task}: is read as plain text, but the policy is for questions; save them as .csv"
+            )
+        allow_only(options, ["limit"], "to plain text")
+        log.info(f"{task} is read as plain text, with a row for each token; questions go in a .csv file")
+        file = Path(str(task))
+        return Dataset(inputs=read_texts(file)[: options.limit], source={"task": file.name})
+
+    def token_policy(self, policy: Policy | None, force: bool) -> LivePolicy:
+        """A policy as the decoder follows it, after checking that it is for this model's tokens."""
+        live = self.resolve(policy, Dataset(inputs=[]), force=force)
+        if live.readout and live.readout.reads == "gate_logits" and not self.module.has_gate:
+            raise InputError(f"the readout {live.readout.name} reads gate_logits, which this model lacks")
+        return live
+
+    def recording(
+        self,
+        data: Dataset,
+        readouts: Sequence[Readout] = (),
+        batch_size: int | None = None,
+        hidden_bytes: float = HIDDEN_BYTES,
+    ) -> Recording:
+        """A row for each token but a text's first, and a group for each text."""
+        with error_context(data.source.get("task")):
+            texts = self.texts(data.inputs)
+        names, counts = [digest(ids) for ids in texts], [len(ids) - 1 for ids in texts]
+        own = as_ids([f"{index} {name}" for index, name in enumerate(names)])
+        columns = {"groups": as_ids(names).repeat(counts), "ids": own.repeat(counts) + np.arange(sum(counts))}
+        recorder = Recorder(
+            describe_rows(sum(counts), columns),
+            Labels(np.concatenate([ids[1:] for ids in texts]).astype(np.int64)),
+            readouts=readouts,
+            keep_logits=False,
+            hidden_bytes=hidden_bytes,
+        )
+        batches = self.tree_batches(self.spans(texts), batch_size)
+        return _TokenRecording(self.module, data, batches, recorder, self.origin(data))
 
     def texts(self, texts: Any) -> list[Ids]:
+        """Each text's token ids."""
         read = []
         for index, text in enumerate(_listed(texts, "texts"), start=1):
             with error_context(f"text {index}"):
@@ -52,6 +109,7 @@ class TextReader:
     def prompts(
         self, prompts: Any, new_tokens: int, *, chat: bool = False, options: Mapping[str, Any] | None = None
     ) -> list[Ids]:
+        """Each prompt's token ids, which must leave room in the context for `new_tokens`."""
         read, context = [], self.network.context_length
         for index, prompt in enumerate(_listed(prompts, "prompts"), start=1):
             with error_context(f"prompt {index}"):
@@ -71,12 +129,9 @@ class TextReader:
                 read.append(ids)
         return read
 
-    def spans(self, texts: Sequence[Ids], window: int | None) -> list[Span]:
-        """In order, so that every token but each text's first is a target once."""
-        context = self.network.context_length
-        if window is not None and not 1 <= window <= context:
-            raise InputError(f"the window must be from 1 to the model's context of {context:,}, not {window}")
-        step = window or context
+    def spans(self, texts: Sequence[Ids]) -> list[Span]:
+        """The texts' windows, in order, so that every token but each text's first is a target once."""
+        step = self.window
         return [
             Span(ids[:-1][start : start + step], ids[1:][start : start + step])
             for ids in texts
@@ -108,39 +163,31 @@ def _messages(prompt: Any) -> list[Mapping[str, Any]]:
     raise InputError('must be a string, or a list of messages such as {"role": "user", "content": "Hi"}')
 
 
-@torch.inference_mode()
-def record_tokens(
-    network: Network,
-    texts: Sequence[Ids],
-    batches: Batches,
-    readouts: Sequence[Readout],
-    hidden_bytes: int,
-    advance: Advance,
-) -> Recorder:
-    """`batches` has the texts' spans. Logits exist only for a chunk of tokens at a time."""
-    names, counts = [digest(ids) for ids in texts], [len(ids) - 1 for ids in texts]
-    own = as_ids([f"{index} {name}" for index, name in enumerate(names)])
-    described = {"groups": as_ids(names).repeat(counts), "ids": own.repeat(counts) + np.arange(sum(counts))}
-    recorder = Recorder(
-        describe_rows(sum(counts), described), readouts=readouts, keep_logits=False, hidden_bytes=hidden_bytes
-    )
-    firsts, has_gate = batches.tokens.cumsum() - batches.tokens, network.has_gate
+class _TokenRecording(Recording):
+    """A recording whose batches hold spans. Logits exist only for a chunk of tokens at a time."""
 
-    def observations(loops: list[tuple[Tensor, Tensor]], nodes: Tensor) -> Iterator[dict[str, Tensor]]:
-        for hidden, features in loops:
-            seen = {"logits": network.head(features[0, nodes]), "hidden": hidden[0, nodes]}
-            yield seen | ({"gate_logits": network.gate(seen["hidden"])} if has_gate else {})
+    def rows_of(self, items: Rows) -> Rows:
+        return np.concatenate(
+            [np.arange(self._ends[item] - self.batches.tokens[item], self._ends[item]) for item in items]
+        )
 
-    for places, spans in batches:
-        tree = Tree([span.prompt for span in spans], network)
+    def record_batch(self, items: Rows, inputs: Any) -> None:
+        network = self.model.network
+        tree = Tree([span.prompt for span in inputs], network)
         state, loops = network.embed(tree.ids, tree), []
         for loop in range(1, network.loops + 1):
             state = network.loop(state, loop, tree)
             loops.append((network.hidden(state).contiguous(), network.features(state, tree)))
-        rows = np.concatenate([firsts[place] + np.arange(batches.tokens[place]) for place in places])
-        nodes = tree.tensor(np.concatenate(tree.paths))
-        labels = torch.from_numpy(np.concatenate([span.targets for span in spans]))
+
+        def observations(nodes: Tensor) -> Iterator[Observation]:
+            for hidden, features in loops:
+                seen = {"logits": network.head(features[0, nodes]), "hidden": hidden[0, nodes]}
+                yield seen | ({"gate_logits": network.gate(seen["hidden"])} if self.model.has_gate else {})
+
+        rows, nodes = self.rows_of(items), tree.tensor(np.concatenate(tree.paths))
         for chunk in head_chunks(network, len(rows)):
-            recorder.add(rows[chunk], observations(loops, nodes[chunk]), labels[chunk])
-        advance(len(rows))
-    return recorder
+            self.recorder.add(rows[chunk], observations(nodes[chunk]))
+
+    @cached_property
+    def _ends(self) -> Rows:
+        return self.batches.tokens.cumsum()

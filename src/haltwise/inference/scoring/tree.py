@@ -69,25 +69,25 @@ class Tree:
         ]
         return torch.cat(attended, 1)
 
-    def _blocks(self, ends: Ids, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, "_Mask"]]:
+    def _blocks(self, ends: Ids, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, "BlockMask"]]:
         """Yield each block of queries, the nodes that any of them attends to, and their mask."""
         step = CPU_BLOCK if self.ids.is_cpu else GPU_BLOCK
         for start in range(0, len(ends), step):
             stop = min(start + step, len(ends))
             visible = np.flatnonzero(ends[:stop] > start)
             nodes = torch.arange(start, stop, device=self.device)[:, None]
-            mask = _Mask(nodes, self.tensor(visible), self.tensor(ends[visible]), dtype)
+            mask = BlockMask(nodes, self.tensor(visible), self.tensor(ends[visible]), dtype)
             yield slice(start, stop), mask.visible, mask
 
 
-class _Mask:
+class BlockMask:
     """A block's attention mask. It is cached across layers, unless such masks would fill the memory."""
 
-    MOST_KEPT_COLUMNS = 4096
+    MAX_CACHED_COLUMNS = 4096
 
     def __init__(self, nodes: Tensor, visible: Tensor, ends: Tensor, dtype: torch.dtype) -> None:
         self.nodes, self.visible, self.ends, self.dtype = nodes, visible, ends, dtype
-        self.kept = self._make() if len(visible) <= self.MOST_KEPT_COLUMNS else None
+        self.kept = self._make() if len(visible) <= self.MAX_CACHED_COLUMNS else None
 
     def __call__(self) -> Tensor:
         return self._make() if self.kept is None else self.kept

@@ -72,7 +72,7 @@ class PackedLayout:
 # Up to this many tokens, launching kernels costs more than running them. A step then runs the whole loop
 # on the padded grid, which on a GPU is one CUDA graph.
 FEW_TOKENS = {"cpu": 64, "cuda": 2048, "mps": 2048}
-MOST_ATTENDING_ROWS = 65_535  # CUDA's attention kernels cannot be launched on more
+MAX_ATTENTION_ROWS = 65_535  # CUDA's attention kernels cannot be launched on more
 
 
 class PaddedBatch(Protocol):
@@ -172,9 +172,9 @@ class LiveTransformer:
 
     def _attend(self, layer: Layer, x: Tensor, layout: PackedLayout) -> Tensor:
         qkv, rope_cos_sin = layout.to_grid(self.project(layer, x)), self._rope_table(layout.longest)
-        if layout.rows <= MOST_ATTENDING_ROWS:
+        if layout.rows <= MAX_ATTENTION_ROWS:
             return layout.to_flat(layer.attend(qkv, rope_cos_sin, None))
-        parts = [layer.attend(part, rope_cos_sin, None) for part in qkv.split(MOST_ATTENDING_ROWS)]
+        parts = [layer.attend(part, rope_cos_sin, None) for part in qkv.split(MAX_ATTENTION_ROWS)]
         return layout.to_flat(torch.cat(parts))
 
     def _leave_loop(self, x: Tensor, attended: Tensor) -> Tensor:
@@ -196,4 +196,4 @@ class LiveTransformer:
         return self.network.loop(grid, self._rope_table(grid.shape[1]), None)
 
     def _rope_table(self, length: int) -> Tensor | None:
-        return None if self.network.turns is None else self.network.turns[:length]
+        return None if self.network.rope_cos_sin is None else self.network.rope_cos_sin[:length]

@@ -42,7 +42,7 @@ class ModelSettings(Settings):
         return self
 
     @property
-    def inner_width(self) -> int:
+    def mlp_dim(self) -> int:
         return self.inner or 4 * self.width
 
 
@@ -51,7 +51,7 @@ class Layer(nn.Module):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, mlp_dim, bias = settings.width, settings.inner_width, settings.bias
+        width, mlp_dim, bias = settings.width, settings.mlp_dim, settings.bias
         self.heads = settings.heads
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
@@ -84,7 +84,7 @@ class Layer(nn.Module):
 class LoopedTransformer(nn.Module):
     """A looped Transformer whose possible answers are the first `classes` tokens of its vocabulary."""
 
-    turns: Tensor | None  # RoPE's table of cosines and sines: see `_rope_table`
+    rope_cos_sin: Tensor | None  # RoPE's table of cosines and sines: see `_rope_table`
 
     def __init__(
         self, settings: ModelSettings, *, vocabulary: int, classes: int, gate: GateKind | None
@@ -95,7 +95,7 @@ class LoopedTransformer(nn.Module):
         self.embedding = nn.Embedding(vocabulary, width)
         self.position = nn.Embedding(settings.block, width) if settings.positions == "learned" else None
         rope_cos_sin = _rope_table(settings) if settings.positions == "rope" else None
-        self.register_buffer("turns", rope_cos_sin, persistent=False)
+        self.register_buffer("rope_cos_sin", rope_cos_sin, persistent=False)
         self.layers = nn.ModuleList(Layer(settings) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(width, bias=settings.bias)
         self.unembedding = None if settings.tied else nn.Linear(width, classes, bias=False)
@@ -135,7 +135,7 @@ class LoopedTransformer(nn.Module):
         A position of 0 starts a new sequence, which sees nothing of those before it in its row.
         """
         x = embedded = self.embed(tokens, positions)
-        rope_cos_sin = None if self.turns is None else self.turns[positions]
+        rope_cos_sin = None if self.rope_cos_sin is None else self.rope_cos_sin[positions]
         mask = _packed_mask(positions)
         states = []
         for loop in range(self.settings.loops):

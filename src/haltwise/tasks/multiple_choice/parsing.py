@@ -343,7 +343,7 @@ def find_classes(
             "give their meanings with --classes, or name the choices with --choice-columns",
             ", ".join(classes),
         )
-    table.warn_of_alike(classes)
+    table.warn_of_similar_labels(classes)
     return classes, "text"
 
 

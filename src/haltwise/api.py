@@ -1,0 +1,271 @@
+"""`evaluate`, `study` and `report`: a whole pipeline in one call, which ends with a summary and a page."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from haltwise.core.protocols import LoopedModel
+from haltwise.core.readouts import Readout, check_readouts
+from haltwise.core.trajectories import Trajectories, load_for_analysis
+from haltwise.experiments.evaluation import EvaluationJob
+from haltwise.experiments.folder import RunFolder, check_summary, locked
+from haltwise.experiments.launch import run_alone, run_study, train_alone
+from haltwise.experiments.pipeline import RunOptions
+from haltwise.experiments.plan import (
+    AnalysisSettings,
+    EvaluationSettings,
+    Run,
+    list_evaluations,
+    plan_runs,
+    with_stored_settings,
+)
+from haltwise.experiments.recipe import Recipe, read_recipe
+from haltwise.experiments.summarise import summarise, summarise_records
+from haltwise.experiments.summary import (
+    EvaluationStudy,
+    EvaluationSummary,
+    FinishedEvaluation,
+    StudySummary,
+    Summary,
+    UnfinishedRun,
+    read_summary,
+    write_result,
+)
+from haltwise.experiments.training import TrainingJob, estimate_training, training_job
+from haltwise.inference.model import Model
+from haltwise.inference.runner import Baseline
+from haltwise.paper import claims, ouro
+from haltwise.paper.annotate import annotate
+from haltwise.reporting.page import page_of, write_page
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.result import convert
+from haltwise.utils.storage import Json, PathLike, check_out
+
+Overrides = Mapping[str, Any] | Sequence[str]
+Record = Trajectories | PathLike
+Pair = tuple[Record, Record]
+
+
+def evaluate(
+    model: PathLike | LoopedModel | Model,
+    task: PathLike,
+    *,
+    out: PathLike | None = None,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    mean_depth: float | None = None,
+    readouts: Sequence[Readout] = (),
+    baseline: Baseline | None = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    slurm: bool | Mapping[str, Any] = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    **options: Any,
+) -> EvaluationSummary:
+    """Record, compare, diagnose, calibrate, time and report on a model. The same call again resumes.
+
+    `model` is what `haltwise.load` takes or returns, or a `LoopedModel`. `task` is a benchmark's name or a
+    file. `out` gets the records, `policy.json`, `summary.json` and `report.html`; it is runs/MODEL-TASK by
+    default. With `mean_depth`, the policy is the most accurate one within that budget, and is not certified.
+    `baseline(inputs)` is your own code, which is timed beside the policy. `workers` processes share the
+    recording, on Slurm if `slurm` is true or holds its options. The other `options` are the command's flags
+    that say how a model is loaded and a task is read, such as `loops`, `limit` and `text_column`.
+    """
+    rates = {"max_drop": max_drop, "confidence": confidence, "mean_depth": mean_depth}
+    running = _options(
+        workers, slurm, device, dtype, batch_size=batch_size, readouts=readouts, baseline=baseline
+    )
+    job = evaluation_job(model, task, out, rates | options, running)
+    if (
+        running.slurm is None or job.is_checkpoint
+    ):  # the user's own model may need a GPU that only the job has
+        job.check()
+    with locked(job.folder.path):
+        run_alone(job)
+        return _finish_evaluation(job, job.settings.model_name)
+
+
+def study(
+    recipe: PathLike,
+    *,
+    out: PathLike | None = None,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    slurm: bool | Mapping[str, Any] = False,
+    device: str = "auto",
+    dtype: str = "auto",
+) -> StudySummary | EvaluationStudy:
+    """Run every point of a recipe's grid, and report on them together. The same call again resumes.
+
+    `recipe` is a TOML file or a built-in name, such as "quick". `out` is runs/RECIPE by default. `overrides`
+    change settings, as in {"train.steps": 1000}, or sweep them: {"grid.seed": [0, 1, 2]}. `workers` runs go
+    at a time, on Slurm if `slurm` is true or holds its options. A run that fails stops no other; the
+    summary's `runs` have each one's `status` and `error`.
+    """
+    read, options = read_recipe(str(recipe), overrides), _options(workers, slurm, device, dtype)
+    folder, runs = study_folder(read, out), plan_runs(read)
+    summary: StudySummary | EvaluationStudy
+    if read.evaluates:
+        evaluations = [EvaluationJob(run.settings, folder / run.name, options) for run in runs]
+        with locked(folder):
+            check_summary(folder, "evaluation study")
+            run_study(evaluations, folder, options)
+            summary = _evaluation_study(read, runs, evaluations)
+            return _publish(ouro.with_claim(summary) if read.paper else summary, folder)
+    runs, jobs = _training_jobs(read, runs, [folder / run.name for run in runs], options)
+    with locked(folder):
+        check_summary(folder, "study")
+        run_study(jobs, folder, options)
+        return _publish(summarise(folder, read, runs, claims.judge if read.paper else None), folder)
+
+
+def report(
+    source: PathLike | Pair | Mapping[str, Pair],
+    *,
+    out: PathLike | None = None,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+) -> Summary:
+    """Write the page that a study gets, for any records; or write a folder's page again from its summary.
+
+    `source` is a (validation, test) pair, a dict of such pairs by the models' names, or a folder. A record
+    may be given as its file. `out` gets `report.html`, `summary.json`, and each model's `NAME/policy.json`.
+    """
+    settings = AnalysisSettings.parse({"max_drop": max_drop, "confidence": confidence})
+    if isinstance(source, str | Path):
+        if Path(source).is_file():
+            raise InputError(f"{source}: give the validation record and the test record, or a study's folder")
+        if out is not None or settings != AnalysisSettings():
+            raise InputError(
+                f"{source}: a folder's report is made in place from its summary, and takes no options"
+            )
+        write_report(Path(source))
+        return read_summary(Path(source))
+    models: Json = dict(source) if isinstance(source, Mapping) else {"model": source}
+    if not models or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in models.values()):
+        raise InputError('give each model\'s records as a pair, as in {"mine": (validation, test)}')
+    if out is None:
+        raise InputError("say where the report goes, with out= or --out")
+    check_out(folder := Path(out), folder=True)
+    check_summary(folder, "records")
+    records: dict[str, Any] = {
+        str(name): tuple(load_for_analysis(each) if isinstance(each, str | Path) else each for each in pair)
+        for name, pair in models.items()
+    }
+    summary = summarise_records(records, folder, settings)
+    with locked(folder):
+        return _publish(summary, folder)
+
+
+def train(
+    recipe: str, *, out: Path | None, overrides: Overrides, run: str | None, device: str, dtype: str
+) -> tuple[str, RunFolder] | None:
+    """Train and record one of a recipe's runs. Returns its name and folder, in the main process."""
+    read = read_recipe(recipe, overrides)
+    if read.evaluates:
+        raise InputError(f"{recipe} evaluates models and trains none; run it with haltwise study")
+    runs = {planned.name: planned for planned in plan_runs(read)}
+    if (name := run or next(iter(runs))) not in runs:
+        raise unknown("run", name, runs)
+    if run is None and len(runs) > 1:
+        log.info("%s has %d runs; training the first, %s. --run picks another", recipe, len(runs), name)
+    check_out(folder := out or Path("runs", read.name, name), folder=True)
+    _, (job,) = _training_jobs(read, [runs[name]], [folder], RunOptions(device=device, dtype=dtype))
+    return (name, job.folder) if train_alone(job) else None
+
+
+def plan_study(recipe: str, *, out: Path | None, overrides: Overrides, device: str, dtype: str) -> Json:
+    """A study's runs, with an estimate of what their training costs. Nothing is written."""
+    read = read_recipe(recipe, overrides)
+    folder, runs = study_folder(read, out), plan_runs(read)
+    if read.evaluates:
+        return list_evaluations(runs)
+    options = RunOptions(device=device, dtype=dtype)
+    return estimate_training(_training_jobs(read, runs, [folder / run.name for run in runs], options)[1])
+
+
+def evaluation_job(
+    model: Any, task: PathLike, out: PathLike | None, settings: Json, options: RunOptions
+) -> EvaluationJob:
+    loaded = None if isinstance(model, str | Path) else model if isinstance(model, Model) else Model(model)
+    if not isinstance(task, str | Path):
+        raise InputError(
+            f"the task must be a benchmark's name or a file, not a {type(task).__name__}; np.savez saves "
+            "arrays"
+        )
+    name = str(model) if loaded is None else type(loaded.module).__name__
+    parsed = EvaluationSettings.parse(settings | {"model": name, "task": str(task)})
+    check_out(folder := Path(out or Path("runs", f"{parsed.model_name}-{Path(task).stem}")), folder=True)
+    return EvaluationJob(parsed, folder, options, loaded)
+
+
+def study_folder(recipe: Recipe, out: PathLike | None) -> Path:
+    check_out(folder := Path(out or Path("runs", recipe.name)), folder=True)
+    return folder
+
+
+def write_report(folder: Path) -> None:
+    """Write `report.html` and `figures/` from the folder's `summary.json` alone."""
+    summary = read_summary(folder, escaped=True)
+    annotate(page := page_of(summary), summary)
+    write_page(page, folder)
+
+
+def _options(
+    workers: int | None, slurm: bool | Mapping[str, Any], device: str, dtype: str, **more: Any
+) -> RunOptions:
+    check_readouts(more.get("readouts", ()))
+    on_slurm = slurm if isinstance(slurm, Mapping) else {} if slurm else None
+    return RunOptions(
+        workers=workers, slurm=on_slurm, device=str(device), dtype=str(dtype).removeprefix("torch."), **more
+    )
+
+
+def _training_jobs(
+    recipe: Recipe, runs: Sequence[Run], folders: Sequence[Path], options: RunOptions
+) -> tuple[list[Run], list[TrainingJob]]:
+    kept = with_stored_settings(runs, folders, recipe)
+    jobs = [
+        training_job(run.settings, folder, options, run.recipe)
+        for run, folder in zip(kept, folders, strict=True)
+    ]
+    with error_context(recipe.source):
+        for job in jobs:
+            job.check()
+    return kept, jobs
+
+
+def _finish_evaluation(job: EvaluationJob, name_in_paper: str) -> EvaluationSummary:
+    summary = job.summary()
+    return _publish(
+        replace(summary, paper=ouro.published(name_in_paper, summary.task, job.settings)), job.folder.path
+    )
+
+
+def _evaluation_study(recipe: Recipe, runs: Sequence[Run], jobs: Sequence[EvaluationJob]) -> EvaluationStudy:
+    entries: list[UnfinishedRun | FinishedEvaluation] = []
+    for run, job in zip(runs, jobs, strict=True):
+        if not job.folder.error.exists():
+            with job.folder.failure_noted():
+                entries.append(
+                    convert(_finish_evaluation(job, run.experiment), FinishedEvaluation, name=run.name)
+                )
+        if cause := job.folder.cause_of_failure():
+            entries.append(UnfinishedRun(name=run.name, status="failed", error=cause))
+    finished = sum(entry.status == "finished" for entry in entries)
+    finding = (
+        f"{finished} of {len(runs)} evaluations finished."
+        if finished
+        else "No evaluation has finished, so nothing was measured."
+    )
+    return EvaluationStudy(
+        name=recipe.name, description=recipe.description, finding=finding, runs=tuple(entries)
+    )
+
+
+def _publish(summary: Any, folder: Path) -> Any:
+    write_result(folder / "summary.json", summary)
+    write_report(folder)
+    return summary

@@ -1,0 +1,193 @@
+"""The commands that work on records alone: compare, diagnose, calibrate and audit."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from tyro.conf import UseAppendAction, arg
+
+from haltwise.cli import options as flags
+from haltwise.cli.output import print_json, show
+from haltwise.utils.errors import error_context, log
+from haltwise.utils.storage import check_out, check_replaceable
+
+if TYPE_CHECKING:
+    from haltwise.core.trajectories import Trajectories
+    from haltwise.utils.result import Result
+
+
+def compare(
+    val: Path,
+    test: Path,
+    /,
+    *,
+    targets: tuple[float, ...] = (0.95, 0.98, 0.99),
+    max_drop: float = 0.01,
+    fit_gates: bool = False,
+    signals: flags.Signals = (),
+    json: flags.Json = False,
+) -> None:
+    """Compare all readouts: thresholds from validation data, results on test data.
+
+    Args:
+        val: The validation record, or an .npz file of arrays.
+        test: The test record, of the same model on other examples.
+        targets: The accuracies for D@X, as fractions.
+        max_drop: Each readout's operating point is its cheapest within this drop on validation data.
+        fit_gates: Add four gates, fitted on half of the validation record's hidden states.
+    """
+    import haltwise as hw
+    from haltwise.analysis.fit_gate import fit_gates as fit_all
+
+    records = load_records([val, test], signals)
+    with error_context(f"{val} and {test}"):
+        gates = fit_all(records[0]) if fit_gates else ()
+        comparison = hw.compare(*records, gates=gates, targets=targets, max_drop=max_drop)
+    _print(comparison, json)
+
+
+def diagnose(
+    val: Path,
+    test: Path,
+    /,
+    *,
+    target: float | None = None,
+    reference: Annotated[tuple[Path, Path] | None, arg(metavar="VAL TEST")] = None,
+    readout: str | None = None,
+    budget: float | None = None,
+    tolerance: float = 0.01,
+    signals: flags.Signals = (),
+    json: flags.Json = False,
+) -> None:
+    """Say whether the readout or the trajectory is at fault.
+
+    Args:
+        val: The validation record, or an .npz file of arrays.
+        test: The test record, of the same model on other examples.
+        target: The accuracy that you want, as a fraction.
+        reference: Another model's two records of the same examples, to hold this trajectory to.
+        readout: The readout that you rely on; by default the gate, or fixed depth where there is none.
+        budget: The mean depth to compare at; by default a tenth more than the best readout needs.
+        tolerance: A gap in accuracy within this does not count.
+    """
+    import haltwise as hw
+
+    paths = [val, test, *(reference or ())]
+    records = load_records(paths, signals)
+    with error_context(" and ".join(dict.fromkeys(map(str, paths)))):
+        diagnosis = hw.diagnose(
+            records[0],
+            records[1],
+            target=target,
+            reference=(records[2], records[3]) if reference else None,
+            readout=readout,
+            budget=budget,
+            tolerance=tolerance,
+        )
+    _print(diagnosis, json)
+
+
+def calibrate(
+    val: Path,
+    /,
+    *,
+    out: Path | None = None,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    certify: Annotated[bool, arg(help_behavior_hint="")] = True,
+    mean_depth: float | None = None,
+    readouts: Annotated[tuple[str, ...], UseAppendAction, arg(name="readout", metavar="NAME")] = (),
+    fit_gates: bool = False,
+    signals: flags.Signals = (),
+    json: flags.Json = False,
+) -> None:
+    """Choose the cheapest policy whose drop in accuracy is certified to stay within a budget.
+
+    Args:
+        val: The validation record, or an .npz file of arrays. Labels are optional.
+        out: Save the policy in this JSON file.
+        max_drop: The accuracy that may be lost against full depth, as a fraction.
+        confidence: How sure the certificate must be.
+        certify: Take the cheapest point that looks good on this record instead, with no guarantee.
+        mean_depth: Take the most accurate point within this mean depth instead, with no guarantee.
+        readouts: Try only this readout, and fixed depth. May be repeated.
+        fit_gates: Also try four fitted gates. They take half of the record, which then cannot certify.
+    """
+    import haltwise as hw
+    from haltwise.analysis.certificate import Calibration
+    from haltwise.analysis.fit_gate import fit_gates as fit_all
+    from haltwise.utils.result import from_json
+
+    if out:
+        check_out(out, val)
+        check_replaceable(out, hw.Policy.load)
+
+    (record,) = load_records([val], signals)
+    with error_context(val):
+        policy = hw.calibrate(
+            record,
+            max_drop=max_drop,
+            confidence=confidence,
+            certify=certify,
+            mean_depth=mean_depth,
+            readouts=readouts or None,
+            gates=fit_all(record) if fit_gates else (),
+        )
+    if out:
+        policy.save(out)
+    calibration = policy.calibration or {}
+    if json:
+        threshold = None if policy.readout is None else policy.threshold
+        print_json(
+            {"readout": policy.name, "threshold": threshold, "max_depth": policy.max_depth, **calibration}
+        )
+    else:
+        _print(from_json(Calibration, calibration), json)
+    log.info(f"saved the policy in {out}" if out else "the policy is not saved; --out FILE saves it")
+
+
+def audit(
+    record: Path,
+    /,
+    *,
+    policy: Path,
+    max_drop: float | None = None,
+    confidence: float | None = None,
+    force: flags.Force = False,
+    signals: flags.Signals = (),
+    json: flags.Json = False,
+) -> int:
+    """Check on a new record whether a policy still holds. Exits 1 if it is broken.
+
+    Args:
+        record: A record, or an .npz file of arrays, of examples that did not calibrate the policy.
+        policy: The policy's JSON file.
+        max_drop: The drop to test for; by default the policy's own.
+        confidence: How sure the verdict must be; by default the policy's own.
+    """
+    import haltwise as hw
+
+    (new,), loaded = load_records([record], signals), hw.Policy.load(policy)
+    with error_context(f"{policy} on {record}"):
+        result = hw.audit(loaded, new, max_drop=max_drop, confidence=confidence, force=force)
+    _print(result, json)
+    return int(result.verdict == "broken")
+
+
+def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Trajectories"]:
+    """Each file's record, with the user's signals added."""
+    from haltwise.core.trajectories import load_for_analysis
+
+    readouts, records = flags.import_code(signals), []
+    with ThreadPoolExecutor() as pool:  # computing an .npz file's signals is mostly one core's work
+        for path, record in zip(paths, pool.map(load_for_analysis, paths), strict=True):
+            with error_context(path):
+                records.append(record.with_signals(readouts))
+    return records
+
+
+def _print(result: "Result", json: bool) -> None:
+    from haltwise.reporting.results import pieces_of
+
+    print_json(result.to_json()) if json else show(*pieces_of(result))

@@ -1,0 +1,175 @@
+"""The commands that run a model on inputs: record, predict and bench."""
+
+from pathlib import Path
+from statistics import fmean
+
+from haltwise.cli import options as flags
+from haltwise.cli.output import print_json, show
+from haltwise.reporting.pieces import Table
+from haltwise.utils.errors import InputError
+from haltwise.utils.storage import check_out, check_replaceable, write_csv
+
+PLAIN_TEXT = (".txt", ".raw")
+
+
+def record(
+    model: str,
+    /,
+    *,
+    out: Path,
+    task: str | None = None,
+    split: str | None = None,
+    policy: Path | None = None,
+    text: bool = False,
+    window: int | None = None,
+    reading: flags.ReadFlags = flags.DEFAULT_READ,
+    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    signals: flags.Signals = (),
+    imports: flags.Imports = (),
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Run every loop, and save what the model held after each. Run it again to resume.
+
+    Args:
+        model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
+        out: The record to write, a .safetensors file.
+        task: A benchmark's name or a file. By default, the task that the model was trained on. A language
+            model records a .txt or .raw file as plain text, with a row for each token.
+        split: validation or test; for a sequence task also train or harder. By default a task's test split,
+            or all of a file.
+        policy: Load the model and format its questions as this policy's were, for an audit.
+        text: Record the file as plain text, such as JSONL with a text field.
+        window: Read plain text in windows of this many tokens; by default, the model's context.
+    """
+    check_out(out, task, policy, suffix=".safetensors")
+    text = text or Path(task or "").suffix.lower() in PLAIN_TEXT
+    if text and (not task or split):
+        raise InputError("plain text is recorded whole: give its file as --task, and no --split")
+    if window is not None and not text:
+        raise InputError("--window applies only to plain text; leave it out")
+    readouts = flags.import_code(signals, imports)
+    from haltwise import Policy, Trajectories
+    from haltwise.inference.loading import load_for_policy
+
+    check_replaceable(out, Trajectories.load)
+    rule = Policy.load(policy) if policy else None
+    # A record of another model is no harm: the audit is what refuses it.
+    runner = load_for_policy(model, loading, rule, force=True, device=device, dtype=dtype)
+    runner = runner.for_plain_text(window) if text else runner
+    recording = runner.recording(runner.read(task, split, reading, rule), readouts, batch_size)
+    recording.resume(out)
+    made = recording.finish(out)
+    accuracy = made.correct.mean(0).tolist() if made.labelled else None
+    if json:
+        print_json({"record": str(out), "rows": len(made), "loops": made.loops, "accuracy": accuracy})
+        return
+    by_loop = f"\nAccuracy by loop: {', '.join(f'{share:.1%}' for share in accuracy)}" if accuracy else ""
+    show(f"Recorded {len(made):,} rows by {made.loops} loops in {out}.{by_loop}")
+
+
+def predict(
+    model: str,
+    file: Path | None = None,
+    /,
+    *,
+    policy: Path | None = None,
+    out: Path | None = None,
+    show_confidence: bool = False,
+    reading: flags.ReadFlags = flags.DEFAULT_READ,
+    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    signals: flags.Signals = (),
+    imports: flags.Imports = (),
+    batch_size: flags.BatchSize = None,
+    force: flags.Force = False,
+    compile: flags.Compile = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Answer each input, and say how many loops it took.
+
+    Args:
+        model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
+        file: For a language model, a file of questions. Else a table with an input column, an .npz file for
+            your own model, or one input on each line; by default, standard input.
+        policy: A policy.json, which also says how to load its model and format questions. Without one, every
+            loop runs.
+        out: Write the answers to this CSV file.
+        show_confidence: Add a column with each answer's probability.
+    """
+    if out:
+        check_out(out, file, policy, suffix=".csv")
+    flags.import_code(signals, imports)
+    from haltwise import Policy
+    from haltwise.inference.loading import load_for_policy
+    from haltwise.utils.result import as_json
+
+    rule = Policy.load(policy) if policy else None
+    runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
+    data = runner.read_file(None if str(file) == "-" else file, reading, rule)
+    exits = runner.exits(data, rule, batch_size, force)
+    rows = runner.answer_rows(data, exits)
+    if show_confidence:
+        rows = [
+            row | {"confidence": each}
+            for row, each in zip(rows, as_json(exits.confidence.astype(float).round(5)), strict=True)
+        ]
+    if out:
+        write_csv(out, rows[0], (row.values() for row in rows))
+    if json:
+        print_json(rows)
+        return
+    totals = (
+        f"{len(rows):,} answered, with a mean depth of {exits.depths.mean():.2f} of {runner.loops} loops."
+    )
+    if marks := [row["correct"] for row in rows if row.get("correct") is not None]:
+        totals += f"\nOf the {len(marks):,} that came with an answer, {fmean(marks):.1%} are right."
+    show(*([] if out else [Table("", list(rows[0]), [list(row.values()) for row in rows])]), totals)
+
+
+def bench(
+    model: str,
+    /,
+    *,
+    policy: Path,
+    task: str | None = None,
+    repeats: int = 5,
+    baseline: flags.Baseline = None,
+    reading: flags.ReadFlags = flags.DEFAULT_READ,
+    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    signals: flags.Signals = (),
+    imports: flags.Imports = (),
+    batch_size: flags.BatchSize = None,
+    force: flags.Force = False,
+    compile: flags.Compile = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Measure a policy's time against full depth, and against your own code.
+
+    Args:
+        model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
+        policy: A policy.json.
+        task: A benchmark's name or a file. By default, the test split of the task that the model was trained
+            on, or of the policy's benchmark. Without --limit, a language model is timed on 100 questions, and
+            your own model on 256 rows.
+        repeats: Timed runs of each side, after a warm-up.
+    """
+    if repeats < 1:
+        raise InputError(f"--repeats must be at least 1, not {repeats}")
+    flags.import_code(signals, imports)
+    from haltwise import Policy
+    from haltwise.inference.loading import load_for_policy
+    from haltwise.reporting.results import timing_table
+
+    rule, own = Policy.load(policy), flags.import_baseline(baseline)
+    runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
+    data = runner.read(
+        task, None, reading.model_copy(update={"limit": reading.limit or runner.timed_rows}), rule
+    )
+    (timing,) = runner.time(data, [rule], batch_size=batch_size, repeats=repeats, force=force, baseline=own)
+    print_json(timing.to_json()) if json else show(timing_table(timing, str(rule)))

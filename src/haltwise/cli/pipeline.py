@@ -1,0 +1,249 @@
+"""The commands that run the pipeline: study, train, evaluate and report."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from haltwise.cli import options as flags
+from haltwise.cli.output import complain, print_json, show
+from haltwise.experiments.recipe import parse_override, read_recipe
+from haltwise.reporting.pieces import Table
+from haltwise.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from haltwise.experiments.summary import Summary
+
+
+def study(
+    recipe: str,
+    /,
+    *,
+    out: Path | None = None,
+    overrides: flags.Overrides = (),
+    dry_run: bool = False,
+    workers: int | None = None,
+    slurm: flags.Slurm = False,
+    sbatch: flags.Sbatch = (),
+    imports: flags.Imports = (),
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> int:
+    """Train, record, compare, diagnose, calibrate, time and report. Run it again to resume.
+
+    Args:
+        recipe: A TOML file or a built-in name, such as quick or paper-ouro.
+        out: The study's folder; runs/RECIPE by default.
+        dry_run: List the runs and estimate their cost.
+        workers: Runs at a time; by default one for each GPU or, when training on a CPU, each core.
+    """
+    read, on_slurm = read_recipe(recipe, overrides), _slurm(slurm, sbatch)  # a bad recipe is refused at once
+    flags.import_code((), imports)
+    from haltwise import api
+
+    common: dict[str, Any] = {"out": out, "overrides": overrides, "device": device, "dtype": dtype}
+    if dry_run:
+        plan = api.plan_study(recipe, **common)
+        print_json(plan) if json else show(*(_evaluations(plan) if read.evaluates else _training(plan)))
+        return 0
+    summary, folder = (
+        api.study(recipe, workers=workers, slurm=on_slurm, **common),
+        api.study_folder(read, out),
+    )
+    _print_summary(summary, f"Report: {folder / 'report.html'}", json)
+    failed = [run for run in summary.runs if run.error]
+    for run in failed:
+        complain(f"{run.name} failed: {run.error} ({folder / run.name / 'error.txt'})")
+    return 1 if failed else 0
+
+
+def train(
+    recipe: str,
+    /,
+    *,
+    out: Path | None = None,
+    overrides: flags.Overrides = (),
+    run: str | None = None,
+    imports: flags.Imports = (),
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Train one model and record its splits. Run it again to resume, or under torchrun to share it.
+
+    Args:
+        recipe: A TOML file or a built-in name, such as quick.
+        out: The run's folder; by default the one that `haltwise study` would use.
+        run: Which of a grid's runs, as `haltwise study --dry-run` names them; by default the first.
+    """
+    flags.import_code((), imports)
+    from haltwise import Trajectories, api
+    from haltwise.analysis.evidence import forced_exits
+
+    if not (trained := api.train(recipe, out=out, overrides=overrides, run=run, device=device, dtype=dtype)):
+        return
+    name, folder = trained
+    exits = forced_exits(Trajectories.load(folder.record("validation")))
+    if json:
+        print_json(
+            {
+                "run": name,
+                "model": str(folder.model),
+                "validation": {"accuracy": exits.accuracy, "loss": exits.loss},
+            }
+        )
+        return
+    rows = [[loop + 1, f"{exits.accuracy[loop]:.1%}", f"{loss:.3f}"] for loop, loss in enumerate(exits.loss)]
+    show(
+        Table("Forced exits on validation data", ["loop", "accuracy", "loss"], rows), f"Model: {folder.model}"
+    )
+
+
+def evaluate(
+    model: str,
+    /,
+    *,
+    task: str,
+    out: Path | None = None,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    mean_depth: float | None = None,
+    baseline: flags.Baseline = None,
+    dry_run: bool = False,
+    workers: int | None = None,
+    slurm: flags.Slurm = False,
+    sbatch: flags.Sbatch = (),
+    reading: flags.ReadFlags = flags.DEFAULT_READ,
+    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    signals: flags.Signals = (),
+    imports: flags.Imports = (),
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Record, compare, diagnose, calibrate, time and report on a model. Run it again to resume.
+
+    Args:
+        model: A hub name, a checkpoint folder, or FILE.py:NAME for a function that returns your own model.
+        task: A benchmark's name, such as arc_easy, or a file of questions. For your own model, a table
+            or an .npz file.
+        out: The evaluation's folder; runs/MODEL-TASK by default.
+        max_drop: The accuracy that may be lost against full depth, as a fraction.
+        confidence: How sure the certificate must be.
+        mean_depth: Take the most accurate policy within this mean depth instead, with no guarantee.
+        dry_run: Check everything, load the model and estimate the time.
+        workers: Processes that share the recording, such as one for each GPU.
+    """
+    settings: dict[str, Any] = (
+        {"max_drop": max_drop, "confidence": confidence, "mean_depth": mean_depth}
+        | dict(reading)
+        | dict(loading)
+    )
+    running: dict[str, Any] = {"batch_size": batch_size, "device": device, "dtype": dtype}
+    running |= {"readouts": flags.import_code(signals, imports), "baseline": flags.import_baseline(baseline)}
+    from haltwise import api
+    from haltwise.experiments.pipeline import RunOptions
+
+    with flags.naming_flags():
+        job = api.evaluation_job(model, task, out, settings, RunOptions(**running))
+    if dry_run:
+        plan = job.estimate()
+        print_json(plan) if json else show(_estimate(plan))
+        return
+    folder = job.folder.path
+    summary = api.evaluate(
+        model, task, out=folder, workers=workers, slurm=_slurm(slurm, sbatch), **running, **settings
+    )
+    _print_summary(summary, f"Policy: {folder / 'policy.json'}\nReport: {folder / 'report.html'}", json)
+
+
+def report(
+    folder_or_val: Path,
+    test: Path | None = None,
+    /,
+    *,
+    out: Path | None = None,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    signals: flags.Signals = (),
+    json: flags.Json = False,
+) -> None:
+    """Write a report for any validation and test record, or write a folder's report again.
+
+    Args:
+        folder_or_val: The validation record or an .npz file of arrays; or a folder that has a report.
+        test: The test record, of the same model on other examples.
+        out: The folder for a report on two records.
+        max_drop: The accuracy that their policy may lose against full depth, as a fraction.
+        confidence: How sure its certificate must be.
+    """
+    from haltwise import api
+    from haltwise.cli.analysis import load_records
+
+    source: Any = tuple(load_records([folder_or_val, test], signals)) if test else folder_or_val
+    with flags.naming_flags():
+        summary = api.report(source, out=out, max_drop=max_drop, confidence=confidence)
+    folder = out or folder_or_val
+    if json:
+        print_json({"report": str(folder / "report.html"), "figures": str(folder / "figures")})
+    elif test:
+        _print_summary(
+            summary, f"Policy: {folder / 'model' / 'policy.json'}\nReport: {folder / 'report.html'}", json
+        )
+    else:
+        show(f"Report: {folder / 'report.html'}")
+
+
+def _slurm(slurm: bool, sbatch: tuple[str, ...]) -> bool | dict[str, Any]:
+    if sbatch and not slurm:
+        raise InputError("--sbatch needs --slurm")
+    return dict(map(parse_override, sbatch)) or slurm
+
+
+def _print_summary(summary: "Summary", files: str, json: bool) -> None:
+    from haltwise.paper.annotate import terminal_tables
+    from haltwise.reporting.results import pieces_of
+
+    print_json(summary.to_json()) if json else show(*pieces_of(summary), *terminal_tables(summary), files)
+
+
+def _training(plan: dict[str, Any]) -> tuple[Table, str]:
+    rows = [
+        [
+            run["name"],
+            *(f"{run[key]:,}" for key in ("parameters", "steps", "tokens")),
+            f"{run['flops']:.2g}",
+            _duration(run),
+        ]
+        for run in plan["runs"]
+    ]
+    return (
+        Table("", ["run", "block parameters", "steps", "tokens", "FLOPs", "estimated time"], rows),
+        f"{len(rows)} runs, an estimated {_duration(plan)} of training on this machine ({plan['hardware']}).",
+    )
+
+
+def _evaluations(plan: dict[str, Any]) -> tuple[Table, str]:
+    columns = ("name", "model", "revision", "shots", "metric")
+    return (
+        Table("", columns, [[run[column] for column in columns] for run in plan["runs"]]),
+        f"{len(plan['runs'])} runs. haltwise evaluate --dry-run loads a model and estimates one run's time.",
+    )
+
+
+def _estimate(plan: dict[str, Any]) -> str:
+    task, rows = (
+        plan["task"] if plan["shots"] is None else f"{plan['task']}, {plan['shots']}-shot",
+        f"{plan['unit']}s",
+    )
+    tokens = "" if plan["shots"] is None else f" of {plan['tokens']:,} tokens in all"
+    return (
+        f"{task}: {plan['validation_rows']:,} validation and {plan['test_rows']:,} test {rows}.\n"
+        f"Still to record: {plan['remaining_rows']:,} {rows}{tokens}.\n"
+        f"Estimated time: {_duration(plan)} ({plan['hardware']})."
+    )
+
+
+def _duration(plan: dict[str, Any]) -> timedelta:
+    return timedelta(seconds=round(plan["seconds"]))

@@ -1,0 +1,393 @@
+"""The job that evaluates a model which exists already: a run without training."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from haltwise.analysis.calibrate import examples_needed
+from haltwise.analysis.compare import lead_over_gate, operating_policy
+from haltwise.core.policy import Policy
+from haltwise.core.trajectories import Trajectories, columns_of
+from haltwise.experiments.analyse import analyse_records, diagnose_records, is_labelled, with_labels
+from haltwise.experiments.folder import EVALUATION, RunFolder, check_file, check_summary
+from haltwise.experiments.pipeline import Job, RunOptions, unfinished_recordings
+from haltwise.experiments.plan import METRICS, AnalysisSettings, EvaluationSettings
+from haltwise.experiments.summary import (
+    Analysis,
+    EvaluationAnalysis,
+    EvaluationSummary,
+    EvaluationTiming,
+    LoadedModel,
+    OperatingPoint,
+    PolicyOnTest,
+    read_result,
+    write_result,
+)
+from haltwise.inference.engine import unroll
+from haltwise.inference.loading import is_language_model, load_with, locate_language_model
+from haltwise.inference.model import Model, runner_of
+from haltwise.inference.runner import Runner
+from haltwise.inference.scoring.choices import Questions, question_splits
+from haltwise.tasks.base import Dataset
+from haltwise.utils.config import allow_only
+from haltwise.utils.devices import choose_device, choose_dtype, describe, dtype_name
+from haltwise.utils.distributed import Distributed
+from haltwise.utils.errors import InputError, log
+from haltwise.utils.result import convert
+from haltwise.utils.storage import Json, digest, write_json
+
+REPEATS = 3
+PASSES = 3 + 2 * REPEATS  # over the timed rows: two warm-ups, one to time the loops, and both sides in turn
+TIMING_FRACTION = 0.1  # of the recording's work, for a model that is too expensive to time on more
+FEWEST_TIMED_QUESTIONS = 4
+UNEVEN = 1.5  # a first loop of this many mean ones makes depths flatter a policy
+PROBED_LOGITS = 32
+
+RESULTS = ("*.safetensors", "*.parts/*.safetensors", "policy.json", "summary.json", "report.html", "run.json")
+# What decides a record, in the order in which a change is reported.
+_CHANGES = {
+    "prompt": "other prompts (shots, template, classes or columns)",
+    "normalisation": "another --normalisation",
+    "questions": "other {unit}s (the data, --limit, --seed or the split has changed)",
+    "model": "another model (its weights, --revision, --exits, --loops or --state-seed)",
+    "dtype": "another --dtype",
+    "signals": "other --signal options",
+}
+
+
+class EvaluationJob(Job):
+    """A model on a task. `model` is a program's own object, in place of the one that `settings` name."""
+
+    one_for_each_core, progress_name = False, "evaluating"
+    split_names: Sequence[str] = ("validation", "test")
+
+    def __init__(
+        self, settings: EvaluationSettings, path: Path, options: RunOptions, model: Model | None = None
+    ) -> None:
+        self.settings, self.folder, self.options, self.model = (
+            settings,
+            RunFolder(path, EVALUATION),
+            options,
+            model,
+        )
+        # Its data can be read and checked without it, and it may be a long download.
+        self.is_checkpoint = model is None and is_language_model(settings.model)
+        if model is not None:
+            allow_only(settings.loading, (), "to a model that is loaded already")
+
+    @cached_property
+    def splits(self) -> dict[str, Dataset]:
+        read = question_splits if self.is_checkpoint else self.runner.read_splits
+        return read(self.settings.task, self.settings.reading)
+
+    def dataset(self, split: str) -> Dataset:
+        return self.splits[split]
+
+    @cached_property
+    def checkpoint(self) -> Path:
+        return locate_language_model(self.settings.model, self.settings.revision)
+
+    @cached_property
+    def runner(self) -> Runner:
+        settings, placement = self.settings, {"device": self.options.device, "dtype": self.options.dtype}
+        if self.is_checkpoint:
+            unversioned = settings.loading.model_copy(update={"revision": None})
+            runner = runner_of(load_with(self.checkpoint, unversioned, **placement))
+        else:
+            runner = runner_of(self.model or load_with(settings.model, settings.loading, **placement))
+        if runner.loops < 2:
+            raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
+        if settings.mean_depth is not None and settings.mean_depth > runner.loops:
+            raise InputError(
+                f"--mean-depth must be from 1 to the model's {runner.loops} loops, not "
+                f"{settings.mean_depth:g}"
+            )
+        if (first := runner.work(1)) >= UNEVEN:
+            log.warning(
+                f"a depth counts exits, which are unevenly spaced here: the first already takes "
+                f"{first / runner.loops:.0%} of the layers, so judge savings by the measured time"
+            )
+        return runner
+
+    def check(self) -> None:
+        folder, known = self.folder, self._manifest()
+        if self.is_checkpoint and self.options.slurm is None:
+            known["dtype"] = dtype_name(choose_dtype(self.options.dtype, choose_device(self.options.device)))
+        self._check_manifest(known)
+        check_summary(folder.path, "evaluation")
+        for split in self.split_names:
+            check_file(folder.record(split), Trajectories.load)
+        check_file(folder.policy, Policy.load)
+        check_file(folder.timing, partial(read_result, kind=EvaluationTiming))
+        if self.settings.mean_depth is None:
+            _warn_if_too_few(self.dataset("validation"), self._unit, self.settings)
+        if self.is_checkpoint:
+            self.checkpoint  # noqa: B018  # a mistyped name leaves no folder behind
+        self._checked = True
+
+    def reserve(self) -> None:
+        """An evaluation is always analysed again, since that is quick and its settings may have changed."""
+        if self.folder.manifest.exists():
+            self.folder.analysis.unlink(missing_ok=True)
+        self.folder.error.unlink(missing_ok=True)
+
+    def prepare(self, distributed: Distributed) -> None:
+        write_json(self.folder.manifest, "run", self._checked_manifest())
+
+    def analyse(self) -> None:
+        log.info("comparing, diagnosing and calibrating")
+        settings, records, data = self.settings, self.folder.records(), self.dataset("test")
+        # The diagnosis refits gates; the table and the figure have none.
+        rates = AnalysisSettings(max_drop=settings.max_drop, confidence=settings.confidence, fit_gates=False)
+        analysis, policy = analyse_records(records, rates, data=data, mean_depth=settings.mean_depth)
+        assert policy
+        test, labelled, dtype = records[1], is_labelled(records), dtype_name(self.runner.dtype)
+        self._save_policy(policy, {"dtype": dtype} | ({} if self.model else {"loaded_as": self._loaded_as()}))
+        task, unit = data.source["task"], self._unit
+        results = convert(
+            analysis,
+            EvaluationAnalysis,
+            name=f"{settings.model_name} on {task}",
+            description="Each question exits once, for all of its choices." if unit == "question" else "",
+            model=LoadedModel(
+                name=settings.model_name, **self._loaded_as(), fingerprint=test.origin.model, dtype=dtype
+            ),
+            task=task,
+            unit=unit,
+            shots=self._shots,
+            settings=settings.model_dump(mode="json"),
+            labelled=labelled,
+            metric=METRICS.get(test.origin.normalisation or "", "accuracy") if labelled else "agreement",
+            accuracy=float(test.correct[:, -1].mean()) if labelled else None,
+            **_harness_metrics(test, labelled),
+            max_drop=settings.max_drop,
+            table=_operating_points(analysis),
+            lead_over_gate=lead_over_gate(*with_labels(records)),
+            diagnosis=diagnose_records(records),
+        )
+        write_result(self.folder.analysis, results)
+
+    def time(self) -> None:
+        """The timing is kept until the policy, the hardware, the batch size or the baseline changes."""
+        file, options = self.folder.timing, self.options
+        policy, _ = self._worth_timing(read_result(self.folder.analysis, EvaluationAnalysis))
+        baseline = getattr(options.baseline, "__name__", "the baseline") if options.baseline else None
+        asked = {"policy": str(policy), "batch_size": options.batch_size, "baseline_name": baseline}
+        if file.exists():
+            stored = vars(read_result(file, EvaluationTiming))
+            if (asked | {"hardware": describe(self.runner.device)}).items() <= stored.items():
+                return
+        data = self._timed_rows()
+        log.info("timing %s on a sample of %d", policy, len(data))
+        (timing,) = self.runner.time(
+            data, [policy], batch_size=options.batch_size, repeats=REPEATS, baseline=options.baseline
+        )
+        write_result(file, convert(timing, EvaluationTiming, **asked))
+
+    def summary(self) -> EvaluationSummary:
+        """All that the folder's stages found, once they are done."""
+        results = read_result(self.folder.analysis, EvaluationAnalysis)
+        timing = replace(
+            read_result(self.folder.timing, EvaluationTiming), certified=self._worth_timing(results)[1]
+        )
+        return convert(results, EvaluationSummary, timing=timing, finding=_finding(results))
+
+    def estimate(self) -> Json:
+        """Make every check, and run a few batches to estimate the time that is left. Nothing is written."""
+        dtype, recordings = self._checked_manifest()["dtype"], unfinished_recordings(self).values()
+        remaining = sum(int((~each.done).sum()) for each in recordings)
+        tokens = sum(int(each.batches.tokens[~each.done].sum()) for each in recordings)
+        seconds = sum(each.estimate_seconds() for each in recordings)
+        return {
+            "model": self.settings.model,
+            "task": self.dataset("test").source["task"],
+            "unit": self._unit,
+            "loops": self.runner.loops,
+            "shots": self._shots,
+            **{f"{split}_rows": len(data) for split, data in self.splits.items()},
+            "remaining_rows": remaining,
+            "tokens": tokens,
+            "seconds": seconds * (1 + PASSES * len(self._timed_rows()) / max(remaining, 1)),
+            "hardware": f"{describe(self.runner.device)}, {dtype}",
+        }
+
+    def spec(self) -> Json | None:
+        return None if self.model else {"evaluate": self.settings.model_dump(mode="json")}
+
+    def unload(self) -> None:
+        for name in ("runner", "splits"):
+            vars(self).pop(name, None)
+
+    @property
+    def _unit(self) -> str:
+        return "question" if isinstance(self.dataset("test"), Questions) else "example"
+
+    @property
+    def _shots(self) -> int | None:
+        return len(self.dataset("test").inputs[0].shots) if self._unit == "question" else None
+
+    def _manifest(self) -> Json:
+        """What decides the records, apart from the model."""
+        source = self.dataset("test").source
+        return {
+            "prompt": source.get("prompt"),
+            "normalisation": source.get("normalisation"),
+            "questions": digest([data.fingerprint() for data in self.splits.values()]),
+            "signals": sorted({readout.name for readout in self.options.readouts}),
+        }
+
+    def _checked_manifest(self) -> Json:
+        if not hasattr(self, "_checked"):
+            self.check()
+        runner = self.runner
+        manifest = self._manifest() | {"dtype": dtype_name(runner.dtype), "model": runner.fingerprint}
+        if type(runner) is Runner:  # its code may have changed, which its weights do not show
+            manifest |= {"model": f"{runner.fingerprint}, {runner.loops} loops", "outputs": self._probe()}
+        self._check_manifest(manifest)
+        return manifest
+
+    def _check_manifest(self, known: Json) -> None:
+        """Refuse a folder that holds results of anything else."""
+        if (stored := self.folder.claimed_for(RESULTS, "an evaluation")) is None:
+            return
+        for key in _CHANGES:
+            if key not in stored:
+                raise InputError(
+                    f"{self.folder.manifest}: {key} is missing; restore that file, or delete its folder"
+                )
+        changes = [text for key, text in _CHANGES.items() if key in known and stored[key] != known[key]]
+        if "outputs" in known and not _alike(stored.get("outputs", []), known["outputs"], known["dtype"]):
+            changes.append(
+                "a model that gave other outputs (its code has changed, or it is not deterministic)"
+            )
+        if changes:
+            change = changes[0].format(unit=self._unit)
+            raise InputError(
+                f"{self.folder.path} holds results for {change}. Use another --out, or delete the folder"
+            )
+
+    @torch.inference_mode()
+    def _probe(self) -> list[float]:
+        """Some of the logits that the first test row has after two loops."""
+        ((_, inputs),) = self.runner.batches(self.dataset("test").take(np.arange(1)))
+        loops = unroll(self.runner.module, inputs, ("logits",))
+        _, seen = next(loops), next(loops)
+        if "logits" not in seen:
+            raise InputError(
+                'the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter'
+            )
+        logits = seen["logits"][seen["mask"].bool()] if "mask" in seen else seen["logits"]
+        return logits.float().flatten()[:PROBED_LOGITS].nan_to_num(0, 0, 0).tolist()
+
+    def _loaded_as(self) -> Json:
+        """How to load just this model again. A hub name's revision becomes the commit that it means now."""
+        downloaded = self.is_checkpoint and not Path(self.settings.model).expanduser().exists()
+        revision = self.checkpoint.name if downloaded else None
+        return {
+            "source": self.settings.model,
+            **self.settings.loading.model_dump(mode="json"),
+            "revision": revision,
+        }
+
+    def _save_policy(self, policy: Policy, loading: Json) -> None:
+        """With how its model was loaded, so that `predict` and `bench` can do the same."""
+        calibration, file = policy.calibration or {}, self.folder.policy
+        if file.exists():
+            old = Policy.load(file)
+            rates = {key: (old.calibration or {}).get(key) for key in ("max_drop", "confidence")}
+            if old != policy or not rates.items() <= calibration.items():
+                promise = " and ".join(f"--{key.replace('_', '-')} {rate}" for key, rate in rates.items())
+                log.warning(f"{file} held {old}, for {promise}; it is replaced, and the records are kept")
+        replace(policy, calibration=calibration | loading).save(file)
+
+    def _worth_timing(self, results: EvaluationAnalysis) -> tuple[Policy, bool]:
+        """The policy or, if that is full depth, the cheapest other point; and whether it is certified."""
+        policy = Policy.load(self.folder.policy)
+        cheapest = min(filter(None, results.table.values()), key=lambda point: point.validation_cost)
+        if policy != Policy.fixed(results.loops) or cheapest.validation_cost >= results.loops:
+            return policy, results.policy.calibration.mean_depth_budget is None
+        return operating_policy(results.frontiers[cheapest.readout]), False
+
+    def _timed_rows(self) -> Dataset:
+        affordable = round(TIMING_FRACTION * sum(map(len, self.splits.values())) / PASSES)
+        fewest = FEWEST_TIMED_QUESTIONS if self._unit == "question" else self.runner.timed_rows
+        return self.dataset("test").sample(fewest and max(affordable, fewest), self.settings.seed)
+
+
+def _alike(stored: Any, outputs: list[float], dtype: str) -> bool:
+    """Equal but for the rounding that another device or number of threads brings."""
+    tolerance = (1e-2 if dtype == "float32" else 1e-1) * max(map(abs, outputs), default=0)
+    return len(stored) == len(outputs) and bool(np.allclose(stored, outputs, rtol=0, atol=tolerance))
+
+
+def _warn_if_too_few(validation: Dataset, unit: str, settings: EvaluationSettings) -> None:
+    """Warn that nothing can be certified, before the recording's time is spent."""
+    distinct = len(validation) if validation.groups is None else len(np.unique(validation.groups))
+    needed = examples_needed(settings.max_drop, settings.confidence)
+    if distinct < needed:
+        drops = (percent / 100 for percent in range(1, 51))
+        least = next((drop for drop in drops if examples_needed(drop, settings.confidence) <= distinct), None)
+        or_allow = f", or allow a drop of {least} or more" if least else ""
+        log.warning(
+            f"no early exit can be certified: --max-drop {settings.max_drop} needs {needed:,} validation "
+            f"{unit}s, and there are {distinct:,}. Add {unit}s{or_allow}; readouts are compared all the same"
+        )
+
+
+def _harness_metrics(test: Trajectories, labelled: bool) -> Json:
+    """For questions, acc and acc_norm at full depth, whichever of the two the readouts saw."""
+    columns = columns_of(test)
+    if not labelled or "choice_sums" not in columns:
+        return dict.fromkeys(METRICS.values())
+    sums, lengths = columns["choice_sums"][:, -1], columns["choice_lengths"]
+    scores = {"acc": sums, "acc_norm": sums / lengths.clip(min=1).astype(np.float32)}
+    return {name: float((each.argmax(-1) == test.labels).mean()) for name, each in scores.items()}
+
+
+def _operating_points(analysis: Analysis) -> dict[str, OperatingPoint | None]:
+    table: dict[str, OperatingPoint | None] = {}
+    for role, name in {"gate": "gate", "best": analysis.best_readout, "fixed": "fixed"}.items():
+        table[role] = None
+        if frontier := analysis.frontiers.get(name or ""):
+            point = frontier.operating_point
+            at = {
+                "threshold": point.threshold,
+                "max_depth": point.max_depth,
+                "validation_cost": point.validation.cost,
+            }
+            measures = {"accuracy": point.test.accuracy, "depth": point.test.depth, "cost": point.test.cost}
+            table[role] = convert(frontier, OperatingPoint, **at, **measures)
+    return table
+
+
+def _finding(run: EvaluationAnalysis) -> str:
+    """An evaluation in two plain sentences."""
+    if run.labelled:
+        metric = "" if run.metric == "accuracy" else f" ({run.metric})"
+        opening = (
+            f"On {run.task}, {run.model.name} scores {run.accuracy:.1%}{metric} with all {run.loops} loops"
+        )
+    else:
+        opening = f"{run.task} has no answers, so early exits are compared with "
+        opening += f"what {run.model.name} answers after all {run.loops} loops"
+
+    def reaches(point: OperatingPoint | PolicyOnTest) -> str:
+        return (
+            f"reaches {point.accuracy:.1%}{'' if run.labelled else ' agreement'} in {point.depth:.2f} loops"
+        )
+
+    gate, best, budget = run.table["gate"], run.table["best"], run.policy.calibration.mean_depth_budget
+    points = [f"its gate {reaches(gate)}"] if gate else []
+    points += [f"the best readout, {best.readout}, {reaches(best)}"] if best else []
+    if budget is not None:
+        policy = f"the policy for a mean depth of {budget:g} {reaches(run.policy.test)}"
+    elif run.policy.test.depth < run.loops:
+        policy = f"the certified policy {reaches(run.policy.test)}"
+    else:
+        policy = "no early exit is certified"
+    return f"{opening}. Uncertified, {' and '.join(points)}; {policy}."

@@ -1,0 +1,461 @@
+"""The jobs that train a model: one on a sequence task, and one of Ouro's architecture on text."""
+
+import hashlib
+import shutil
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from haltwise.analysis.compare import operating_policy
+from haltwise.analysis.evidence import Evidence, evidence
+from haltwise.core.policy import Policy
+from haltwise.core.protocols import Trainable
+from haltwise.core.readouts import FIXED, READOUTS
+from haltwise.core.trajectories import Trajectories, concatenate, without
+from haltwise.experiments.analyse import analyse_records
+from haltwise.experiments.folder import DELETE, RunFolder, check_file, differences
+from haltwise.experiments.pipeline import Job, RunOptions
+from haltwise.experiments.plan import RESULTS, RunSettings, changed_training, stored_settings
+from haltwise.experiments.summary import (
+    GenerationResult,
+    KeptDiagnosis,
+    LogEntry,
+    RunAnalysis,
+    RunTiming,
+    TextSample,
+    read_result,
+    write_result,
+)
+from haltwise.inference.generation.measure import as_timing
+from haltwise.inference.language import LanguageModel
+from haltwise.inference.scoring.texts import TextRunner
+from haltwise.inference.sequence import SequenceRunner, TaskMetadata
+from haltwise.inference.timing import seconds_of
+from haltwise.models import checkpoint
+from haltwise.models.lm.checkpoint import build, locate, read_checkpoint, save_ouro
+from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
+from haltwise.models.lm.tokenizer import Tokenizer
+from haltwise.models.registry import ModelFamily, Transformer
+from haltwise.tasks.base import Dataset
+from haltwise.tasks.sequence import SequenceTask
+from haltwise.tasks.text import Text, train_tokenizer, windows, write_tokens
+from haltwise.training.batching import Batch, PackedBatches, window_batch
+from haltwise.training.objectives import LossModule
+from haltwise.training.trainer import read_log, should_compile, train
+from haltwise.utils.devices import choose_device, choose_dtype, describe
+from haltwise.utils.distributed import Distributed
+from haltwise.utils.errors import InputError, error_context, import_extra, log
+from haltwise.utils.progress import progress
+from haltwise.utils.result import convert, from_json
+from haltwise.utils.storage import Json, read_tensors, write_json
+
+CURVE_POINTS = 40
+TIMED_BATCHES = 4
+MEASURED_TEXTS = 32  # test texts on which the cost of actual early exits is measured
+TIMED_PROMPTS = 4
+# Matrix products grow with the square of the width, and all else in a step with the width. On a CPU they take
+# about as long as each other at this width, judging by steps at widths 64 and 512.
+BALANCED_WIDTH = 200
+
+# The network to train, each step's batch, and what saves the network in a folder.
+Setup = tuple[Trainable, Callable[[int], Batch], Callable[[Path], None]]
+
+
+class TrainingJob(Job):
+    """A run of a recipe. `recipe` is the hash of a built-in recipe's text, which its manifest keeps."""
+
+    one_for_each_core, progress_name = True, "training"
+
+    def __init__(
+        self, settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
+    ) -> None:
+        self.settings, self.folder, self.options, self.recipe = settings, RunFolder(path), options, recipe
+
+    @abstractmethod
+    def setup(self, distributed: Distributed) -> Setup: ...
+
+    @abstractmethod
+    def measure(self) -> RunTiming: ...
+
+    @property
+    @abstractmethod
+    def tokens_per_example(self) -> float: ...
+
+    @abstractmethod
+    def overlap(self) -> float | None:
+        """The fraction of test examples that the training set has too, if there is a fixed one."""
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that the run reads."""
+        return self.settings.task.files
+
+    @property
+    def placement(self) -> Json:
+        device = choose_device(self.options.device)
+        return {"device": device, "dtype": choose_dtype(self.options.dtype, device)}
+
+    @property
+    def split_names(self) -> Sequence[str]:
+        return self.settings.task.split_names
+
+    def dataset(self, split: str) -> Dataset:
+        return self.settings.task.dataset(split)
+
+    def check(self) -> None:
+        if self.options.dtype == "float16":
+            raise InputError("training in float16 would need loss scaling; use the dtype bfloat16 or float32")
+        if self.settings.train.tensorboard:
+            import_extra("tensorboard", "tensorboard")
+
+    def reserve(self) -> None:
+        """Tie the folder to these settings, unless it holds results of others."""
+        folder, settings = self.folder, self.settings.model_dump(mode="json")
+        manifest = {"settings": settings, "dtype": self.options.dtype, "data": self._data_fingerprint()}
+        if (stored := folder.claimed_for(RESULTS, "a run")) is None:
+            shutil.rmtree(folder.scratch, ignore_errors=True)  # it may have been made for other settings
+        else:
+            # Read through today's classes, so that a key that was added since has its default.
+            before = stored_settings(folder).model_dump(mode="json")
+            changes = list(changed_training(before, settings).values())
+            changes += [
+                text for _, text in differences({"dtype": stored.get("dtype")}, {"dtype": self.options.dtype})
+            ]
+            if changes or stored.get("data") != manifest["data"]:
+                raise InputError(
+                    f"{folder.path} holds a run with other settings: "
+                    f"{changes[0] if changes else 'its data has changed'}. Use another --out, or delete the "
+                    "folder"
+                )
+            self._forget_analysis(dict(differences(before["analysis"], settings["analysis"], "analysis.")))
+        write_json(folder.manifest, "run", manifest | ({"recipe": self.recipe} if self.recipe else {}))
+        self._check_files()
+        folder.error.unlink(missing_ok=True)
+
+    def prepare(self, distributed: Distributed) -> None:
+        settings, folder = self.settings, self.folder
+        if folder.model.exists():
+            return
+        if settings.train.batch < distributed.world_size:
+            raise InputError(
+                f"train.batch is {settings.train.batch}, too few examples for {distributed.world_size} "
+                "processes"
+            )
+        torch.manual_seed(settings.seed)
+        network, batches, save = self.setup(distributed)
+        with progress("training", settings.train.steps) as advance:
+            train(
+                LossModule(network, settings.objective, settings.model.loops),
+                batches,
+                settings.train,
+                state_file=folder.state,
+                log_file=folder.log,
+                distributed=distributed,
+                dtype=choose_dtype(self.options.dtype, distributed.device),
+                advance=advance,
+            )
+        if distributed.is_main:
+            save(folder.scratch / "model")
+            (folder.scratch / "model").rename(folder.model)
+            folder.state.unlink()
+            shutil.rmtree(folder.scratch, ignore_errors=True)  # Windows keeps a file that is still mapped
+        distributed.barrier()
+
+    def analyse(self) -> None:
+        folder = self.folder
+        if folder.analysis.exists():
+            return
+        records, harder = folder.records(), folder.record("harder")
+        analysis, policy = analyse_records(records, self.settings.analysis, data=self.dataset("test"))
+        if policy:
+            policy.save(folder.policy)
+        entries = _log_entries(folder.log)
+        more = {
+            "harder": _beyond_training(records[1], Trajectories.load(harder)) if harder.exists() else None,
+            "overlap": self.overlap(),
+            "training": entries[:: -(len(entries) // CURVE_POINTS + 1)][::-1],  # evenly spaced, with the last
+        }
+        write_result(folder.analysis, convert(analysis, RunAnalysis, **more))
+
+    def time(self) -> None:
+        if self.folder.policy.exists() and not self.folder.timing.exists():
+            write_result(self.folder.timing, self.measure())
+
+    def spec(self) -> Json:
+        return {"train": self.settings.model_dump(mode="json")}
+
+    def unload(self) -> None:
+        vars(self).pop("runner", None)
+
+    def work(self) -> tuple[int, int]:
+        return sum(entry["step"] for entry in read_log(self.folder.log, last=1)), self.settings.train.steps
+
+    def _data_fingerprint(self) -> str | None:
+        files, sha = self.files, hashlib.sha256()
+        for path in files:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: sha)
+        return sha.hexdigest()[:16] if files else None
+
+    def _forget_analysis(self, changes: dict[str, str]) -> None:
+        folder = self.folder
+        if changes and folder.analysis.exists():
+            log.warning(
+                "%s: %s, so its policy and analysis are made again", folder.path, "; ".join(changes.values())
+            )
+        for derived in (folder.timing, folder.generation, folder.analysis, folder.policy) if changes else ():
+            derived.unlink(missing_ok=True)
+
+    def _check_files(self) -> None:
+        folder, analysed = self.folder, self.folder.analysis.exists()
+        check_file(
+            folder.state,
+            partial(read_tensors, kind="training state"),
+            "delete that file to train from the start",
+        )
+        if not analysed:
+            if (folder.model / checkpoint.CONFIG).exists():
+                check_file(folder.model, checkpoint.load, f"delete {folder.path} to train again")
+            check_file(folder.log, _log_entries, "delete that file, which only the training curves need")
+        # A run that has its analysis is skipped, whatever else it lacks.
+        fix = "delete that file and analysis.json to have both made again" if analysed else DELETE
+        for split in self.split_names:
+            check_file(folder.record(split), Trajectories.load, fix)
+        check_file(folder.policy, Policy.load, fix)
+        kinds = RunAnalysis, KeptDiagnosis, RunTiming, GenerationResult
+        for file, kind in zip(
+            (folder.analysis, folder.diagnosis, folder.timing, folder.generation), kinds, strict=True
+        ):
+            check_file(file, partial(read_result, kind=kind))
+
+
+class SequenceJob(TrainingJob):
+    """Any model family on any sequence task."""
+
+    @property
+    def task(self) -> SequenceTask:
+        assert isinstance(self.settings.task, SequenceTask)
+        return self.settings.task
+
+    @property
+    def tokens_per_example(self) -> float:
+        return self.task.mean_tokens
+
+    @cached_property
+    def runner(self) -> SequenceRunner:
+        return SequenceRunner(self.folder.model, **self.placement)
+
+    def check(self) -> None:
+        super().check()
+        longest, block = self.task.longest, self.settings.model.block
+        if longest > block:
+            raise InputError(f"the longest example has {longest} tokens, but model.block is {block}")
+        if self.task.files:
+            self.task.split("train")  # a file may have too few rows to split
+
+    def setup(self, distributed: Distributed) -> Setup:
+        settings, vocabulary, gpu = self.settings, self.task.vocabulary(), distributed.device.type == "cuda"
+        architecture = checkpoint.Architecture(
+            model=settings.model,
+            vocabulary=len(vocabulary.symbols),
+            classes=vocabulary.classes,
+            gate=settings.objective.gate_kind,
+        )
+        network = architecture.build()
+        batches = PackedBatches(
+            self.task.stream(settings.train.batch, settings.seed),
+            gpu=gpu,
+            static_shapes=gpu or should_compile(settings.train, distributed.device),
+            rank=distributed.rank,
+            world_size=distributed.world_size,
+            pack=settings.model.packs_sequences,
+        )
+        about = TaskMetadata(task=self.task, alphabet=vocabulary, seed=settings.seed).model_dump()
+        return network, batches, partial(checkpoint.save, network, architecture, about)
+
+    def measure(self) -> RunTiming:
+        """Time the run's policy, and the operating points of its own readout or else the featured ones."""
+        data, own = self.dataset("test"), self.settings.objective.own_readout
+        enough = data.inputs.lengths.cumsum().searchsorted(TIMED_BATCHES * self.runner.batch_tokens) + 1
+        featured = [each.name for each in (FIXED, *READOUTS.values()) if each.featured]
+        frontiers = read_result(self.folder.analysis, RunAnalysis).frontiers
+        names = [name for name in ([own] if own else featured) if name in frontiers]
+        policies = [Policy.load(self.folder.policy), *(operating_policy(frontiers[name]) for name in names)]
+        timing, *others = self.runner.time(data.take(np.arange(len(data))[:enough]), policies)
+        return convert(timing, RunTiming, readouts=dict(zip(names, others, strict=True)))
+
+    def overlap(self) -> float | None:
+        if self.task.draws_fresh_data:
+            return None
+        return float(np.isin(self.task.split("test").ids, self.task.split("train").ids).mean())
+
+
+class TextJob(TrainingJob):
+    """A model of Ouro's architecture on the user's text, from scratch or from a checkpoint."""
+
+    @property
+    def task(self) -> Text:
+        assert isinstance(self.settings.task, Text)
+        return self.settings.task
+
+    @property
+    def tokens_per_example(self) -> float:
+        return self.settings.model.block
+
+    @property
+    def files(self) -> list[Path]:
+        given = [self._tokenizer_folder / "tokenizer.json"] if self.task.tokenizer else []
+        start = sorted(locate(self.settings.start).glob("*.safetensors")) if self.settings.start else []
+        return [*super().files, *given, *start]
+
+    @cached_property
+    def runner(self) -> TextRunner:
+        return TextRunner(read_checkpoint(self.folder.model, **self.placement), self.settings.model.block)
+
+    def check(self) -> None:
+        super().check()
+        self.task.split("test")
+        if self.task.tokenizer:
+            Tokenizer.load(self._tokenizer_folder)
+        if start := self.settings.start:
+            network = build(locate(start) / "config.json")
+            if not isinstance(network, Ouro):
+                raise InputError(
+                    f"start: {start} is a {type(network).__name__}; only Ouro's architecture trains"
+                )
+            if self.settings.model.block > network.context_length:
+                raise InputError(
+                    f"model.block is beyond the context of {start}, {network.context_length:,} tokens"
+                )
+
+    def setup(self, distributed: Distributed) -> Setup:
+        settings, scratch = self.settings, self.folder.scratch
+        if distributed.is_main and not (scratch / "tokens.bin").exists():
+            tokenizer = self._tokenizer()
+            tokenizer.save(scratch)
+            write_tokens(
+                scratch / "tokens.bin", self.task.training_texts(), tokenizer.encode, tokenizer.eos[:1]
+            )
+        distributed.barrier()
+        ouro, tokenizer = self._starting_point(Tokenizer.load(scratch))
+        at = windows(scratch / "tokens.bin", settings.model.block, settings.train.batch, settings.seed)
+        return (
+            TrainableOuro(ouro, gated=settings.objective.needs_gate),
+            lambda step: window_batch(at(step), rank=distributed.rank, world_size=distributed.world_size),
+            partial(save_ouro, ouro, tokenizer, provenance={"task": str(self.task), "seed": settings.seed}),
+        )
+
+    def measure(self) -> RunTiming:
+        """Generation at batch 1. What its exits cost, and some samples, go in a file of their own."""
+        model, block = LanguageModel(self.runner.checkpoint), self.settings.model.block
+        texts, lead = self.task.split("test")[:MEASURED_TEXTS], block // 4
+        options: Json = {"policy": Policy.load(self.folder.policy), "max_new_tokens": min(64, block // 2)}
+        prompts = [ids[:lead] for ids in self.runner.texts(texts[:TIMED_PROMPTS])]
+        cost = model.measure_exits(texts, window=block, prompt_tokens=lead, **options)
+        samples = tuple(
+            TextSample(
+                prompt=self.runner.tokenizer.decode(ids.tolist()),
+                pieces=made.pieces,
+                depths=tuple(made.depths.tolist()),
+            )
+            for ids, made in zip(prompts, model.generate(prompts, **options), strict=True)
+        )
+        timed = model.bench_generation(prompts, batch_size=1, **options)
+        write_result(self.folder.generation, GenerationResult(cost=cost, samples=samples))
+        return convert(as_timing(timed), RunTiming)
+
+    def overlap(self) -> float:
+        return 0.0  # no copy of a held-out text is trained on
+
+    @property
+    def _tokenizer_folder(self) -> Path:
+        given = Path(self.task.tokenizer or "")
+        if given.is_file() and given.name != "tokenizer.json":
+            raise InputError(f"{given}: a tokenizer's file must be named tokenizer.json")
+        return given.parent if given.name == "tokenizer.json" else given
+
+    def _tokenizer(self) -> Tokenizer:
+        if self.settings.start:
+            return Tokenizer.load(locate(self.settings.start))
+        if self.task.tokenizer:
+            return Tokenizer.load(self._tokenizer_folder)
+        return Tokenizer(train_tokenizer(self.task.training_texts(), self.task.vocabulary), bos=0, eos=(0,))
+
+    def _starting_point(self, tokenizer: Tokenizer) -> tuple[Ouro, Tokenizer]:
+        model = self.settings.model
+        assert isinstance(model, Transformer)
+        if self.settings.start:
+            cpu = torch.device("cpu")
+            start = read_checkpoint(
+                locate(self.settings.start), loops=model.loops, device=cpu, dtype=torch.float32
+            )
+            assert isinstance(start.network, Ouro)
+            return start.network, start.tokenizer
+        config = OuroConfig(
+            vocab_size=max(tokenizer.vocabulary.values()) + 1,
+            hidden_size=model.width,
+            intermediate_size=model.mlp_dim,
+            num_hidden_layers=model.layers,
+            num_attention_heads=model.heads,
+            max_position_embeddings=model.block,
+            rope_theta=model.rope_base,
+            tie_word_embeddings=model.tied,
+            total_ut_steps=model.loops,
+        )
+        return Ouro(config).initialise(), tokenizer
+
+
+def training_job(
+    settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
+) -> TrainingJob:
+    return (TextJob if isinstance(settings.task, Text) else SequenceJob)(settings, path, options, recipe)
+
+
+def estimate_training(jobs: Sequence[TrainingJob]) -> Json:
+    """Each run's size, and its seconds of training from this machine's speed at matrix products."""
+    placement, costs = jobs[0].placement, list[Json]()
+    side = 768 if placement["device"].type == "cpu" else 4096
+    matrix = torch.ones(side, side, **placement)
+    flops_per_second = 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, matrix.device) for _ in range(4))
+    for job in jobs:
+        model, train = job.settings.model, job.settings.train
+        parameters, tokens = (
+            _block_parameters(model),
+            round(train.steps * train.batch * job.tokens_per_example),
+        )
+        flops = 6.0 * parameters * model.loops * tokens  # two for each weight forwards, and four backwards
+        costs.append(
+            {"name": job.folder.path.name, "parameters": parameters, "steps": train.steps, "tokens": tokens}
+            | {"flops": flops, "seconds": flops / flops_per_second * (1 + BALANCED_WIDTH / model.width)}
+            | {"settings": job.settings.model_dump(mode="json")}
+        )
+    totals = {key: sum(cost[key] for cost in costs) for key in ("flops", "seconds")}
+    return {"runs": costs, **totals, "hardware": describe(matrix.device)}
+
+
+@cache
+def _block_parameters(model: ModelFamily) -> int:
+    with torch.device("meta"):
+        block = model.build(vocabulary=2, classes=2, gate=None).layers
+    return sum(weight.numel() for weight in block.parameters() if weight.ndim > 1)
+
+
+def _log_entries(file: Path) -> tuple[LogEntry, ...]:
+    try:
+        with error_context(file):
+            return tuple(from_json(LogEntry, entry) for entry in read_log(file))
+    except ValueError:
+        raise InputError(f"{file}: a line is not an entry of a training log") from None
+
+
+def _beyond_training(test: Trajectories, harder: Trajectories) -> Evidence:
+    """The harder split's evidence. Its ordering starts at the hardest trained level."""
+    if test.difficulty is None or harder.difficulty is None:
+        return evidence(harder)
+    edge = without(test, "logits", "hidden").take(test.difficulty == test.difficulty.max())
+    return replace(evidence(harder), ordering=evidence(concatenate([edge, harder])).ordering)

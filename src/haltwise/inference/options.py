@@ -1,0 +1,16 @@
+"""The options that say how a model is loaded. They import no PyTorch, so that --help starts quickly."""
+
+from haltwise.utils.config import Settings
+
+
+class LoadOptions(Settings):
+    """How a model is loaded."""
+
+    revision: str | None = None
+    """The branch, tag or commit of a hub name."""
+    exits: tuple[int, ...] = ()
+    """The layers after which a Llama-style model may exit. Default: six, evenly spaced."""
+    loops: int | None = None
+    """Run a looped model with this many loops, not its own number."""
+    state_seed: int | None = None
+    """Draw Huginn's first state, which is otherwise zero."""

@@ -1,0 +1,105 @@
+"""The model families that a recipe can name as model.name, and a base class for a new family's network."""
+
+from abc import abstractmethod
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from haltwise.core.losses import Gate, GateKind
+from haltwise.core.protocols import LoopedModel
+from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
+from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
+from haltwise.utils.config import Registry, Settings
+from haltwise.utils.errors import InputError
+
+
+class ModelFamily(Settings):
+    """A recipe's [model] table: the settings of one architecture for sequence tasks."""
+
+    packs_sequences: ClassVar[bool] = False  # whether a training row may hold several sequences
+
+    name: str
+    loops: int = Field(6, ge=1, le=256)
+    layers: int = Field(1, ge=1, le=256)  # in the shared block
+    width: int = Field(64, ge=2, le=16_384)
+    block: int = Field(32, ge=1, le=65_536)  # the longest input, in tokens
+
+    @abstractmethod
+    def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
+        """A new network, which is `Trainable`. The first `classes` of the tokens are the possible answers."""
+
+    def for_inference(self, network: Any, dtype: torch.dtype, *, compile: bool = False) -> LoopedModel:
+        """A trained network as a LoopedModel whose inputs are `Examples`."""
+        if compile:
+            raise InputError(f"compile does not apply to the model {self.name}; leave it out")
+        return network.eval().requires_grad_(False).to(dtype)
+
+
+class Transformer(ModelSettings, ModelFamily):
+    """The looped Transformer, which is the default family."""
+
+    packs_sequences: ClassVar[bool] = True
+
+    name: str = Field("transformer", exclude=True)  # stored settings that name no family mean this one
+
+    def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> LoopedTransformer:
+        return LoopedTransformer(self, vocabulary=vocabulary, classes=classes, gate=gate)
+
+    def for_inference(self, network: Any, dtype: torch.dtype, *, compile: bool = False) -> LoopedModel:
+        return LiveTransformer(network, dtype, compile=compile)
+
+
+MODELS = Registry[ModelFamily]("name", [Transformer], default="transformer")
+AnyModel = Annotated[ModelFamily, MODELS]
+
+State = tuple[Tensor, Tensor]  # activations [N, L, D], and each row's last position [N]
+
+
+class SequenceNetwork(nn.Module):
+    """A network that is `Trainable` and a `LoopedModel`, given its block: a causal map on [N, L, D].
+
+    Rows are padded on the right, and a sequence's answer is read at its last token.
+    """
+
+    def __init__(
+        self, block: nn.Module, settings: ModelFamily, *, vocabulary: int, classes: int, gate: GateKind | None
+    ) -> None:
+        super().__init__()
+        width = settings.width
+        self.loops, self.layers = settings.loops, block
+        self.embedding, self.norm = nn.Embedding(vocabulary, width), nn.LayerNorm(width)
+        self.unembedding = nn.Linear(width, classes)
+        self.gate = Gate(gate, width, width) if gate else None
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.unembedding(hidden)
+
+    def compile_loop(self) -> None:
+        self.layers.compile(dynamic=False)
+
+    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
+        x, states = self.embedding(tokens), []
+        for _ in range(self.loops):
+            x = self.layers(x)
+            states.append(x.flatten(0, 1)[target_indices])
+        return self.norm(torch.stack(states, 1))
+
+    def start(self, inputs: PaddedBatch) -> State:
+        device = self.embedding.weight.device
+        tokens = torch.as_tensor(inputs.tokens[:, : inputs.lengths.max()], device=device)
+        return self.embedding(tokens), torch.as_tensor(inputs.lengths - 1, device=device)
+
+    def step(self, state: State, loop: int) -> State:
+        return self.layers(state[0]), state[1]
+
+    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
+        x, last = state
+        hidden = self.norm(x[torch.arange(len(x)), last])
+        seen = {"hidden": hidden, "logits": self.head(hidden)}
+        return seen if self.gate is None else seen | {"gate_logits": self.gate(hidden)}
+
+    def select(self, state: State, rows: Tensor) -> State:
+        return state[0][rows], state[1][rows]

@@ -1,0 +1,97 @@
+"""One row of a record, loop by loop, for `Trajectories.show`. rich draws it in a terminal or a notebook."""
+
+import math
+from dataclasses import replace
+from numbers import Integral
+
+import numpy as np
+from rich.columns import Columns
+from rich.console import Console
+from rich.panel import Panel
+from rich.text import Text
+
+from haltwise.analysis.evidence import settled_depths
+from haltwise.core.labels import name_answer, name_positions
+from haltwise.core.policy import Policy, check_is_policy
+from haltwise.core.trajectories import Trajectories
+from haltwise.reporting.pieces import Note, Table
+from haltwise.reporting.terminal import plain, print_pieces
+from haltwise.utils.errors import InputError
+
+SMALLEST_GRID = 3  # fewer positions than its square are shown in a line, unless a shape is given
+
+
+def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple[int, int] | None) -> None:
+    if not isinstance(row, Integral) or not -len(record) <= row < len(record):
+        raise InputError(f"give the number of a row, from 0 to {len(record) - 1:,}, not {row!r}")
+    one = record.take([row])
+    if policy is None:
+        exit_at, mark, why = int(settled_depths(one)[0]), "final", "The answer stays final from loop {}."
+    else:
+        check_is_policy(policy)
+        exit_at, mark, why = int(policy.depths(one)[0]), "exit", "Under the policy it exits at loop {}."
+    shape, console = _shape(one, shape), Console(highlight=False)
+    mask = None if one.mask is None else one.mask[0]
+    about = [f"Row {row}", *([] if one.difficulty is None else [f"difficulty {one.difficulty[0]:g}"])]
+    if one.labelled and shape is None:
+        about.append(f"label {name_answer(one.labels[0], one.class_names, mask)}")
+    heading = Note(f"{', '.join(about)}. {why.format(exit_at)}")
+    confidence = [f"{value:.1%}" for value in one.signal("top1")[0]]
+    if shape is not None:
+        legend = " Each grid has its least confident cell's confidence"
+        legend += ", and a star after each wrong cell." if one.labelled else "."
+        print_pieces([replace(heading, text=heading.text + legend)], console)
+        grids = (
+            _grid(one, loop, shape, confidence[loop], mark if loop + 1 == exit_at else "")
+            for loop in range(one.loops)
+        )
+        console.print(Columns(grids))
+        return
+    columns: dict[str, list] = {
+        "loop": list(range(1, one.loops + 1)),
+        "answer": [name_answer(answer, one.class_names, mask) for answer in one.predictions[0]],
+        "confidence": confidence,
+        "correct": ["yes" if right else "no" for right in one.correct[0]] if one.labelled else [],
+    }
+    if policy is not None and policy.readout not in (None, "top1"):
+        columns[policy.name] = [
+            None if np.isnan(value) else f"{value:.4g}" for value in one.signal(policy.readout)[0]
+        ]
+    columns[""] = [f"← {mark}" if loop == exit_at else "" for loop in columns["loop"]]
+    print_pieces([heading, Table.of_columns("", columns)], console)
+
+
+def _shape(one: Trajectories, shape: tuple[int, int] | None) -> tuple[int, int] | None:
+    positions = one.predictions[0, 0].size
+    if shape is None:
+        side = math.isqrt(positions)
+        return (side, side) if side * side == positions and side >= SMALLEST_GRID else None
+    if (
+        one.predictions.ndim == 2
+        or np.shape(shape) != (2,)
+        or min(shape) < 1
+        or math.prod(shape) != positions
+    ):
+        raise InputError(
+            f"shape must be (rows, columns) with {positions} cells, one for each position, not {shape!r}"
+        )
+    return shape
+
+
+def _grid(one: Trajectories, loop: int, shape: tuple[int, int], confidence: str, mark: str) -> Panel:
+    answer, mask = one.predictions[0, loop], None if one.mask is None else one.mask[0]
+    cells = name_positions(answer, one.class_names, mask)
+    wrong = (
+        (answer != one.labels[0]) & (True if mask is None else mask)
+        if one.labelled
+        else np.zeros(len(cells), bool)
+    )
+    width, text = max(map(len, cells)), Text(no_wrap=True)
+    for index, (name, is_wrong) in enumerate(zip(cells, wrong, strict=True)):
+        if index and not index % shape[1]:
+            text.append("\n")
+        text.append(plain(name.rjust(width) + ("*" if is_wrong else " "), "bold red" if is_wrong else ""))
+    title = f"loop {loop + 1}: {mark}" if mark else f"loop {loop + 1}"
+    return Panel(
+        text, title=title, subtitle=confidence, border_style="bold green" if mark else "dim", expand=False
+    )

@@ -1,0 +1,197 @@
+"""The pieces that each kind of result is shown as, in a command's output, in `str` and in a notebook."""
+
+from collections.abc import Iterator
+
+from haltwise.analysis.audit import Audit
+from haltwise.analysis.certificate import Calibration
+from haltwise.analysis.compare import Comparison
+from haltwise.analysis.diagnose import Diagnosis, Verdict
+from haltwise.analysis.evidence import Evidence, ForcedExits, Oracles
+from haltwise.inference.timing import Timing
+from haltwise.reporting import terminal
+from haltwise.reporting.pieces import Note, Piece, Table, cell, interval
+from haltwise.utils.result import Result
+
+
+def pieces_of(result: Result) -> Iterator[Piece]:
+    match result:
+        case Comparison():
+            yield from _comparison(result)
+        case Diagnosis():
+            yield from _diagnosis(result)
+        case Evidence():
+            yield from _evidence(result)
+        case Calibration() | Audit():
+            yield from _certificate(result)
+        case ForcedExits():
+            yield _forced_exits(result)
+        case Oracles():
+            yield _oracles(result)
+        case Timing():
+            yield timing_table(result)
+        case _:
+            from haltwise.reporting.page import summary_pieces  # imports the chart library, which is slow
+
+            yield from summary_pieces(result)
+
+
+def as_text(result: Result) -> str:
+    return terminal.as_text(pieces_of(result))
+
+
+def as_html(result: Result) -> str:
+    """A result for a notebook: text, tables and a chart, with no script."""
+    from haltwise.reporting.page import notebook_html
+
+    return notebook_html(result, pieces_of(result))
+
+
+def verdict_note(found: Verdict, title: str = "", *, lists: bool = True) -> Note:
+    return Note(
+        found.verdict,
+        title,
+        {"Evidence": found.findings, "What to try next": found.next_steps} if lists else {},
+    )
+
+
+def timing_table(timing: Timing, title: str = "") -> Table:
+    def speedup(value: float, least: float, greatest: float) -> str:
+        return f"{value:.2f}× ({least:.2f} to {greatest:.2f} over {timing.repeats} repeats)"
+
+    rows = [
+        ("speed-up", speedup(timing.speedup, *timing.speedup_range)),
+        ("ceiling, estimated", f"{timing.ceiling:.2f}×"),
+        ("realised saving", cell(timing.realised_saving, ".0%")),
+        ("mean depth", f"{timing.mean_depth:.2f} of {timing.loops}"),
+        ("token-weighted depth", f"{timing.token_weighted_depth:.2f}"),
+        ("under the policy", f"{timing.policy_seconds:.3g} s"),
+        ("at full depth", f"{timing.full_seconds:.3g} s"),
+        ("one loop, L", f"{timing.loop_seconds:.3g} s"),
+        ("outside the loops, F", f"{timing.fixed_seconds:.3g} s"),
+    ]
+    if baseline := timing.baseline:
+        rows += [
+            ("your baseline", f"{baseline.seconds:.3g} s"),
+            ("speed-up over it", speedup(baseline.speedup, *baseline.speedup_range)),
+            ("realised saving over it", cell(baseline.realised_saving, ".0%")),
+        ]
+    return Table(title, [f"{timing.rows:,} rows", timing.hardware], rows)
+
+
+def _comparison(found: Comparison) -> Iterator[Piece]:
+    frontiers = found.frontiers
+    yield Note(
+        f"Tuned on {found.validation_rows:,} validation rows; measured on {found.test_rows:,} test rows."
+    )
+    yield from (_forced_exits(found.forced_exits), _oracles(found.oracles))
+    if found.targets:
+        yield Table(
+            "D@X: the least mean depth that reaches X% accuracy (picks its point with test labels)",
+            ("readout", *(f"D@{100 * target:g}" for target in found.targets)),
+            [(name, *(cell(depth, ".2f") for depth in each.depth_at)) for name, each in frontiers.items()],
+        )
+    points = [each.operating_point.test for each in frontiers.values()]
+    yield Table.of_columns(
+        f"Cheapest on validation within {found.max_drop:.1%} of full depth (uncertified; "
+        "differences in points, with 95% intervals)",
+        {
+            "readout": list(frontiers),
+            "threshold": [cell(each.operating_point.threshold, ".4g") for each in frontiers.values()],
+            "accuracy": [f"{point.accuracy:.1%}" for point in points],
+            "perplexity": [cell(point.perplexity, ",.1f") for point in points],
+            "mean depth": [f"{point.depth:.2f}" for point in points],
+            "by tokens": [f"{point.token_depth:.2f}" for point in points],
+            "with logits' cost": [
+                f"{point.cost:.2f}" if point.cost > point.depth else None for point in points
+            ],
+            "minus full depth": [interval(each.against_full_depth.accuracy) for each in frontiers.values()],
+            "minus the gate": [
+                each.against_gate and interval(each.against_gate.accuracy) for each in frontiers.values()
+            ],
+        },
+    )
+    if found.best_readout:
+        yield Note(
+            "Of the standard confidence and convergence readouts, validation data chooses "
+            f"{found.best_readout}."
+        )
+    if constant := [name for name, each in frontiers.items() if each.constant]:
+        yield Note(f"Constant, so no better than fixed depth: {', '.join(constant)}.")
+    for name, each in frontiers.items():
+        if each.test_rows < found.test_rows:
+            yield Note(f"{name} is measured on the {each.test_rows:,} test rows that keep hidden states.")
+
+
+def _diagnosis(found: Diagnosis) -> Iterator[Piece]:
+    yield verdict_note(found)
+    yield Table(
+        f"Tuned to a mean depth of {found.budget:.2f}, on {found.test_rows:,} test rows",
+        ("role", "readout", "accuracy", "mean depth"),
+        [
+            (role, each.readout, f"{each.accuracy:.1%}", f"{each.depth:.2f}")
+            for role, each in found.roles.items()
+        ],
+    )
+    gaps = {"readout": found.readout_gap, "trajectory": found.trajectory_gap}
+    yield Table(
+        f"Gaps against a tolerance of {100 * found.tolerance:g}",
+        ("gap", "points [95% interval]", "status"),
+        [(name, interval(gap), gap.status) for name, gap in gaps.items() if gap],
+    )
+    yield from _evidence(found.evidence)
+
+
+def _evidence(found: Evidence) -> Iterator[Piece]:
+    yield from (_forced_exits(found.forced_exits), _oracles(found.oracles))
+    loops = [f"loop {loop}" for loop, _ in enumerate(found.forced_exits.accuracy, 1)]
+    if levels := found.by_difficulty:
+        rows = [(level.label, level.rows, *(f"{each:.1%}" for each in level.accuracy)) for level in levels]
+        yield Table("Forced exits by difficulty", ("difficulty", "rows", *loops), rows)
+    if found.gate:
+        masses = {level.label: level.exit_mass or () for level in levels} | {"all": found.gate.exit_mass}
+        shares = [(label, *(f"{q:.1%}" for q in mass)) for label, mass in masses.items()]
+        yield Table("The gate's exit mass", ("difficulty", *loops), shares)
+    if found.ordering:
+        orders = [(name, cell(value, "+.2f")) for name, value in found.ordering.items()]
+        yield Table("Difficulty ordering (+1: harder always looks harder)", ("signal", "Spearman"), orders)
+    if found.nulls:
+        yield Table(
+            "Gain over the null baselines at the same mean depth (points, with 95% intervals)",
+            ("policy", "accuracy", "mean depth", "over mixed fixed depths", "over shuffled depths"),
+            [
+                (
+                    null.policy,
+                    f"{null.accuracy:.1%}",
+                    f"{null.depth:.2f}",
+                    interval(null.over_mixed),
+                    interval(null.over_shuffled),
+                )
+                for null in found.nulls
+            ],
+        )
+
+
+def _certificate(found: Calibration | Audit) -> Iterator[Piece]:
+    yield Note(found.statement)
+    drop = "drop" if found.labelled else "answers changed"
+    for kind, slices in {"class": found.by_class, "difficulty": found.by_difficulty}.items():
+        if slices:
+            rows = [(each.label, each.rows, f"{each.drop:.1%}", f"{each.depth:.2f}") for each in slices]
+            yield Table(f"By {kind} (measured, not guaranteed)", (kind, "rows", drop, "mean depth"), rows)
+
+
+def _forced_exits(found: ForcedExits) -> Table:
+    columns: dict[str, list] = {
+        "loop": list(range(1, len(found.loss) + 1)),
+        "accuracy": [f"{value:.1%}" for value in found.accuracy],
+        "loss": [f"{value:.3f}" for value in found.loss],
+        "perplexity": [cell(value, ",.1f") for value in found.perplexity],
+        "calibration error": [f"{value:.3f}" for value in found.calibration_error],
+    }
+    return Table.of_columns("Forced exits", columns)
+
+
+def _oracles(found: Oracles) -> Table:
+    oracles = {"earliest correct loop": found.earliest_correct, "answer stays final": found.settled}
+    rows = [(name, f"{oracle.accuracy:.1%}", f"{oracle.depth:.2f}") for name, oracle in oracles.items()]
+    return Table("Oracles", ("oracle", "accuracy", "mean depth"), rows)

@@ -1,0 +1,148 @@
+"""The data for a user's own model: a table, an .npz file of arrays, or a file with one input on each line."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from haltwise.core.arrays import read_npz
+from haltwise.core.labels import Labels
+from haltwise.tasks.base import Dataset, seeded_order
+from haltwise.tasks.file_task import TABLES, read_inputs
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.table import Row, as_difficulty, as_text, column_name, read_table
+from haltwise.utils.config import allow_only, flag
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.storage import Json, digest
+
+ARRAYS = ("inputs", "labels", "mask", "difficulty", "groups", "ids", "class_names")
+# For each option that names a column, the names that are looked for without it.
+COLUMNS = {
+    "text_column": ("input", "text"),
+    "answer_column": ("label", "target", "answer"),
+    "difficulty_column": ("difficulty",),
+    "id_column": ("id",),
+}
+_GROUP = "group"
+_FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes")
+
+
+def read_dataset(file: Path | None, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
+    """Every row of a file, or of standard input. `class_names` are the model's own, if it has any."""
+    suffix, names = file.suffix.lower() if file else "", options.classes or class_names
+    if suffix in TABLES:
+        assert file
+        allow_only(options, [*_FOR_ANY_FILE, *COLUMNS], "to your own model")
+        data = _from_table(file, options, names)
+    else:
+        allow_only(options, _FOR_ANY_FILE, f"to {file or 'standard input'}, which has no columns")
+        if file and suffix == ".npz":
+            with error_context(file):
+                data = _from_arrays(read_npz(file, ARRAYS), options.classes, class_names)
+        else:
+            data = Dataset(inputs=[row.text for row in read_inputs(file)], labels=Labels.read(None, names))
+    if data.groups is None:  # equal inputs are not independent
+        content = data.inputs.numpy() if isinstance(data.inputs, torch.Tensor) else map(repr, data.inputs)
+        data = replace(data, groups=[digest(each) for each in content])
+    ids = np.arange(len(data)) if data.ids is None else data.ids
+    return replace(data, ids=ids, source={"task": file.name if file else "standard input"})
+
+
+def split_dataset(data: Dataset, options: QuestionOptions) -> dict[str, Dataset]:
+    """A seeded validation and test split. A group stays in one of them."""
+    groups, of_row = np.unique(data.groups, return_inverse=True)
+    if len(groups) < 2:
+        raise InputError(f"{data.source['task']}: validation and test need at least two different inputs")
+    count = min(max(round((options.validation_fraction or 0.5) * len(groups)), 1), len(groups) - 1)
+    chosen = np.isin(of_row, seeded_order(groups.tolist(), options.seed)[:count])
+    return {
+        name: replace(
+            data.take(np.flatnonzero(rows)).sample(options.limit, options.seed),
+            source=data.source | {"split": name, "seed": options.seed},
+        )
+        for name, rows in {"validation": chosen, "test": ~chosen}.items()
+    }
+
+
+def _from_arrays(arrays: Json, given_names: Sequence[str], own_names: Sequence[str] | None) -> Dataset:
+    if "inputs" not in arrays:
+        raise InputError("has no array named inputs; save it with np.savez(path, inputs=..., labels=...)")
+    inputs, stored_names = arrays.pop("inputs"), arrays.pop("class_names", own_names)
+    if not inputs.ndim or not len(inputs):
+        raise InputError("inputs has no rows")
+    for name, array in arrays.items():
+        if array.shape[:1] != inputs.shape[:1] or (name not in ("labels", "mask") and array.ndim != 1):
+            raise InputError(f"{name} has shape {list(array.shape)}, but there are {len(inputs):,} inputs")
+    if inputs.dtype.kind == "U":
+        inputs = inputs.tolist()
+    elif inputs.dtype.kind in "biuf":
+        # NumPy's default is float64, and a model's is float32.
+        dtype = np.float32 if inputs.dtype == np.float64 else inputs.dtype.newbyteorder("=")
+        inputs = torch.from_numpy(np.ascontiguousarray(inputs, dtype))
+    else:
+        raise InputError(f"inputs must hold numbers or strings, not {inputs.dtype}")
+    labels = Labels.read(arrays.pop("labels", None), given_names or stored_names)
+    return Dataset(inputs=inputs, labels=labels, **arrays)
+
+
+def _from_table(file: Path, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
+    wanted = {
+        key: [column_name(name)] if (name := getattr(options, key)) else usual
+        for key, usual in COLUMNS.items()
+    }
+    with_header = [name for names in wanted.values() for name in names]
+    rows = read_table(file, columns=with_header)
+    present = list(dict.fromkeys(name for row in rows for name in row.cells))
+    found: dict[str, str | None] = {}
+    with error_context(file):
+        for key, names in wanted.items():
+            matches = [name for name in names if name in present]
+            if len(matches) > 1:
+                raise InputError(f"has the columns {' and '.join(matches)}; choose one with {flag(key)}")
+            if not matches and getattr(options, key):
+                raise unknown("column", getattr(options, key), present)
+            found[key] = next(iter(matches), None)
+        if found["text_column"] is None:
+            raise InputError(
+                f"has no column named input or text, only {', '.join(present):.200}; name the inputs' column "
+                "with --text-column"
+            )
+        unread = [name for name in present if name not in (*found.values(), _GROUP)]
+        if unread and found["answer_column"] is None:
+            log.warning(
+                f"{file}: no labels were read; if one of the columns {', '.join(unread):.200} has them, name "
+                "it with --answer-column"
+            )
+        return Dataset(
+            inputs=_column(rows, found["text_column"], lambda cell: cell, required=True),
+            labels=Labels.read(_column(rows, found["answer_column"], _label), class_names),
+            difficulty=_column(rows, found["difficulty_column"], as_difficulty),
+            ids=_column(rows, found["id_column"], as_text),
+            groups=_column(rows, _GROUP, as_text),
+        )
+
+
+def _column(rows: Sequence[Row], name: str | None, read: Any, *, required: bool = False) -> list[Any] | None:
+    """Every row's cell, as `read` gives it, or None for a column that is absent or empty throughout."""
+    cells = [row.cells.get(name or "") for row in rows]
+    empty = [cell is None or cell == "" or cell != cell for cell in cells]  # NaN is unequal to itself
+    if all(empty) and not required:
+        return None
+    values = []
+    for row, cell, is_empty in zip(rows, cells, empty, strict=True):
+        with error_context(row.place):
+            if is_empty:
+                raise InputError(f"the {name} is empty; fill it in, or remove the row")
+            values.append(read(cell))
+    return values
+
+
+def _label(cell: Any) -> Any:
+    """As text, so that a number reads the same from CSV and JSON. A data frame saves 3 as 3.0."""
+    if isinstance(cell, list):
+        return [_label(each) for each in cell]
+    text = as_text(cell)
+    return text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text

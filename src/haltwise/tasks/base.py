@@ -1,0 +1,108 @@
+"""What every task gives: a Task is a recipe's settings for one, and a Dataset is rows to run a model on."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.core.labels import Labels, name_answer, to_numpy
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError
+from haltwise.utils.storage import Json, digest
+
+
+class Task(Settings):
+    """A recipe's [task] table. `str` of a task names it in a report."""
+
+    difficulty_name: ClassVar[str] = "difficulty"  # what its difficulty counts
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def split_names(self) -> tuple[str, ...]:
+        """The splits that a run records."""
+        return ("validation", "test")
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that it reads. A run's folder is tied to their contents."""
+        return []
+
+    @abstractmethod
+    def dataset(self, split: str) -> "Dataset":
+        """The rows of one of `split_names`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """Inputs for a model, with what else is known of each row. Every array has one entry for each row."""
+
+    inputs: Any  # a list, or anything that an array of indices can index
+    labels: Labels = field(default_factory=Labels)
+    mask: NDArray[np.bool_] | None = None  # [N, P]: the positions that count
+    difficulty: Any = None
+    ids: Any = None
+    groups: Any = None  # rows that are not independent share one
+    texts: Sequence[str] | None = None  # the inputs as the user wrote them, where they have been encoded
+    source: Json = field(default_factory=dict)  # fields of the record's Provenance, such as task and split
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: NDArray[np.int64]) -> Self:
+        columns = {
+            name: getattr(self, name) for name in ("inputs", "mask", "difficulty", "ids", "groups", "texts")
+        }
+        taken: Json = {name: pick(values, rows) for name, values in columns.items() if values is not None}
+        return replace(self, labels=self.labels.take(rows), **taken)
+
+    def sample(self, limit: int | None, seed: int) -> Self:
+        """At most `limit` rows, in their own order. A larger limit keeps all that a smaller one kept."""
+        if limit is None or limit >= len(self):
+            return self
+        return self.take(np.sort(seeded_order(range(len(self)), seed)[:limit]))
+
+    def text(self, row: int) -> str:
+        """A row's input, for a person to read."""
+        given = (self.inputs if self.texts is None else self.texts)[row]
+        return str(given.tolist() if hasattr(given, "tolist") else given)
+
+    def answer(self, row: int, number: Any, mask: NDArray[np.bool_] | None = None) -> str:
+        """A class number, or one for each position, as it reads for this row."""
+        return name_answer(number, self.labels.class_names, mask)
+
+    def fingerprint(self) -> str | list[str]:
+        """A hash, or one for each row, of the inputs and of all that a record takes from them."""
+        inputs = self.inputs.numpy() if isinstance(self.inputs, torch.Tensor) else self.inputs
+        columns = (self.labels.numbers, self.mask, self.difficulty, self.ids, self.groups)
+        arrays = (np.ascontiguousarray(to_numpy("a column", each)) for each in columns if each is not None)
+        content = inputs if isinstance(inputs, np.ndarray) else [self.text(row) for row in range(len(self))]
+        return digest(content, *arrays, self.labels.class_names)
+
+
+def seeded_order(keys: Sequence[Any], seed: int) -> NDArray[np.intp]:
+    """Indices in a random order. It comes from hashes, so no library's generator can change it."""
+    return np.argsort([digest(seed, key) for key in keys])
+
+
+def pick(inputs: Any, rows: NDArray[np.int64]) -> Any:
+    """These rows of a list, or of anything that an array of indices can index."""
+    return [inputs[row] for row in rows] if isinstance(inputs, list | tuple) else inputs[rows]
+
+
+def check_indexable(inputs: Any) -> None:
+    if isinstance(inputs, str):
+        raise InputError("give a list of inputs, not one string")
+    if type(inputs) is dict or not hasattr(inputs, "__getitem__"):
+        raise InputError(
+            "inputs must be a list, an array or a tensor with one entry for each row, not a "
+            f"{type(inputs).__name__}; haltwise makes the batches itself"
+        )

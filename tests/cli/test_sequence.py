@@ -1,0 +1,58 @@
+"""The same three commands on a model that was trained on a sequence task."""
+
+import io
+
+import pytest
+from helpers import tiny
+
+import haltwise as hw
+from haltwise.tasks.file_task import FileTask, read_inputs
+
+
+def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkeypatch):
+    model, policy, out = tiny.saved(tmp_path / "model"), tmp_path / "policy.json", tmp_path / "a.safetensors"
+    hw.Policy.fixed(2).save(policy)
+    inputs = ["+ 1 2", "* 2 - 3 4"]
+    (file := tmp_path / "inputs.txt").write_text("\n".join(inputs), encoding="utf-8")
+    expected = hw.load(model).predict(inputs, policy=hw.Policy.fixed(2))
+    rows = [{"input": text, **each._asdict()} for text, each in zip(inputs, expected, strict=True)]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(inputs)))
+    for source in ([file], []):
+        assert cli("predict", model, *source, "--policy", policy, "--json").json == rows
+    assert cli("record", model, "--task", file, "--out", out, "--json").json["rows"] == 2
+    assert cli("record", model, "--split", "validation", "--out", out, "--json").json["rows"] == 150
+    assert cli("bench", model, "--policy", policy, "--limit", 7, "--repeats", 1, "--json").json["rows"] == 7
+    assert "--shots does not apply" in cli("predict", model, file, "--shots", 2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "code", "said"),
+    [
+        ("a.csv", "input,targets\n+ 1 2,3", 0, "'targets' is not read; if it is the target"),
+        ("a.csv", "input,label\n+ 1 2,3", 0, "'label' is not read; if it is the target"),
+        ("a.csv", "input,target,dificulty\n+ 1 2,3,1", 0, "'dificulty' is not read"),
+        ("a.txt", "input\ttarget\n+ 1 2\t3", 2, "a.txt: line 1: is a table's header"),
+    ],
+)
+def test_a_misnamed_column_or_table_is_pointed_out(cli, tmp_path, name, content, code, said):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    outcome = cli("predict", tiny.saved(tmp_path / "model"), tmp_path / name)
+    assert outcome.code == code and said in outcome.err
+
+
+def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
+    (file := tmp_path / "task.csv").write_text("input,target\na a,10\na b,-1\nb a,2\n", encoding="utf-8")
+    model = hw.load(tiny.saved(tmp_path / "model", task=FileTask(path=str(file))))
+    inputs = ["a a", "a b", "b a"]
+    assert model.record(inputs, labels=model.predict(inputs).answers).correct[:, -1].all()
+    assert model.record(inputs, labels=["10", "-1", "2"]).labels.tolist() == [2, 1, 0]
+    assert not caplog.text
+    model.record(inputs[2:], labels=[2])
+    assert "give the targets as text" in caplog.text
+
+
+def test_an_input_may_be_any_json_list(tmp_path):
+    (file := tmp_path / "task.jsonl").write_text(
+        '{"input": [[3, 3], null, 2.5], "target": 1}', encoding="utf-8"
+    )
+    assert [(row.text, row.target) for row in read_inputs(file)] == [("[3, 3] None 2.5", "1")]

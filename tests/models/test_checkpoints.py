@@ -1,0 +1,203 @@
+"""Finding and opening checkpoints, and refusing the broken ones."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers.tiny_lm import altered, open_model, write_json
+from safetensors.torch import load_file, save_file
+
+from haltwise import InputError, Policy
+from haltwise.models.lm.checkpoint import locate
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "message"),
+    [
+        ("ouro", {"model_type": "gpt2"}, "model_type 'gpt2' is not implemented"),
+        ("ouro", {"hidden_act": "gelu"}, "hidden_act = 'gelu' is not implemented"),
+        ("ouro", {"use_sliding_window": True}, "use_sliding_window"),
+        ("ouro", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("ouro", {"early_exit_step": 1}, "early_exit_step"),
+        ("ouro", {"early_exit_threshold": 0.5}, "early_exit_threshold"),
+        ("ouro", {"hidden_size": None}, "hidden_size is missing"),
+        ("ouro", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("ouro", {"num_key_value_heads": 3}, "multiple of"),
+        ("ouro", {"eos_token_id": 9999}, "eos_token_id 9999"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "'yarn' is not implemented"),
+        ("llama", {"sliding_window": 16}, "sliding_window"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("huginn", {"injection_type": "add"}, "injection_type"),
+    ],
+)
+def test_options_that_are_not_implemented(folders, tmp_path, family, config, message):
+    with pytest.raises(InputError, match=rf"config\.json: .*{message}"):
+        open_model(altered(folders[family], tmp_path, config=config))
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("ouro", lambda tensors: tensors.pop(NORM), f"lack the tensor {NORM}"),
+        ("ouro", lambda tensors: tensors.update(extra=torch.ones(1)), "unexpected tensor extra"),
+        ("ouro", lambda tensors: tensors.update({NORM: torch.ones(31)}), r"is \[31\], but .* \[32\]"),
+        ("ouro", lambda tensors: tensors.update({NORM: torch.ones(32, dtype=torch.int8)}), "quantised"),
+        ("ouro", lambda tensors: tensors[NORM][5].fill_(torch.nan), "NaN"),
+        ("llama", lambda tensors: tensors.update({"lm_head.weight": torch.ones(259, 32)}), "lm_head"),
+        ("huginn", lambda tensors: tensors.update(freqs_cis=torch.ones(1, 512, 1, 4, 2)), "freqs_cis"),
+    ],
+)
+def test_wrong_tensors(folders, tmp_path, family, change, message):
+    with pytest.raises(InputError, match=message):
+        open_model(altered(folders[family], tmp_path, weights=change))
+
+
+def test_a_tied_head_may_be_stored(folders, tmp_path):
+    def store(tensors):
+        tensors["lm_head.weight"] = tensors["transformer.wte.weight"].clone()
+
+    copy = altered(folders["huginn"], tmp_path, weights=store)
+    assert open_model(copy)._questions.fingerprint == open_model(folders["huginn"])._questions.fingerprint
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+)
+def test_truncated_files(folders, tmp_path, name):
+    path = altered(folders["ouro"], tmp_path) / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"{name}: truncated"):
+        open_model(tmp_path)
+
+
+def test_pickles_are_refused(folders, tmp_path):
+    (altered(folders["ouro"], tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match="never loaded; convert them"):
+        open_model(tmp_path)
+
+
+def test_shards(folders, tmp_path):
+    folder = altered(folders["ouro"], tmp_path / "model")
+    tensors = load_file(folders["ouro"] / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    save_file({NORM: tensors.pop(NORM)}, folder / "a.safetensors")
+    save_file(tensors, folder / "b.safetensors")
+
+    def open_with(first):
+        shards = dict.fromkeys(tensors, "b.safetensors") | {NORM: first}
+        write_json(folder / "model.safetensors.index.json", {"weight_map": shards})
+        return open_model(folder)
+
+    assert (
+        open_with("a.safetensors")._questions.fingerprint
+        == open_model(folders["ouro"])._questions.fingerprint
+    )
+    for outside in ("../a.safetensors", "..\\a.safetensors", str(tmp_path / "a.safetensors"), ".."):
+        with pytest.raises(InputError, match="outside the folder"):
+            open_with(outside)
+    with pytest.raises(InputError, match=r"c\.safetensors: no such file"):
+        open_with("c.safetensors")
+
+
+def test_the_fingerprint_follows_what_decides_the_outputs(folders, tmp_path):
+    assert (
+        open_model(folders["ouro"], dtype=torch.float16)._questions.fingerprint
+        == open_model(folders["ouro"])._questions.fingerprint
+    )
+    models = [
+        open_model(folders["ouro"]),
+        open_model(folders["ouro"], loops=3),
+        open_model(altered(folders["ouro"], tmp_path / "a", config={"rope_theta": 10.0})),
+        open_model(altered(folders["ouro"], tmp_path / "b", weights=lambda tensors: tensors[NORM].mul_(2))),
+        *(open_model(folders["llama"], exits=exits) for exits in ([1], [2])),
+        *(open_model(folders["huginn"], seed=seed) for seed in (None, 0, 1)),
+    ]
+    assert len({model._questions.fingerprint for model in models}) == len(models)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("ouro", {"exits": [1]}, "exits does not apply"),
+        ("llama", {"seed": 1}, "seed does not apply"),
+        ("llama", {"exits": [0, 2]}, "from 1 to 4"),
+        ("llama", {"exits": 2}, "a list"),
+        ("huginn", {"loops": 0}, "loops must be"),
+        ("huginn", {"seed": -1}, "seed must be"),
+    ],
+)
+def test_wrong_options(folders, family, options, message):
+    with pytest.raises(InputError, match=message):
+        open_model(folders[family], **options)
+
+
+def test_more_loops_than_in_training_never_run_unannounced(folders, ouro, caplog):
+    with pytest.raises(InputError, match="beyond the 4 loops"):
+        ouro.predict([("a", [" b", " c"])], policy=Policy.fixed(5))
+    assert open_model(folders["ouro"], loops=6).score("a", [" b"]).shape == (6, 1)
+    assert "trained with 4 loops" in caplog.text
+
+
+@pytest.mark.slow
+def test_neither_transformers_nor_the_checkpoints_code_is_imported(folders, tmp_path):
+    altered(folders["ouro"], tmp_path, config={"auto_map": {"AutoModel": "modeling_ouro.OuroModel"}})
+    (tmp_path / "modeling_ouro.py").write_text("", encoding="utf-8")
+    script = (
+        "import sys, haltwise; haltwise.load('.').score('a', [' b']);"
+        "assert not {'transformers', 'modeling_ouro'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_folders(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    assert locate(str(folders["ouro"])) == folders["ouro"]
+    for mistyped in ("runs/modle", "./a/b", "modle", tmp_path / "a"):
+        with pytest.raises(InputError, match="no such folder"):
+            locate(mistyped)
+    with pytest.raises(InputError, match="give the checkpoint's folder"):
+        locate(folders["ouro"] / "config.json")
+    with pytest.raises(InputError, match="only a hub name has a revision"):
+        locate(folders["ouro"], "main")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("RepositoryNotFoundError", "neither a folder nor a model on the hub"),
+        ("RevisionNotFoundError", "no revision 'v2'"),
+        ("GatedRepoError", "gated"),
+        ("LocalEntryNotFoundError", "could not be reached"),
+    ],
+)
+def test_hub_errors(monkeypatch, error, message):
+    import huggingface_hub
+
+    def fail(*_, **__):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(InputError, match=f"owner/name .*{message}"):
+        locate("owner/name", "v2")
+
+
+def test_only_data_is_downloaded(folders, monkeypatch):
+    import huggingface_hub
+    from huggingface_hub.utils import filter_repo_objects
+
+    wanted = ["config.json", "model-00001-of-00002.safetensors", "tokenizer.json", "chat_template.jinja"]
+    offered = [*wanted, "modeling_ouro.py", "pytorch_model.bin", "models/other.safetensors"]
+
+    def download(name, *, revision, **patterns):
+        assert list(filter_repo_objects(offered, **patterns)) == wanted
+        return folders["ouro"]
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: folders["ouro"] / "config.json")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert locate("owner/name") == folders["ouro"]
