@@ -22,6 +22,7 @@ from haltwise.core.losses import Gate
 from haltwise.core.policy import live_readout
 from haltwise.core.readouts import READOUTS
 from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.plan import stored_settings
 from haltwise.inference.engine import Batches, LivePolicy, run
 from haltwise.inference.sequence import BATCH_VALUES
 from haltwise.inference.timing import interleave, time_policies
@@ -85,7 +86,7 @@ def main(
     """A batch size of 0 is the default, sized in tokens. `never` are readouts to time when nothing exits."""
     device = choose_device()
     if trained:
-        settings, network = RunFolder(trained).settings(), checkpoint.load(RunFolder(trained).model)[0]
+        settings, network = stored_settings(RunFolder(trained)), checkpoint.load(RunFolder(trained).model)[0]
         policy = hw.Policy.load(RunFolder(trained).policy)
         network.gate = network.gate or Gate("linear", settings.model.width, 0)  # for `never` to time
     else:

@@ -13,8 +13,10 @@ import torch
 import tyro
 
 import haltwise as hw
-from haltwise.cli.output import print_table, say
+from haltwise.cli.output import show
+from haltwise.inference.model import runner_of
 from haltwise.inference.timing import interleave
+from haltwise.reporting.pieces import Table
 from haltwise.utils.devices import choose_device, describe
 from haltwise.utils.storage import read_text
 
@@ -66,7 +68,7 @@ def transformers(
         rates = [len(batch) * new_tokens / statistics.median(times) for times in seconds]
         rows.append([len(batch), *(f"{rate:.1f}" for rate in rates), f"{rates[0] / rates[1]:.2f}×", equal])
     header = ("batch", "haltwise", "transformers", "ratio", "same tokens")
-    print_table(header, rows, title=f"Tokens per second, {model}, {describe(where)}")
+    show(Table(f"Tokens per second, {model}, {describe(where)}", header, rows))
 
 
 def exits(
@@ -86,8 +88,10 @@ def exits(
     """Full depth, exits and lossless mode, with the quality of each, on a sample of a file's long lines."""
     loaded, rule = hw.load(model, device=device, dtype="float32"), hw.Policy.load(policy)
     lines = [line for line in read_text(texts).split("\n") if len(line.split()) >= 2 * PROMPT_TOKENS]
-    sample = loaded._texts.texts(
-        [lines[at] for at in np.random.default_rng(0).permutation(len(lines))[:prompts]]
+    sample = (
+        runner_of(loaded)
+        .for_plain_text(window)
+        .texts([lines[at] for at in np.random.default_rng(0).permutation(len(lines))[:prompts]])
     )
     starts, options = [ids[:PROMPT_TOKENS] for ids in sample], {"max_new_tokens": new_tokens}
     cost = loaded.measure_exits(sample, policy=rule, window=window, prompt_tokens=PROMPT_TOKENS, **options)
@@ -113,9 +117,9 @@ def exits(
                 ]
             )
     header = ("batch", "mode", "tokens a second", "speed-up", "cost in loops", "ceiling", "realised saving")
-    print_table(header, rows, title=f"{model}, {rule}, {early.hardware}")
-    say(
-        f"\nOn {cost.tokens:,} tokens of {cost.texts} texts, and continuations of their beginnings:",
+    show(
+        Table(f"{model}, {rule}, {early.hardware}", header, rows),
+        f"On {cost.tokens:,} tokens of {cost.texts} texts, and continuations of their beginnings:",
         f"Full depth: perplexity {cost.full_perplexity:.2f}.",
         f"Exits: perplexity {cost.real_perplexity:.2f} at depth {cost.real_depth:.2f}, where the record "
         f"predicts {cost.recorded_perplexity:.2f} at {cost.recorded_depth:.2f}. Full depth agrees with "

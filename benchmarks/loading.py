@@ -16,10 +16,11 @@ import torch
 import tyro
 
 import haltwise as hw
-from haltwise.cli.output import print_table
+from haltwise.cli.output import show
 from haltwise.models.lm.checkpoint import save_ouro
 from haltwise.models.lm.ouro import Ouro, OuroConfig
 from haltwise.models.lm.tokenizer import Tokenizer
+from haltwise.reporting.pieces import Table
 
 OURO_1_4B = OuroConfig(
     vocab_size=49_152,
@@ -69,7 +70,7 @@ def main() -> None:
             figures = [weights * size / GIB, *fresh.submit(measure, Path(folder), dtype).result()]
             rows.append([dtype, *(f"{figure:.2f}" for figure in figures)])
     header = ("dtype", "weights", "before loading", "peak, loading", "peak, scoring")
-    print_table(header, rows, title=f"{weights:,} parameters; resident memory in GiB")
+    show(Table(f"{weights:,} parameters; resident memory in GiB", header, rows))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-import haltwise.core.losses as halting
+from haltwise.core import losses
 from haltwise.models.transformer.network import LoopedTransformer
 from haltwise.tasks.sequence import NO_TARGET, Examples
 from haltwise.training.optimisers import Muon, TrainSettings
@@ -65,7 +65,7 @@ class Trainer:
 
     def __init__(self, network: LoopedTransformer, settings: TrainSettings) -> None:
         self.network, self.clip, self.device = network, settings.clip, network.embedding.weight.device
-        self.prior = halting.prior("uniform", network.settings.loops).to(self.device)
+        self.prior = losses.prior("uniform", network.settings.loops).to(self.device)
         matrices = [p for p in network.layers.parameters() if p.ndim == 2 and settings.optimiser == "muon"]
         others = [p for p in network.parameters() if p not in set(matrices)]
         self.optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, lr=settings.lr)]
@@ -79,8 +79,8 @@ class Trainer:
         read = tuple(torch.from_numpy(index).to(self.device) for index in places)
         with precision(self.device):
             logits = (self.network.head(self.network.hidden(x[read])) for x in states(self.network, tokens))
-            losses = torch.stack([F.cross_entropy(each, targets) for each in logits])
-        return halting.fixed_prior_loss(losses, self.prior)
+            by_loop = torch.stack([F.cross_entropy(each, targets) for each in logits])
+        return losses.fixed_prior_loss(by_loop, self.prior)
 
     def step(self, batch: Examples) -> None:
         self.loss(batch).backward()

@@ -13,10 +13,10 @@ RECIPES = {"demo": "quick", "paper": "paper-mano"}
 def untrained(size: str, *overrides: str) -> tuple[RunSettings, LoopedTransformer]:
     """The recipe's first run, which has the uniform fixed prior, and its network with seeded weights."""
     settings = plan_runs(read_recipe(RECIPES[size], overrides))[0].settings
-    alphabet = settings.task.vocabulary()
+    vocabulary = settings.task.vocabulary()
     torch.manual_seed(0)
     return settings, LoopedTransformer(
-        settings.model, vocabulary=len(alphabet.symbols), classes=alphabet.classes, gate="linear"
+        settings.model, vocabulary=len(vocabulary.symbols), classes=vocabulary.classes, gate="linear"
     )
 
 

@@ -21,8 +21,15 @@ def measure(count: int) -> tuple[float, float, float]:
     """MB at the peak of a fresh process that draws, records and saves; of the record; and of its examples."""
     settings, network = untrained("demo", f"task.test_examples={count}")
     with tempfile.TemporaryDirectory() as folder:
-        about = TaskMetadata(task=settings.task, alphabet=settings.task.vocabulary(), seed=0)
-        checkpoint.save(network, Path(folder), about.model_dump())
+        vocabulary = settings.task.vocabulary()
+        about = TaskMetadata(task=settings.task, alphabet=vocabulary, seed=0)
+        architecture = checkpoint.Architecture(
+            model=settings.model,
+            vocabulary=len(vocabulary.symbols),
+            classes=vocabulary.classes,
+            gate="linear",
+        )
+        checkpoint.save(network, architecture, about.model_dump(), Path(folder))
         examples, file = settings.task.split("test"), Path(folder, "test.safetensors")
         hw.load(folder, device="cpu").record(examples, labels=examples.answers).save(file)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

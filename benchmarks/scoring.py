@@ -13,8 +13,10 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 import haltwise as hw
-from haltwise.cli.output import print_table, say
+from haltwise.cli.output import show
+from haltwise.core.trajectories import columns_of
 from haltwise.inference.timing import interleave
+from haltwise.reporting.pieces import Table
 from haltwise.tasks.multiple_choice import load_task
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.utils.devices import choose_device, describe
@@ -54,18 +56,18 @@ def main(
         start = time.process_time()
         results.append(side())
         cpu.append(time.process_time() - start)
-    sums = results[0]._columns["choice_sums"][:, -1]
+    sums = columns_of(results[0])["choice_sums"][:, -1]
     difference = np.abs(sums[np.isfinite(sums)] - [total for total, _ in results[1]]).max()
     medians = [statistics.median(seconds) for seconds in interleave(sides, repeats, where).values()]
-    print_table(
-        ("side", "seconds a question", "CPU seconds a question, first run"),
-        (
-            (name, f"{median / questions:.3f}", f"{first / questions:.3f}")
-            for name, median, first in zip(sides, medians, cpu, strict=True)
-        ),
-        title=f"{model}, {questions} questions, {describe(where)}",
+    header = ("side", "seconds a question", "CPU seconds a question, first run")
+    rows = [
+        (name, f"{median / questions:.3f}", f"{first / questions:.3f}")
+        for name, median, first in zip(sides, medians, cpu, strict=True)
+    ]
+    show(
+        Table(f"{model}, {questions} questions, {describe(where)}", header, rows),
+        f"haltwise is {min(medians[1:]) / medians[0]:.2f}× as fast. Scores agree to {difference:.1e}.",
     )
-    say(f"haltwise is {min(medians[1:]) / medians[0]:.2f}× as fast. Scores agree to {difference:.1e}.")
 
 
 if __name__ == "__main__":

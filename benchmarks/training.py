@@ -14,7 +14,7 @@ from ratios import ratio, untrained
 
 from haltwise.inference.timing import interleave
 from haltwise.training.batching import PackedBatches
-from haltwise.training.objectives import Objective
+from haltwise.training.objectives import LossModule
 from haltwise.training.trainer import Step, should_compile
 from haltwise.utils.devices import choose_device, choose_dtype, describe
 
@@ -34,14 +34,15 @@ def main(
 ) -> None:
     """Both sides make their own batches inside the timing. `steps` are timed together."""
     torch.set_num_threads(threads or torch.get_num_threads())
-    settings, network = untrained(size, f"train.compile={compile}", *[f"train.batch={batch}"] * bool(batch))
+    overrides = [f"train.compile={compile}", *([f"train.batch={batch}"] if batch else [])]
+    settings, network = untrained(size, *overrides)
     device, network.gate = choose_device(), None
     stream, compiled = settings.task.stream(settings.train.batch, 0), should_compile(settings.train, device)
     baseline = plain.Trainer(copy.deepcopy(network).to(device), settings.train)
     batches = PackedBatches(
         stream, gpu=device.type == "cuda", static_shapes=compiled or device.type == "cuda"
     )
-    objective = Objective(network, settings.objective, settings.model.loops).to(device)
+    objective = LossModule(network, settings.objective, settings.model.loops).to(device)
     with torch.no_grad():
         torch.testing.assert_close(
             objective(batches(0).to(device))[0], baseline.loss(stream(0)), atol=0.02, rtol=0

@@ -9,9 +9,19 @@ import numpy as np
 import pytest
 
 import haltwise as hw
+from haltwise.cli import COMMANDS
 from haltwise.inference.language import LanguageModel
 
 FLAGS = Path(__file__).with_name("released-flags.txt").read_text(encoding="utf-8")
+ADDED_FLAGS = {
+    "study": "--import",
+    "train": "--import",
+    "evaluate": "--baseline --import --mean-depth --sbatch --slurm --workers",
+    "record": "--import",
+    "predict": "--import --show-confidence",
+    "bench": "--baseline --import",
+    "report": "--confidence --max-drop --out --signal",
+}
 VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))
 RECORD = hw.Trajectories.from_arrays(logits=VALUES, labels=np.arange(40) % 4, hidden=VALUES)
 
@@ -28,7 +38,7 @@ def members(thing):
 def test_the_packages_names():
     assert members(hw) == (
         "InputError LoopedModel Model Policy Trajectories audit calibrate check_adapter compare diagnose "
-        "evidence fit_gate load readout"
+        "evaluate evidence fit_gate load readout report study"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 
@@ -36,22 +46,20 @@ def test_the_packages_names():
 @pytest.mark.parametrize(
     ("make", "names"),
     [
-        (lambda: lowest, "first_loop function name reads stops"),
-        (lambda: hw.fit_gate(RECORD), "name"),
         (
             lambda: hw.Policy.fixed(1),
             "calibrated_for calibration depths fixed load max_depth name readout save threshold",
         ),
         (
             lambda: RECORD,
-            "agrees correct difficulty from_arrays gate_logits groups hidden hidden_rows ids labelled labels "
-            "load logits loops loss mask origin predictions readouts save signal stops take tokens "
+            "agrees class_names correct difficulty from_arrays gate_logits groups hidden hidden_rows ids labelled labels "
+            "load logits loops loss mask origin predictions readouts save show signal stops take to_pandas tokens "
             "with_signals",
         ),
-        (lambda: hw.Model, "bench loops predict record"),
+        (lambda: hw.Model, "bench loops module predict record"),
         (
             lambda: LanguageModel,
-            "bench bench_generation generate loops measure_exits predict record record_text score",
+            "bench bench_generation generate loops measure_exits module predict record record_text score",
         ),
     ],
 )
@@ -59,16 +67,26 @@ def test_members(make, names):
     assert members(make()) == names
 
 
+def test_the_public_members_of_readouts():
+    """Their other fields are for the package itself."""
+    assert (lowest.first_loop, lowest.reads, lowest.stops) == (1, "logits", "below")
+    assert lowest.name.endswith(":lowest") and lowest.function.__name__ == "lowest"
+    assert hw.fit_gate(RECORD).name.startswith("fitted_")
+
+
 @pytest.mark.parametrize("line", FLAGS.splitlines(), ids=lambda line: line.split()[0])
 def test_a_commands_flags(cli, line):
-    command, *flags = line.split()
+    command, *released = line.split()
+    flags = sorted([*released, *ADDED_FLAGS.get(command, "").split()])
     assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z-]*)", cli(command, "--help").out, re.M)) == flags
 
 
-@pytest.mark.parametrize("name", ["audit", "calibrate", "compare", "diagnose", "generate", "bench"])
+@pytest.mark.parametrize(
+    "name", ["audit", "bench", "calibrate", "compare", "diagnose", "evaluate", "generate", "report", "study"]
+)
 def test_a_command_has_its_functions_defaults(name):
     """They are written twice, so that --help need not import PyTorch."""
-    command = getattr(import_module(f"haltwise.cli.{name}"), name)
+    command = getattr(import_module(f"haltwise.cli.{COMMANDS[name][0]}"), name)
     flags = inspect.signature(command).parameters
     options = inspect.signature(getattr(hw, name, None) or getattr(LanguageModel, name)).parameters
     shared = [key for key, option in options.items() if key in flags and option.default is not option.empty]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis.compare import compare
+from haltwise.analysis.compare import compare, lead_over_gate
 from haltwise.analysis.frontiers import Sweeper, grid
 from haltwise.analysis.statistics import Groups
 from haltwise.core.readouts import READOUTS
@@ -185,3 +185,14 @@ def test_intervals_agree_with_scipy_resampling_whole_groups():
 def test_a_few_equal_values_do_not_give_certainty():
     assert Groups(np.arange(30)).interval(np.zeros(30)).high == pytest.approx(0.1)
     assert Groups(np.zeros(1000, int)).interval(np.zeros(1000)).high > 1
+
+
+def test_the_lead_over_a_gate_is_the_accuracy_that_the_gate_loses_at_the_same_depth():
+    """Confidence stops each row as it is solved. A gate that never fires can only mix fixed depths."""
+    val, test = split(0, 4000, gate="last")
+    lead = lead_over_gate(val, test)
+    by_depth = np.interp(lead.budget, np.arange(1, 7), test.correct.mean(0))
+    assert lead.budget == pytest.approx(val.difficulty.mean(), abs=0.05)
+    assert lead.low < lead.value == pytest.approx(0.99 - by_depth, abs=0.015) and lead.value > 0.3
+    assert abs(lead_over_gate(*split(0, 4000, gate="good")).value) < 0.015
+    assert lead_over_gate(*split(0, 400, gate=None)) is None

@@ -15,7 +15,7 @@ from haltwise.paper.claims import judge
 CHOICES = 5
 BASE = """
 description = "Planted."
-task = {name = "mano", modulus = 5, difficulty = [1, 4], harder = [5, 6], targets = "all", test_examples = 600}
+task = {name="mano", modulus=5, difficulty=[1, 4], harder=[5, 6], targets="all", test_examples=600}
 """
 
 

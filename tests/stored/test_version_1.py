@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import haltwise as hw
@@ -21,9 +22,13 @@ def copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
 
 
-def test_every_format_version_has_its_fixtures():
-    for version in FORMAT_VERSIONS.values():
-        assert (STORED.parent / f"version-{version}").is_dir()
+def test_every_version_of_every_kind_of_file_has_a_fixture():
+    headers = [json.loads(file.read_text(encoding="utf-8")) for file in STORED.parent.rglob("*.json")]
+    for file in STORED.parent.rglob("*.safetensors"):
+        with safe_open(file, "np") as opened:
+            headers.append(json.loads((opened.metadata() or {}).get("haltwise", "{}")))
+    found = {(header.get("kind"), header.get("format_version")) for header in headers}
+    assert {(kind, 1 + n) for kind, newest in FORMAT_VERSIONS.items() for n in range(newest)} <= found
 
 
 def test_the_record_and_the_policies():

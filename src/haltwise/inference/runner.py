@@ -21,17 +21,18 @@ from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import HIDDEN_BYTES, Recorder
-from haltwise.inference.engine import Batches, Exits, LivePolicy, run
+from haltwise.inference.engine import FEWEST_ROWS, Batches, Exits, LivePolicy, run
 from haltwise.inference.recording import Recording
 from haltwise.inference.timing import Timing, time_policies
 from haltwise.tasks.arrays import read_dataset, split_dataset
-from haltwise.tasks.base import Dataset, check_indexable
+from haltwise.tasks.base import Dataset, check_indexable, pick
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.utils.errors import InputError, log, unknown
 from haltwise.utils.result import data_frame
 from haltwise.utils.storage import Json, digest
 
-BATCH_ROWS = 256  # of the mean length, for a model whose cost is unknown
+BATCH_ROWS = 256  # of the mean length
+CPU_BATCH_VALUES = 2**18  # in a batch's state. Beyond this, a layer's activations fall out of a CPU's cache
 MOST_PADDING = 1.2
 SPLITS = ("validation", "test", "all")
 _SAMPLED_WEIGHTS = 4096
@@ -164,9 +165,15 @@ class Runner:
     def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
         """The inputs as the module's `start` takes them, in batches."""
         lengths = _lengths(self.module, data.inputs)
-        budget = BATCH_ROWS * (int(lengths.sum()) // len(lengths) if len(lengths) else 1)
+        mean, rows = int(lengths.sum()) // len(lengths) if len(lengths) else 1, BATCH_ROWS
+        if batch_size is None and len(lengths) > FEWEST_ROWS and self.device.type == "cpu":
+            with torch.inference_mode():
+                typical = self.module.start(pick(data.inputs, np.abs(lengths - mean).argmin(keepdims=True)))
+            rows = min(max(CPU_BATCH_VALUES // max(_values_in(typical), 1), FEWEST_ROWS), BATCH_ROWS)
         mask = None if data.mask is None else _checked_mask(data.mask)
-        return Batches.sized(data.inputs, lengths, budget, batch_size, most_padding=MOST_PADDING, mask=mask)
+        return Batches.sized(
+            data.inputs, lengths, rows * mean, batch_size, most_padding=MOST_PADDING, mask=mask
+        )
 
     def resolve(self, policy: Policy | None, data: Dataset, *, force: bool = False) -> LivePolicy:
         """A policy as the engine follows it, after checking that it is for this model and such data."""
@@ -277,6 +284,18 @@ def _lengths(module: LoopedModel, inputs: Any) -> NDArray[np.int64]:
         if len(set(sizes)) > 1:
             return np.array(sizes, np.int64).clip(min=1)
     return np.ones(len(inputs), np.int64)
+
+
+def _values_in(state: object, levels: int = 4) -> int:
+    """The size of the tensors in a state, which may be nested in tuples, lists, dicts and objects."""
+    if isinstance(state, Tensor):
+        return state.numel()
+    if not levels or isinstance(state, nn.Module):
+        return 0
+    parts = state if isinstance(state, tuple | list | dict) else getattr(state, "__dict__", {}).values()
+    return sum(
+        _values_in(part, levels - 1) for part in (parts.values() if isinstance(parts, dict) else parts)
+    )
 
 
 def _checked_mask(mask: Any) -> NDArray[np.bool_]:

@@ -1,0 +1,90 @@
+"""Code outside the package adds an objective, a readout, a task and a model family."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import tiny
+
+import haltwise as hw
+from haltwise.experiments import launch
+from haltwise.training.objectives import OBJECTIVES
+
+ROOT = Path(__file__).parents[1]
+EXTENSION, RECIPE = (ROOT / "examples" / f"extension.{suffix}" for suffix in ("py", "toml"))
+
+
+def haltwise(*arguments, stdin=None):
+    """In a process of its own, so that this one's registries stay as they are."""
+    command = [sys.executable, "-m", "haltwise", *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_each_extension_goes_through_a_study_to_the_report(tmp_path):
+    done = haltwise("study", RECIPE, "--import", EXTENSION, "--out", tmp_path, "--device", "cpu", "--json")
+    assert done.returncode == 0, done.stderr
+    (experiment,) = json.loads(done.stdout)["experiments"]
+    assert (experiment["task"], experiment["difficulty_name"]) == ("largest", "digits")
+    assert experiment["settings"]["model"]["name"] == "convolution"
+    fixed, focal = experiment["variants"]
+    assert (fixed["kind"], focal["kind"]) == ("fixed", "focal")
+    assert fixed["training"]["accuracy"] != focal["training"]["accuracy"]
+    for variant in (fixed, focal):
+        first, *_, last = (loop["mean"] for loop in variant["forced_exits"])
+        assert first < 0.7 and last > 0.9  # one loop sees only two of the digits
+        assert variant["readouts"]["extension:gini"]["timing"]["speedup"]["n"] == 1
+    page = (tmp_path / "report.html").read_text(encoding="utf-8").rpartition("</head>")[2]
+    assert all(name in page for name in ("focal", "extension:gini", "largest", "digits"))
+
+    run = tmp_path / "focal-uniform-seed0"
+    asked = ("predict", run, "--policy", run / "policy.json", "--json")
+    answers = json.loads(haltwise(*asked, "--import", EXTENSION, stdin="3 7 1\n9 2\n").stdout)
+    assert [row["answer"] for row in answers] == [7, 9]
+    without = haltwise(*asked, stdin="3 7 1\n")  # a stored file never causes an import
+    assert without.returncode == 2 and "--import" in without.stderr
+    assert haltwise("report", tmp_path).returncode == 0  # a page needs none of the code
+
+
+def test_every_objective_goes_through_a_study_to_the_report(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
+    (tmp_path / "all.toml").write_text(tiny.RECIPE, encoding="utf-8")
+    grid = {"grid.objective.kind": list(OBJECTIVES)}
+    summary = hw.study(tmp_path / "all.toml", out=tmp_path / "out", overrides=grid, device="cpu")
+    assert [(run.status, run.error) for run in summary.runs] == [("finished", None)] * len(OBJECTIVES)
+    variants = summary.experiments[0].variants
+    assert [each.kind for each in variants] == list(OBJECTIVES)
+    assert (
+        len({each.objective for each in variants}) == len({each.name for each in variants}) == len(OBJECTIVES)
+    )
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    for variant, objective in zip(variants, OBJECTIVES.values(), strict=True):
+        assert variant.objective in page
+        assert objective.own_readout in (None, variant.readout)
+        assert ("gate" in variant.readouts) == objective.needs_gate
+
+
+def private_names_of_others(tree):
+    """The private names that a module imports or reaches through an attribute, but does not define."""
+    nodes = list(ast.walk(tree))
+    imported = {alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    used = imported | ({node.attr for node in attributes} - own)
+    return {name for name in used if name.startswith("_") and not name.startswith("__")}
+
+
+def test_no_module_uses_the_private_names_of_another():
+    assert private_names_of_others(ast.parse("from a import _b\nx._c\nself._d = self._d")) == {"_b", "_c"}
+    of_libraries = {"_replace", "_asdict", "_version"}  # a named tuple's, and a tensor's count of changes
+    found = {
+        str(file.relative_to(ROOT)): names
+        for file in (ROOT / "src").rglob("*.py")
+        if (names := private_names_of_others(ast.parse(file.read_text(encoding="utf-8"))) - of_libraries)
+    }
+    assert found == {}
