@@ -20,6 +20,7 @@ from haltwise.experiments.plan import RunSettings, plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.tasks.multiple_choice.files import format_whole_file
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.config import dotted_keys
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,10 +61,11 @@ def test_links_lead_somewhere(page):
 
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
-    sections = RunSettings.model_json_schema()["$defs"].values()
-    assert [
-        key for section in sections for key in section["properties"] if not re.search(rf"\b{key}\b", manual)
-    ] == []
+    listed = set()
+    for table, text in re.findall(r"^### (?:Top level|`\[(\w+)\]`)\n(.*?)(?=^#|\Z)", manual, re.M | re.S):
+        keys = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", text, re.M)))
+        listed |= {table, *(f"{table}.{key}" for key in keys)} if table else set(keys)
+    assert listed == {*dotted_keys(RunSettings), "description", "paper"}
 
 
 def test_the_manuals_grid_is_a_recipe(tmp_path):
@@ -93,6 +95,12 @@ def test_your_own_arrays_and_signal(tmp_path, monkeypatch):
     names = run("your-model.md", tmp_path, monkeypatch, lambda code: "" if "check_adapter" in code else code)
     assert "snippet:total_variation" in names["val"].readouts
     assert (tmp_path / "policy.json").exists()
+
+
+def test_the_page_on_extending_quotes_its_example():
+    example = (ROOT / "examples" / "extension.py").read_text(encoding="utf-8").splitlines()
+    quoted = [line for kind, code in blocks("extending.md") if kind == "python" for line in code.splitlines()]
+    assert quoted and set(quoted) <= set(example)
 
 
 def test_the_readouts_page(tmp_path, monkeypatch):

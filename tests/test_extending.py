@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import tiny
+from helpers.page import text_of
 
 import haltwise as hw
 from haltwise.experiments import launch
@@ -37,7 +38,7 @@ def test_each_extension_goes_through_a_study_to_the_report(tmp_path):
         first, *_, last = (loop["mean"] for loop in variant["forced_exits"])
         assert first < 0.7 and last > 0.9  # one loop sees only two of the digits
         assert variant["readouts"]["extension:gini"]["timing"]["speedup"]["n"] == 1
-    page = (tmp_path / "report.html").read_text(encoding="utf-8").rpartition("</head>")[2]
+    page = text_of(tmp_path)
     assert all(name in page for name in ("focal", "extension:gini", "largest", "digits"))
 
     run = tmp_path / "focal-uniform-seed0"
@@ -60,7 +61,7 @@ def test_every_objective_goes_through_a_study_to_the_report(tmp_path, monkeypatc
     assert (
         len({each.objective for each in variants}) == len({each.name for each in variants}) == len(OBJECTIVES)
     )
-    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    page = text_of(tmp_path / "out")
     for variant, objective in zip(variants, OBJECTIVES.values(), strict=True):
         assert variant.objective in page
         assert objective.own_readout in (None, variant.readout)
@@ -81,7 +82,7 @@ def private_names_of_others(tree):
 
 def test_no_module_uses_the_private_names_of_another():
     assert private_names_of_others(ast.parse("from a import _b\nx._c\nself._d = self._d")) == {"_b", "_c"}
-    of_libraries = {"_replace", "_asdict", "_version"}  # a named tuple's, and a tensor's count of changes
+    of_libraries = {"_replace", "_exit", "_version"}  # of a named tuple, of os, and of a tensor
     found = {
         str(file.relative_to(ROOT)): names
         for file in (ROOT / "src").rglob("*.py")

@@ -52,9 +52,9 @@ def test_the_packages_names():
         ),
         (
             lambda: RECORD,
-            "agrees class_names correct difficulty from_arrays gate_logits groups hidden hidden_rows ids labelled labels "
-            "load logits loops loss mask origin predictions readouts save show signal stops take to_pandas tokens "
-            "with_signals",
+            "agrees class_names correct difficulty from_arrays gate_logits groups hidden hidden_rows ids "
+            "labelled labels load logits loops loss mask origin predictions readouts save show signal stops "
+            "take to_pandas tokens with_signals",
         ),
         (lambda: hw.Model, "bench loops module predict record"),
         (

@@ -69,7 +69,9 @@ class Variant:
 
     @property
     def phrase(self) -> str:
-        return self.objective.phrase if self.objective else self.name
+        return (
+            self.objective.phrase if self.objective else f"the model {self.name!r}".removesuffix(" 'model'")
+        )
 
     @property
     def prior(self) -> str:

@@ -168,7 +168,7 @@ class Runner:
         mean, rows = int(lengths.sum()) // len(lengths) if len(lengths) else 1, BATCH_ROWS
         if batch_size is None and len(lengths) > FEWEST_ROWS and self.device.type == "cpu":
             with torch.inference_mode():
-                typical = self.module.start(pick(data.inputs, np.abs(lengths - mean).argmin(keepdims=True)))
+                typical = self.module.start(pick(data.inputs, np.abs(lengths - mean).argsort()[:1]))
             rows = min(max(CPU_BATCH_VALUES // max(_values_in(typical), 1), FEWEST_ROWS), BATCH_ROWS)
         mask = None if data.mask is None else _checked_mask(data.mask)
         return Batches.sized(

@@ -114,7 +114,7 @@ def mean_sd(spread: "Spread | None", spec: str = ".2f", *, seeds: int | None = N
     return text if seeds in (None, spread.n) else f"{text} ({spread.n} of {seeds} seeds)"
 
 
-def interval(found: "Interval", scale: int = 100, spec: str = "+.1f") -> str:
+def interval(found: "Interval", scale: int = 100, spec: str = "+z.1f") -> str:
     """A value with its interval, by default as a difference in points."""
     value, low, high = (format(scale * each, spec) for each in (found.value, found.low, found.high))
     return f"{value} [{low}, {high}]"
