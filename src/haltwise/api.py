@@ -1,4 +1,4 @@
-"""`evaluate`, `study` and `report`: a whole pipeline in one call, which ends with a summary and a page."""
+"""`evaluate`, `finetune`, `study` and `report`: a whole pipeline in one call, ending with a page."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ from haltwise.core.protocols import LoopedModel
 from haltwise.core.readouts import Readout, check_readouts
 from haltwise.core.trajectories import Trajectories, load_for_analysis
 from haltwise.experiments.evaluation import EvaluationJob
-from haltwise.experiments.folder import RunFolder, check_summary, locked
-from haltwise.experiments.launch import run_alone, run_study, train_alone
+from haltwise.experiments.folder import RUN, RunFolder, check_summary, locked
+from haltwise.experiments.launch import run_alone, run_study, train_alone, training_job
 from haltwise.experiments.pipeline import RunOptions
 from haltwise.experiments.plan import (
     AnalysisSettings,
@@ -20,7 +20,7 @@ from haltwise.experiments.plan import (
     plan_runs,
     with_stored_settings,
 )
-from haltwise.experiments.recipe import Recipe, read_recipe
+from haltwise.experiments.recipe import Overrides, Recipe, finetuning_recipe, read_recipe
 from haltwise.experiments.summarise import summarise, summarise_records
 from haltwise.experiments.summary import (
     EvaluationStudy,
@@ -32,7 +32,7 @@ from haltwise.experiments.summary import (
     read_summary,
     write_result,
 )
-from haltwise.experiments.training import TrainingJob, estimate_training, training_job
+from haltwise.experiments.training import TrainingJob, estimate_training
 from haltwise.inference.model import Model
 from haltwise.inference.runner import Baseline
 from haltwise.paper import claims, ouro
@@ -42,7 +42,6 @@ from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.result import convert
 from haltwise.utils.storage import Json, PathLike, check_out
 
-Overrides = Mapping[str, Any] | Sequence[str]
 Record = Trajectories | PathLike
 Pair = tuple[Record, Record]
 
@@ -114,11 +113,78 @@ def study(
             run_study(evaluations, folder, options)
             summary = _evaluation_study(read, runs, evaluations)
             return _publish(ouro.with_claim(summary) if read.paper else summary, folder)
-    runs, jobs = _training_jobs(read, runs, [folder / run.name for run in runs], options)
+    return _train_all(read, runs, folder, options)
+
+
+def finetune(
+    model: PathLike,
+    task: PathLike,
+    *,
+    test: PathLike | None = None,
+    out: PathLike | None = None,
+    heads_only: bool = False,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    slurm: bool | Mapping[str, Any] = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    **options: Any,
+) -> StudySummary | None:
+    """Fine-tune an encoder so that it can exit early, then certify, time and report. The same call resumes.
+
+    `model` is a hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT. `task` is a table of texts and
+    labels. Without labels, a model that is a classifier already is distilled into its earlier exits. With
+    `heads_only` its own weights are left as they are. `out` is runs/MODEL-TASK by default, and `haltwise.load`
+    opens it. `overrides` change or sweep settings, as in `study`; a grid's runs each get a folder in `out`.
+    The other `options` are `text_column`, `pair_column`, `answer_column`, `classes` and `revision`.
+
+    Under torchrun, the main process returns the summary, and the others None.
+    """
+    read = finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
+    folder, running = study_folder(read, out), _options(workers, slurm, device, dtype)
+    runs = plan_runs(read)
+    if len(runs) > 1:
+        return _train_all(read, runs, folder, running)
+    if others := min(folder.glob(f"*/{RUN}"), default=None):
+        raise InputError(f"{folder} holds a grid of runs, such as {others.parent}; use another --out")
+    check_summary(folder, "study")
+    runs, (job,) = _training_jobs(read, runs, [folder], running)
+    if running.slurm is None and not train_alone(job):
+        return None
     with locked(folder):
-        check_summary(folder, "study")
-        run_study(jobs, folder, options)
-        return _publish(summarise(folder, read, runs, claims.judge if read.paper else None), folder)
+        run_alone(job)
+        return _summarise_and_publish(read, runs, [job], folder)
+
+
+def finetuning(
+    model: PathLike,
+    task: PathLike,
+    test: PathLike | None,
+    heads_only: bool,
+    max_drop: float,
+    confidence: float,
+    overrides: Overrides,
+    options: Json,
+) -> Recipe:
+    """The recipe that `finetune`'s arguments stand for."""
+    for role, given in {"model": model, "task": task, "test file": test or ""}.items():
+        if not isinstance(given, str | Path):
+            raise InputError(f"the {role} must be a name or a path, not a {type(given).__name__}")
+    options = {key: value for key, value in options.items() if value not in (None, ())}
+    content = {
+        "description": f"{model} fine-tuned on {Path(task).name}.",
+        "model": {
+            "name": "encoder",
+            "source": str(model),
+            "frozen": heads_only,
+            "revision": options.pop("revision", None),
+        },
+        "task": {"name": "classification", "path": str(task), "test": test and str(test), **options},
+        "analysis": AnalysisSettings.parse({"max_drop": max_drop, "confidence": confidence}).model_dump(),
+    }
+    return finetuning_recipe(f"{Path(model).resolve().name}-{Path(task).stem}", content, overrides)
 
 
 def report(
@@ -176,9 +242,8 @@ def train(
     return (name, job.folder) if train_alone(job) else None
 
 
-def plan_study(recipe: str, *, out: Path | None, overrides: Overrides, device: str, dtype: str) -> Json:
+def plan_study(read: Recipe, *, out: Path | None, device: str, dtype: str) -> Json:
     """A study's runs, with an estimate of what their training costs. Nothing is written."""
-    read = read_recipe(recipe, overrides)
     folder, runs = study_folder(read, out), plan_runs(read)
     if read.evaluates:
         return list_evaluations(runs)
@@ -235,6 +300,25 @@ def _training_jobs(
         for job in jobs:
             job.check()
     return kept, jobs
+
+
+def _train_all(recipe: Recipe, runs: Sequence[Run], folder: Path, options: RunOptions) -> StudySummary:
+    if (folder / RUN).exists() and (folder / "summary.json").exists():
+        raise InputError(f"{folder} holds a single run and its report; use another --out")
+    runs, jobs = _training_jobs(recipe, runs, [folder / run.name for run in runs], options)
+    with locked(folder):
+        check_summary(folder, "study")
+        run_study(jobs, folder, options)
+        return _summarise_and_publish(recipe, runs, jobs, folder)
+
+
+def _summarise_and_publish(
+    recipe: Recipe, runs: Sequence[Run], jobs: Sequence[TrainingJob], folder: Path
+) -> StudySummary:
+    folders = {run.name: job.folder for run, job in zip(runs, jobs, strict=True)}
+    summary = summarise(folders, recipe, runs, claims.judge if recipe.paper else None)
+    has_ordinary = not all(job.settings.objective.has_early_losses for job in jobs)
+    return _publish(replace(summary, caution=jobs[0].caution(has_ordinary) or None), folder)
 
 
 def _finish_evaluation(job: EvaluationJob, name_in_paper: str) -> EvaluationSummary:

@@ -8,7 +8,7 @@ from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.experiments.summarise import summarise
 from haltwise.experiments.summary import write_result
-from haltwise.experiments.training import training_job
+from haltwise.experiments.launch import training_job
 from haltwise.inference.timing import Timing
 from haltwise.paper.claims import judge
 

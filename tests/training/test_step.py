@@ -169,7 +169,7 @@ def test_graphed_steps_on_a_gpu_follow_the_cpus(shape, kind, optimiser):
     step, found = take_steps(
         objective(shape, kind=kind, weight_std=0.1).cuda(), 10, gpu=True, optimiser=optimiser
     )
-    assert step.run.graphs
+    assert step.graphed.graphs
     torch.testing.assert_close(found[:, 0], want[:, 0], atol=2e-3, rtol=0)
 
 

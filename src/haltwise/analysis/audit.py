@@ -85,6 +85,11 @@ def audit(
             f"the policy was calibrated on {claim.loops} loops and this record has {record.loops}, so its "
             "drop is measured against another full depth"
         )
+    if policy.calibrated_for.labels_from and not record.origin.labels_from:
+        log.warning(
+            "the policy was certified against the classifier that this model was distilled from, but this "
+            "audit is against the model's own full depth"
+        )
     policy = Policy(policy.readout, policy.threshold, max_depth=policy.max_depth)
     record = subset(record, rows_for_test(record, fitted_gates(policy.readout)))
     seen, level = describe(policy, record, "uncertified", max_drop, confidence), 1 - confidence
@@ -96,7 +101,7 @@ def audit(
     p_holds, p_broken = p_value(seen.harm_rate, seen.n, max_drop, grouped=grouped), p_over(max_drop)
     limit, sure = f"{100 * max_drop:g}%", f"With {100 * confidence:g}% confidence"
     verdict: Verdict = "inconclusive"
-    if policy == Policy.fixed(record.loops):
+    if policy == Policy.fixed(record.loops) and not record.origin.labels_from:
         verdict, reason = "holds", "The policy holds: it runs every loop."
     elif p_holds <= level:
         verdict, reason = "holds", f"The policy holds. {sure}, it loses at most {limit} on data like this."

@@ -29,7 +29,7 @@ from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, most_ha
 from haltwise.core.policy import Policy, fitted_gates
 from haltwise.core.readouts import FIXED, FittedGate, Readout
 from haltwise.core.trajectories import Trajectories, resolve
-from haltwise.utils.errors import InputError
+from haltwise.utils.errors import InputError, log
 
 SELECTION_FRACTION = 0.25
 WORTH_A_SIGNAL = 0.05  # loops that a readout must save over fixed depth, which computes no signal
@@ -82,6 +82,18 @@ def examples_needed(max_drop: float, confidence: float) -> int:
     return math.ceil(fewest_units(max_drop, 1 - confidence) / (1 - SELECTION_FRACTION))
 
 
+def warn_if_too_few(count: int, unit: str, max_drop: float, confidence: float) -> None:
+    """Warn that so few validation rows or groups can certify nothing, before time is spent on them."""
+    if count < (needed := examples_needed(max_drop, confidence)):
+        drops = (percent / 100 for percent in range(1, 51))
+        least = next((drop for drop in drops if examples_needed(drop, confidence) <= count), None)
+        or_allow = f", or allow a drop of {least} or more" if least else ""
+        log.warning(
+            f"no early exit can be certified: --max-drop {max_drop} needs {needed:,} validation {unit}s, and "
+            f"there are {count:,}. Add {unit}s{or_allow}; readouts are compared all the same"
+        )
+
+
 def _certified(
     val: Trajectories, readouts: Sequence[Readout], max_drop: float, confidence: float, seed: int
 ) -> tuple[Policy, Calibration]:
@@ -95,12 +107,13 @@ def _certified(
     fitted = bool(fitted_gates(*readouts))
     selection, certifying = (subset(val, rows, hidden=fitted) for rows in (chosen, ~chosen))
     count, sweeper = len(Groups(certifying.groups)), harm_sweeper(certifying)
+    against_original = val.origin.labels_from is not None  # full depth then needs a test too
 
     def walk(chain: Chain) -> tuple[Policy, float | None]:
         """The cheapest candidate before the first that fails, and its p-value. Full depth needs none."""
         sweep = sweeper.sweep(chain.sweep.readout, chain.sweep.thresholds)
         passed: dict[int, float | None] = {chain.indices[0]: None}
-        for index in chain.indices[1:]:
+        for index in chain.indices[0 if against_original else 1 :]:
             p = p_value(sweep.means["harm"].flat[index], count, max_drop, grouped=groups.shared)
             if p > level:
                 break
@@ -111,7 +124,9 @@ def _certified(
     passing_rate = (most_harm(count, max_drop, level, grouped=groups.shared) + 0.5) / count
     policy, p = walk(choose_chain(selection, readouts, passing_rate))
     fixed, _ = walk(next(chains(sweeper.sweep(FIXED))))  # its order, T - 1 down to 1, needs no data
-    found = describe(policy, certifying, "certified", max_drop, confidence)
+    found = describe(
+        policy, certifying, "drifted" if against_original and p is None else "certified", max_drop, confidence
+    )
     return policy, replace(found, p_value=p, examples_needed=needed, fixed_depth=fixed.max_depth)
 
 

@@ -18,11 +18,16 @@ from haltwise.utils.result import Result
 
 
 def harmful(record: Trajectories) -> NDArray[np.bool_]:
-    """[N, T]: exits that lose a right answer or, without labels, change the answer."""
+    """[N, T]: exits that lose a right answer or, without labels, change the answer.
+
+    Where the labels are an original classifier's answers, that is the reference, not the last loop.
+    """
+    if record.origin.labels_from:
+        return ~record.correct
     return record.correct[:, -1:] & ~record.correct if record.labelled else ~record.agrees
 
 
-Method = Literal["certified", "too few", "uncertified", "mean depth"]
+Method = Literal["certified", "too few", "uncertified", "mean depth", "drifted"]
 
 MOST_CLASSES = 30  # the commonest; a vocabulary has too many to list
 
@@ -75,11 +80,11 @@ class Calibration(Result):
 
 def statement(found: Calibration, origin: Provenance) -> str:
     """What a policy promises, and what it does not, in sentences."""
-    return " ".join([_claim(found), *cautions(found, origin)])
+    return " ".join([_claim(found, origin), *cautions(found, origin)])
 
 
-def _claim(found: Calibration) -> str:
-    uses = f"{found.policy} runs {found.depth:.2f} of {found.loops} loops on average"
+def _claim(found: Calibration, origin: Provenance) -> str:
+    uses = f"{found.policy} runs {found.depth:.2f} of {found.loops} {origin.step}s on average"
     promise = f"a drop of at most {100 * found.max_drop:g}% with {100 * found.confidence:g}% confidence"
     if found.method == "too few":
         return (
@@ -97,6 +102,12 @@ def _claim(found: Calibration) -> str:
             f"Uncertified: {uses}, the cheapest within {100 * found.max_drop:g}% of full depth on "
             "validation data. On new data, such a choice often loses more."
         )
+    if found.method == "drifted":
+        return (
+            "Uncertified: training changed the model, so that even full depth cannot be certified to keep "
+            f"the original classifier's answers with {promise}. Use --heads-only, or allow a larger "
+            "max_drop."
+        )
     fixed = f"Tested separately, the least certified fixed depth is {found.fixed_depth}."
     if found.p_value is None:
         return (
@@ -104,10 +115,13 @@ def _claim(found: Calibration) -> str:
             "(a quarter of the record chose what to try), so the policy is full depth. "
             f"More {found.units} or a larger max_drop may allow one. {fixed}"
         )
-    harm = "lost a right answer" if found.labelled else "changed the answer"
+    harm = "lost a right answer" if found.labelled and not origin.labels_from else "changed the answer"
+    bound = f"its accuracy is at most {100 * found.max_drop:g}% below full depth's"
+    if origin.labels_from:
+        bound = f"at most {100 * found.max_drop:g}% of its answers differ from the original classifier's"
     return (
-        f"Certified: {uses}. With {100 * found.confidence:g}% confidence, its accuracy is at most "
-        f"{100 * found.max_drop:g}% below full depth's, on new {found.units} drawn like these. It {harm} "
+        f"Certified: {uses}. With {100 * found.confidence:g}% confidence, {bound}, on new {found.units} "
+        f"drawn like these. It {harm} "
         f"in {found.harmful_exits:,} of {found.rows:,} rows (p = {found.p_value:.2g}). {fixed}"
     )
 
@@ -115,6 +129,8 @@ def _claim(found: Calibration) -> str:
 def cautions(found: Calibration, origin: Provenance) -> Iterator[str]:
     if found.full_depth_accuracy is None:
         yield "Without labels, full-depth accuracy is unknown."
+    elif origin.labels_from:
+        yield f"Full depth gives the original classifier's answer to {found.full_depth_accuracy:.1%} of rows."
     else:
         yield f"Full-depth accuracy is {found.full_depth_accuracy:.1%}."
     if found.chance_warning:

@@ -14,6 +14,7 @@ from haltwise.version import __version__
 COMMANDS = {
     "study": ("pipeline", "Train, record, compare, diagnose, calibrate, time and report"),
     "train": ("pipeline", "Train one model"),
+    "finetune": ("pipeline", "Fine-tune a pretrained encoder into a classifier that exits early"),
     "evaluate": ("pipeline", "Everything but training, for a pretrained model or your own"),
     "record": ("inference", "Record a model's trajectories"),
     "compare": ("analysis", "Compare all readouts on a validation and a test record"),

@@ -1,4 +1,4 @@
-"""The commands that run the pipeline: study, train, evaluate and report."""
+"""The commands that run the pipeline: study, train, finetune, evaluate and report."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +11,7 @@ from haltwise.reporting.pieces import Table
 from haltwise.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from haltwise.experiments.summary import Summary
+    from haltwise.experiments.summary import EvaluationStudy, StudySummary, Summary
 
 
 def study(
@@ -41,20 +41,76 @@ def study(
     flags.import_code((), imports)
     from haltwise import api
 
-    common: dict[str, Any] = {"out": out, "overrides": overrides, "device": device, "dtype": dtype}
+    common: dict[str, Any] = {"out": out, "device": device, "dtype": dtype}
     if dry_run:
-        plan = api.plan_study(recipe, **common)
+        plan = api.plan_study(read, **common)
         print_json(plan) if json else show(*(_evaluations(plan) if read.evaluates else _training(plan)))
         return 0
-    summary, folder = (
-        api.study(recipe, workers=workers, slurm=on_slurm, **common),
-        api.study_folder(read, out),
+    summary = api.study(recipe, overrides=overrides, workers=workers, slurm=on_slurm, **common)
+    return _finish_study(summary, api.study_folder(read, out), json)
+
+
+def finetune(
+    model: str,
+    /,
+    *,
+    task: Path,
+    test: Path | None = None,
+    out: Path | None = None,
+    heads_only: bool = False,
+    max_drop: float = 0.01,
+    confidence: float = 0.95,
+    text_column: str | None = None,
+    pair_column: str | None = None,
+    answer_column: str | None = None,
+    classes: tuple[str, ...] = (),
+    revision: str | None = None,
+    overrides: flags.Overrides = (),
+    dry_run: bool = False,
+    workers: int | None = None,
+    slurm: flags.Slurm = False,
+    sbatch: flags.Sbatch = (),
+    imports: flags.Imports = (),
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> int:
+    """Fine-tune an encoder so that it can exit early, then certify, time and report. Run it again to resume.
+
+    Args:
+        model: A hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT, bare or already a classifier.
+        task: A table of texts and labels. Without labels, a classifier is distilled into its earlier exits.
+        test: A table of test rows. Without it, a tenth of the task's rows are held out.
+        out: The run's folder; runs/MODEL-TASK by default.
+        heads_only: Train only the heads, and leave the model's own weights as they are.
+        max_drop: The accuracy that may be lost against full depth, as a fraction.
+        confidence: How sure the certificate must be.
+        text_column: The column of the texts, where its name is not a usual one.
+        pair_column: The column of each pair's second text.
+        answer_column: The column of the labels.
+        classes: The classes' names, in the order of labels that are numbers from 0.
+        revision: The branch, tag or commit of a hub name.
+        dry_run: Check everything, and estimate the time from a few steps.
+        workers: A grid's runs at a time; by default one for each GPU or CPU core.
+    """
+    on_slurm = _slurm(slurm, sbatch)
+    flags.import_code((), imports)
+    from haltwise import api
+
+    options: dict[str, Any] = {"classes": classes, "revision": revision}
+    options |= {"text_column": text_column, "pair_column": pair_column, "answer_column": answer_column}
+    with flags.naming_flags():
+        read = api.finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
+    common: dict[str, Any] = {"out": out, "device": device, "dtype": dtype}
+    if dry_run:
+        plan = api.plan_study(read, **common)
+        print_json(plan) if json else show(*_training(plan))
+        return 0
+    options |= {"test": test, "heads_only": heads_only, "max_drop": max_drop, "confidence": confidence}
+    summary = api.finetune(
+        model, task, overrides=overrides, workers=workers, slurm=on_slurm, **common, **options
     )
-    _print_summary(summary, f"Report: {folder / 'report.html'}", json)
-    failed = [run for run in summary.runs if run.error]
-    for run in failed:
-        complain(f"{run.name} failed: {run.error} ({folder / run.name / 'error.txt'})")
-    return 1 if failed else 0
+    return _finish_study(summary, api.study_folder(read, out), json) if summary else 0
 
 
 def train(
@@ -77,13 +133,14 @@ def train(
         run: Which of a grid's runs, as `haltwise study --dry-run` names them; by default the first.
     """
     flags.import_code((), imports)
-    from haltwise import Trajectories, api
+    from haltwise import api
     from haltwise.analysis.evidence import forced_exits
+    from haltwise.experiments.analyse import with_labels
 
     if not (trained := api.train(recipe, out=out, overrides=overrides, run=run, device=device, dtype=dtype)):
         return
     name, folder = trained
-    exits = forced_exits(Trajectories.load(folder.record("validation")))
+    exits = forced_exits(with_labels(folder.records())[0])
     if json:
         print_json(
             {
@@ -199,6 +256,17 @@ def _slurm(slurm: bool, sbatch: tuple[str, ...]) -> bool | dict[str, Any]:
     if sbatch and not slurm:
         raise InputError("--sbatch needs --slurm")
     return dict(map(parse_override, sbatch)) or slurm
+
+
+def _finish_study(summary: "StudySummary | EvaluationStudy", folder: Path, json: bool) -> int:
+    """Print a study's results and failures, and return the exit code."""
+    files = {"Model": folder / "model", "Policy": folder / "policy.json", "Report": folder / "report.html"}
+    shown = (f"{name}: {path}" for name, path in files.items() if name == "Report" or path.exists())
+    _print_summary(summary, "\n".join(shown), json)
+    failed = [run for run in summary.runs if run.error]
+    for run in failed:
+        complain(f"{run.name} failed: {run.error} ({folder / run.name / 'error.txt'})")
+    return 1 if failed else 0
 
 
 def _print_summary(summary: "Summary", files: str, json: bool) -> None:

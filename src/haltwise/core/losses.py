@@ -30,6 +30,15 @@ def prior(shape: Literal["uniform"] | float | Sequence[float], loops: int) -> Te
     return (weights / weights.sum()).float()
 
 
+def reach(prior: Tensor, exponent: float) -> Tensor:
+    """S [T], for sampled depth: the chance that an example runs each loop, from the prior's weight there on.
+
+    Dividing a loop's loss by its S leaves the expected gradient as it was, at a mean cost of Σ S loops.
+    """
+    remaining = prior.flip(0).cumsum(0).flip(0)
+    return (remaining / remaining[0]) ** exponent
+
+
 class Gate(nn.Sequential):
     """g: hidden states [..., D] to exit logits [...], linear or a two-layer MLP."""
 

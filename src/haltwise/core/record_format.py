@@ -11,7 +11,7 @@ from torch import Tensor
 
 from haltwise.core.readouts import READOUTS, Direction
 from haltwise.core.recorder import SIGNAL
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError
 
 
@@ -26,6 +26,8 @@ class Provenance(Settings):
     split: str | None = None
     seed: int | None = None
     logits_cost: NonNegativeFloat = 0.0  # the work of computing the logits once, in loops: Huginn's coda
+    step: Literal["loop", "layer"] = omitted("loop")  # what a depth counts
+    labels_from: str | None = omitted(None)  # the fingerprint of a classifier whose answers are the labels
 
     def conflicts(self, other: "Provenance") -> list[str]:
         """Where a policy calibrated for this origin would not apply to the other."""

@@ -9,12 +9,14 @@ from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import at_exit
+from haltwise.analysis.statistics import Groups
 from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy
 from haltwise.core.trajectories import Trajectories, self_labelled, without
 from haltwise.experiments.plan import AnalysisSettings
 from haltwise.experiments.summary import (
     Analysis,
+    FixedDepth,
     Mistake,
     Points,
     PolicyOnTest,
@@ -25,6 +27,7 @@ from haltwise.experiments.summary import (
 from haltwise.tasks.base import Dataset
 from haltwise.utils.result import convert, from_json
 
+SAME_COST = 1.1  # a fixed depth of up to this many times a policy's is its rival
 MOST_EXAMPLES = 20
 MOST_CHARACTERS = 400  # of an example's input
 
@@ -56,7 +59,10 @@ def analyse_records(
         rates = settings.model_dump(include={"max_drop", "confidence", "certify"})
         policy = calibrate(own, **rates, mean_depth=mean_depth)
     frontiers = {name: _stored(frontier) for name, frontier in comparison.frontiers.items()}
-    found = {"evidence": evidence(test, policy=policy), "policy": policy and _on_test(policy, test, data)}
+    found = {
+        "evidence": evidence(test, policy=policy),
+        "policy": policy and _on_test(policy, validation, test, data),
+    }
     return convert(comparison, Analysis, frontiers=frontiers, **found), policy
 
 
@@ -92,7 +98,9 @@ def _stored(frontier: Frontier) -> StoredFrontier:
     )
 
 
-def _on_test(policy: Policy, test: Trajectories, data: Dataset | None) -> PolicyResult:
+def _on_test(
+    policy: Policy, validation: Trajectories, test: Trajectories, data: Dataset | None
+) -> PolicyResult:
     depths = policy.depths(test)
     accuracy, confidence = float(at_exit(test.correct, depths).mean()), at_exit(test.signal("top1"), depths)
     wrong = np.flatnonzero(at_exit(harmful(test), depths))
@@ -116,6 +124,11 @@ def _on_test(policy: Policy, test: Trajectories, data: Dataset | None) -> Policy
             confidence=float(confidence[row]),
         )
 
+    def best_fixed(most: float) -> FixedDepth:
+        at = int(validation.correct[:, : int(most)].mean(0).argmax())
+        lead = Groups(test.groups).interval(at_exit(test.correct, depths).astype(float) - test.correct[:, at])
+        return FixedDepth(depth=at + 1, accuracy=float(test.correct[:, at].mean()), lead=lead)
+
     surest = wrong[np.argsort(-confidence[wrong], kind="stable")][:MOST_EXAMPLES]
     return PolicyResult(
         readout=policy.name,
@@ -127,6 +140,8 @@ def _on_test(policy: Policy, test: Trajectories, data: Dataset | None) -> Policy
             token_depth=float(np.average(depths, weights=test.tokens)),
             mistakes=len(wrong),
         ),
+        best_fixed=best_fixed(test.loops),
+        cheap_fixed=best_fixed(SAME_COST * policy.depths(validation).mean()),
         # A token's id means nothing without its text.
         examples=None if test.origin.unit == "token" else tuple(map(mistake, surest.tolist())),
     )

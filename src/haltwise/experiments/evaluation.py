@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from haltwise.analysis.calibrate import examples_needed
+from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.analysis.compare import lead_over_gate, operating_policy
 from haltwise.core.policy import Policy
 from haltwise.core.trajectories import Trajectories, columns_of
@@ -33,11 +33,13 @@ from haltwise.inference.loading import is_language_model, load_with, locate_lang
 from haltwise.inference.model import Model, runner_of
 from haltwise.inference.runner import Runner
 from haltwise.inference.scoring.choices import Questions, question_splits
+from haltwise.models.hub import locate_config
 from haltwise.tasks.base import Dataset
 from haltwise.utils.config import allow_only
 from haltwise.utils.devices import choose_device, choose_dtype, describe, dtype_name
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, log
+from haltwise.utils.imports import is_reference
 from haltwise.utils.result import convert
 from haltwise.utils.storage import Json, digest, write_json
 
@@ -76,7 +78,7 @@ class EvaluationJob(Job):
             model,
         )
         # Its data can be read and checked without it, and it may be a long download.
-        self.is_checkpoint = model is None and is_language_model(settings.model)
+        self.is_checkpoint = model is None and is_language_model(settings.model, settings.revision)
         if model is not None:
             allow_only(settings.loading, (), "to a model that is loaded already")
 
@@ -125,7 +127,9 @@ class EvaluationJob(Job):
         check_file(folder.policy, Policy.load)
         check_file(folder.timing, partial(read_result, kind=EvaluationTiming))
         if self.settings.mean_depth is None:
-            _warn_if_too_few(self.dataset("validation"), self._unit, self.settings)
+            rows = self.dataset("validation")
+            distinct = len(rows) if rows.groups is None else len(np.unique(rows.groups))
+            warn_if_too_few(distinct, self._unit, self.settings.max_drop, self.settings.confidence)
         if self.is_checkpoint:
             self.checkpoint  # noqa: B018  # a mistyped name leaves no folder behind
         self._checked = True
@@ -286,8 +290,9 @@ class EvaluationJob(Job):
 
     def _loaded_as(self) -> Json:
         """How to load just this model again. A hub name's revision becomes the commit that it means now."""
-        downloaded = self.is_checkpoint and not Path(self.settings.model).expanduser().exists()
-        revision = self.checkpoint.name if downloaded else None
+        source = self.settings.model
+        downloaded = not (self.model or is_reference(source) or Path(source).expanduser().exists())
+        revision = locate_config(source, self.settings.revision).parent.name if downloaded else None
         return {
             "source": self.settings.model,
             **self.settings.loading.model_dump(mode="json"),
@@ -323,20 +328,6 @@ def _alike(stored: Any, outputs: list[float], dtype: str) -> bool:
     """Equal but for the rounding that another device or number of threads brings."""
     tolerance = (1e-2 if dtype == "float32" else 1e-1) * max(map(abs, outputs), default=0)
     return len(stored) == len(outputs) and bool(np.allclose(stored, outputs, rtol=0, atol=tolerance))
-
-
-def _warn_if_too_few(validation: Dataset, unit: str, settings: EvaluationSettings) -> None:
-    """Warn that nothing can be certified, before the recording's time is spent."""
-    distinct = len(validation) if validation.groups is None else len(np.unique(validation.groups))
-    needed = examples_needed(settings.max_drop, settings.confidence)
-    if distinct < needed:
-        drops = (percent / 100 for percent in range(1, 51))
-        least = next((drop for drop in drops if examples_needed(drop, settings.confidence) <= distinct), None)
-        or_allow = f", or allow a drop of {least} or more" if least else ""
-        log.warning(
-            f"no early exit can be certified: --max-drop {settings.max_drop} needs {needed:,} validation "
-            f"{unit}s, and there are {distinct:,}. Add {unit}s{or_allow}; readouts are compared all the same"
-        )
 
 
 def _harness_metrics(test: Trajectories, labelled: bool) -> Json:

@@ -18,6 +18,7 @@ import torch
 
 from haltwise.core.readouts import import_readout
 from haltwise.experiments.evaluation import EvaluationJob
+from haltwise.experiments.finetuning import FinetuningJob
 from haltwise.experiments.folder import RunFolder, locked
 from haltwise.experiments.pipeline import (
     Job,
@@ -28,7 +29,10 @@ from haltwise.experiments.pipeline import (
     unfinished_recordings,
 )
 from haltwise.experiments.plan import EvaluationSettings, RunSettings
-from haltwise.experiments.training import training_job
+from haltwise.experiments.text import TextJob
+from haltwise.experiments.training import SequenceJob, TrainingJob
+from haltwise.tasks.classification import Classification
+from haltwise.tasks.text import Text
 from haltwise.utils.devices import choose_device
 from haltwise.utils.distributed import Distributed, init_distributed, world_size
 from haltwise.utils.errors import InputError, import_extra, log
@@ -41,6 +45,14 @@ SLURM_MINUTES = 240
 SLURM_REQUEUES = 20
 
 Tick = Callable[[], None]
+
+
+def training_job(
+    settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
+) -> TrainingJob:
+    """The job for a run, which its kind of task decides."""
+    kinds: dict[type, type[TrainingJob]] = {Text: TextJob, Classification: FinetuningJob}
+    return kinds.get(type(settings.task), SequenceJob)(settings, path, options, recipe)
 
 
 def run_study(jobs: Sequence[Job], out: Path, options: RunOptions) -> None:
@@ -260,7 +272,10 @@ def _note_lost(spec: Json, cause: str) -> None:
 
 def _refuse_torchrun() -> None:
     if world_size() > 1:
-        raise InputError("torchrun shares one training run between processes: use it with haltwise train")
+        raise InputError(
+            "torchrun shares one training run between processes: use it with haltwise train, or with "
+            "finetune and no grid"
+        )
 
 
 def _exit_with_parent() -> None:

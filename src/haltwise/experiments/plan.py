@@ -7,11 +7,15 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from haltwise.experiments import finetune_settings
 from haltwise.experiments.folder import RunFolder, differences
 from haltwise.experiments.recipe import PATHS, Point, Recipe
 from haltwise.inference.options import LoadOptions
-from haltwise.models.registry import AnyModel, Transformer
+from haltwise.models.encoder.checkpoint import locate_encoder
+from haltwise.models.encoder.config import EncoderConfig
+from haltwise.models.registry import AnyModel, Pretrained, Transformer
 from haltwise.tasks.base import Task
+from haltwise.tasks.classification import Classification
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.registry import TASKS
@@ -68,6 +72,17 @@ class RunSettings(Settings):
             raise ValueError('a gate has nothing to decide with one loop; set objective.kind = "fixed"')
         if self.start and not isinstance(self.task, Text):
             raise ValueError('start applies only to task.name = "text"')
+        if isinstance(self.task, Classification) != isinstance(self.model, Pretrained):
+            raise ValueError('task.name = "classification" and model.name = "encoder" go together')
+        only = {"objective.sampling": self.objective.sampling, "train.head_lr": self.train.head_lr}
+        only |= {
+            "train.epochs": self.train.epochs,
+            f"the objective {self.objective.kind}": self.objective.distils,
+        }
+        if (given := [key for key, value in only.items() if value]) and not isinstance(
+            self.model, Pretrained
+        ):
+            raise ValueError(f"{given[0]} applies only to fine-tuning an encoder")
         return self
 
 
@@ -97,6 +112,17 @@ class EvaluationSettings(LoadOptions, QuestionOptions):
 
 class _EvaluationPoint(Settings):
     evaluate: EvaluationSettings
+
+
+class _FinetuningPoint(Settings):
+    """A fine-tuning's settings as they were given, before its model and data fill in the rest."""
+
+    seed: int = 0
+    task: Classification
+    model: Pretrained
+    objective: Annotated[Objective, OBJECTIVES] = FixedPrior()
+    train: TrainSettings = TrainSettings()
+    analysis: AnalysisSettings = AnalysisSettings()
 
 
 S = TypeVar("S", RunSettings, EvaluationSettings)
@@ -196,15 +222,23 @@ def list_evaluations(runs: Sequence[Run[EvaluationSettings]]) -> Json:
 
 
 def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
-    settings = RunSettings.parse(point.settings)
+    given = point.settings
+    if (
+        isinstance(task := given.get("task"), dict)
+        and task.get("name") == Classification.model_fields["name"].default
+    ):
+        given = _for_finetuning(given, recipe.folder)
+    settings = RunSettings.parse(given)
     if isinstance(settings.task, Text):
         settings = _for_text(settings, recipe.folder)
     objective, task = settings.objective, settings.task
-    if not objective.needs_gate:
-        objective = objective.parse(objective.model_dump(exclude={"gate", "beta"}))
+    objective = objective.parse(objective.model_dump(exclude=objective.ignored))
     paths = {key: path for key in ("path", "tokenizer") if (path := getattr(task, key, None))}
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
-    in_slug = {"seed", *(f"objective.{key}" for key in Objective.model_fields)}
+    in_slug = {
+        "seed",
+        *(f"objective.{key}" for key in ("kind", "prior", "last", "gate", "beta", *objective.ignored)),
+    }
     others = {
         key: f"{key.rpartition('.')[2]}{slug(value)}"
         for key, value in point.swept.items()
@@ -215,6 +249,36 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     variant = "-".join(filter(None, [experiment, objective.slug, *own]))
     settings = settings.model_copy(update={"objective": objective, "task": task})
     return Run(f"{variant}-seed{settings.seed}", experiment, variant, settings, recipe.fingerprint)
+
+
+def _for_finetuning(given: Json, folder: Path) -> Json:
+    """All the settings of a fine-tuning. This reads its data, and then fetches its model."""
+    point = _FinetuningPoint.parse(given)
+    model, analysis = point.model, point.analysis
+    if decided := model.model_fields_set & {"layers", "width", "looped"}:
+        raise InputError(f"model.{min(decided)} is decided by the checkpoint; leave it out")
+    paths = {key: str(folder / path) for key in ("path", "test") if (path := getattr(point.task, key))}
+    task, local = point.task.model_copy(update=paths), folder / Path(model.source).expanduser()
+    source = str(local) if local.exists() else model.source  # else a hub name
+    texts, checkpoint = task.read(), locate_encoder(source, model.revision)
+    config = EncoderConfig.read(checkpoint / "config.json")
+    defaults = finetune_settings.defaults(
+        task,
+        texts,
+        model,
+        checkpoint,
+        given.get("objective", {}),
+        point.train,
+        analysis.max_drop,
+        analysis.confidence,
+    )
+    whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
+    sizes = {"layers": config.inner_group_num, "width": config.hidden_size, "looped": config.is_looped}
+    whole["task"], whole["model"] = (
+        whole["task"] | defaults["task"] | paths,
+        whole["model"] | sizes | {"source": source},
+    )
+    return whole
 
 
 def _for_text(settings: RunSettings, folder: Path) -> RunSettings:

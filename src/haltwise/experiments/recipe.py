@@ -20,10 +20,19 @@ from typing import Any
 
 from haltwise.utils.errors import InputError, error_context, unknown
 from haltwise.utils.storage import digest, read_text
+from haltwise.version import __version__
 
 BUILT_IN = Path(__file__).with_name("recipes")
 MOST_POINTS = 10_000
-PATHS = ("task.path", "task.tokenizer", "start")  # in a file, these start at its folder
+PATHS = (
+    "task.path",
+    "task.test",
+    "task.tokenizer",
+    "start",
+    "model.source",
+)  # in a file, these start at its folder
+
+Overrides = Mapping[str, Any] | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Point:
 class Recipe:
     """A recipe that has been read, with its grids expanded."""
 
-    source: str  # as the user gave it
+    source: str | None  # as the user gave it
     name: str
     description: str
     folder: Path  # where its relative paths start
@@ -58,7 +67,7 @@ def built_in_recipes() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
-def read_recipe(source: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Recipe:
+def read_recipe(source: str, overrides: Overrides = ()) -> Recipe:
     """Read a file or a built-in recipe. An override is `key=value`, or `grid.key=[values]` for a sweep."""
     fingerprint = None
     if Path(source).is_file() or source.endswith(".toml"):
@@ -73,18 +82,34 @@ def read_recipe(source: str, overrides: Sequence[str] | Mapping[str, Any] = ()) 
             content = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"not valid TOML: {error}") from None
-        description, grids = str(content.pop("description", "")), content.pop("grid", None) or [{}]
-        grids = grids if isinstance(grids, list) else [grids]
-        if not all(isinstance(grid, dict) for grid in grids):
-            raise InputError("a grid is a table: write [[grid]], then its settings")
-        if isinstance(overrides, str):
-            raise InputError('give overrides as a dict, such as {"train.steps": 1000}')
-        changes = _flat(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
-        if not isinstance(paper := changes.pop("paper", content.pop("paper", False)), bool):
-            raise InputError(f"paper must be true or false, not {paper!r}")
-        overridden = frozenset(key.removeprefix("grid.") for key in changes)
-        points = _points(content, grids, changes)
-        return Recipe(source, Path(source).stem, description, folder, points, paper, fingerprint, overridden)
+        return _recipe(source, Path(source).stem, content, overrides, folder, fingerprint)
+
+
+def finetuning_recipe(name: str, content: dict[str, Any], overrides: Overrides) -> Recipe:
+    """The recipe that `finetune` makes of its arguments. Its defaults are this release's."""
+    return _recipe(None, name, content, overrides, Path.cwd(), digest(__version__))
+
+
+def _recipe(
+    source: str | None,
+    name: str,
+    content: dict[str, Any],
+    overrides: Overrides,
+    folder: Path,
+    fingerprint: str | None,
+) -> Recipe:
+    description, grids = str(content.pop("description", "")), content.pop("grid", None) or [{}]
+    grids = grids if isinstance(grids, list) else [grids]
+    if not all(isinstance(grid, dict) for grid in grids):
+        raise InputError("a grid is a table: write [[grid]], then its settings")
+    if isinstance(overrides, str):
+        raise InputError('give overrides as a dict, such as {"train.steps": 1000}')
+    changes = _flat(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
+    if not isinstance(paper := changes.pop("paper", content.pop("paper", False)), bool):
+        raise InputError(f"paper must be true or false, not {paper!r}")
+    overridden = frozenset(key.removeprefix("grid.") for key in changes)
+    points = _points(content, grids, changes)
+    return Recipe(source, name, description, folder, points, paper, fingerprint, overridden)
 
 
 def _points(

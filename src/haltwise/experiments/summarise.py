@@ -59,18 +59,21 @@ Judge = Callable[[Experiment], tuple[Claim, ...]]
 
 
 def summarise(
-    out: Path, recipe: Recipe, runs: Sequence[Run[RunSettings]], judge: Judge | None = None
+    folders: Mapping[str, RunFolder],
+    recipe: Recipe,
+    runs: Sequence[Run[RunSettings]],
+    judge: Judge | None = None,
 ) -> StudySummary:
-    """The summary of a study's folder. Runs that have no analysis are only listed. `judge` adds claims."""
-    entries: dict[str, Any] = {run.name: _load(RunFolder(out / run.name), run) for run in runs}
+    """The summary of runs, given their folders by name. Unfinished ones are only listed. `judge` adds claims."""
+    entries: dict[str, Any] = {run.name: _load(folders[run.name], run) for run in runs}
     analysed = [each for each in entries.values() if isinstance(each, AnalysedRun)]
     grouped = experiments(analysed)
     with progress("diagnosing", len(analysed)) as advance:
         for experiment in grouped:
             for run, reference in experiment.with_references():
-                folder = RunFolder(out / run.name)
+                folder = folders[run.name]
                 entries[run.name] = replace(
-                    _finished(run, experiment, _diagnosis(out, run, reference)),
+                    _finished(run, experiment, _diagnosis(folders, run, reference)),
                     error=folder.cause_of_failure(),
                     generation=read_result(folder.generation, GenerationResult)
                     if folder.generation.exists()
@@ -151,11 +154,13 @@ def _load(folder: RunFolder, run: Run[RunSettings]) -> AnalysedRun | UnfinishedR
     )
 
 
-def _diagnosis(out: Path, run: AnalysedRun, reference: AnalysedRun | None) -> StoredDiagnosis | None:
+def _diagnosis(
+    by_name: Mapping[str, RunFolder], run: AnalysedRun, reference: AnalysedRun | None
+) -> StoredDiagnosis | None:
     """A run's diagnosis, which its folder keeps until its own or its reference's analysis changes."""
     if run.analysis.loops == 1:
         return None
-    folders = [RunFolder(out / each.name) for each in (run, reference) if each]
+    folders = [by_name[each.name] for each in (run, reference) if each]
     file, inputs = folders[0].diagnosis, digest(*(folder.analysis.read_bytes() for folder in folders))
     try:
         if not file.exists() or (kept := read_result(file, KeptDiagnosis)).inputs != inputs:

@@ -15,7 +15,7 @@ from haltwise.analysis.compare import Difference, FrontierSummary, Lead
 from haltwise.analysis.diagnose import Verdict
 from haltwise.analysis.evidence import Baselines, Evidence, ForcedExits, Oracles
 from haltwise.analysis.frontiers import Curve
-from haltwise.analysis.statistics import Spread
+from haltwise.analysis.statistics import Interval, Spread
 from haltwise.experiments.plan import AnalysisSettings
 from haltwise.inference.generation.measure import ExitCost
 from haltwise.inference.timing import Timing
@@ -70,11 +70,22 @@ class PolicyOnTest(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FixedDepth(Result):
+    """A fixed depth that validation data chose, measured on test data beside a policy."""
+
+    depth: int
+    accuracy: float
+    lead: Interval  # the policy's accuracy minus this one's
+
+
+@dataclass(frozen=True, kw_only=True)
 class PolicyResult(Result):
     readout: str
     calibration: Calibration
     test: PolicyOnTest
     examples: tuple[Mistake, ...] | None = optional()  # the most confident of the mistakes
+    best_fixed: FixedDepth | None = optional()  # the most accurate
+    cheap_fixed: FixedDepth | None = optional()  # the most accurate that costs no more than about the policy
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -325,6 +336,7 @@ class StudySummary(Result):
     finding: str
     experiments: tuple[ExperimentSummary, ...]
     runs: tuple[FinishedRun | UnfinishedRun, ...]
+    caution: str | None = optional()  # what a reader must know before its figures
 
     def __repr__(self) -> str:
         return f"<Study {self.name!r} of {len(self.runs)} runs>"

@@ -1,4 +1,4 @@
-"""The jobs that train a model: one on a sequence task, and one of Ouro's architecture on text."""
+"""What all jobs that train a model share, and the job for a sequence task."""
 
 import hashlib
 import shutil
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ import torch
 from haltwise.analysis.compare import operating_policy
 from haltwise.analysis.evidence import Evidence, evidence
 from haltwise.core.policy import Policy
-from haltwise.core.protocols import Trainable
 from haltwise.core.readouts import FIXED, READOUTS
 from haltwise.core.trajectories import Trajectories, concatenate, without
 from haltwise.experiments.analyse import analyse_records
@@ -27,24 +27,16 @@ from haltwise.experiments.summary import (
     LogEntry,
     RunAnalysis,
     RunTiming,
-    TextSample,
     read_result,
     write_result,
 )
-from haltwise.inference.generation.measure import as_timing
-from haltwise.inference.language import LanguageModel
-from haltwise.inference.scoring.texts import TextRunner
 from haltwise.inference.sequence import SequenceRunner, TaskMetadata
 from haltwise.inference.timing import seconds_of
 from haltwise.models import checkpoint
-from haltwise.models.lm.checkpoint import build, locate, read_checkpoint, save_ouro
-from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
-from haltwise.models.lm.tokenizer import Tokenizer
-from haltwise.models.registry import ModelFamily, Transformer
+from haltwise.models.registry import ModelFamily
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.sequence import SequenceTask
-from haltwise.tasks.text import Text, train_tokenizer, windows, write_tokens
-from haltwise.training.batching import Batch, PackedBatches, window_batch
+from haltwise.training.batching import PackedBatches
 from haltwise.training.objectives import LossModule
 from haltwise.training.trainer import read_log, should_compile, train
 from haltwise.utils.devices import choose_device, choose_dtype, describe
@@ -56,20 +48,20 @@ from haltwise.utils.storage import Json, read_tensors, write_json
 
 CURVE_POINTS = 40
 TIMED_BATCHES = 4
-MEASURED_TEXTS = 32  # test texts on which the cost of actual early exits is measured
-TIMED_PROMPTS = 4
+REPEATS = 5
 # Matrix products grow with the square of the width, and all else in a step with the width. On a CPU they take
 # about as long as each other at this width, judging by steps at widths 64 and 512.
 BALANCED_WIDTH = 200
 
-# The network to train, each step's batch, and what saves the network in a folder.
-Setup = tuple[Trainable, Callable[[int], Batch], Callable[[Path], None]]
+# The network with its objective, each step's batch, and what saves the network in a folder.
+Setup = tuple[LossModule, Callable[[int], Any], Callable[[Path], None]]
 
 
 class TrainingJob(Job):
     """A run of a recipe. `recipe` is the hash of a built-in recipe's text, which its manifest keeps."""
 
     one_for_each_core, progress_name = True, "training"
+    timed_readouts: ClassVar[Sequence[str] | None] = None  # beside the policy; by default the featured ones
 
     def __init__(
         self, settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
@@ -80,11 +72,8 @@ class TrainingJob(Job):
     def setup(self, distributed: Distributed) -> Setup: ...
 
     @abstractmethod
-    def measure(self) -> RunTiming: ...
-
-    @property
-    @abstractmethod
-    def tokens_per_example(self) -> float: ...
+    def cost(self, flops_per_second: float) -> Json:
+        """The run's parameters, tokens, FLOPs and estimated seconds, given the speed of matrix products."""
 
     @abstractmethod
     def overlap(self) -> float | None:
@@ -147,10 +136,10 @@ class TrainingJob(Job):
                 "processes"
             )
         torch.manual_seed(settings.seed)
-        network, batches, save = self.setup(distributed)
+        module, batches, save = self.setup(distributed)
         with progress("training", settings.train.steps) as advance:
             train(
-                LossModule(network, settings.objective, settings.model.loops),
+                module,
                 batches,
                 settings.train,
                 state_file=folder.state,
@@ -185,6 +174,23 @@ class TrainingJob(Job):
     def time(self) -> None:
         if self.folder.policy.exists() and not self.folder.timing.exists():
             write_result(self.folder.timing, self.measure())
+
+    def measure(self) -> RunTiming:
+        """Time the run's policy, and the operating points of its own readout or else of `timed_readouts`."""
+        own = self.settings.objective.own_readout
+        others = self.timed_readouts or [each.name for each in (FIXED, *READOUTS.values()) if each.featured]
+        frontiers = read_result(self.folder.analysis, RunAnalysis).frontiers
+        names = [name for name in ([own] if own else others) if name in frontiers]
+        policies = [Policy.load(self.folder.policy), *(operating_policy(frontiers[name]) for name in names)]
+        timing, *at_points = self.runner.time(self.timed_rows(), policies, repeats=REPEATS)
+        return convert(timing, RunTiming, readouts=dict(zip(names, at_points, strict=True)))
+
+    def timed_rows(self) -> Dataset:
+        return self.dataset("test")
+
+    def caution(self, has_ordinary: bool) -> str:
+        """What a report must say of such runs, given whether its study has an ordinarily trained one."""
+        return ""
 
     def spec(self) -> Json:
         return {"train": self.settings.model_dump(mode="json")}
@@ -242,10 +248,6 @@ class SequenceJob(TrainingJob):
         assert isinstance(self.settings.task, SequenceTask)
         return self.settings.task
 
-    @property
-    def tokens_per_example(self) -> float:
-        return self.task.mean_tokens
-
     @cached_property
     def runner(self) -> SequenceRunner:
         return SequenceRunner(self.folder.model, **self.placement)
@@ -276,18 +278,16 @@ class SequenceJob(TrainingJob):
             pack=settings.model.packs_sequences,
         )
         about = TaskMetadata(task=self.task, alphabet=vocabulary, seed=settings.seed).model_dump()
-        return network, batches, partial(checkpoint.save, network, architecture, about)
+        module = LossModule(network, settings.objective, settings.model.loops)
+        return module, batches, partial(checkpoint.save, network, architecture, about)
 
-    def measure(self) -> RunTiming:
-        """Time the run's policy, and the operating points of its own readout or else the featured ones."""
-        data, own = self.dataset("test"), self.settings.objective.own_readout
+    def timed_rows(self) -> Dataset:
+        data = self.dataset("test")
         enough = data.inputs.lengths.cumsum().searchsorted(TIMED_BATCHES * self.runner.batch_tokens) + 1
-        featured = [each.name for each in (FIXED, *READOUTS.values()) if each.featured]
-        frontiers = read_result(self.folder.analysis, RunAnalysis).frontiers
-        names = [name for name in ([own] if own else featured) if name in frontiers]
-        policies = [Policy.load(self.folder.policy), *(operating_policy(frontiers[name]) for name in names)]
-        timing, *others = self.runner.time(data.take(np.arange(len(data))[:enough]), policies)
-        return convert(timing, RunTiming, readouts=dict(zip(names, others, strict=True)))
+        return data.take(np.arange(len(data))[:enough])
+
+    def cost(self, flops_per_second: float) -> Json:
+        return estimated_cost(self.settings, self.task.mean_tokens, flops_per_second)
 
     def overlap(self) -> float | None:
         if self.task.draws_fresh_data:
@@ -295,147 +295,26 @@ class SequenceJob(TrainingJob):
         return float(np.isin(self.task.split("test").ids, self.task.split("train").ids).mean())
 
 
-class TextJob(TrainingJob):
-    """A model of Ouro's architecture on the user's text, from scratch or from a checkpoint."""
-
-    @property
-    def task(self) -> Text:
-        assert isinstance(self.settings.task, Text)
-        return self.settings.task
-
-    @property
-    def tokens_per_example(self) -> float:
-        return self.settings.model.block
-
-    @property
-    def files(self) -> list[Path]:
-        given = [self._tokenizer_folder / "tokenizer.json"] if self.task.tokenizer else []
-        start = sorted(locate(self.settings.start).glob("*.safetensors")) if self.settings.start else []
-        return [*super().files, *given, *start]
-
-    @cached_property
-    def runner(self) -> TextRunner:
-        return TextRunner(read_checkpoint(self.folder.model, **self.placement), self.settings.model.block)
-
-    def check(self) -> None:
-        super().check()
-        self.task.split("test")
-        if self.task.tokenizer:
-            Tokenizer.load(self._tokenizer_folder)
-        if start := self.settings.start:
-            network = build(locate(start) / "config.json")
-            if not isinstance(network, Ouro):
-                raise InputError(
-                    f"start: {start} is a {type(network).__name__}; only Ouro's architecture trains"
-                )
-            if self.settings.model.block > network.context_length:
-                raise InputError(
-                    f"model.block is beyond the context of {start}, {network.context_length:,} tokens"
-                )
-
-    def setup(self, distributed: Distributed) -> Setup:
-        settings, scratch = self.settings, self.folder.scratch
-        if distributed.is_main and not (scratch / "tokens.bin").exists():
-            tokenizer = self._tokenizer()
-            tokenizer.save(scratch)
-            write_tokens(
-                scratch / "tokens.bin", self.task.training_texts(), tokenizer.encode, tokenizer.eos[:1]
-            )
-        distributed.barrier()
-        ouro, tokenizer = self._starting_point(Tokenizer.load(scratch))
-        at = windows(scratch / "tokens.bin", settings.model.block, settings.train.batch, settings.seed)
-        return (
-            TrainableOuro(ouro, gated=settings.objective.needs_gate),
-            lambda step: window_batch(at(step), rank=distributed.rank, world_size=distributed.world_size),
-            partial(save_ouro, ouro, tokenizer, provenance={"task": str(self.task), "seed": settings.seed}),
-        )
-
-    def measure(self) -> RunTiming:
-        """Generation at batch 1. What its exits cost, and some samples, go in a file of their own."""
-        model, block = LanguageModel(self.runner.checkpoint), self.settings.model.block
-        texts, lead = self.task.split("test")[:MEASURED_TEXTS], block // 4
-        options: Json = {"policy": Policy.load(self.folder.policy), "max_new_tokens": min(64, block // 2)}
-        prompts = [ids[:lead] for ids in self.runner.texts(texts[:TIMED_PROMPTS])]
-        cost = model.measure_exits(texts, window=block, prompt_tokens=lead, **options)
-        samples = tuple(
-            TextSample(
-                prompt=self.runner.tokenizer.decode(ids.tolist()),
-                pieces=made.pieces,
-                depths=tuple(made.depths.tolist()),
-            )
-            for ids, made in zip(prompts, model.generate(prompts, **options), strict=True)
-        )
-        timed = model.bench_generation(prompts, batch_size=1, **options)
-        write_result(self.folder.generation, GenerationResult(cost=cost, samples=samples))
-        return convert(as_timing(timed), RunTiming)
-
-    def overlap(self) -> float:
-        return 0.0  # no copy of a held-out text is trained on
-
-    @property
-    def _tokenizer_folder(self) -> Path:
-        given = Path(self.task.tokenizer or "")
-        if given.is_file() and given.name != "tokenizer.json":
-            raise InputError(f"{given}: a tokenizer's file must be named tokenizer.json")
-        return given.parent if given.name == "tokenizer.json" else given
-
-    def _tokenizer(self) -> Tokenizer:
-        if self.settings.start:
-            return Tokenizer.load(locate(self.settings.start))
-        if self.task.tokenizer:
-            return Tokenizer.load(self._tokenizer_folder)
-        return Tokenizer(train_tokenizer(self.task.training_texts(), self.task.vocabulary), bos=0, eos=(0,))
-
-    def _starting_point(self, tokenizer: Tokenizer) -> tuple[Ouro, Tokenizer]:
-        model = self.settings.model
-        assert isinstance(model, Transformer)
-        if self.settings.start:
-            cpu = torch.device("cpu")
-            start = read_checkpoint(
-                locate(self.settings.start), loops=model.loops, device=cpu, dtype=torch.float32
-            )
-            assert isinstance(start.network, Ouro)
-            return start.network, start.tokenizer
-        config = OuroConfig(
-            vocab_size=max(tokenizer.vocabulary.values()) + 1,
-            hidden_size=model.width,
-            intermediate_size=model.mlp_dim,
-            num_hidden_layers=model.layers,
-            num_attention_heads=model.heads,
-            max_position_embeddings=model.block,
-            rope_theta=model.rope_base,
-            tie_word_embeddings=model.tied,
-            total_ut_steps=model.loops,
-        )
-        return Ouro(config).initialise(), tokenizer
-
-
-def training_job(
-    settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
-) -> TrainingJob:
-    return (TextJob if isinstance(settings.task, Text) else SequenceJob)(settings, path, options, recipe)
-
-
 def estimate_training(jobs: Sequence[TrainingJob]) -> Json:
-    """Each run's size, and its seconds of training from this machine's speed at matrix products."""
+    """Each run's size, and the seconds that it should take on this machine."""
     placement, costs = jobs[0].placement, list[Json]()
     side = 768 if placement["device"].type == "cpu" else 4096
     matrix = torch.ones(side, side, **placement)
     flops_per_second = 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, matrix.device) for _ in range(4))
     for job in jobs:
-        model, train = job.settings.model, job.settings.train
-        parameters, tokens = (
-            _block_parameters(model),
-            round(train.steps * train.batch * job.tokens_per_example),
-        )
-        flops = 6.0 * parameters * model.loops * tokens  # two for each weight forwards, and four backwards
-        costs.append(
-            {"name": job.folder.path.name, "parameters": parameters, "steps": train.steps, "tokens": tokens}
-            | {"flops": flops, "seconds": flops / flops_per_second * (1 + BALANCED_WIDTH / model.width)}
-            | {"settings": job.settings.model_dump(mode="json")}
-        )
+        named = {"name": job.folder.path.name, "steps": job.settings.train.steps}
+        costs.append(named | job.cost(flops_per_second) | {"settings": job.settings.model_dump(mode="json")})
     totals = {key: sum(cost[key] for cost in costs) for key in ("flops", "seconds")}
     return {"runs": costs, **totals, "hardware": describe(matrix.device)}
+
+
+def estimated_cost(settings: RunSettings, tokens_per_example: float, flops_per_second: float) -> Json:
+    """The cost of training a model from its size alone."""
+    model, train = settings.model, settings.train
+    parameters, tokens = _block_parameters(model), round(train.steps * train.batch * tokens_per_example)
+    flops = 6.0 * parameters * model.loops * tokens  # two for each weight forwards, and four backwards
+    seconds = flops / flops_per_second * (1 + BALANCED_WIDTH / model.width)
+    return {"parameters": parameters, "tokens": tokens, "flops": flops, "seconds": seconds}
 
 
 @cache

@@ -82,6 +82,14 @@ class Variant:
         return bool(self.objective and self.objective.is_baseline)
 
     @property
+    def has_prior(self) -> bool:
+        return bool(self.objective and self.objective.has_early_losses)
+
+    @property
+    def step_name(self) -> str:
+        return settings.model.step_name if (settings := self.runs[0].settings) else "loop"
+
+    @property
     def own_readout(self) -> str | None:
         own = self.objective.own_readout if self.objective else "gate"
         return own if own in self.runs[0].analysis.frontiers else None
@@ -133,7 +141,7 @@ class Experiment:
     def pairs(self, variant: Variant) -> Iterator[tuple[AnalysedRun, AnalysedRun]]:
         """The baseline's run and this variant's, for each seed that has both with one prior."""
         for baseline in () if variant.is_baseline else self.best:
-            if baseline.is_baseline and baseline.prior == variant.prior:
+            if baseline.is_baseline and (baseline.prior == variant.prior or not variant.has_prior):
                 yield from ((a, b) for a in baseline.runs for b in variant.runs if a.seed == b.seed)
 
     def with_references(self) -> Iterator[tuple[AnalysedRun, AnalysedRun | None]]:
@@ -157,15 +165,7 @@ def experiments(runs: Sequence[AnalysedRun]) -> list[Experiment]:
     for run in runs:
         assert run.settings
         task, model = run.settings.task, run.settings.model
-        shared = (
-            str(task),
-            task.model_dump_json(),
-            model.name,
-            model.loops,
-            model.layers,
-            model.width,
-            run.analysis.targets,
-        )
+        shared = str(task), task.model_dump_json(), model.size, run.analysis.targets
         grouped.setdefault(run.experiment, {}).setdefault(shared, {}).setdefault(run.variant, []).append(run)
     return [
         Experiment(
@@ -200,9 +200,8 @@ def finding(experiment: Experiment) -> tuple[str, tuple[Mark, ...]]:
             for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
         )
     prior = "uniform prior" if first.prior == "uniform" else f"prior with {first.prior}"
-    basis = (
-        f" ({prior}, {'one seed' if seeds == 1 else f'means of {seeds} seeds'})" if first.objective else ""
-    )
+    over = "one seed" if seeds == 1 else f"means of {seeds} seeds"
+    basis = f" ({prior}, {over})" if first.has_prior else f" ({over})" if first.objective else ""
     return f"On {experiment.task}, {words}{basis}.", marks
 
 
@@ -238,8 +237,8 @@ def _compared(sides: Sequence[Side], accuracy: float, depths: NDArray) -> str:
     )
     return (
         f"{headline}: it reaches {accuracy:.1%} accuracy in {depth:.2f} of {ours.runs[0].analysis.loops} "
-        f"loops on average, stopping on {_spoken(readout)}, against {other:.2f} on {_spoken(rival)}; at "
-        f"full depth {ends}"
+        f"{ours.step_name}s on average, stopping on {_spoken(readout)}, against {other:.2f} on "
+        f"{_spoken(rival)}; at full depth {ends}"
     )
 
 

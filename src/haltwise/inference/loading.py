@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from haltwise.core.policy import Policy
+from haltwise.inference.encoder import EncoderRunner
 from haltwise.inference.language import LanguageModel
 from haltwise.inference.model import Model, runner_of
 from haltwise.inference.options import LoadOptions
 from haltwise.inference.runner import Runner, modules_of
 from haltwise.inference.sequence import SequenceRunner
-from haltwise.models import checkpoint
+from haltwise.models import checkpoint, hub
+from haltwise.models.encoder.checkpoint import locate_encoder, read_encoder
+from haltwise.models.encoder.config import is_encoder
 from haltwise.models.lm.checkpoint import locate, read_checkpoint
 from haltwise.utils.config import allow_only, flag, given
 from haltwise.utils.devices import choose_device, choose_dtype
@@ -86,14 +89,14 @@ def load_for_policy(
     return runner
 
 
-def is_language_model(source: PathLike) -> bool:
-    """Whether a source can only be a language model, which is known without loading or downloading it."""
-    return not is_reference(source) and not (_model_folder(source) / checkpoint.CONFIG).is_file()
+def is_language_model(source: PathLike, revision: str | None = None) -> bool:
+    """Whether a source can only be a language model, which is known without fetching its weights."""
+    return _is_pretrained(source) and not _is_encoder(source, revision)
 
 
 def locate_language_model(source: PathLike, revision: str | None) -> Path:
     """The folder of a language model's checkpoint, downloaded if need be."""
-    path, folder = Path(source).expanduser(), _model_folder(source)
+    path, folder = Path(source).expanduser(), hub.model_folder(source)
     if folder != path and not folder.exists():
         raise InputError(f"{source}: this run has not finished training; run its command again")
     if (
@@ -108,7 +111,7 @@ def locate_language_model(source: PathLike, revision: str | None) -> Path:
 
 
 def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile: bool) -> Model:
-    if compile and (is_reference(source) or is_language_model(source)):
+    if compile and (is_reference(source) or _is_pretrained(source)):
         raise InputError(f"{source}: compile applies only to models trained on a sequence task")
     if is_reference(source):
         with error_context(source):
@@ -117,7 +120,12 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
         return _own_model(str(source), loading.loops, device, dtype)
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
-    if is_language_model(source):
+    if _is_pretrained(source) and _is_encoder(source, options.get("revision")):
+        with error_context(source):
+            allow_only(loading := LoadOptions.parse(options), ["revision", "loops"], "to an encoder")
+            encoder = read_encoder(locate_encoder(source, loading.revision), loops=loading.loops)
+            return Model(EncoderRunner(encoder, device=device, dtype=dtype))
+    if _is_pretrained(source):
         folder = locate_language_model(source, options.get("revision"))
         exits, seed, loops = (options.get(key) for key in ("exits", "state_seed", "loops"))
         return LanguageModel(
@@ -125,7 +133,20 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
         )
     if options:
         raise InputError(f"{source}: revision, exits, seed and loops do not apply to a sequence task's model")
-    return Model(SequenceRunner(_model_folder(source), device=device, dtype=dtype, compile=compile))
+    return Model(SequenceRunner(hub.model_folder(source), device=device, dtype=dtype, compile=compile))
+
+
+def _is_pretrained(source: PathLike) -> bool:
+    """Whether a source can only be a checkpoint in Hugging Face's format."""
+    return not is_reference(source) and not (hub.model_folder(source) / checkpoint.CONFIG).is_file()
+
+
+def _is_encoder(source: PathLike, revision: str | None) -> bool:
+    folder = hub.model_folder(source)
+    try:
+        return is_encoder(hub.read_object(hub.locate_config(folder if folder.is_dir() else source, revision)))
+    except InputError:
+        return False  # locating it as a language model then says what is wrong
 
 
 def _own_model(reference: str, loops: int | None, device: Device, dtype: Dtype) -> Model:
@@ -152,11 +173,6 @@ def _own_model(reference: str, loops: int | None, device: Device, dtype: Dtype) 
         except AttributeError:
             raise InputError(f"{reference}: its loops cannot be set; make loops a plain attribute") from None
     return model
-
-
-def _model_folder(source: PathLike) -> Path:
-    path = Path(source).expanduser()
-    return path / "model" if (path / "run.json").is_file() else path
 
 
 def _loaded_as(policy: Policy | None, source: object) -> Json:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from haltwise.core.losses import Gate, GateKind
 from haltwise.core.protocols import LoopedModel
+from haltwise.models.encoder.network import Heads
 from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
 from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
 from haltwise.utils.config import Registry, Settings
@@ -17,7 +18,7 @@ from haltwise.utils.errors import InputError
 
 
 class ModelFamily(Settings):
-    """A recipe's [model] table: the settings of one architecture for sequence tasks."""
+    """A recipe's [model] table: the settings of one architecture."""
 
     packs_sequences: ClassVar[bool] = False  # whether a training row may hold several sequences
 
@@ -26,6 +27,16 @@ class ModelFamily(Settings):
     layers: int = Field(1, ge=1, le=256)  # in the shared block
     width: int = Field(64, ge=2, le=16_384)
     block: int = Field(32, ge=1, le=65_536)  # the longest input, in tokens
+
+    @property
+    def size(self) -> tuple[Any, ...]:
+        """What models must share to be compared in one table."""
+        return self.name, self.loops, self.layers, self.width
+
+    @property
+    def step_name(self) -> str:
+        """What a depth counts."""
+        return "loop"
 
     @abstractmethod
     def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
@@ -52,7 +63,30 @@ class Transformer(ModelSettings, ModelFamily):
         return LiveTransformer(network, dtype, compile=compile)
 
 
-MODELS = Registry[ModelFamily]("name", [Transformer], default="transformer")
+class Pretrained(ModelFamily):
+    """A pretrained encoder, which is fine-tuned to classify texts. Its checkpoint decides its sizes."""
+
+    name: str = "encoder"
+    source: str  # a hub name or a folder
+    revision: str | None = None
+    heads: Heads = "shared"
+    frozen: bool = False  # only the new heads and the gate are trained
+    dropout: float = Field(0.0, ge=0, lt=1)
+    looped: bool = True
+
+    @property
+    def size(self) -> tuple[Any, ...]:
+        return (self.source,)
+
+    @property
+    def step_name(self) -> str:
+        return "loop" if self.looped else "layer"
+
+    def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
+        raise InputError('an encoder is fine-tuned on texts; set task.name = "classification"')
+
+
+MODELS = Registry[ModelFamily]("name", [Transformer, Pretrained], default="transformer")
 AnyModel = Annotated[ModelFamily, MODELS]
 
 State = tuple[Tensor, Tensor]  # activations [N, L, D], and each row's last position [N]

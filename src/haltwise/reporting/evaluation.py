@@ -161,6 +161,7 @@ def _policy(run: EvaluationSummary) -> Note:
     text = sentences(
         run.policy.calibration.statement,
         exits and f"On test data it runs {test.depth:.2f} loops and {kept}.",
+        exits and tables.against_fixed_depth(run.policy),
         exits
         and timing.speedup_range[1] < 1
         and (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from haltwise.experiments.summary import ExperimentSummary, FinishedRun, StudySummary
 from haltwise.reporting import figures, tables
-from haltwise.reporting.pieces import Note, Part, Piece, Sample
+from haltwise.reporting.pieces import Note, Part, Piece, Sample, sentences
 from haltwise.reporting.results import verdict_note
 
 FEW_RUNS = 6  # a larger study is printed by variant, and leaves single runs to the page
@@ -18,7 +18,12 @@ def parts(summary: StudySummary) -> list[Part]:
     """The opening, which has no name, and then a part for each experiment."""
     several = len(summary.experiments) > 1
     return [
-        Part("", "", {}, {"": [*tables.failures(summary)]}),
+        Part(
+            "",
+            "",
+            {},
+            {"": [*([Note(summary.caution)] if summary.caution else []), *tables.failures(summary)]},
+        ),
         *(_part(summary, each, (each.name or "unnamed") if several else "") for each in summary.experiments),
     ]
 
@@ -28,6 +33,8 @@ def terminal(summary: StudySummary) -> Iterator[Piece]:
     few = len(summary.runs) <= FEW_RUNS
     if not summary.experiments:
         yield Note(summary.finding)
+    if summary.caution:
+        yield Note(summary.caution)
     for experiment in summary.experiments:
         finished = _finished(summary, experiment)
         featured = _featured(summary, experiment)
@@ -94,10 +101,13 @@ def _policies(runs: Sequence[FinishedRun]) -> Iterator[Note]:
     for run in runs:
         if policy := run.policy:
             measured = (
-                f"On test data it is {policy.test.accuracy:.1%} accurate in {policy.test.depth:.2f} loops, "
-                f"against {run.accuracy:.1%} at full depth."
+                f"On test data it is {policy.test.accuracy:.1%} accurate at a mean depth of "
+                f"{policy.test.depth:.2f}, against {run.accuracy:.1%} at full depth."
             )
-            yield Note(f"{policy.calibration.statement} {measured}", f"Policy of {run.name}")
+            yield Note(
+                sentences(policy.calibration.statement, measured, tables.against_fixed_depth(policy)),
+                f"Policy of {run.name}",
+            )
 
 
 def _samples(runs: Sequence[FinishedRun]) -> Iterator[Sample]:
@@ -134,6 +144,12 @@ def _facts(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[s
         f"{_count(model.get('layers', 1), 'layer')} of width {model.get('width')}, "
         f"{_count(experiment.loops, 'loop')}"
     )
+    if "source" in model:
+        depths = _count(experiment.loops, "loop" if model.get("looped") else "layer")
+        sizes = (
+            f"{model['source']}, {depths} of width "
+            f"{model.get('width')}{', frozen' if model.get('frozen') else ''}"
+        )
     by_token = any(run.perplexity for run in runs)
     return facts | {
         "Training targets": "every next token"

@@ -168,7 +168,7 @@ def overview(runs: Sequence[FinishedRun]) -> Table:
     tests = [run.policy and run.policy.test for run in runs]
     columns: dict[str, list] = {
         "Run": [run.name for run in runs],
-        "Loop 1": [f"{run.first_loop_accuracy:.1%}" for run in runs],
+        "Depth 1": [f"{run.first_loop_accuracy:.1%}" for run in runs],
         "Full depth": [f"{run.accuracy:.1%}" for run in runs],
         "Policy": [test and f"{test.accuracy:.1%}" for test in tests],
         "Depth": [test and number(test.depth) for test in tests],
@@ -248,16 +248,44 @@ def policies(runs: Sequence[FinishedRun]) -> Iterator[Table]:
             f"{policy.test.accuracy:.1%}",
             number(policy.test.depth),
             number(policy.calibration.fixed_depth, "d"),
+            f"{best.accuracy:.1%} at {best.depth}" if (best := policy.best_fixed) else "N/A",
         ]
         for run in runs
         if (policy := run.policy)
     ]
     if rows:
-        header = ["Run", "Policy", "Status", "Full depth", "Accuracy", "Mean depth", "Certified fixed depth"]
+        header = [
+            "Run",
+            "Policy",
+            "Status",
+            "Full depth",
+            "Accuracy",
+            "Mean depth",
+            "Certified fixed depth",
+            "Best fixed depth",
+        ]
         caption = "Each was chosen on validation data, and is in its run's policy.json."
         yield Table(
             "Each run's policy, on test data", header, rows, name="policies", caption=caption, words=3
         )
+
+
+def against_fixed_depth(policy: PolicyResult) -> str:
+    """Sentences that set a policy beside the best fixed depth, and say if adaptivity adds nothing."""
+    best, cheap = policy.best_fixed, policy.cheap_fixed
+    if not best or not cheap:
+        return ""
+    rival = f"fixed depth {cheap.depth}, which costs about as much or less, and scores {cheap.accuracy:.1%}"
+    lead = f"The policy minus that depth is {interval(cheap.lead)} points."
+    return sentences(
+        f"The best fixed depth on validation data is {best.depth}, which scores {best.accuracy:.1%}.",
+        policy.readout != FIXED.name
+        and (
+            f"Adaptivity beats {rival}. {lead}"
+            if cheap.lead.low > 0
+            else f"Adaptivity adds nothing measurable over {rival}. {lead}"
+        ),
+    )
 
 
 def policy_status(policy: PolicyResult) -> str:

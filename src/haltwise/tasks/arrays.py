@@ -13,7 +13,7 @@ from haltwise.core.labels import Labels
 from haltwise.tasks.base import Dataset, seeded_order
 from haltwise.tasks.file_task import TABLES, read_inputs
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
-from haltwise.tasks.table import Row, as_difficulty, as_text, column_name, read_table
+from haltwise.tasks.table import Row, as_difficulty, as_label, as_text, column_name, read_table
 from haltwise.utils.config import allow_only, flag
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import Json, digest
@@ -118,7 +118,7 @@ def _from_table(file: Path, options: QuestionOptions, class_names: Sequence[str]
             )
         return Dataset(
             inputs=_column(rows, found["text_column"], lambda cell: cell, required=True),
-            labels=Labels.read(_column(rows, found["answer_column"], _label), class_names),
+            labels=Labels.read(_column(rows, found["answer_column"], _labels), class_names),
             difficulty=_column(rows, found["difficulty_column"], as_difficulty),
             ids=_column(rows, found["id_column"], as_text),
             groups=_column(rows, _GROUP, as_text),
@@ -140,9 +140,5 @@ def _column(rows: Sequence[Row], name: str | None, read: Any, *, required: bool 
     return values
 
 
-def _label(cell: Any) -> Any:
-    """As text, so that a number reads the same from CSV and JSON. A data frame saves 3 as 3.0."""
-    if isinstance(cell, list):
-        return [_label(each) for each in cell]
-    text = as_text(cell)
-    return text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text
+def _labels(cell: Any) -> Any:
+    return [_labels(each) for each in cell] if isinstance(cell, list) else as_label(cell)

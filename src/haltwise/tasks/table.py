@@ -240,6 +240,12 @@ def as_text(cell: Any) -> str:
     return str(cell).replace("\r\n", "\n").strip()
 
 
+def as_label(cell: Any) -> str:
+    """A label as text, so that a number reads the same from CSV and JSON. A data frame saves 3 as 3.0."""
+    text = as_text(cell)
+    return text.removesuffix(".0") if text.removesuffix(".0").lstrip("-").isdigit() else text
+
+
 def as_difficulty(cell: Any) -> float | None:
     if not (text := as_text(cell)):
         return None

@@ -1,7 +1,8 @@
-"""A training batch: sequences packed side by side into rows, so that almost nothing is padding."""
+"""Training batches. Each follows from its step's number alone, and has almost no padding."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.tasks.sequence import NO_TARGET, Examples
+from haltwise.utils.distributed import Distributed
 
 GPU_ROW = 128  # the tile of attention kernels; a shorter row would cost as much
 SIZING_STEPS = 32
 
 
 class Batch(NamedTuple):
+    """Sequences packed side by side into rows, with targets at some of their tokens."""
+
     tokens: Tensor  # [rows, L]
     positions: Tensor  # [rows, L]; 0 starts a sequence
     target_indices: Tensor  # [M], the flat indices that have a target
@@ -26,6 +30,51 @@ class Batch(NamedTuple):
         if device.type == "cuda":
             return Batch(*(tensor.pin_memory().to(device, non_blocking=True) for tensor in self))
         return Batch(*(tensor.to(device) for tensor in self))
+
+
+class RowBatch(NamedTuple):
+    """A batch for a model that trains through `LoopedModel`'s methods, with one target for each row."""
+
+    inputs: Any  # as the model's `start` takes them
+    labels: Tensor | None  # [N]
+    draws: Tensor  # [N], uniform in (0, 1): a row with a small one runs many loops under sampled depth
+    weight: float  # each row's share of the loss; the rows of all processes sum to 1
+    seed: int  # of the dropout
+
+    def to(self, device: torch.device) -> "RowBatch":
+        labels = None if self.labels is None else self.labels.to(device)
+        return self._replace(labels=labels, draws=self.draws.to(device))
+
+
+class RowBatches:
+    """Each step's rows, or one process's shard of them, from passes over a dataset in seeded orders.
+
+    `perturb` changes an input at random, with the generator that it is given.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        labels: NDArray[np.int64] | None,
+        size: int,
+        seed: int,
+        distributed: Distributed,
+        perturb: Callable[[Any, np.random.Generator], Any],
+    ) -> None:
+        self.inputs, self.labels, self.size, self.seed, self.perturb = inputs, labels, size, seed, perturb
+        self.shard = slice(distributed.rank, None, distributed.world_size)
+        self.order = lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(inputs)))
+
+    def __call__(self, step: int) -> RowBatch:
+        places = range(step * self.size, (step + 1) * self.size)
+        rows = np.array([self.order(place // len(self.inputs))[place % len(self.inputs)] for place in places])
+        rng = np.random.default_rng([self.seed, step, 1])
+        # Evenly spread, so that every batch has nearly the same number of rows at each depth.
+        draws = torch.from_numpy((rng.permutation(self.size) + rng.random()) / self.size).float()
+        inputs = [self.perturb(self.inputs[row], rng) for row in rows]
+        labels = None if self.labels is None else torch.from_numpy(self.labels[rows[self.shard]])
+        seed = int(rng.integers(2**62)) + self.shard.start
+        return RowBatch(inputs[self.shard], labels, draws[self.shard], 1 / self.size, seed)
 
 
 class PackedBatches:

@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -11,9 +12,8 @@ from torch import Tensor, nn
 
 from haltwise.core import losses
 from haltwise.core.losses import GateKind
-from haltwise.core.protocols import Trainable
-from haltwise.training.batching import Batch
-from haltwise.utils.config import Registry, Settings
+from haltwise.training.batching import RowBatch
+from haltwise.utils.config import Registry, Settings, omitted
 
 
 class Outputs(NamedTuple):
@@ -29,19 +29,36 @@ class Outputs(NamedTuple):
 class Objective(Settings):
     """A recipe's [objective] table: a loss over the loops, and all that a study must know of it."""
 
-    needs_gate: ClassVar[bool] = False  # without one, the settings `gate` and `beta` are ignored
+    needs_gate: ClassVar[bool] = False
     detach_gate: ClassVar[bool] = False  # the gate cannot influence the backbone, not even through clipping
     own_readout: ClassVar[str | None] = None  # the readout that it trains; otherwise confidence is used
     is_baseline: ClassVar[bool] = False  # other objectives' runs are compared with this one's
+    has_early_losses: ClassVar[bool] = True
+    distils: ClassVar[bool] = False  # its targets are a teacher's probabilities, so it needs no labels
 
     kind: str
     prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"  # a number is a geometric prior's λ
     gate: GateKind = "linear"
     beta: NonNegativeFloat = 0.1
+    last: float = omitted(0.0, ge=0, lt=1)  # the fraction of the prior's weight that moves to the last loop
+    sampling: float = omitted(0.0, ge=0, le=1)  # the exponent of sampled depth; at 0 every loop is run
+    smoothing: float = omitted(0.0, ge=0, lt=1)  # label smoothing
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Each target's loss [M] and, for the log, its distribution over exits [M, T] or [T]."""
+
+    def prior_over(self, loops: int) -> Tensor:
+        """π [T]."""
+        prior = losses.prior(self.prior, loops) * (1 - self.last)
+        prior[-1] += self.last
+        return prior
+
+    @property
+    def ignored(self) -> set[str]:
+        """The settings that it does not use. A gate weighs every loop, so it cannot sample depth."""
+        unused = {"sampling"} if self.needs_gate else {"gate", "beta"}
+        return unused if self.has_early_losses else unused | {"prior", "last", "sampling"}
 
     @property
     def label(self) -> str:
@@ -73,12 +90,15 @@ class Objective(Settings):
     @property
     def prior_label(self) -> str:
         if isinstance(self.prior, tuple):
-            return "weights " + ", ".join(f"{weight:g}" for weight in self.prior)
-        return self.prior if isinstance(self.prior, str) else f"λ = {self.prior:g}"
+            shape = "weights " + ", ".join(f"{weight:g}" for weight in self.prior)
+        else:
+            shape = self.prior if isinstance(self.prior, str) else f"λ = {self.prior:g}"
+        return f"{shape}, {self.last:.0%} moved to the end" if self.last else shape
 
     @property
     def prior_slug(self) -> str:
-        return f"lambda{self.prior}" if isinstance(self.prior, float) else slug(self.prior)
+        shape = f"lambda{self.prior}" if isinstance(self.prior, float) else slug(self.prior)
+        return f"{shape}-last{self.last}" if self.last else shape
 
     @field_validator("prior", mode="before")
     @classmethod
@@ -169,25 +189,78 @@ class DetachedGate(LearnedGate):
         return f"detached-{self.gate_slug}"
 
 
-OBJECTIVES = Registry[Objective]("kind", [FixedPrior, LearnedGate, DetachedGate], default="fixed")
+class LastLoop(Objective):
+    """Only the last loop has a loss, as in ordinary training."""
+
+    has_early_losses: ClassVar[bool] = False
+
+    kind: str = "last"
+
+    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        return outputs.losses[:, -1], outputs.prior
+
+    def prior_over(self, loops: int) -> Tensor:
+        return torch.eye(loops)[-1]
+
+    @property
+    def label(self) -> str:
+        return "ordinary training"
+
+    @property
+    def phrase(self) -> str:
+        return "the ordinarily trained model"
+
+    @property
+    def slug(self) -> str:
+        return "last"
+
+    @property
+    def prior_label(self) -> str:
+        return "last loop only"
+
+
+class Distillation(Objective):
+    """The fixed prior, with the probabilities of the classifier that training starts from as the targets."""
+
+    distils: ClassVar[bool] = True
+
+    kind: str = "distil"
+
+    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        return losses.fixed_prior_loss(outputs.losses, outputs.prior), outputs.prior
+
+    @property
+    def label(self) -> str:
+        return "distillation"
+
+    @property
+    def phrase(self) -> str:
+        return "the distilled model"
+
+
+OBJECTIVES = Registry[Objective](
+    "kind", [FixedPrior, LearnedGate, DetachedGate, LastLoop, Distillation], default="fixed"
+)
 
 
 class LossModule(nn.Module):
-    """A network with its objective, as one module from a batch to the loss, which DDP can wrap."""
+    """A `Trainable` with its objective, as one module from a batch to the loss, which DDP can wrap."""
+
+    static_shapes = True  # its batches can be replayed as a CUDA graph, and every parameter has a gradient
 
     prior: Tensor
 
-    def __init__(self, network: Trainable, objective: Objective, loops: int) -> None:
+    def __init__(self, network: Any, objective: Objective, loops: int) -> None:
         super().__init__()
         self.network, self.objective = network, objective
-        self.register_buffer("prior", losses.prior(objective.prior, loops), persistent=False)
+        self.register_buffer("prior", objective.prior_over(loops), persistent=False)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The loss, and for the log [3, T]: each loop's cross-entropy, accuracy and exit mass."""
         hidden = self.network.unroll(batch.tokens, batch.positions, batch.target_indices)  # [M, T, D]
         logits = self.network.head(hidden)
         targets = batch.targets[:, None].expand(hidden.shape[:2])
-        flat = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+        flat = self.cross_entropy(logits.flatten(0, 1), targets.flatten())
         outputs = Outputs(flat.view_as(targets), logits, targets, self._gate_logits(hidden), self.prior)
         loss, exit_mass = self.objective.loss(outputs)
         with torch.no_grad():
@@ -198,6 +271,15 @@ class LossModule(nn.Module):
                 exit_mass * answers,
             )
         return (loss * batch.weights).sum(), torch.stack(measures).sum(1)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(
+            logits.float(), targets, reduction="none", label_smoothing=self.objective.smoothing
+        )
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        """Those that were added to a pretrained model, and so learn at a rate of their own."""
+        return []
 
     def clipped_together(self) -> list[list[nn.Parameter]]:
         """The groups of parameters whose gradients are clipped as one. A detached gate is its own group."""
@@ -211,6 +293,61 @@ class LossModule(nn.Module):
             return hidden.new_empty(0)
         with torch.autocast(hidden.device.type, enabled=False):
             return self.network.gate((hidden.detach() if self.objective.detach_gate else hidden).float())
+
+
+class LoopedLossModule(LossModule):
+    """The same for a `LoopedModel`, which it runs loop by loop. Under sampled depth, rows drop out early.
+
+    `teacher` gives the probabilities [N, C] that an objective which distils takes as its targets. Without
+    one, those are the network's own at its last loop, which must then be frozen.
+    """
+
+    static_shapes = False
+
+    def __init__(
+        self, network: Any, objective: Objective, teacher: Callable[[Any], Tensor] | None = None
+    ) -> None:
+        super().__init__(network, objective, network.loops)
+        self.teacher = teacher
+        self.reach: list[float] = losses.reach(self.prior, objective.sampling).tolist()
+
+    def forward(self, batch: RowBatch) -> tuple[Tensor, Tensor]:
+        with torch.random.fork_rng([self.prior.device] if self.prior.is_cuda else []):
+            torch.manual_seed(batch.seed)
+            seen, reached = self._unroll(batch)
+        logits, targets = seen["logits"], batch.labels  # [N, T, C], and [N] or [N, C]
+        if self.objective.distils:
+            targets = self.teacher(batch.inputs) if self.teacher else logits[:, -1].detach().softmax(-1)
+        assert targets is not None
+        answers = (targets if targets.ndim == 1 else targets.argmax(-1))[:, None].expand_as(reached)
+        inverse = reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12)  # [N, T]
+        each = torch.stack([self.cross_entropy(at, targets) for at in logits.unbind(1)], 1) * inverse
+        gate_logits = self._gate_logits(seen["hidden"]) if "hidden" in seen else each.new_empty(0)
+        loss, exit_mass = self.objective.loss(Outputs(each, logits, answers, gate_logits, self.prior))
+        measures = each, (logits.argmax(-1) == answers) * inverse, exit_mass.expand_as(each)
+        return loss.sum() * batch.weight, torch.stack(measures).detach().sum(1) * batch.weight
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        return [*self.network.heads.parameters(), *(self.network.gate or nn.Identity()).parameters()]
+
+    def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
+        """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""
+        network, fields = self.network, ("logits", "hidden") if self.objective.needs_gate else ("logits",)
+        reached = batch.draws[:, None] < batch.draws.new_tensor(self.reach)
+        reached[:, 0] = True
+        state, rows = network.start(batch.inputs), torch.arange(len(reached), device=reached.device)
+        seen: dict[str, list[Tensor]] = {field: [] for field in fields}
+        for loop in range(1, network.loops + 1):
+            going = reached[rows, loop - 1].nonzero()[:, 0]
+            if 0 < len(going) < len(rows):
+                state = network.select(state, going)
+            if len(rows := rows[going]):
+                state = network.step(state, loop)
+                shown = network.observe(state, fields)
+            for field, loops in seen.items():
+                values = shown[field][: len(rows)]
+                loops.append(values.new_zeros(len(reached), *values.shape[1:]).index_copy(0, rows, values))
+        return {field: torch.stack(loops, 1) for field, loops in seen.items()}, reached
 
 
 def slug(value: Any) -> str:

@@ -1,14 +1,15 @@
 """Training settings, the learning-rate schedule, and the optimisers: AdamW, and Muon for the block."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import product
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -18,9 +19,11 @@ class TrainSettings(Settings):
     """The `[train]` section of a recipe. The defaults are the paper's."""
 
     steps: PositiveInt = 40_000
+    epochs: PositiveFloat | None = omitted(None)  # in fine-tuning, another way to give the steps
     batch: int = Field(1024, ge=1, le=1_000_000)  # examples in a step, over all processes
     optimiser: Literal["adamw", "muon"] = "adamw"  # Muon takes the block's matrices, AdamW the rest
     lr: PositiveFloat = 5e-4
+    head_lr: PositiveFloat | None = omitted(None)  # of the new heads and gate of a pretrained model
     muon_lr: PositiveFloat = 6e-3
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.1
@@ -61,7 +64,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for matrix in group["params"]:
+        for matrix in (each for each in group["params"] if each.grad is not None):
             if not self.state[matrix]:
                 self.state[matrix]["momentum"] = torch.zeros_like(matrix)
             momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - self.MOMENTUM)
@@ -84,20 +87,31 @@ class Muon(torch.optim.Optimizer):
 class Optimiser:
     """AdamW and Muon as one optimiser. Learning rates are tensors, so CUDA graphs follow the schedule."""
 
-    def __init__(self, model: nn.Module, block: nn.Module, settings: TrainSettings) -> None:
+    def __init__(
+        self, model: nn.Module, block: nn.Module, settings: TrainSettings, heads: Collection[Tensor] = ()
+    ) -> None:
+        """`heads` are the parameters that learn at `head_lr`."""
         self.settings = settings
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         device = next(model.parameters()).device
-        matrices = [weight for weight in block.parameters() if weight.ndim == 2]
+        matrices = [weight for weight in block.parameters() if weight.ndim == 2 and weight.requires_grad]
         for_muon = matrices if settings.optimiser == "muon" else []
         others = [weight for weight in self.names if weight.requires_grad and weight not in set(for_muon)]
-        decayed = [weight for weight in others if weight.ndim >= 2]
-        groups: list[dict[str, Any]] = [
-            {"params": decayed, "weight_decay": settings.weight_decay},
-            {"params": [weight for weight in others if weight.ndim < 2], "weight_decay": 0.0},
+        lr, head_lr, muon_lr = (torch.zeros((), device=device) for _ in range(3))
+        self.rates = [
+            (lr, settings.lr),
+            (head_lr, settings.head_lr or settings.lr),
+            (muon_lr, settings.muon_lr),
         ]
-        lr, muon_lr = torch.zeros((), device=device), torch.zeros((), device=device)
-        self.rates = [(lr, settings.lr), (muon_lr, settings.muon_lr)]
+        groups: list[dict[str, Any]] = [
+            {
+                "params": weights,
+                "lr": head_lr if new else lr,
+                "weight_decay": settings.weight_decay if matrix else 0.0,
+            }
+            for new, matrix in product((False, True), (True, False))
+            if (weights := [each for each in others if (each in set(heads), each.ndim >= 2) == (new, matrix)])
+        ]
         adamw = torch.optim.AdamW(groups, lr, settings.betas, fused=True, capturable=device.type == "cuda")
         self.optimisers: list[torch.optim.Optimizer] = [adamw]
         if for_muon:

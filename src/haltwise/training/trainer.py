@@ -20,7 +20,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from haltwise.training.batching import Batch
+from haltwise.training.batching import Batch, RowBatch
 from haltwise.training.objectives import LossModule
 from haltwise.training.optimisers import Optimiser, TrainSettings, schedule
 from haltwise.utils.config import Settings
@@ -80,7 +80,7 @@ def should_compile(settings: TrainSettings, device: torch.device) -> bool:
 
 
 class Step:
-    """One training step, which never waits for the device.
+    """One training step. With static shapes, it never waits for the device.
 
     Call it with a step's number and batch. It returns that batch's measures: see `LossModule`.
     """
@@ -90,25 +90,28 @@ class Step:
     ) -> None:
         self.module, self.clip, self.dtype, self.world_size = module, settings.clip, dtype, world_size
         self.device = module.prior.device
-        self.optimiser = Optimiser(module, module.network.layers, settings)
+        self.optimiser = Optimiser(module, module.network.layers, settings, module.new_parameters())
         self.clipped_together = module.clipped_together()
         if should_compile(settings, self.device):
             module.network.compile_loop()
-        self.forward: nn.Module = DistributedDataParallel(module) if world_size > 1 else module
-        self.run: Callable[..., Tensor] = self._run
-        if self.device.type == "cuda" and world_size == 1:
-            self.run = Graphed(self._run, self.device)
+        self.forward: nn.Module = module
+        if world_size > 1:
+            self.forward = DistributedDataParallel(module, find_unused_parameters=not module.static_shapes)
+        self.graphed = None
+        if self.device.type == "cuda" and world_size == 1 and module.static_shapes:
+            self.graphed = Graphed(lambda *tensors: self._run(Batch(*tensors)), self.device)
 
-    def __call__(self, number: int, batch: Batch) -> Tensor:
+    def __call__(self, number: int, batch: Batch | RowBatch) -> Tensor:
         self.optimiser.prepare(number)
-        return self.run(*batch.to(self.device))
+        batch = batch.to(self.device)
+        return self.graphed(*batch) if self.graphed and isinstance(batch, Batch) else self._run(batch)
 
-    def _run(self, *batch: Tensor) -> Tensor:
+    def _run(self, batch: Batch | RowBatch) -> Tensor:
         mixed = self.dtype != torch.float32
         with torch.autocast(
             self.device.type, self.dtype if mixed else None, enabled=mixed, cache_enabled=False
         ):
-            loss, measures = self.forward(Batch(*batch))
+            loss, measures = self.forward(batch)
         (loss * self.world_size).backward()  # DDP averages, but the processes' losses are shares of a sum
         for parameters in self.clipped_together:
             nn.utils.clip_grad_norm_(parameters, self.clip)
@@ -148,7 +151,7 @@ def restore_state(path: Path, step: Step) -> TrainProgress:
 
 def train(
     module: LossModule,
-    batches: Callable[[int], Batch],
+    batches: Callable[[int], Batch | RowBatch],
     settings: TrainSettings,
     *,
     state_file: Path,

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar, cast, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from haltwise.utils.errors import InputError, unknown
@@ -23,6 +23,11 @@ class Settings(BaseModel):
             # A misspelt key also shows as a missing one; the misspelling is the cause.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise _reword(cls, problem) from None
+
+
+def omitted(default: Any, **limits: Any) -> Any:
+    """A field that is not stored at its default, so that files which do not use it stay as they were."""
+    return Field(default, exclude_if=lambda value: value == default, **limits)
 
 
 class SettingError(InputError):

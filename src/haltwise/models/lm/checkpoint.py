@@ -1,19 +1,18 @@
 """Find, download and load a language model's checkpoint, and save one in Ouro's format."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from haltwise.models.lm.config import MAX_LOOPS, read_object
+from haltwise.models import hub
+from haltwise.models.encoder.config import FAMILIES as ENCODERS
+from haltwise.models.hub import MAX_LOOPS, read_object
 from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
@@ -26,15 +25,12 @@ from haltwise.utils.storage import PathLike, atomic, digest, read_json, write_js
 # The registry of families, by the model_type in config.json. All else about a family is in its class.
 FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama}
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 PROVENANCE = "provenance.json"  # only in checkpoints that haltwise wrote
 # The files to download, which include no code and no pickles.
 FILES = [
-    *("config.json", "generation_config.json", PROVENANCE, "model*.safetensors", INDEX),
+    *("config.json", "generation_config.json", PROVENANCE, *hub.WEIGHT_FILES),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 ]
-_SAMPLED = 4096  # weights of each tensor, for the fingerprint
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,12 @@ def build(config_path: Path, **options: Any) -> Network:
     stored = read_object(config_path)
     with error_context(config_path):
         kind = stored.get("model_type")
+        if isinstance(kind, str) and kind in ENCODERS:
+            raise InputError(f"this is an encoder ({kind}), and a language model is needed here")
         if not isinstance(kind, str) or kind not in FAMILIES:
-            raise InputError(f"the model_type {kind!r} is not implemented, only {', '.join(FAMILIES)}")
+            raise InputError(
+                f"the model_type {kind!r} is not implemented, only {', '.join([*FAMILIES, *ENCODERS])}"
+            )
         family = FAMILIES[kind]
         config = family.config_class.from_json(stored)
     options = {name: value for name, value in options.items() if value is not None}
@@ -104,7 +104,7 @@ def save_ouro(
     """Write the files that a released Ouro has, with the weights in the network's own dtype."""
     folder, config = Path(folder), network.config
     weights = {name: weight.contiguous() for name, weight in network.state_dict().items()}
-    with atomic(folder / WEIGHTS) as temporary:
+    with atomic(folder / hub.WEIGHTS) as temporary:
         save_file(weights, temporary, metadata={"format": "pt"})
     tokenizer.save(folder)
     write_json(folder / PROVENANCE, "checkpoint", provenance or {})
@@ -123,44 +123,8 @@ def save_ouro(
 
 
 def locate(source: PathLike, revision: str | None = None) -> Path:
-    """Return a checkpoint's folder. A hub name is downloaded to the hub's cache if it is not there yet."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise InputError(f"{source} is a folder, and only a hub name has a revision; leave it out")
-        return path
-    if path.exists():
-        raise InputError(f"{source} is a file; give the checkpoint's folder")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
-        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
-    return _download(source, revision)
-
-
-def _download(name: str, revision: str | None) -> Path:
-    import huggingface_hub as hub  # slow to import, and a folder does not need it
-    from huggingface_hub import errors
-
-    try:
-        # The config comes first, so an unsupported model is refused before its weights are fetched.
-        build(Path(hub.hf_hub_download(name, "config.json", revision=revision)))
-        folder = hub.snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")
-        return Path(folder)
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r} on the hub; give a branch, a tag or a commit"
-    except errors.GatedRepoError:
-        problem = "is gated; accept its terms on the hub, then log in with `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is neither a folder nor a model on the hub; check the spelling, or log in if it is private"
-    except errors.RemoteEntryNotFoundError:
-        problem = "has no config.json on the hub; check the name and the revision"
-    except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        problem = (
-            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
-            f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
-            "Files already downloaded are kept"
-        )
-    raise InputError(f"{name} {problem}")
+    """Return a language model's folder, downloaded if need be."""
+    return hub.locate(source, revision, FILES, build)
 
 
 def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
@@ -170,16 +134,16 @@ def load_weights(network: Network, folder: Path, device: torch.device, dtype: to
     weights, samples = {}, []
     for name in sorted(wanted):
         # A file is opened anew for each tensor, so that the pages already read do not stay mapped.
-        with _open(files[name]) as file:
+        with hub.open_weights(files[name]) as file:
             stored = file.get_tensor(name)
-            samples.append(_sample(stored).numpy().tobytes())
+            samples.append(hub.sample(stored).numpy().tobytes())
             weights[name] = stored.to(device, dtype, copy=True)
             if not torch.stack(weights[name].aminmax()).isfinite().all():
                 raise InputError(f"the tensor {name} has a NaN, or a value beyond the range of {dtype}")
     network.load_state_dict(weights, assign=True)
     for name, values in network.optional_tensors().items():
         if name in files and values is not None:
-            with _open(files[name]) as file:
+            with hub.open_weights(files[name]) as file:
                 if not _nearly_equal(file.get_tensor(name), values):
                     raise InputError(
                         f"the tensor {name} has other values than config.json implies; "
@@ -191,8 +155,8 @@ def load_weights(network: Network, folder: Path, device: torch.device, dtype: to
 def _index_tensors(folder: Path, wanted: dict[str, list[int]], optional: set[str]) -> dict[str, Path]:
     """Return the file of each tensor. All names and shapes are checked before any weight is read."""
     files: dict[str, Path] = {}
-    for path in _weight_files(folder):
-        with _open(path) as file:
+    for path in hub.weight_files(folder):
+        with hub.open_weights(path) as file:
             for name in file.keys():  # noqa: SIM118
                 shape, kind = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
                 if name in files:
@@ -212,44 +176,6 @@ def _index_tensors(folder: Path, wanted: dict[str, list[int]], optional: set[str
     return files
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        raise InputError(
-            f"{folder}: has neither {WEIGHTS} nor {INDEX}. Pickled weights (.bin, .pt) can run code, so "
-            "they are never loaded; convert them to safetensors"
-        )
-    shards = read_object(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict):
-        raise InputError(f"{folder / INDEX}: has no weight_map; download or copy it again")
-    names = sorted({str(name) for name in shards.values()})
-    for name in names:
-        # Only the name is checked, since the hub's cache holds symlinks. Windows paths split at / and \.
-        if PureWindowsPath(name).name != name or name == "..":
-            raise InputError(
-                f"{folder / INDEX}: {name!r} points outside the folder; shards must lie beside it"
-            )
-    return [folder / name for name in names]
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    with error_context(path):
-        if not path.is_file():
-            raise InputError("no such file; download or copy the checkpoint again")
-        try:
-            with safe_open(path, framework="pt") as file:
-                yield file
-        except SafetensorError as error:
-            raise InputError(f"truncated, or not a safetensors file ({error}); fetch it again") from None
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    # An odd stride, so that the samples do not all fall in one column.
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)
-
-
 def _nearly_equal(stored: Tensor, values: Tensor) -> bool:
     """Return whether samples of two tensors are equal, up to rounding to 16 bits."""
-    return stored.numel() == values.numel() and _sample(stored).allclose(_sample(values), 1e-2, 2e-3)
+    return stored.numel() == values.numel() and hub.sample(stored).allclose(hub.sample(values), 1e-2, 2e-3)

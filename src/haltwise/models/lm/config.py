@@ -1,65 +1,12 @@
-"""The options of a config.json. One that could change the arithmetic is either implemented or refused."""
+"""The options of a decoder's config.json that Ouro and Llama share."""
 
-import json
-import re
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from haltwise.models.hub import Config, Count
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError
-from haltwise.utils.storage import read_text
-
-MAX_LOOPS = 1024
-Count = Annotated[int, Field(ge=1, le=MAX_LOOPS)]  # of layers or loops
-
-# Bookkeeping, training settings and decoding defaults, which no forward pass reads.
-_IGNORED_KEYS = re.compile(
-    r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|architectures|auto_map|model_type|use_cache"
-    r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*|output_.*"
-    r"|return_dict.*|id2label|label2id|gradient_checkpointing|tokenizer_class|do_sample|temperature"
-    r"|top_[kp]|max_(sequence_)?length"
-)
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """Read one of a checkpoint's JSON files, which must hold an object."""
-    try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: truncated, or not JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path}: must hold a JSON object")
-    return content
-
-
-class Config(Settings):
-    """The base of the families' configs. A `Literal` field lists the values that are implemented."""
-
-    ignored_keys: ClassVar[tuple[str, ...]] = ()  # the family's own keys that no forward pass reads
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        values = {}
-        for key, value in cls.standardise(stored).items():
-            field = cls.model_fields.get(key)
-            if value is None or (field is None and (key in cls.ignored_keys or _IGNORED_KEYS.fullmatch(key))):
-                continue
-            if field is None:
-                raise InputError(
-                    f"the option {key} = {value!r:.80} is not implemented; if it does not change the "
-                    "model's arithmetic, remove it from a copy of the checkpoint"
-                )
-            if get_origin(field.annotation) is Literal and value not in get_args(field.annotation):
-                raise InputError(f"{key} = {value!r:.80} is not implemented, only {field.default!r}")
-            values[key] = value
-        return cls.parse(values)
-
-    @classmethod
-    def standardise(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """Rewrite the stored options under the names and in the form of this class's fields."""
-        return stored
 
 
 class RopeScaling(Settings):

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from haltwise.models.hub import Config, Count
 from haltwise.models.lm.attention import AttentionBackend, Rotary
-from haltwise.models.lm.config import Config, Count
 from haltwise.models.lm.network import Linear, Network, RMSNorm, embedding, weight_count
 
 FIRST_STATE_STD = math.sqrt(2 / 5)

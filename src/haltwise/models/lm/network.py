@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from haltwise.models.hub import Config
 from haltwise.models.lm.attention import AttentionBackend, CachedBackend, CausalAttention, Rotary
-from haltwise.models.lm.config import Config, DecoderConfig
+from haltwise.models.lm.config import DecoderConfig
 
 FEW_ROWS, LARGE_WEIGHT = 64, 2**16
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.losses import Gate
+from haltwise.models.hub import Count
 from haltwise.models.lm.attention import AttentionBackend
-from haltwise.models.lm.config import Count, DecoderConfig
+from haltwise.models.lm.config import DecoderConfig
 from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork
 
 INITIAL_STD = 0.02

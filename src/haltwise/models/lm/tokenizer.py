@@ -14,7 +14,7 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
-from haltwise.models.lm.config import read_object
+from haltwise.models.hub import read_object, read_tokenizer
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import read_text, write_text
 
@@ -40,14 +40,7 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Load a folder's tokenizer.json, and the special tokens and chat template from its other files."""
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise InputError(f"{path}: no such file; transformers' tokenizer.save_pretrained writes one")
-        text = read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise InputError(f"{path}: truncated, or not a tokenizer ({error})") from None
+        backend = read_tokenizer(folder)
         paths = [folder / f"{name}config.json" for name in ("tokenizer_", "generation_", "")]
         files = {path: read_object(path) if path.is_file() else {} for path in paths}
         template = files[paths[0]].get("chat_template")

@@ -151,18 +151,18 @@ def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
     present = column_names(rows)
     choices = tuple(_existing_column(name, present) for name in options.choice_columns)
     if not choices and not options.classes:
-        choices = _choice_columns(present)
+        choices = choice_columns(present)
         _warn_of_a_further_choice(choices, present)
     elif not choices and (unread := [name for name in _FIRST_CHOICES if name in present]):
         log.warning("the column %r is not read, because --classes gives the choices", unread[0])
     # "class" and "category" are the answer only if there are no choices and no other answer column.
     answers = ANSWER[:-2] if choices or set(present) & set(ANSWER[:-2]) else ANSWER
     return Columns(
-        text=_column("text", options.text_column, TEXT, present),
+        text=find_column("text", options.text_column, TEXT, present),
         choices=choices,
-        answer=_column("answer", options.answer_column, answers, present),
-        id=_column("id", options.id_column, ["id"], present),
-        difficulty=_column("difficulty", options.difficulty_column, ["difficulty"], present),
+        answer=find_column("answer", options.answer_column, answers, present),
+        id=find_column("id", options.id_column, ["id"], present),
+        difficulty=find_column("difficulty", options.difficulty_column, ["difficulty"], present),
     )
 
 
@@ -173,7 +173,7 @@ def _existing_column(name: str, present: Sequence[str]) -> str:
     return column_name(name)
 
 
-def _column(role: str, named: str | None, usual: Sequence[str], present: Sequence[str]) -> str | None:
+def find_column(role: str, named: str | None, usual: Sequence[str], present: Sequence[str]) -> str | None:
     if named is not None:
         return _existing_column(named, present)
     found = [name for name in usual if name in present]
@@ -184,7 +184,7 @@ def _column(role: str, named: str | None, usual: Sequence[str], present: Sequenc
     return found[0] if found else None
 
 
-def _choice_columns(present: Sequence[str]) -> tuple[str, ...]:
+def choice_columns(present: Sequence[str]) -> tuple[str, ...]:
     """Find one column that lists the choices, or a series such as A, B, C or choice_1, choice_2."""
     series: dict[tuple[str, bool], dict[int, str]] = defaultdict(dict)
     for name in present:

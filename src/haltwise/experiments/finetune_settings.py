@@ -1,0 +1,115 @@
+"""The defaults of a fine-tuning, which follow from its model and its data."""
+
+import math
+from pathlib import Path
+
+from haltwise.analysis.calibrate import examples_needed
+from haltwise.models.encoder.checkpoint import class_names_of
+from haltwise.models.encoder.config import EncoderConfig
+from haltwise.models.registry import Pretrained
+from haltwise.tasks.classification import Classification, Texts, class_numbers
+from haltwise.tasks.table import fold
+from haltwise.training.objectives import OBJECTIVES
+from haltwise.training.optimisers import TrainSettings
+from haltwise.utils.errors import InputError, log
+from haltwise.utils.storage import Json
+
+EPOCHS = 3
+FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
+MOST_HELD_OUT = 5000
+
+
+def defaults(
+    task: Classification,
+    texts: Texts,
+    model: Pretrained,
+    folder: Path,
+    objective: Json,
+    train: TrainSettings,
+    max_drop: float,
+    confidence: float,
+) -> dict[str, Json]:
+    """The default settings by table, given those that the user chose. `folder` has the checkpoint."""
+    config = EncoderConfig.read(folder / "config.json")
+    kind = objective.get("kind", "fixed" if texts.labelled else "distil")
+    splits = _task(task, texts, folder, max_drop, confidence)
+    rows = len(texts.texts) - splits["validation_examples"] - (splits["test_examples"] or 0)
+    if "loops" in model.model_fields_set:
+        config.with_depth(model.loops)  # refuses a depth that it cannot have
+    if model.frozen and {"loops", "dropout"} & model.model_fields_set:
+        raise InputError(
+            "--heads-only leaves the model as it is, so model.loops and model.dropout do not apply"
+        )
+    if model.frozen and "heads" in model.model_fields_set and model.heads == "shared":
+        raise InputError("--heads-only trains a head for each depth; leave out model.heads")
+    shared = not model.frozen and (config.is_looped or not OBJECTIVES[kind].has_early_losses)
+    return {
+        "task": splits,
+        "model": {
+            "loops": config.num_hidden_layers,
+            "block": config.longest,
+            "heads": "shared" if shared else "each",
+        },
+        "objective": {"kind": kind},
+        "train": _train(train, config, max(rows, 1)),
+    }
+
+
+def _task(task: Classification, texts: Texts, folder: Path, max_drop: float, confidence: float) -> Json:
+    """The classes, and how many different texts are held out."""
+    count, needed = len(set(texts.groups())), examples_needed(max_drop, confidence)
+    # Twice what is needed allows a few mistakes; with no more than that, one is enough to fail.
+    validation = min(max(min(0.15 * count, MOST_HELD_OUT), 2 * needed), 0.4 * count)
+    validation = task.validation_examples or math.ceil(validation if validation >= needed else 0.2 * count)
+    test = None if task.test else task.test_examples or math.ceil(min(0.1 * count, MOST_HELD_OUT))
+    classes = task.classes or _classes(texts, class_names_of(folder))
+    return {"classes": classes, "validation_examples": validation, "test_examples": test}
+
+
+def _train(given: TrainSettings, config: EncoderConfig, rows: int) -> Json:
+    def chosen(name: str, default: float) -> float:
+        return getattr(given, name) if name in given.model_fields_set else default
+
+    if {"steps", "epochs"} <= given.model_fields_set:
+        raise InputError("give train.steps or train.epochs, not both")
+    batch = chosen("batch", 32)
+    epochs = given.epochs or min(max(EPOCHS, FEWEST_STEPS * batch / rows), MOST_EPOCHS)
+    steps = chosen("steps", math.ceil(epochs * rows / batch))
+    return {
+        "batch": batch,
+        "steps": steps,
+        "warmup": steps // 10,
+        "log_every": max(1, steps // 40),
+        "lr": float(f"{2e-4 * (384 / max(config.hidden_size, 384)) ** 1.5:.1g}"),
+        "head_lr": 2e-3,
+        "decay": "linear",
+        "final_lr_share": 0.0,
+        "weight_decay": 0.01,
+        "compile": False,
+    }
+
+
+def _classes(texts: Texts, own: tuple[str, ...] | None) -> tuple[str, ...]:
+    """The model's own classes if the labels are those, or if there are none. Otherwise the labels."""
+    if not texts.labelled:
+        if own is None:
+            raise InputError(
+                f"{texts.file}: has no labels, and the model has no classifier to learn from. Name the "
+                "labels' column with --answer-column, or start from a fine-tuned classifier"
+            )
+        return own
+    labels, number_of = texts.class_names(), class_numbers(own or ())
+    numbers = {number_of.get(label, number_of.get(fold(label))) for label in labels}
+    by_number = labels[0].isdecimal() and labels[0] not in (own or ())
+    if own is None or None in numbers or (by_number and len(numbers) < len(own)):
+        if own:
+            log.warning(
+                f"the labels are not the model's classes ({', '.join(own):.80}), so it gets a new head"
+            )
+        return labels
+    if by_number:
+        log.warning(
+            f"the labels are taken as the numbers of the model's classes ({', '.join(own):.80}); if they "
+            "mean something else, name them with --classes"
+        )
+    return own

@@ -1,0 +1,103 @@
+"""The runner of a text classifier, whose inputs are texts or pairs of texts."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from haltwise.core.policy import Policy
+from haltwise.core.record_format import Provenance
+from haltwise.inference.engine import Batches
+from haltwise.inference.runner import Runner
+from haltwise.inference.sequence import BATCH_VALUES
+from haltwise.models.encoder.checkpoint import EncoderCheckpoint
+from haltwise.models.encoder.network import Tokens
+from haltwise.tasks.arrays import split_dataset
+from haltwise.tasks.base import Dataset, check_indexable
+from haltwise.tasks.classification import COLUMNS, Text, Texts, is_empty, read_texts
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.utils.config import allow_only
+from haltwise.utils.errors import InputError, log
+
+
+class EncoderRunner(Runner):
+    """Runs an encoder that has a classifier. Its answers are class names."""
+
+    knows_tokens = True
+
+    def __init__(self, checkpoint: EncoderCheckpoint, *, device: torch.device, dtype: torch.dtype) -> None:
+        if checkpoint.exits is None:
+            raise InputError(
+                "this encoder has no head that gives one class for a text; train one with haltwise finetune"
+            )
+        network = checkpoint.network.requires_grad_(False).to(device)
+        for part in (network.embeddings, network.layers):  # the heads stay in float32
+            part.to(dtype)
+        super().__init__(network, checkpoint.exits.class_names)
+        self.checkpoint, self.columns = checkpoint, checkpoint.exits.columns
+        self.batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
+
+    @property
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint
+
+    def origin(self, data: Dataset, *, with_model: bool = True) -> Provenance:
+        step = "loop" if self.module.config.is_looped else "layer"
+        return super().origin(data, with_model=with_model).model_copy(update={"step": step})
+
+    def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
+        check_indexable(inputs)
+        return super().dataset(
+            [_as_text(each, row) for row, each in enumerate(inputs)], labels=labels, **columns
+        )
+
+    def read_file(self, file: Path | None, options: QuestionOptions, policy: Policy | None) -> Dataset:
+        data = self._texts(file, options).dataset(self.answer_names or ())
+        return data.sample(options.limit, options.seed)
+
+    def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
+        return split_dataset(
+            self._texts(Path(task), options).complete().dataset(self.answer_names or ()), options
+        )
+
+    def read(
+        self, task: str | None, split: str | None, options: QuestionOptions, policy: Policy | None
+    ) -> Dataset:
+        if task is None:
+            raise InputError("a classifier needs --task: a table of texts, or a file with one on each line")
+        return super().read(task, split, options, policy)
+
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        if empty := [row for row, text in enumerate(data.inputs) if is_empty(text)]:
+            log.warning(
+                f"empty texts, whose answers mean nothing: {len(empty):,}, the first at index {empty[0]}"
+            )
+        if "pair_column" in self.columns and any(isinstance(text, str) for text in data.inputs):
+            self.warn_once("this model was trained on pairs of texts, and is being given single ones")
+        tokens = tokenise(self.checkpoint, data.inputs)
+        lengths = np.array([len(each) for each in tokens], np.int64)
+        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
+
+    def _texts(self, file: Path | None, options: QuestionOptions) -> Texts:
+        allow_only(options, ["limit", "seed", "validation_fraction", *COLUMNS], "to a classifier")
+        return read_texts(file, options.model_dump(include=set(COLUMNS)), self.columns)
+
+
+def tokenise(checkpoint: EncoderCheckpoint, texts: list[Text]) -> list[Tokens]:
+    tokens, truncated = checkpoint.tokenizer.encode(texts)
+    if truncated:
+        log.warning(
+            f"{truncated:,} of {len(texts):,} texts were truncated to the model's "
+            f"{checkpoint.tokenizer.longest:,} tokens"
+        )
+    return tokens
+
+
+def _as_text(given: Any, row: int) -> Text:
+    if isinstance(given, str):
+        return str(given)
+    parts = given.tolist() if isinstance(given, np.ndarray) else given
+    if isinstance(parts, list | tuple) and len(parts) == 2 and all(isinstance(part, str) for part in parts):
+        return parts[0], parts[1]
+    raise InputError(f"the input at index {row} must be a text or a pair of texts, not {given!r:.60}")

@@ -1,0 +1,1 @@
+"""Pretrained text encoders: ALBERT, BERT, RoBERTa and DistilBERT."""

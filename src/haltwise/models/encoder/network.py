@@ -1,0 +1,204 @@
+"""One forward pass for ALBERT, BERT, RoBERTa and DistilBERT, as a `LoopedModel` that also trains.
+
+All four are the same post-norm layer. ALBERT applies one such layer at every depth, so it is a looped model;
+in the others a "loop" is the next layer. Tokens are packed, [tokens, D], so padding costs no matrix products.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from haltwise.core.losses import Gate, GateKind
+from haltwise.models.encoder.config import EncoderConfig
+
+Heads = Literal["shared", "each"]
+Tokens = NDArray[np.int32]  # [L, 2]: one text's token ids and token types
+
+ACTIVATIONS = {"gelu": nn.GELU(), "gelu_new": nn.GELU("tanh"), "relu": nn.ReLU(), "tanh": nn.Tanh()}
+SHORT = 16  # texts of up to this many tokens are padded together for attention
+MOST_KEPT_TOKENS = 2048  # a larger training batch recomputes its layers in the backward pass, to save memory
+
+
+class Packing:
+    """Where each text's tokens lie in a packed batch. Only attention pads, among texts of similar length."""
+
+    def __init__(self, lengths: NDArray[np.int64], device: torch.device) -> None:
+        self.lengths, self.starts, self.device = lengths, lengths.cumsum() - lengths, device
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attention within each text, on [tokens, heads, head size]."""
+        if self.lengths.min() == self.lengths.max():
+            return _attention(x.unflatten(0, (len(self.lengths), -1)) for x in (q, k, v))
+        buckets, order = self._buckets
+        padded = [
+            _attention((x.index_select(0, tokens).unflatten(0, mask.shape) for x in (q, k, v)), mask)
+            for tokens, mask in buckets
+        ]
+        return torch.cat(padded).index_select(0, order)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """[tokens, D] to each text's mean [N, D]."""
+        return F.embedding_bag(torch.arange(len(x), device=self.device), x.float(), self.offsets, mode="mean")
+
+    def select(self, rows: NDArray[np.int64]) -> tuple["Packing", Tensor]:
+        """The packing of these texts alone, and the indices of their tokens."""
+        kept = Packing(self.lengths[rows], self.device)
+        shift = np.repeat(self.starts[rows] - kept.starts, kept.lengths)
+        return kept, self.tensor(np.arange(len(shift)) + shift)
+
+    def tensor(self, values: NDArray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return self.tensor(self.starts)
+
+    @cached_property
+    def _buckets(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        """Each bucket's token indices and mask [rows, longest], and each token's place among all of those."""
+        doublings = np.ceil(np.log2(self.lengths / max(2 * self.lengths.min(), SHORT))).clip(min=0)
+        buckets, order, done = [], np.empty(self.lengths.sum(), np.int64), 0
+        for rows in (doublings == each for each in np.unique(doublings)):
+            positions = np.arange(self.lengths[rows].max())
+            mask = positions < self.lengths[rows, None]
+            tokens = self.starts[rows, None] + positions * mask
+            order[tokens[mask]] = done + np.flatnonzero(mask)
+            buckets.append((self.tensor(tokens.ravel()), self.tensor(mask)))
+            done += mask.size
+        return buckets, self.tensor(order)
+
+
+def _attention(qkv: Iterable[Tensor], mask: Tensor | None = None) -> Tensor:
+    """Three of [rows, L, heads, head size] to [rows * L, D]."""
+    q, k, v = (each.transpose(1, 2) for each in qkv)
+    keys = None if mask is None else mask[:, None, None]
+    if q.is_cpu and q.requires_grad:  # a CPU's backward kernel is many times slower in bfloat16
+        with torch.autocast("cpu", enabled=False):
+            mixed = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), keys)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, keys)
+    return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+class Layer(nn.Module):
+    """Attention and an MLP, each followed by a layer norm."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        width, mlp_dim, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
+        self.heads, self.activation = config.num_attention_heads, ACTIVATIONS[config.hidden_act]
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(width, width) for _ in range(4))
+        self.up_proj, self.down_proj = nn.Linear(width, mlp_dim), nn.Linear(mlp_dim, width)
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.dropout = nn.Dropout(0.0)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        q, k, v = (each(x).view(len(x), self.heads, -1) for each in (self.q_proj, self.k_proj, self.v_proj))
+        x = self.attention_norm(x + self.dropout(self.o_proj(packing.attend(q, k, v))))
+        return self.mlp_norm(x + self.dropout(self.down_proj(self.activation(self.up_proj(x)))))
+
+
+class Embeddings(nn.Module):
+    """The sum of word, position and token-type embeddings. ALBERT's are narrow, and then projected."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        size, self.padding_id = config.embedding_size or config.hidden_size, config.pad_token_id
+        self.words = nn.Embedding(config.vocab_size, size)
+        self.positions = nn.Embedding(config.max_position_embeddings, size)
+        self.types = nn.Embedding(config.type_vocab_size, size) if config.type_vocab_size else None
+        self.norm, self.dropout = nn.LayerNorm(size, config.layer_norm_eps), nn.Dropout(0.0)
+        self.projection = nn.Linear(size, config.hidden_size) if config.embedding_size else nn.Identity()
+
+    def forward(self, tokens: Tokens, packing: Packing) -> Tensor:
+        ids, types = tokens.T.astype(np.int64)
+        positions = np.arange(len(ids)) - packing.starts.repeat(packing.lengths)
+        if self.padding_id is not None:  # RoBERTa counts from after this id, and skips tokens that have it
+            counts = ids != self.padding_id
+            before = (counts.cumsum() - counts)[packing.starts].repeat(packing.lengths)
+            positions = (counts.cumsum() - before) * counts + self.padding_id
+        x = self.words(packing.tensor(ids)) + self.positions(packing.tensor(positions))
+        if self.types is not None:
+            x = x + self.types(packing.tensor(types.clip(max=self.types.num_embeddings - 1)))
+        return self.projection(self.dropout(self.norm(x)))
+
+
+class State(NamedTuple):
+    x: Tensor  # [tokens, D]
+    packing: Packing
+    depth: int = 0
+
+
+class Encoder(nn.Module):
+    """An encoder with an exit at every depth.
+
+    `classifier` is a head that the checkpoint came with, which reads the first token. `heads` are haltwise's,
+    which read the mean of the tokens. With both, the classifier keeps the last depth.
+    """
+
+    def __init__(self, config: EncoderConfig, classes: int = 0) -> None:
+        """With `classes`, it has its family's own classifier."""
+        super().__init__()
+        self.config, self.loops, width = config, config.num_hidden_layers, config.hidden_size
+        self.embeddings = Embeddings(config)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.groups * config.inner_group_num))
+        self.classifier: nn.Module | None = None
+        if classes:
+            activation = ACTIVATIONS[config.classifier_act]
+            self.classifier = nn.Sequential(nn.Linear(width, width), activation, nn.Linear(width, classes))
+        self.heads = nn.ModuleList()
+        self.gate: Gate | None = None
+
+    def add_exits(self, classes: int, heads: Heads | None, gate: GateKind | None) -> None:
+        """Give it new heads and a new gate, in place of any that it has."""
+        width, depths = self.config.hidden_size, self.loops - (self.classifier is not None)
+        count = {None: 0, "shared": min(1, depths), "each": depths}[heads]
+        self.heads = nn.ModuleList(nn.Linear(width, classes) for _ in range(count))
+        self.gate = Gate(gate, width, width) if gate else None
+
+    def set_dropout(self, rate: float) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
+
+    def compile_loop(self) -> None:
+        for layer in self.layers:
+            layer.compile(dynamic=True)
+
+    def start(self, inputs: Sequence[Tokens]) -> State:
+        packing = Packing(np.array([len(each) for each in inputs]), self.embeddings.words.weight.device)
+        return State(self.embeddings(np.concatenate(inputs), packing), packing)
+
+    def step(self, state: State, loop: int) -> State:
+        x, packing, _ = state
+        for layer in map(self.layers.__getitem__, self.config.layers_at(loop)):
+            recompute = x.requires_grad and len(x) > MOST_KEPT_TOKENS
+            x = checkpoint(layer, x, packing, use_reentrant=False) if recompute else layer(x, packing)
+        return State(x, packing, loop)
+
+    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
+        x, packing, depth = state
+        seen = {"hidden": (hidden := packing.mean(x))}
+        with torch.autocast(x.device.type, enabled=False):  # the exits are small, and stay in float32
+            if "logits" in fields and self.classifier and (depth == self.loops or not self.heads):
+                seen["logits"] = self.classifier(x[packing.offsets].float())
+            elif "logits" in fields:
+                seen["logits"] = self.heads[min(depth, len(self.heads)) - 1](hidden)
+            if "gate_logits" in fields and self.gate is not None:
+                seen["gate_logits"] = self.gate(hidden)
+        return seen
+
+    def select(self, state: State, rows: Tensor) -> State:
+        packing, tokens = state.packing.select(rows.numpy(force=True))
+        return State(state.x.index_select(0, tokens), packing, state.depth)
+
+    def merge(self, states: Sequence[State]) -> State:
+        packing = Packing(np.concatenate([each.packing.lengths for each in states]), states[0].x.device)
+        return State(torch.cat([each.x for each in states]), packing, states[0].depth)

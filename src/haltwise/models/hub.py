@@ -1,0 +1,186 @@
+"""Checkpoints in Hugging Face's format: finding and downloading one, and reading its files.
+
+Only data is fetched and read. An option that could change the arithmetic is either implemented or refused.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+
+import tokenizers
+import torch
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context
+from haltwise.utils.storage import PathLike, read_text
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", INDEX)
+_SAMPLED = 4096  # weights of each tensor, for a fingerprint
+MAX_LOOPS = 1024
+Count = Annotated[int, Field(ge=1, le=MAX_LOOPS)]  # of layers or loops
+
+# Bookkeeping, training settings and decoding defaults, which no forward pass reads.
+_IGNORED_KEYS = re.compile(
+    r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|architectures|auto_map|model_type|use_cache"
+    r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*|output_.*"
+    r"|return_dict.*|id2label|label2id|gradient_checkpointing|tokenizer_class|do_sample|temperature"
+    r"|top_[kp]|max_(sequence_)?length"
+)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Read one of a checkpoint's JSON files, which must hold an object."""
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: truncated, or not JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: must hold a JSON object")
+    return content
+
+
+class Config(Settings):
+    """The base of the families' configs. A `Literal` field lists the values that are implemented."""
+
+    ignored_keys: ClassVar[tuple[str, ...]] = ()  # the family's own keys that no forward pass reads
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        values = {}
+        for key, value in cls.standardise(stored).items():
+            field = cls.model_fields.get(key)
+            if value is None or (field is None and (key in cls.ignored_keys or _IGNORED_KEYS.fullmatch(key))):
+                continue
+            if field is None:
+                raise InputError(
+                    f"the option {key} = {value!r:.80} is not implemented; if it does not change the "
+                    "model's arithmetic, remove it from a copy of the checkpoint"
+                )
+            if get_origin(field.annotation) is Literal and value not in get_args(field.annotation):
+                raise InputError(f"{key} = {value!r:.80} is not implemented, only {field.default!r}")
+            values[key] = value
+        return cls.parse(values)
+
+    @classmethod
+    def standardise(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite the stored options under the names and in the form of this class's fields."""
+        return stored
+
+
+def model_folder(source: PathLike) -> Path:
+    """The folder that a source names, where a run's folder stands for its model."""
+    path = Path(source).expanduser()
+    return path / "model" if (path / "run.json").is_file() else path
+
+
+def locate_config(source: PathLike, revision: str | None) -> Path:
+    """Return a checkpoint's config.json. Of a hub name, nothing else is downloaded."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise InputError(f"{source} is a folder, and only a hub name has a revision; leave it out")
+        return path / "config.json"
+    if path.exists():
+        raise InputError(f"{source} is a file; give the checkpoint's folder")
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
+        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
+    with _hub(source, revision) as hub:
+        return Path(hub.hf_hub_download(source, "config.json", revision=revision))
+
+
+def locate(
+    source: PathLike, revision: str | None, files: Sequence[str], check: Callable[[Path], object]
+) -> Path:
+    """Return a checkpoint's folder. Of a hub name, `files` are downloaded once `check` accepts its config."""
+    config = locate_config(source, revision)
+    if Path(source).expanduser().is_dir():
+        return config.parent
+    check(config)
+    with _hub(str(source), revision) as hub:
+        return Path(
+            hub.snapshot_download(source, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+        )
+
+
+@contextmanager
+def _hub(name: str, revision: str | None) -> Iterator[Any]:
+    """The hub's client, with its errors reworded."""
+    import huggingface_hub  # slow to import, and a folder does not need it
+    from huggingface_hub import errors
+
+    try:
+        yield huggingface_hub
+        return
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r} on the hub; give a branch, a tag or a commit"
+    except errors.GatedRepoError:
+        problem = "is gated; accept its terms on the hub, then log in with `hf auth login`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the hub; check the spelling, or log in if it is private"
+    except errors.RemoteEntryNotFoundError:
+        problem = "has no config.json on the hub; check the name and the revision"
+    except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        problem = (
+            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
+            f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
+            "Files already downloaded are kept"
+        )
+    raise InputError(f"{name} {problem}")
+
+
+def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise InputError(f"{path}: no such file; transformers' tokenizer.save_pretrained writes one")
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(f"{path}: truncated, or not a tokenizer ({error})") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise InputError(
+            f"{folder}: has neither {WEIGHTS} nor {INDEX}. Pickled weights (.bin, .pt) can run code, so "
+            "they are never loaded; convert them to safetensors"
+        )
+    shards = read_object(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise InputError(f"{folder / INDEX}: has no weight_map; download or copy it again")
+    names = sorted({str(name) for name in shards.values()})
+    for name in names:
+        # Only the name is checked, since the hub's cache holds symlinks. Windows paths split at / and \.
+        if PureWindowsPath(name).name != name or name == "..":
+            raise InputError(
+                f"{folder / INDEX}: {name!r} points outside the folder; shards must lie beside it"
+            )
+    return [folder / name for name in names]
+
+
+@contextmanager
+def open_weights(path: Path) -> Iterator[Any]:
+    with error_context(path):
+        if not path.is_file():
+            raise InputError("no such file; download or copy the checkpoint again")
+        try:
+            with safe_open(path, framework="pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise InputError(f"truncated, or not a safetensors file ({error}); fetch it again") from None
+
+
+def sample(tensor: Tensor) -> Tensor:
+    # An odd stride, so that the samples do not all fall in one column.
+    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)

@@ -1,0 +1,294 @@
+"""Text classification: the user's table of texts or pairs, with or without labels, and its splits."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveInt
+from scipy.cluster.hierarchy import DisjointSet
+
+from haltwise.core.labels import Labels
+from haltwise.tasks.base import Dataset, Task, seeded_order
+from haltwise.tasks.file_task import MOST_CLASSES, TABLES, read_inputs
+from haltwise.tasks.multiple_choice import parsing
+from haltwise.tasks.table import (
+    Row,
+    as_difficulty,
+    as_label,
+    as_text,
+    fold,
+    read_table,
+    warn_of_similar_labels,
+)
+from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.storage import digest
+
+Text = str | tuple[str, str]
+Columns = Mapping[str, str | None]  # by the option that names each, such as text_column
+
+COLUMNS = ("text_column", "pair_column", "answer_column", "difficulty_column", "id_column")
+PAIRS = (
+    *((f"{stem}{gap}1", f"{stem}{gap}2") for stem in ("sentence", "question", "text") for gap in ("", "_")),
+    *(("premise", "hypothesis"), ("text", "text_pair"), ("text_a", "text_b"), ("question", "sentence")),
+)
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A file's rows as they were read. `labels` are the file's own words, and "" where a row has none."""
+
+    file: Path | None
+    places: list[str]
+    texts: list[Text]
+    labels: list[str]
+    columns: dict[str, str]  # those that were read
+    ids: list[str]
+    difficulty: list[float | None]
+    given_groups: list[str]
+
+    @property
+    def labelled(self) -> bool:
+        return any(self.labels)
+
+    def complete(self) -> "Texts":
+        """Without the rows that lack a text or, in a file with labels, a label."""
+        kept, labelled = np.ones(len(self.texts), bool), self.labelled
+        lacking = {"text": [is_empty(text) for text in self.texts]}
+        lacking["label"] = [labelled and not label for label in self.labels]
+        for what, rows in lacking.items():
+            if len(empty := np.flatnonzero(kept & rows)):
+                log.warning(
+                    f"{self.file}: rows with an empty {what} are left out: {len(empty):,}, the first at "
+                    f"{self.places[empty[0]]}"
+                )
+                kept[empty] = False
+        if not kept.any():
+            raise InputError(f"{self.file}: every row's text is empty; name its column with --text-column")
+        lists: dict[str, Any] = {
+            name: values for name, values in vars(self).items() if isinstance(values, list)
+        }
+        return replace(
+            self, **{name: [each[i] for i in np.flatnonzero(kept)] for name, each in lists.items()}
+        )
+
+    def class_names(self) -> tuple[str, ...]:
+        """The different labels, in the order of their numbers if they are numbers."""
+        names = sorted(set(self.labels) - {""})
+        if not 2 <= len(names) <= MOST_CLASSES:
+            raise InputError(
+                f"{self.file}: the column {self.columns['answer_column']} must have from 2 to "
+                f"{MOST_CLASSES:,} different labels, not {len(names):,}; --answer-column names another"
+            )
+        warn_of_similar_labels(names)
+        return tuple(sorted(names, key=int) if all(name.isdecimal() for name in names) else names)
+
+    def dataset(self, class_names: Sequence[str], *, whose: str = "the model's") -> Dataset:
+        """With the labels as numbers, if every row has one."""
+        number_of, numbers = class_numbers(class_names), None
+        if all(self.labels):
+            numbers = np.array([number_of.get(each, number_of.get(fold(each), -1)) for each in self.labels])
+            if len(unseen := np.flatnonzero(numbers < 0)):
+                problem = unknown("label", self.labels[unseen[0]][:80], [*class_names[:100]])
+                raise InputError(
+                    f"{self.file}: {self.places[unseen[0]]}: {problem}. Rows whose label is not one of "
+                    f"{whose} classes: {len(unseen):,}; correct or remove them"
+                )
+        elif self.labelled:
+            log.warning(f"{self.file}: {self.places[self.labels.index('')]} has no label, so none are read")
+        return Dataset(
+            inputs=self.texts,
+            labels=Labels(numbers, tuple(class_names)),
+            difficulty=None if None in self.difficulty else self.difficulty,
+            ids=self.ids,
+            groups=self.groups(),
+            texts=[text if isinstance(text, str) else " | ".join(text) for text in self.texts],
+            source={"task": self.file.name if self.file else "standard input"},
+        )
+
+    def groups(self) -> list[str]:
+        """Each row's group, by its text without regard to case and spacing, and by the column `group`."""
+        keys = [digest([*map(fold, [text] if isinstance(text, str) else text)]) for text in self.texts]
+        if not any(self.given_groups):
+            return keys
+        joined, first = DisjointSet(keys), dict[str, str]()
+        for key, given in zip(keys, self.given_groups, strict=True):
+            joined.merge(key, first.setdefault(given, key) if given else key)
+        return [joined[key] for key in keys]
+
+
+def is_empty(text: Text) -> bool:
+    return not (text.strip() if isinstance(text, str) else all(part.strip() for part in text))
+
+
+def class_numbers(names: Sequence[str]) -> dict[str, int]:
+    """The ways to write each class: its name, in any case, or its number if no name is a number."""
+    numerals = {} if any(name.isdecimal() for name in names) else {str(n): n for n in range(len(names))}
+    return (
+        numerals | {fold(name): n for n, name in enumerate(names)} | {name: n for n, name in enumerate(names)}
+    )
+
+
+def read_texts(file: Path | None, named: Columns, usual: Columns | None = None) -> Texts:
+    """A table, or a file or standard input with one text on each line.
+
+    `named` columns must be there. `usual` ones, a model's own from its training, are read if they are.
+    """
+    if file is None or file.suffix.lower() not in TABLES:
+        if any(named.values()):
+            raise InputError(f"{file or 'standard input'}: has no columns; a table is a .csv or .jsonl file")
+        rows, columns = (
+            [Row(each.place, {"text": each.text}) for each in read_inputs(file)],
+            {"text_column": "text"},
+        )
+    else:
+        given = [*named.values(), *(usual or {}).values()]
+        names = [
+            *filter(None, given),
+            *parsing.TEXT,
+            *parsing.ANSWER,
+            *(name for pair in PAIRS for name in pair),
+        ]
+        rows = read_table(file, columns=dict.fromkeys(names))
+        with error_context(file):
+            columns = _find_columns(parsing.column_names(rows), named, usual or {})
+
+    def column(option: str, read: Callable[[Any], Any] = as_text) -> list:
+        values = []
+        for row in rows:
+            with error_context(f"{file}: {row.place}"):
+                values.append(read(row.cells.get(columns.get(option, option))))
+        return values
+
+    texts = column("text_column")
+    return Texts(
+        file,
+        places=[row.place for row in rows],
+        texts=list(zip(texts, column("pair_column"), strict=True)) if "pair_column" in columns else texts,
+        labels=column("answer_column", as_label),
+        columns=columns,
+        ids=[
+            given or f"{file and file.name}: {row.place}"
+            for given, row in zip(column("id_column"), rows, strict=True)
+        ],
+        difficulty=column("difficulty_column", as_difficulty),
+        given_groups=column("group"),
+    )
+
+
+def _find_columns(present: list[str], named: Columns, usual: Columns) -> dict[str, str]:
+    wanted = {key: named.get(key) or (usual[key] if usual.get(key) in present else None) for key in COLUMNS}
+    if not wanted["text_column"] and not wanted["pair_column"]:
+        pair = next((pair for pair in PAIRS if set(pair) <= set(present)), None)
+        if pair:
+            wanted["text_column"], wanted["pair_column"] = pair
+        elif choices := parsing.choice_columns(present):
+            raise InputError(
+                f"has choices ({', '.join(choices)}), but a classifier needs the same classes for every row; "
+                "if it is one of texts to classify, name their column with --text-column"
+            )
+    explicit = [name for name in parsing.ANSWER[:-2] if name in present]  # these outrank class and category
+    candidates = {
+        "text_column": [name for name in parsing.TEXT if name != wanted["pair_column"]],
+        "answer_column": explicit or parsing.ANSWER,
+        "difficulty_column": ["difficulty"],
+        "id_column": ["id"],
+    }
+    found = {
+        key: parsing.find_column(key.removesuffix("_column"), wanted[key], candidates.get(key, ()), present)
+        for key in COLUMNS
+    }
+    if not found["text_column"]:
+        raise InputError(
+            f"has no column of texts, only {', '.join(present):.200}; name it with --text-column"
+        )
+    if not found["answer_column"] and (
+        unread := [name for name in present if name not in (*found.values(), "group")]
+    ):
+        log.warning(
+            f"no labels were read; if one of the columns {', '.join(unread):.200} has them, name it with "
+            "--answer-column"
+        )
+    return {key: name for key, name in found.items() if name}
+
+
+class Classification(Task):
+    """A training file, from which validation rows are held out, and test rows too unless they have a file."""
+
+    name: Literal["classification"] = "classification"
+    path: str
+    test: str | None = None
+    text_column: str | None = None
+    pair_column: str | None = None
+    answer_column: str | None = None
+    classes: tuple[str, ...] = ()  # in the order of the logits
+    validation_examples: PositiveInt | None = None  # different texts, as are the next
+    test_examples: PositiveInt | None = None
+    seed: NonNegativeInt = 42  # of the split
+    token_dropout: float = Field(0.0, ge=0, le=0.5)  # the chance that a token is left out of a training text
+
+    def __str__(self) -> str:
+        return Path(self.path).name
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(path) for path in (self.path, self.test) if path]
+
+    def read(self) -> Texts:
+        """The training file's rows, before any are held out."""
+        return read_texts(Path(self.path), self.model_dump(include=set(COLUMNS))).complete()
+
+    def dataset(self, split: str) -> Dataset:
+        return self.splits(self.read())[split]
+
+    def splits(self, texts: Texts) -> dict[str, Dataset]:
+        """The training, validation and test rows. A group stays in one of them."""
+        whole = texts.dataset(self.classes)
+        split_of = self._deal(whole)
+        splits = {
+            name: whole.take(np.flatnonzero(split_of == name)) for name in ("train", "validation", "test")
+        }
+        if self.test:
+            given = read_texts(Path(self.test), {}, texts.columns).complete()
+            if given.labelled != texts.labelled or ("pair_column" in given.columns) != (
+                "pair_column" in texts.columns
+            ):
+                raise InputError(
+                    f"{self.test}: must have the columns that {self} has "
+                    f"({', '.join(texts.columns.values())}), and labels only if that has them; or leave out "
+                    "--test, and test rows are held out"
+                )
+            splits["test"] = given.dataset(self.classes, whose="the training file's")
+            splits["test"] = replace(splits["test"], ids=[f"test {each}" for each in given.ids])
+        for name, rows in splits.items():
+            if not len(rows):
+                raise InputError(
+                    f"{self.path}: has too few different texts to leave any {name} rows; add more"
+                )
+        return {
+            name: replace(rows, source={"task": str(self), "split": name, "seed": self.seed})
+            for name, rows in splits.items()
+        }
+
+    def _deal(self, data: Dataset) -> NDArray:
+        """Each row's split. A class that would have no training row gets one."""
+        groups, of_row = np.unique(data.groups, return_inverse=True)
+        rank = seeded_order(groups.tolist(), self.seed).argsort()[of_row]
+        held_out = np.cumsum([self.validation_examples or 0, 0 if self.test else self.test_examples or 0])
+        split_of = np.array(["validation", "test", "train"])[held_out.searchsorted(rank, side="right")]
+        if (labels := data.labels.numbers) is not None:
+            for missing in np.setdiff1d(labels, labels[split_of == "train"]):
+                split_of[rank == rank[labels == missing].max()] = "train"
+            counts = Counter(labels.tolist())
+            for what, count in {
+                "only one example, and so are trained but never validated": 1,
+                "no example": 0,
+            }.items():
+                if rare := [name for number, name in enumerate(self.classes) if counts[number] == count]:
+                    log.warning(
+                        f"{self.path}: {len(rare):,} of the classes have {what}: {', '.join(rare):.200}"
+                    )
+        return split_of
