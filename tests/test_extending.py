@@ -53,16 +53,15 @@ def test_each_extension_goes_through_a_study_to_the_report(tmp_path):
 def test_every_objective_goes_through_a_study_to_the_report(tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
     (tmp_path / "all.toml").write_text(tiny.RECIPE, encoding="utf-8")
-    grid = {"grid.objective.kind": list(OBJECTIVES)}
+    kinds = {kind: each for kind, each in OBJECTIVES.items() if not each.distils}  # that needs a classifier
+    grid = {"grid.objective.kind": list(kinds)}
     summary = hw.study(tmp_path / "all.toml", out=tmp_path / "out", overrides=grid, device="cpu")
-    assert [(run.status, run.error) for run in summary.runs] == [("finished", None)] * len(OBJECTIVES)
+    assert [(run.status, run.error) for run in summary.runs] == [("finished", None)] * len(kinds)
     variants = summary.experiments[0].variants
-    assert [each.kind for each in variants] == list(OBJECTIVES)
-    assert (
-        len({each.objective for each in variants}) == len({each.name for each in variants}) == len(OBJECTIVES)
-    )
+    assert [each.kind for each in variants] == list(kinds)
+    assert len({each.objective for each in variants}) == len({each.name for each in variants}) == len(kinds)
     page = text_of(tmp_path / "out")
-    for variant, objective in zip(variants, OBJECTIVES.values(), strict=True):
+    for variant, objective in zip(variants, kinds.values(), strict=True):
         assert variant.objective in page
         assert objective.own_readout in (None, variant.readout)
         assert ("gate" in variant.readouts) == objective.needs_gate

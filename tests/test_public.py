@@ -17,6 +17,9 @@ ADDED_FLAGS = {
     "study": "--import",
     "train": "--import",
     "evaluate": "--baseline --import --mean-depth --sbatch --slurm --workers",
+    "finetune": "--answer-column --classes --confidence --device --dry-run --dtype --heads-only --import "
+    "--json --max-drop --out --pair-column --revision --sbatch --set --slurm --task --test --text-column "
+    "--workers",
     "record": "--import",
     "predict": "--import --show-confidence",
     "bench": "--baseline --import",
@@ -38,7 +41,7 @@ def members(thing):
 def test_the_packages_names():
     assert members(hw) == (
         "InputError LoopedModel Model Policy Trajectories audit calibrate check_adapter compare diagnose "
-        "evaluate evidence fit_gate load readout report study"
+        "evaluate evidence finetune fit_gate load readout report study"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 
@@ -74,7 +77,7 @@ def test_the_public_members_of_readouts():
     assert hw.fit_gate(RECORD).name.startswith("fitted_")
 
 
-@pytest.mark.parametrize("line", FLAGS.splitlines(), ids=lambda line: line.split()[0])
+@pytest.mark.parametrize("line", [*FLAGS.splitlines(), "finetune"], ids=lambda line: line.split()[0])
 def test_a_commands_flags(cli, line):
     command, *released = line.split()
     flags = sorted([*released, *ADDED_FLAGS.get(command, "").split()])
@@ -82,7 +85,19 @@ def test_a_commands_flags(cli, line):
 
 
 @pytest.mark.parametrize(
-    "name", ["audit", "bench", "calibrate", "compare", "diagnose", "evaluate", "generate", "report", "study"]
+    "name",
+    [
+        "audit",
+        "bench",
+        "calibrate",
+        "compare",
+        "diagnose",
+        "evaluate",
+        "finetune",
+        "generate",
+        "report",
+        "study",
+    ],
 )
 def test_a_command_has_its_functions_defaults(name):
     """They are written twice, so that --help need not import PyTorch."""

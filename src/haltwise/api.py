@@ -136,8 +136,8 @@ def finetune(
 
     `model` is a hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT. `task` is a table of texts and
     labels. Without labels, a model that is a classifier already is distilled into its earlier exits. With
-    `heads_only` its own weights are left as they are. `out` is runs/MODEL-TASK by default, and `haltwise.load`
-    opens it. `overrides` change or sweep settings, as in `study`; a grid's runs each get a folder in `out`.
+    `heads_only` its own weights are left as they are. `out` is runs/MODEL-TASK by default, and `load` opens
+    it. `overrides` change or sweep settings, as in `study`; a grid's runs each get a folder in `out`.
     The other `options` are `text_column`, `pair_column`, `answer_column`, `classes` and `revision`.
 
     Under torchrun, the main process returns the summary, and the others None.

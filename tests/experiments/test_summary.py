@@ -5,15 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from helpers import planted
 from helpers.fabricated import PAIR, SEEDS, fabricate, job, late_gates, record, study
 
+from haltwise.analysis.statistics import Interval
 from haltwise.core.policy import Policy
 from haltwise.core.record_format import Provenance
 from haltwise.core.trajectories import Trajectories
 from haltwise.experiments import analyse
+from haltwise.experiments.analyse import analyse_records
 from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.plan import AnalysisSettings
 from haltwise.experiments.summarise import summarise
+from haltwise.reporting.tables import against_fixed_depth
 from haltwise.utils.storage import read_json
 
 
@@ -107,3 +111,19 @@ def test_grids_that_cannot_share_a_table_are_kept_apart(tmp_path):
     summary = study(tmp_path, '[[grid]]\n[[grid]]\nobjective.kind = "gate"\nmodel.loops = 5\n').to_json()
     assert [experiment["name"] for experiment in summary["experiments"]] == ["(1)", "(2)"]
     assert [run["diagnosis"]["against"] for run in summary["runs"]] == [None, None]
+
+
+def test_the_report_says_whether_adaptivity_adds_anything():
+    def said(latest):
+        analysis, _ = analyse_records(planted.split(0, 2000, latest=latest), AnalysisSettings())
+        return analysis.policy, against_fixed_depth(analysis.policy)
+
+    policy, text = said(latest=4)
+    assert (policy.best_fixed.depth, policy.best_fixed.accuracy, policy.cheap_fixed.depth) == (4, 1, 2)
+    assert (
+        policy.cheap_fixed.lead.value == pytest.approx(0.5, abs=0.03)
+        and "Adaptivity beats fixed depth 2" in text
+    )
+    tied = replace(policy, cheap_fixed=replace(policy.cheap_fixed, lead=Interval(0.001, -0.003, 0.005)))
+    assert "Adaptivity adds nothing" in against_fixed_depth(tied)
+    assert "Adaptivity adds nothing" in said(latest=1)[1]

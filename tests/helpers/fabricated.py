@@ -3,12 +3,12 @@
 import numpy as np
 
 from haltwise.core.trajectories import Trajectories
+from haltwise.experiments.launch import training_job
 from haltwise.experiments.pipeline import RunOptions
 from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.experiments.summarise import summarise
 from haltwise.experiments.summary import write_result
-from haltwise.experiments.launch import training_job
 from haltwise.inference.timing import Timing
 from haltwise.paper.claims import judge
 

@@ -64,7 +64,7 @@ def summarise(
     runs: Sequence[Run[RunSettings]],
     judge: Judge | None = None,
 ) -> StudySummary:
-    """The summary of runs, given their folders by name. Unfinished ones are only listed. `judge` adds claims."""
+    """The summary of runs, given their folders by name. `judge` adds claims."""
     entries: dict[str, Any] = {run.name: _load(folders[run.name], run) for run in runs}
     analysed = [each for each in entries.values() if isinstance(each, AnalysedRun)]
     grouped = experiments(analysed)

@@ -277,14 +277,15 @@ def against_fixed_depth(policy: PolicyResult) -> str:
         return ""
     rival = f"fixed depth {cheap.depth}, which costs about as much or less, and scores {cheap.accuracy:.1%}"
     lead = f"The policy minus that depth is {interval(cheap.lead)} points."
-    return sentences(
-        f"The best fixed depth on validation data is {best.depth}, which scores {best.accuracy:.1%}.",
-        policy.readout != FIXED.name
-        and (
-            f"Adaptivity beats {rival}. {lead}"
-            if cheap.lead.low > 0
-            else f"Adaptivity adds nothing measurable over {rival}. {lead}"
-        ),
+    if policy.readout == FIXED.name:
+        verdict = "Adaptivity adds nothing that could be certified: the policy is itself a fixed depth."
+    elif cheap.lead.low > 0:
+        verdict = f"Adaptivity beats {rival}. {lead}"
+    else:
+        verdict = f"Adaptivity adds nothing measurable over {rival}. {lead}"
+    return (
+        f"The best fixed depth on validation data is {best.depth}; on test data it scores "
+        f"{best.accuracy:.1%}. {verdict}"
     )
 
 
