@@ -182,7 +182,9 @@ def finetuning(
             "revision": options.pop("revision", None),
         },
         "task": {"name": "classification", "path": str(task), "test": test and str(test), **options},
-        "analysis": AnalysisSettings.parse({"max_drop": max_drop, "confidence": confidence}).model_dump(),
+        "analysis": AnalysisSettings.parse({"max_drop": max_drop, "confidence": confidence}).model_dump(
+            exclude_unset=True
+        ),
     }
     return finetuning_recipe(f"{Path(model).resolve().name}-{Path(task).stem}", content, overrides)
 

@@ -9,6 +9,7 @@ later than it did, and a candidate seldom fails unless its successors would too.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ def calibrate(
     readouts: Sequence[str | Readout] | None = None,
     gates: Sequence[FittedGate] = (),
     seed: int = 0,
+    caps: bool = True,
 ) -> Policy:
     """The cheapest policy that is certified to lose at most `max_drop` of accuracy against full depth.
 
@@ -54,6 +56,7 @@ def calibrate(
 
     The candidates are fixed depth, `readouts` (by default all that the record holds) and `gates`.
     `seed` splits the record; a certificate holds for one seed fixed in advance, not the best of several.
+    `caps=False` certifies no depth cap beside a threshold, which saves little and sometimes fails the test.
     """
     check_record(val, "validation record", labels=False)
     check_rate("max_drop", max_drop, zero=not certify)
@@ -67,7 +70,7 @@ def calibrate(
     usable = rows_for_validation(ensure_signals(val, readouts), gates)
     candidates = [FIXED, *(resolve(usable, getattr(each, "name", None) or each) for each in readouts), *gates]
     if certify and mean_depth is None:
-        policy, found = _certified(usable, candidates, max_drop, confidence, seed)
+        policy, found = _certified(usable, candidates, max_drop, confidence, seed, caps)
     else:
         policy = _uncertified(usable, candidates, max_drop, mean_depth)
         method: Method = "uncertified" if mean_depth is None else "mean depth"
@@ -95,7 +98,7 @@ def warn_if_too_few(count: int, unit: str, max_drop: float, confidence: float) -
 
 
 def _certified(
-    val: Trajectories, readouts: Sequence[Readout], max_drop: float, confidence: float, seed: int
+    val: Trajectories, readouts: Sequence[Readout], max_drop: float, confidence: float, seed: int, caps: bool
 ) -> tuple[Policy, Calibration]:
     groups, level = Groups(val.groups), 1 - confidence
     needed = examples_needed(max_drop, confidence)
@@ -122,7 +125,7 @@ def _certified(
         return sweep.policy(cheapest), passed[cheapest]
 
     passing_rate = (most_harm(count, max_drop, level, grouped=groups.shared) + 0.5) / count
-    policy, p = walk(choose_chain(selection, readouts, passing_rate))
+    policy, p = walk(choose_chain(selection, readouts, passing_rate, caps))
     fixed, _ = walk(next(chains(sweeper.sweep(FIXED))))  # its order, T - 1 down to 1, needs no data
     found = describe(
         policy, certifying, "drifted" if against_original and p is None else "certified", max_drop, confidence
@@ -159,7 +162,9 @@ def harm_sweeper(record: Trajectories) -> Sweeper:
     return Sweeper(record, harm=harmful(record) * weights, changed=~record.agrees * weights)
 
 
-def choose_chain(record: Trajectories, readouts: Sequence[Readout], passing_rate: float) -> Chain:
+def choose_chain(
+    record: Trajectories, readouts: Sequence[Readout], passing_rate: float, caps: bool = True
+) -> Chain:
     """The chain whose walk should save most, if a harm rate under `passing_rate` is what passes."""
 
     def expected_saving(chain: Chain) -> float:
@@ -170,13 +175,12 @@ def choose_chain(record: Trajectories, readouts: Sequence[Readout], passing_rate
         return saving if chain.sweep.readout is FIXED else saving - WORTH_A_SIGNAL
 
     sweeper = harm_sweeper(record)
-    return max(
-        (chain for readout in readouts for chain in chains(sweeper.sweep(readout))), key=expected_saving
-    )
+    by_readout = (islice(chains(sweeper.sweep(readout)), None if caps else 1) for readout in readouts)
+    return max((chain for each in by_readout for chain in each), key=expected_saving)
 
 
 def chains(sweep: Sweep) -> Iterator[Chain]:
-    """For each cap: the plainly safe thresholds, then caps down to that one, then the other thresholds."""
+    """For each cap from T down: the plainly safe thresholds, caps down to that one, the other thresholds."""
     indices = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
     if sweep.readout is FIXED:
         yield Chain(sweep, indices[::-1, 0])

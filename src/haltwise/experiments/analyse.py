@@ -57,7 +57,7 @@ def analyse_records(
         # because they would take half of the rows from it.
         own = validation if is_labelled(records) else without(validation, "labels", "correct", "loss")
         rates = settings.model_dump(include={"max_drop", "confidence", "certify"})
-        policy = calibrate(own, **rates, mean_depth=mean_depth)
+        policy = calibrate(own, **rates, caps=settings.caps, mean_depth=mean_depth)
     frontiers = {name: _stored(frontier) for name, frontier in comparison.frontiers.items()}
     found = {
         "evidence": evidence(test, policy=policy),

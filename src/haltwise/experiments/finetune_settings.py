@@ -14,7 +14,8 @@ from haltwise.training.optimisers import TrainSettings
 from haltwise.utils.errors import InputError, log
 from haltwise.utils.storage import Json
 
-EPOCHS = 3
+EPOCHS = 5
+LOOPS = 6  # of a looped model that is trained to exit early
 FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
 MOST_HELD_OUT = 5000
 
@@ -34,24 +35,30 @@ def defaults(
     kind = objective.get("kind", "fixed" if texts.labelled else "distil")
     splits = _task(task, texts, folder, max_drop, confidence)
     rows = len(texts.texts) - splits["validation_examples"] - (splits["test_examples"] or 0)
-    if "loops" in model.model_fields_set:
-        config.with_depth(model.loops)  # refuses a depth that it cannot have
     if model.frozen and {"loops", "dropout"} & model.model_fields_set:
         raise InputError(
             "--heads-only leaves the model as it is, so model.loops and model.dropout do not apply"
         )
     if model.frozen and "heads" in model.model_fields_set and model.heads == "shared":
         raise InputError("--heads-only trains a head for each depth; leave out model.heads")
-    shared = not model.frozen and (config.is_looped or not OBJECTIVES[kind].has_early_losses)
+    early, distils = OBJECTIVES[kind].has_early_losses, OBJECTIVES[kind].distils
+    # A classifier's own head was trained at its own last loop, so that model keeps its depth.
+    is_new = not model.frozen and class_names_of(folder) != splits["classes"]
+    loops = config.num_hidden_layers
+    if "loops" in model.model_fields_set:
+        loops = config.with_depth(model.loops).num_hidden_layers
+    elif is_new and early and config.num_hidden_groups == 1:
+        loops = min(loops, LOOPS)
+    shared = not model.frozen and (config.is_looped or not early)
+    # Leaving a word out of a pair often changes its label.
+    perturbed = not model.frozen and "pair_column" not in texts.columns
     return {
-        "task": splits,
-        "model": {
-            "loops": config.num_hidden_layers,
-            "block": config.longest,
-            "heads": "shared" if shared else "each",
-        },
-        "objective": {"kind": kind},
-        "train": _train(train, config, max(rows, 1)),
+        "task": splits | {"token_dropout": 0.1 if perturbed else 0.0},
+        "model": {"loops": loops, "block": config.longest, "heads": "shared" if shared else "each"},
+        "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
+        | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
+        "analysis": {"caps": False},
+        "train": _train(train, config.hidden_size, loops, max(rows, 1)),
     }
 
 
@@ -66,7 +73,7 @@ def _task(task: Classification, texts: Texts, folder: Path, max_drop: float, con
     return {"classes": classes, "validation_examples": validation, "test_examples": test}
 
 
-def _train(given: TrainSettings, config: EncoderConfig, rows: int) -> Json:
+def _train(given: TrainSettings, width: int, loops: int, rows: int) -> Json:
     def chosen(name: str, default: float) -> float:
         return getattr(given, name) if name in given.model_fields_set else default
 
@@ -75,17 +82,18 @@ def _train(given: TrainSettings, config: EncoderConfig, rows: int) -> Json:
     batch = chosen("batch", 32)
     epochs = given.epochs or min(max(EPOCHS, FEWEST_STEPS * batch / rows), MOST_EPOCHS)
     steps = chosen("steps", math.ceil(epochs * rows / batch))
+    lr = 2e-4 * min(1, 384 / width) * min(1, 6 / loops)  # a wider or a deeper model needs smaller steps
     return {
         "batch": batch,
         "steps": steps,
-        "warmup": steps // 10,
-        "log_every": max(1, steps // 40),
-        "lr": float(f"{2e-4 * (384 / max(config.hidden_size, 384)) ** 1.5:.1g}"),
+        "lr": float(f"{lr:.1g}"),
         "head_lr": 2e-3,
+        "warmup": steps // 10,
         "decay": "linear",
         "final_lr_share": 0.0,
         "weight_decay": 0.01,
         "compile": False,
+        "log_every": max(1, steps // 40),
     }
 
 

@@ -22,7 +22,7 @@ from haltwise.tasks.registry import TASKS
 from haltwise.tasks.text import Text
 from haltwise.training.objectives import OBJECTIVES, FixedPrior, Objective, slug
 from haltwise.training.optimisers import TrainSettings
-from haltwise.utils.config import SettingError, Settings
+from haltwise.utils.config import SettingError, Settings, omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.imports import is_reference
 from haltwise.utils.storage import Json, read_json
@@ -50,6 +50,7 @@ class AnalysisSettings(Settings):
     certify: bool = True
     targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.95, 0.98, 0.99), min_length=1)
     fit_gates: bool = True  # whether gates fitted to the frozen trajectory join the readouts
+    caps: bool = omitted(True)
 
 
 class RunSettings(Settings):
@@ -273,11 +274,9 @@ def _for_finetuning(given: Json, folder: Path) -> Json:
         analysis.confidence,
     )
     whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
-    sizes = {"layers": config.inner_group_num, "width": config.hidden_size, "looped": config.is_looped}
-    whole["task"], whole["model"] = (
-        whole["task"] | defaults["task"] | paths,
-        whole["model"] | sizes | {"source": source},
-    )
+    whole["task"] |= paths | {"classes": defaults["task"]["classes"]}
+    whole["model"] |= {"layers": config.inner_group_num, "width": config.hidden_size}
+    whole["model"] |= {"source": source, "looped": config.is_looped}
     return whole
 
 
