@@ -78,7 +78,7 @@ def main(
     for size, count in ((BATCH, batches), (1, requests)):
         starts = ((np.arange(count) + 0.5) / count * (len(ordered) - size)).astype(int)
         seconds = np.zeros((len(sides), repeats))
-        for number, start in enumerate(starts):  # the sides take turns on every batch, so drift falls on all
+        for number, start in enumerate(starts):  # the sides take turns on every batch
             calls = {index: partial(side, ordered[start : start + size]) for index, side in enumerate(sides)}
             if not number:
                 interleave(calls, 1, where)

@@ -14,7 +14,7 @@ from ratios import ratio, untrained
 
 from haltwise.inference.timing import interleave
 from haltwise.training.batching import PackedBatches
-from haltwise.training.objectives import LossModule
+from haltwise.training.loss_modules import LossModule
 from haltwise.training.trainer import Step, should_compile
 from haltwise.utils.devices import choose_device, choose_dtype, describe
 

@@ -150,11 +150,15 @@ def finetune(
     if others := min(folder.glob(f"*/{RUN}"), default=None):
         raise InputError(f"{folder} holds a grid of runs, such as {others.parent}; use another --out")
     check_summary(folder, "study")
-    runs, (job,) = _training_jobs(read, runs, [folder], running)
+    runs, (job,) = _training_jobs(read, runs, [folder], replace(running, workers=None))
     if running.slurm is None and not train_alone(job):
         return None
     with locked(folder):
-        run_alone(job)
+        if running.slurm is None:
+            job.analyse()
+            job.time()
+        else:
+            run_alone(job)
         return _summarise_and_publish(read, runs, [job], folder)
 
 

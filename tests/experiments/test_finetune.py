@@ -18,6 +18,11 @@ from safetensors.torch import load_file
 
 import haltwise as hw
 from haltwise.experiments import launch
+from haltwise.experiments.finetuning import CachedExits
+from haltwise.models.encoder.checkpoint import read_encoder
+from haltwise.training.batching import RowBatch
+from haltwise.training.loss_modules import LoopedLossModule
+from haltwise.training.objectives import LearnedGate
 from haltwise.training.trainer import Step, read_log
 
 ROWS, NEW = drawn(1700)[:1500], drawn(1700)[1500:]
@@ -158,11 +163,14 @@ def test_heads_only_keeps_the_last_head_of_an_earlier_run(no_pages):
 
 def test_a_grid_takes_every_objective_that_needs_no_teacher(cli, monkeypatch):
     monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
+    write_encoder(Path("deep"), "albert", "AutoModel", num_hidden_layers=8)
     grid = ("--set", "grid.objective.kind=[last,fixed,gate,detached]")
-    summary = cli("finetune", "bert", "--task", "train.csv", *BRIEF, *grid, "--json").json
+    summary = cli("finetune", "deep", "--task", "train.csv", *BRIEF, *grid, "--json").json
     (experiment,) = summary["experiments"]
     assert [run["status"] for run in summary["runs"]] == ["finished"] * 4 and "caution" not in summary
     assert [each["readout"] == "gate" for each in experiment["variants"]] == [False, False, True, True]
+    assert [len(each["forced_exits"]) for each in experiment["variants"]] == [8, 6, 6, 6]
+    assert all(run["diagnosis"] for run in summary["runs"])
     assert "ordinary training" in text_of("out")
     assert "holds a grid of runs" in cli("finetune", "bert", "--task", "train.csv", *BRIEF).err
 
@@ -241,6 +249,10 @@ def test_the_defaults_follow_the_model_and_the_data(cli):
     assert (settings["task"]["validation_examples"], settings["task"]["test_examples"]) == (600, 150)
     assert (settings["task"]["classes"], settings["model"]["heads"]) == (list(TOPICS), "each")
     assert plan(cli, "bert", "--task", "train.csv", "--set", "train.epochs=2")[0]["train"]["steps"] == 47
+    assert (
+        plan(cli, "bert-classifier", "--task", "texts.txt", "--heads-only")[0]["objective"]["kind"]
+        == "distil"
+    )
     assert not Path("runs").exists()
     settings, warnings = plan(cli, "bert", "--task", "test.csv")
     assert settings["task"]["validation_examples"] == 40 and "needs 399 validation texts" in warnings
@@ -271,3 +283,15 @@ def test_a_mistake_is_named_and_leaves_no_folder(cli, arguments, message):
 
 def test_a_language_model_is_refused_by_name(cli, folders):
     assert "none of the encoders" in cli("finetune", folders["ouro"], "--task", "train.csv", *BRIEF).err
+
+
+def test_cached_states_train_the_heads_as_the_whole_model_would():
+    checkpoint = read_encoder(Path("bert-classifier"))
+    network, tokens = checkpoint.network, checkpoint.tokenizer.encode([text for text, _ in NEW])[0]
+    network.add_exits(3, "each", "linear")
+    rows, labels, draws = [5, 0, 170], torch.tensor([0, 2, 1]), torch.zeros(3)
+    gradients = []
+    for module, inputs in ((network, [tokens[row] for row in rows]), (CachedExits(network, tokens), rows)):
+        loss, _ = LoopedLossModule(module, LearnedGate())(RowBatch(inputs, labels, draws, 1 / 3, 0))
+        gradients.append(torch.autograd.grad(loss, [*network.heads.parameters(), *network.gate.parameters()]))
+    torch.testing.assert_close(*gradients)

@@ -11,7 +11,8 @@ from helpers import toy
 from haltwise.core import losses
 from haltwise.inference.engine import unroll
 from haltwise.training.batching import RowBatch, RowBatches
-from haltwise.training.objectives import Distillation, FixedPrior, LastLoop, LearnedGate, LoopedLossModule
+from haltwise.training.loss_modules import LoopedLossModule
+from haltwise.training.objectives import Distillation, FixedPrior, LastLoop, LearnedGate
 from haltwise.utils.distributed import Distributed
 
 INPUTS, LABELS = toy.inputs(8), torch.arange(8) % 4
@@ -59,17 +60,14 @@ def test_sampled_depth_has_the_full_gradient_on_average(exponent):
     np.testing.assert_allclose(losses.reach(sampled.prior_over(5), exponent), reach, rtol=1e-5)
     # A draw between two neighbouring values of the reach stops a row at one depth, so this is the exact mean.
     edges = np.append(reach, 0)
-    mean = sum(
-        (high - low) * ours(module, sampled, (high + low) / 2)
-        for high, low in pairwise(edges)
-    )
+    mean = sum((high - low) * ours(module, sampled, (high + low) / 2) for high, low in pairwise(edges))
     torch.testing.assert_close(gradient(module, mean), gradient(module, ours(module, FixedPrior(prior=0.3))))
 
 
 def test_rows_that_are_not_sampled_are_not_run():
     module, rows = toy.Toy(), []
     module.block.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
-    batches = RowBatches(list(toy.inputs(100)), np.zeros(100, int), 20, 0, Distributed("cpu"), lambda x, _: x)
+    batches = RowBatches(list(toy.inputs(100)), np.zeros(100, int), 20, 0, Distributed("cpu"))
     batch = batches(3)
     LoopedLossModule(module, FixedPrior(sampling=1))(batch._replace(inputs=torch.stack(batch.inputs)))
     assert rows == [20, 16, 12, 8, 4]

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from haltwise.tasks.parity import Parity
 from haltwise.tasks.sequence import NO_TARGET
 from haltwise.training.batching import PackedBatches, first_fit
-from haltwise.training.objectives import OBJECTIVES, LossModule
+from haltwise.training.loss_modules import LossModule
+from haltwise.training.objectives import OBJECTIVES
 from haltwise.training.optimisers import Muon, TrainSettings, schedule
 from haltwise.training.trainer import Step
 

@@ -14,7 +14,8 @@ from haltwise.experiments.recipe import read_recipe
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
 from haltwise.tasks.text import Text, read_texts, windows, write_tokens
 from haltwise.training.batching import window_batch
-from haltwise.training.objectives import OBJECTIVES, LossModule
+from haltwise.training.loss_modules import LossModule
+from haltwise.training.objectives import OBJECTIVES
 
 WORDS = random.Random(0)
 TEXTS = [

@@ -288,7 +288,8 @@ def _training(plan: dict[str, Any]) -> tuple[Table, str]:
     ]
     return (
         Table("", ["run", "block parameters", "steps", "tokens", "FLOPs", "estimated time"], rows),
-        f"{len(rows)} runs, an estimated {_duration(plan)} of training on this machine ({plan['hardware']}).",
+        f"{len(rows)} {'runs' if rows[1:] else 'run'}, an estimated {_duration(plan)} of training on this "
+        f"machine ({plan['hardware']}).",
     )
 
 

@@ -17,6 +17,7 @@ from haltwise.utils.storage import Json
 EPOCHS = 5
 LOOPS = 6  # of a looped model that is trained to exit early
 FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
+HEAD_STEPS = 5000  # with a frozen model, whose steps take milliseconds
 MOST_HELD_OUT = 5000
 
 
@@ -35,12 +36,13 @@ def defaults(
     kind = objective.get("kind", "fixed" if texts.labelled else "distil")
     splits = _task(task, texts, folder, max_drop, confidence)
     rows = len(texts.texts) - splits["validation_examples"] - (splits["test_examples"] or 0)
-    if model.frozen and {"loops", "dropout"} & model.model_fields_set:
+    changes = model.model_fields_set & {"loops", "dropout", "heads"} | task.model_fields_set & {
+        "token_dropout"
+    }
+    if model.frozen and changes:
         raise InputError(
-            "--heads-only leaves the model as it is, so model.loops and model.dropout do not apply"
+            f"--heads-only gives the unchanged model a head for each depth, so leave out {min(changes)}"
         )
-    if model.frozen and "heads" in model.model_fields_set and model.heads == "shared":
-        raise InputError("--heads-only trains a head for each depth; leave out model.heads")
     early, distils = OBJECTIVES[kind].has_early_losses, OBJECTIVES[kind].distils
     # A classifier's own head was trained at its own last loop, so that model keeps its depth.
     is_new = not model.frozen and class_names_of(folder) != splits["classes"]
@@ -58,7 +60,7 @@ def defaults(
         "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
         "analysis": {"caps": False},
-        "train": _train(train, config.hidden_size, loops, max(rows, 1)),
+        "train": _train(train, config.hidden_size, loops, max(rows, 1), model.frozen),
     }
 
 
@@ -73,7 +75,7 @@ def _task(task: Classification, texts: Texts, folder: Path, max_drop: float, con
     return {"classes": classes, "validation_examples": validation, "test_examples": test}
 
 
-def _train(given: TrainSettings, width: int, loops: int, rows: int) -> Json:
+def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool) -> Json:
     def chosen(name: str, default: float) -> float:
         return getattr(given, name) if name in given.model_fields_set else default
 
@@ -81,7 +83,7 @@ def _train(given: TrainSettings, width: int, loops: int, rows: int) -> Json:
         raise InputError("give train.steps or train.epochs, not both")
     batch = chosen("batch", 32)
     epochs = given.epochs or min(max(EPOCHS, FEWEST_STEPS * batch / rows), MOST_EPOCHS)
-    steps = chosen("steps", math.ceil(epochs * rows / batch))
+    steps = chosen("steps", HEAD_STEPS if frozen and not given.epochs else math.ceil(epochs * rows / batch))
     lr = 2e-4 * min(1, 384 / width) * min(1, 6 / loops)  # a wider or a deeper model needs smaller steps
     return {
         "batch": batch,

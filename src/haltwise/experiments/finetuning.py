@@ -1,20 +1,21 @@
 """The job that fine-tunes an encoder on a table of texts, or distils a classifier into its exits."""
 
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.core.labels import Labels
 from haltwise.experiments.training import REPEATS, Setup, TrainingJob
 from haltwise.inference.encoder import EncoderRunner, tokenise
-from haltwise.inference.engine import unroll
+from haltwise.inference.engine import Batches, unroll
+from haltwise.inference.sequence import BATCH_VALUES
 from haltwise.inference.timing import seconds_of
 from haltwise.models import hub
 from haltwise.models.encoder.checkpoint import (
@@ -26,19 +27,21 @@ from haltwise.models.encoder.checkpoint import (
     read_encoder,
     save_encoder,
 )
-from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.network import Encoder, Tokens
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.classification import Classification, Texts
 from haltwise.training.batching import RowBatches
-from haltwise.training.objectives import LoopedLossModule
+from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.training.trainer import Step
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, log
+from haltwise.utils.progress import progress
 from haltwise.utils.storage import Json
 
 TIMED_TEXTS = 256
 PROBED_STEPS = 6
+MOST_CACHED_VALUES = 2**28  # of a frozen model's hidden states: 1 GiB
 
 
 class FinetuningJob(TrainingJob):
@@ -100,6 +103,8 @@ class FinetuningJob(TrainingJob):
             raise InputError(
                 "--heads-only leaves the last depth as it is, so a loss there alone trains nothing"
             )
+        if self.settings.model.loops < 2:
+            raise InputError("with a depth of 1 there is no earlier exit; model.loops must be at least 2")
         if analysis.certify:
             rows = len(set(self.splits["validation"].groups))
             warn_if_too_few(rows, "text", analysis.max_drop, analysis.confidence)
@@ -107,14 +112,8 @@ class FinetuningJob(TrainingJob):
             log.warning(f"{overlap:.2%} of the test texts are also among the training rows")
 
     def setup(self, distributed: Distributed) -> Setup:
-        settings, checkpoint, data = self.settings, self._starting_point(), self.splits["train"]
-        perturb = partial(_drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
-        tokens, labels = tokenise(checkpoint, data.inputs), data.labels.numbers
-        batches = RowBatches(tokens, labels, settings.train.batch, settings.seed, distributed, perturb)
-        # A frozen model is its own teacher, which spares a second forward pass.
-        own = self.model.frozen and not settings.objective.sampling
-        teacher = self._teacher(distributed.device) if settings.objective.distils and not own else None
-        module = LoopedLossModule(checkpoint.network.train(), settings.objective, teacher)
+        checkpoint = self._starting_point()
+        module, batches = self._training(checkpoint, self._training_rows(checkpoint), distributed)
         return module, batches, partial(save_encoder, checkpoint)
 
     def timed_rows(self) -> Dataset:
@@ -125,25 +124,24 @@ class FinetuningJob(TrainingJob):
 
     def cost(self, flops_per_second: float) -> Json:
         """From a few real steps and forward passes. It includes the recording and the timing."""
-        device, train = self.placement["device"], self.settings.train
-        module, batches, _ = self.setup(Distributed(device))
-        assert isinstance(module, LoopedLossModule)
-        network, step = module.network, Step(module.to(device), train, self.placement["dtype"])
-        steps = [seconds_of(partial(step, n, batches(n)), device) for n in range(PROBED_STEPS)]
-        inputs = [each for n in range(PROBED_STEPS) for each in batches(n).inputs]
+        device, dtype, train = self.placement["device"], self.placement["dtype"], self.settings.train
+        checkpoint, frozen = self._starting_point(), self.model.frozen
+        network, data = checkpoint.network.to(device), self._training_rows(checkpoint)
+        probed = data.sample(2 * train.batch if frozen else PROBED_STEPS * train.batch, 0)
+        inputs = tokenise(checkpoint, probed.inputs)
         with torch.inference_mode():
             per_row = seconds_of(lambda: list(unroll(network, inputs[:64])), device) / len(inputs[:64])
+        module, batches = self._training(checkpoint, probed, Distributed(device))
+        step = Step(module.to(device), train, dtype)
+        steps = [seconds_of(partial(step, n, batches(n)), device) for n in range(PROBED_STEPS)]
         recorded = sum(len(self.splits[name]) for name in self.split_names)
-        rows = recorded * (1 if self.texts.labelled or self.model.frozen else 2)
-        rows += 2 * (REPEATS + 1) * len(self.timed_rows())
+        passes = recorded * (1 if self.texts.labelled or frozen else 2) + (len(data) if frozen else 0)
+        passes += 2 * (REPEATS + 1) * len(self.timed_rows())
         parameters = sum(weight.numel() for weight in network.layers.parameters() if weight.ndim > 1)
-        tokens = round(train.steps * train.batch * statistics.fmean(map(len, inputs)))
-        per_loop = parameters / network.config.groups * (2 if self.model.frozen else 6)
-        return {
-            "parameters": parameters,
-            "tokens": tokens,
-            "flops": per_loop * sum(module.reach) * tokens,
-        } | {"seconds": train.steps * statistics.fmean(steps[1:]) + rows * per_row}
+        tokens = round((len(data) if frozen else train.steps * train.batch) * fmean(map(len, inputs)))
+        flops = (2 if frozen else 6) * parameters / network.config.groups * sum(module.reach) * tokens
+        seconds = train.steps * fmean(steps[1:]) + passes * per_row
+        return {"parameters": parameters, "tokens": tokens, "flops": flops, "seconds": seconds}
 
     def caution(self, has_ordinary: bool) -> str:
         if not self.texts.labelled:
@@ -165,6 +163,29 @@ class FinetuningJob(TrainingJob):
 
     def _original(self, device: torch.device, dtype: torch.dtype) -> EncoderRunner:
         return EncoderRunner(read_encoder(self.source, longest=self.model.block), device=device, dtype=dtype)
+
+    def _training_rows(self, checkpoint: EncoderCheckpoint) -> Dataset:
+        """All of them, unless a frozen model's states would not fit in memory. Linear heads need no more."""
+        data, network = self.splits["train"], checkpoint.network
+        most = MOST_CACHED_VALUES // (network.loops * network.config.hidden_size)
+        if not self.model.frozen or len(data) <= most:
+            return data
+        log.warning(f"the heads are trained on a sample of {most:,} of the {len(data):,} training rows")
+        return data.sample(most, self.task.seed)
+
+    def _training(
+        self, checkpoint: EncoderCheckpoint, data: Dataset, distributed: Distributed
+    ) -> tuple[LoopedLossModule, RowBatches]:
+        settings, network, labels = self.settings, checkpoint.network, data.labels.numbers
+        tokens, size = tokenise(checkpoint, data.inputs), settings.train.batch
+        if self.model.frozen:
+            exits = CachedExits(network.to(distributed.device), tokens)
+            batches = RowBatches(range(len(data)), labels, size, settings.seed, distributed)
+            return LoopedLossModule(exits, settings.objective, exits.last_probabilities), batches
+        perturb = partial(_drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
+        batches = RowBatches(tokens, labels, size, settings.seed, distributed, perturb)
+        teacher = self._teacher(distributed.device) if settings.objective.distils else None
+        return LoopedLossModule(network.train(), settings.objective, teacher), batches
 
     def _teacher(self, device: torch.device) -> Callable[[list[Tokens]], Tensor]:
         network = self._original(device, torch.float32).module
@@ -188,10 +209,8 @@ class FinetuningJob(TrainingJob):
         for depth, head in enumerate(network.heads if old else ()):
             head.load_state_dict(old[-1 if heads == "shared" else min(depth, len(old) - 1)].state_dict())
         network.set_dropout(model.dropout)
-        if model.frozen:
-            last = [network.classifier or network.heads[-1]] if keeps else []
-            for part in (network.embeddings, network.layers, *last):
-                part.requires_grad_(False)
+        if model.frozen and old and not network.classifier:
+            network.heads[-1].requires_grad_(False)  # the head of an earlier run's last depth
         checkpoint.exits = Exits(
             class_names=self.task.classes,
             heads=heads,
@@ -200,6 +219,55 @@ class FinetuningJob(TrainingJob):
             columns=self.texts.columns,
         )
         return checkpoint
+
+
+class CachedExits(nn.Module):
+    """A frozen encoder's heads and gate, as a LoopedModel over hidden states that are computed only once.
+
+    Its inputs are the numbers of the texts, and its state is (those numbers, the depth).
+    """
+
+    def __init__(self, network: Encoder, tokens: list[Tokens]) -> None:
+        super().__init__()
+        self.loops, self.heads, self.gate, self.layers = (
+            network.loops,
+            network.heads,
+            network.gate,
+            nn.Identity(),
+        )
+        weight, lengths = network.embeddings.words.weight, np.array([len(each) for each in tokens])
+        width, classes = network.config.hidden_size, network.heads[0].weight.shape[0]
+        self.hidden = weight.new_empty(len(tokens), self.loops, width)
+        self.last_logits = weight.new_empty(len(tokens), classes)
+        with torch.no_grad(), progress("reading the training texts", len(tokens)) as advance:
+            for rows, inputs in Batches.sized(
+                tokens, lengths, BATCH_VALUES[weight.device.type] // width, None
+            ):
+                seen = list(unroll(network, inputs, ("hidden", "logits")))
+                self.hidden[rows] = torch.stack([each["hidden"] for each in seen], 1)
+                self.last_logits[rows] = seen[-1]["logits"]
+                advance(len(rows))
+
+    def last_probabilities(self, rows: list[int]) -> Tensor:
+        return self.last_logits[rows].softmax(-1)
+
+    def compile_loop(self) -> None:
+        """There is no block left to compile."""
+
+    def start(self, inputs: list[int]) -> tuple[Tensor, int]:
+        return torch.tensor(inputs, device=self.hidden.device), 0
+
+    def step(self, state: tuple[Tensor, int], loop: int) -> tuple[Tensor, int]:
+        return state[0], loop
+
+    def observe(self, state: tuple[Tensor, int], fields: Collection[str]) -> dict[str, Tensor]:
+        rows, depth = state
+        hidden = self.hidden[rows, depth - 1]
+        logits = self.heads[depth - 1](hidden).float() if depth <= len(self.heads) else self.last_logits[rows]
+        return {"hidden": hidden, "logits": logits}
+
+    def select(self, state: tuple[Tensor, int], rows: Tensor) -> tuple[Tensor, int]:
+        return state[0][rows], state[1]
 
 
 def _drop_tokens(rate: float, special: np.ndarray, tokens: Tokens, rng: np.random.Generator) -> Tokens:

@@ -22,7 +22,7 @@ from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.models.registry import Transformer
 from haltwise.tasks.text import Text, train_tokenizer, windows, write_tokens
 from haltwise.training.batching import window_batch
-from haltwise.training.objectives import LossModule
+from haltwise.training.loss_modules import LossModule
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError
 from haltwise.utils.result import convert

@@ -37,7 +37,7 @@ from haltwise.models.registry import ModelFamily
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.sequence import SequenceTask
 from haltwise.training.batching import PackedBatches
-from haltwise.training.objectives import LossModule
+from haltwise.training.loss_modules import LossModule
 from haltwise.training.trainer import read_log, should_compile, train
 from haltwise.utils.devices import choose_device, choose_dtype, describe
 from haltwise.utils.distributed import Distributed

@@ -59,7 +59,7 @@ class RowBatches:
         size: int,
         seed: int,
         distributed: Distributed,
-        perturb: Callable[[Any, np.random.Generator], Any],
+        perturb: Callable[[Any, np.random.Generator], Any] = lambda given, _: given,
     ) -> None:
         self.inputs, self.labels, self.size, self.seed, self.perturb = inputs, labels, size, seed, perturb
         self.shard = slice(distributed.rank, None, distributed.world_size)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from haltwise.training.batching import Batch, RowBatch
-from haltwise.training.objectives import LossModule
+from haltwise.training.loss_modules import LossModule
 from haltwise.training.optimisers import Optimiser, TrainSettings, schedule
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import Graphed, cores

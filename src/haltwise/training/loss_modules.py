@@ -1,0 +1,118 @@
+"""A network with its objective, as one module from a batch to the loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.core import losses
+from haltwise.training.batching import RowBatch
+from haltwise.training.objectives import Objective, Outputs
+
+
+class LossModule(nn.Module):
+    """A `Trainable` with its objective, as one module from a batch to the loss, which DDP can wrap."""
+
+    static_shapes = True  # its batches can be replayed as a CUDA graph, and every parameter has a gradient
+
+    prior: Tensor
+
+    def __init__(self, network: Any, objective: Objective, loops: int) -> None:
+        super().__init__()
+        self.network, self.objective = network, objective
+        self.register_buffer("prior", objective.prior_over(loops), persistent=False)
+
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """The loss, and for the log [3, T]: each loop's cross-entropy, accuracy and exit mass."""
+        hidden = self.network.unroll(batch.tokens, batch.positions, batch.target_indices)  # [M, T, D]
+        logits = self.network.head(hidden)
+        targets = batch.targets[:, None].expand(hidden.shape[:2])
+        flat = self.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        outputs = Outputs(flat.view_as(targets), logits, targets, self._gate_logits(hidden), self.prior)
+        loss, exit_mass = self.objective.loss(outputs)
+        with torch.no_grad():
+            weights, answers = batch.weights[:, None], batch.answers[:, None]
+            measures = (
+                outputs.losses * weights,
+                (logits.argmax(-1) == targets) * answers,
+                exit_mass * answers,
+            )
+        return (loss * batch.weights).sum(), torch.stack(measures).sum(1)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(
+            logits.float(), targets, reduction="none", label_smoothing=self.objective.smoothing
+        )
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        """Those that were added to a pretrained model, and so learn at a rate of their own."""
+        return []
+
+    def clipped_together(self) -> list[list[nn.Parameter]]:
+        """The groups of parameters whose gradients are clipped as one. A detached gate is its own group."""
+        if not self.objective.detach_gate:
+            return [list(self.parameters())]
+        gate = list(self.network.gate.parameters())
+        return [[parameter for parameter in self.parameters() if parameter not in set(gate)], gate]
+
+    def _gate_logits(self, hidden: Tensor) -> Tensor:
+        if not self.objective.needs_gate:
+            return hidden.new_empty(0)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.network.gate((hidden.detach() if self.objective.detach_gate else hidden).float())
+
+
+class LoopedLossModule(LossModule):
+    """The same for a `LoopedModel`, which it runs loop by loop. Under sampled depth, rows drop out early.
+
+    `teacher` gives the probabilities [N, C] that an objective which distils takes as its targets.
+    """
+
+    static_shapes = False
+
+    def __init__(
+        self, network: Any, objective: Objective, teacher: Callable[[Any], Tensor] | None = None
+    ) -> None:
+        super().__init__(network, objective, network.loops)
+        self.teacher = teacher
+        self.reach: list[float] = losses.reach(self.prior, objective.sampling).tolist()
+
+    def forward(self, batch: RowBatch) -> tuple[Tensor, Tensor]:
+        with torch.random.fork_rng([self.prior.device] if self.prior.is_cuda else []):
+            torch.manual_seed(batch.seed)
+            seen, reached = self._unroll(batch)
+        logits, targets = seen["logits"], batch.labels  # [N, T, C], and [N] or [N, C]
+        if self.objective.distils:
+            targets = self.teacher and self.teacher(batch.inputs)
+        assert targets is not None
+        answers = (targets if targets.ndim == 1 else targets.argmax(-1))[:, None].expand_as(reached)
+        inverse = reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12)  # [N, T]
+        each = torch.stack([self.cross_entropy(at, targets) for at in logits.unbind(1)], 1) * inverse
+        gate_logits = self._gate_logits(seen["hidden"]) if "hidden" in seen else each.new_empty(0)
+        loss, exit_mass = self.objective.loss(Outputs(each, logits, answers, gate_logits, self.prior))
+        measures = each, (logits.argmax(-1) == answers) * inverse, exit_mass.expand_as(each)
+        return loss.sum() * batch.weight, torch.stack(measures).detach().sum(1) * batch.weight
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        return [*self.network.heads.parameters(), *(self.network.gate or nn.Identity()).parameters()]
+
+    def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
+        """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""
+        network, fields = self.network, ("logits", "hidden") if self.objective.needs_gate else ("logits",)
+        reached = batch.draws[:, None] < batch.draws.new_tensor(self.reach)
+        reached[:, 0] = True
+        state, rows = network.start(batch.inputs), torch.arange(len(reached), device=reached.device)
+        seen: dict[str, list[Tensor]] = {field: [] for field in fields}
+        for loop in range(1, network.loops + 1):
+            going = reached[rows, loop - 1].nonzero()[:, 0]
+            if 0 < len(going) < len(rows):
+                state = network.select(state, going)
+            if len(rows := rows[going]):
+                state = network.step(state, loop)
+                shown = network.observe(state, fields)
+            for field, loops in seen.items():
+                values = shown[field][: len(rows)]
+                loops.append(values.new_zeros(len(reached), *values.shape[1:]).index_copy(0, rows, values))
+        return {field: torch.stack(loops, 1) for field, loops in seen.items()}, reached
