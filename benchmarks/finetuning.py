@@ -59,7 +59,7 @@ def main(
     repeats: int = 5,
     device: str = "auto",
 ) -> None:
-    """The timed `batches` and single `requests` are evenly spaced among the file's texts, sorted by length."""
+    """The timed `batches` and single `requests` are evenly spaced among the texts, sorted by length."""
     where, sides, rows = choose_device(device), [], []
     for run in runs:
         folder, model = RunFolder(run), hw.load(run, device=where, dtype="float32")

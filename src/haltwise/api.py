@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from haltwise.core.labels import check_class_names
 from haltwise.core.protocols import LoopedModel
 from haltwise.core.readouts import Readout, check_readouts
 from haltwise.core.trajectories import Trajectories, load_for_analysis
@@ -176,7 +177,9 @@ def finetuning(
     for role, given in {"model": model, "task": task, "test file": test or ""}.items():
         if not isinstance(given, str | Path):
             raise InputError(f"the {role} must be a name or a path, not a {type(given).__name__}")
-    options = {key: value for key, value in options.items() if value not in (None, ())}
+    options = {key: value for key, value in options.items() if value is not None}
+    if len(classes := options.pop("classes", ())):
+        options["classes"] = check_class_names(classes)
     content = {
         "description": f"{model} fine-tuned on {Path(task).name}.",
         "model": {

@@ -57,7 +57,8 @@ def weights(run):
 
 
 def test_from_a_table_to_a_certified_classifier_and_its_report(cli):
-    summary = hw.finetune("albert", "train.csv", test="test.csv", out="out", overrides=LEARN, device="cpu")
+    settings = LEARN | {"task.token_dropout": 0, "objective.smoothing": 0}  # a single word gives the label
+    summary = hw.finetune("albert", "train.csv", test="test.csv", out="out", overrides=settings, device="cpu")
     made = {
         "validation.safetensors",
         "test.safetensors",
@@ -85,7 +86,7 @@ def test_from_a_table_to_a_certified_classifier_and_its_report(cli):
     )
 
     before = Path("out/model/model.safetensors").stat().st_mtime_ns
-    again = hw.finetune("albert", "train.csv", test="test.csv", out="out", overrides=LEARN, device="cpu")
+    again = hw.finetune("albert", "train.csv", test="test.csv", out="out", overrides=settings, device="cpu")
     assert (
         again.to_json() == summary.to_json()
         and Path("out/model/model.safetensors").stat().st_mtime_ns == before
@@ -255,7 +256,7 @@ def test_the_defaults_follow_the_model_and_the_data(cli):
     )
     assert not Path("runs").exists()
     settings, warnings = plan(cli, "bert", "--task", "test.csv")
-    assert settings["task"]["validation_examples"] == 40 and "needs 399 validation texts" in warnings
+    assert settings["task"]["validation_examples"] == 80 and "needs 399 validation texts" in warnings
     settings, warnings = plan(cli, "bert-classifier", "--task", "train.csv")
     assert settings["task"]["classes"] == list(TOPICS) and "gets a new head" in warnings
 
@@ -272,6 +273,11 @@ def test_the_defaults_follow_the_model_and_the_data(cli):
         (("bert", "--task", "train.csv", "--set", "model.width=8"), "decided by the checkpoint"),
         (("bert", "--task", "train.csv", "--set", "train.epochs=2"), "not both"),
         (("bert", "--task", "train.csv", "--max-drop", "5"), "--max-drop"),
+        (("bert", "--task", "train.csv", "--classes", "a", "a"), "different names"),
+        (
+            ("bert-classifier", "--task", "texts.txt", "--heads-only", "--set", "model.block=9"),
+            "leave out block",
+        ),
         (("bert", "--task", "trian.csv"), "trian.csv"),
         (("bret", "--task", "train.csv"), "no such folder"),
     ],
@@ -295,3 +301,53 @@ def test_cached_states_train_the_heads_as_the_whole_model_would():
         loss, _ = LoopedLossModule(module, LearnedGate())(RowBatch(inputs, labels, draws, 1 / 3, 0))
         gradients.append(torch.autograd.grad(loss, [*network.heads.parameters(), *network.gate.parameters()]))
     torch.testing.assert_close(*gradients)
+
+
+def test_rows_that_trained_a_model_never_certify_it(cli, no_pages):
+    short = ("--set", "model.block=8", "--set", "task.validation_examples=300")
+    assert cli("finetune", "bert", "--task", "train.csv", *BRIEF, *short).code == 0
+    first = Path("out").rename("first")
+    held_out = {
+        each
+        for split in ("validation", "test")
+        for each in hw.Trajectories.load(first / f"{split}.safetensors").ids
+    }
+    outcome = cli("finetune", first, "--task", "train.csv", "--heads-only", *BRIEF, "--set", "task.seed=1")
+    assert outcome.code == 0 and "not trained on these texts" not in outcome.err
+    assert cli("record", first, "--task", "train.csv", "--split", "test", "--out", "r.safetensors").code == 0
+    for file in ("out/validation.safetensors", "out/test.safetensors", "r.safetensors"):
+        assert set(hw.Trajectories.load(file).ids) <= held_out
+    assert (
+        "trained on 1,050 of these 1,500"
+        in cli("record", first, "--task", "train.csv", "--out", "r.safetensors").err
+    )
+    before, after = (hw.load(run, device="cpu").record([text for text, _ in NEW]) for run in (first, "out"))
+    assert np.array_equal(before.logits[:, -1], after.logits[:, -1]) and after.tokens.max() == 8
+    assert "not trained on these texts" in plan(cli, "bert-classifier", "--task", "texts.txt")[1]
+
+
+def test_a_looser_drop_needs_no_training_and_another_releases_folder_keeps_to_its_data(cli, no_pages):
+    assert cli("finetune", "bert", "--task", "test.csv", *BRIEF).code == 0
+    summary = cli("finetune", "bert", "--task", "test.csv", *BRIEF, "--max-drop", "0.05", "--json").json
+    assert summary["runs"][0]["policy"]["calibration"]["method"] == "certified"
+    manifest = json.loads(Path("out/run.json").read_text(encoding="utf-8"))
+    manifest["settings"]["train"]["lr"] = 0.5
+    Path("out/run.json").write_text(json.dumps(manifest | {"recipe": "of another release"}), encoding="utf-8")
+    assert "data has changed" in cli("finetune", "roberta", "--task", "test.csv", *BRIEF).err
+    outcome = cli("finetune", "bert", "--task", "test.csv", *BRIEF)
+    assert outcome.code == 0 and "which are kept" in outcome.err
+
+
+def test_a_classifier_keeps_its_classes_and_each_depth_its_head(cli, no_pages):
+    named = {
+        "classes": np.array(["No", "Maybe", "Yes"]),
+        "answer_column": "none",
+        "overrides": {"train.steps": 9},
+    }
+    hw.finetune("bert-classifier", "train.csv", out="out", heads_only=True, device="cpu", **named)
+    texts = [text for text, _ in NEW]
+    whole, cut = (hw.load("out", loops=loops, device="cpu").record(texts) for loops in (None, 2))
+    assert whole.class_names == CLASSES and np.array_equal(cut.logits, whole.logits[:, :2])
+    outcome = cli("predict", "out", "test.csv", "--json")
+    assert "correct" not in outcome.json[0] and "unknown label" in outcome.err
+    assert cli("record", "out", "--task", "test.csv", "--out", "r.safetensors").code == 2

@@ -187,3 +187,19 @@ def test_real_weights_and_tokenizers_equal_transformers(name):
             record.logits[:, -1], torch.cat([each.logits for each in wanted]), atol=1e-4
         )
         assert record.class_names == ("NEGATIVE", "POSITIVE")
+
+
+def test_added_tokens_and_the_side_of_truncation_are_read_as_transformers_reads_them(tmp_path):
+    write_encoder(tmp_path, vocab_size=len(WORDS) + 2)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS), encoding="utf-8")
+    files = {
+        "added_tokens.json": {"zebra": len(WORDS) + 1, "yak": len(WORDS)},
+        "tokenizer_config.json": {"truncation_side": "left", "model_max_length": 6},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content), encoding="utf-8")
+    text = "the old red cat is a zebra yak"
+    (tokens,), truncated = read_encoder(tmp_path).tokenizer.encode([text])
+    wanted = transformers.AutoTokenizer.from_pretrained(tmp_path)(text, truncation=True)["input_ids"]
+    assert (tokens[:, 0].tolist(), truncated) == (wanted, 1) and wanted[-2] == len(WORDS)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from helpers.tiny_encoder import TOPICS, drawn, write_table
 
@@ -14,7 +15,7 @@ ROWS = drawn(100)
 def splits(path, classes=tuple(TOPICS), **settings):
     sizes = {"validation_examples": 30, "test_examples": 20} | settings
     task = Classification(path=str(path), classes=classes, **sizes)
-    return task.splits(task.read())
+    return task.splits(task.read(), np.empty(0, int))
 
 
 def test_duplicates_and_groups_stay_in_one_split(tmp_path):
@@ -48,7 +49,9 @@ def test_rows_without_a_text_or_a_label_are_counted(tmp_path, caplog):
 
 def test_a_test_label_that_training_lacks_is_named(tmp_path):
     test = write_table(tmp_path / "test.csv", [("a cat", "Pet"), ("a dog", "pest"), ("rain", "weather")])
-    with pytest.raises(InputError, match=r"test.csv: line 3: unknown label 'pest'; did you mean 'pet'.*: 2;"):
+    with pytest.raises(
+        InputError, match=r"test.csv: line 3: unknown label 'pest'; did you mean 'pet'.*: 2\)"
+    ):
         splits(write_table(tmp_path / "t.csv", ROWS), test=str(test))
 
 
@@ -73,7 +76,7 @@ def test_usual_columns_are_found_in_any_format(header, text, tmp_path):
 def test_labels_that_are_numbers_keep_their_order(tmp_path):
     read = read_texts(write_table(tmp_path / "t.csv", [("a", 10), ("b", 9), ("c", 1)]), {})
     assert read.class_names() == ("1", "9", "10")
-    assert read.dataset(read.class_names()).labels.numbers.tolist() == [2, 1, 0]
+    assert read.dataset(read.class_names(), numbered=True).labels.numbers.tolist() == [2, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,7 @@ def test_labels_that_are_numbers_keep_their_order(tmp_path):
     [
         (("question", "A", "B", "answer"), [("q", "x", "y", "A")], "has choices"),
         (("text", "sentence", "label"), [("a", "b", "c")], "--text-column"),
+        (("review", "sentiment"), [("a", "b")], "--text-column and --answer-column"),
         (("body", "label"), [("a", "b")], "--text-column"),
         (("text", "label"), [("a", "same"), ("b", "same")], "from 2 to"),
     ],
@@ -88,3 +92,15 @@ def test_labels_that_are_numbers_keep_their_order(tmp_path):
 def test_an_ambiguous_table_is_refused(header, rows, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read_texts(write_table(tmp_path / "t.csv", rows, header), {}).class_names()
+
+
+def test_numbers_are_not_taken_for_classes_that_training_knew_by_name(tmp_path):
+    test = write_table(tmp_path / "test.csv", [("a cat", 0), ("a saw", 1)])
+    with pytest.raises(InputError, match="unknown label '0'"):
+        splits(write_table(tmp_path / "t.csv", ROWS), test=str(test))
+
+
+def test_a_column_that_is_named_is_nothing_else(tmp_path):
+    made = splits(write_table(tmp_path / "t.csv", ROWS, ("text", "group")), answer_column="group")
+    assert len(made["validation"]) == 30
+    assert not read_texts(write_table(tmp_path / "t.csv", ROWS), {"answer_column": "none"}).labelled

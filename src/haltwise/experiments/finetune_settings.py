@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from haltwise.analysis.calibrate import examples_needed
-from haltwise.models.encoder.checkpoint import class_names_of
+from haltwise.models.encoder.checkpoint import class_names_of, longest_of
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.classification import Classification, Texts, class_numbers
@@ -36,7 +36,7 @@ def defaults(
     kind = objective.get("kind", "fixed" if texts.labelled else "distil")
     splits = _task(task, texts, folder, max_drop, confidence)
     rows = len(texts.texts) - splits["validation_examples"] - (splits["test_examples"] or 0)
-    changes = model.model_fields_set & {"loops", "dropout", "heads"} | task.model_fields_set & {
+    changes = model.model_fields_set & {"loops", "dropout", "heads", "block"} | task.model_fields_set & {
         "token_dropout"
     }
     if model.frozen and changes:
@@ -56,7 +56,7 @@ def defaults(
     perturbed = not model.frozen and "pair_column" not in texts.columns
     return {
         "task": splits | {"token_dropout": 0.1 if perturbed else 0.0},
-        "model": {"loops": loops, "block": config.longest, "heads": "shared" if shared else "each"},
+        "model": {"loops": loops, "block": longest_of(folder), "heads": "shared" if shared else "each"},
         "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
         "analysis": {"caps": False},
@@ -66,12 +66,17 @@ def defaults(
 
 def _task(task: Classification, texts: Texts, folder: Path, max_drop: float, confidence: float) -> Json:
     """The classes, and how many different texts are held out."""
-    count, needed = len(set(texts.groups())), examples_needed(max_drop, confidence)
+    # A looser certificate never changes the split, so that it can be tried without training again.
+    count, needed = (
+        len(set(texts.groups())),
+        max(examples_needed(max_drop, confidence), examples_needed(0.01, 0.95)),
+    )
     # Twice what is needed allows a few mistakes; with no more than that, one is enough to fail.
     validation = min(max(min(0.15 * count, MOST_HELD_OUT), 2 * needed), 0.4 * count)
-    validation = task.validation_examples or math.ceil(validation if validation >= needed else 0.2 * count)
+    worthwhile = validation >= examples_needed(0.05, 0.95)
+    validation = task.validation_examples or math.ceil(validation if worthwhile else 0.2 * count)
     test = None if task.test else task.test_examples or math.ceil(min(0.1 * count, MOST_HELD_OUT))
-    classes = task.classes or _classes(texts, class_names_of(folder))
+    classes = _classes(task.classes, texts, class_names_of(folder))
     return {"classes": classes, "validation_examples": validation, "test_examples": test}
 
 
@@ -99,8 +104,10 @@ def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool
     }
 
 
-def _classes(texts: Texts, own: tuple[str, ...] | None) -> tuple[str, ...]:
-    """The model's own classes if the labels are those, or if there are none. Otherwise the labels."""
+def _classes(given: tuple[str, ...], texts: Texts, own: tuple[str, ...] | None) -> tuple[str, ...]:
+    """The `given` classes or else the labels, under the model's own names if they are its classes."""
+    if given:
+        return own if own and [*map(fold, given)] == [*map(fold, own)] else _new(given, own)
     if not texts.labelled:
         if own is None:
             raise InputError(
@@ -108,18 +115,23 @@ def _classes(texts: Texts, own: tuple[str, ...] | None) -> tuple[str, ...]:
                 "labels' column with --answer-column, or start from a fine-tuned classifier"
             )
         return own
-    labels, number_of = texts.class_names(), class_numbers(own or ())
+    labels, number_of = texts.class_names(), class_numbers(own or (), numbered=True)
     numbers = {number_of.get(label, number_of.get(fold(label))) for label in labels}
     by_number = labels[0].isdecimal() and labels[0] not in (own or ())
     if own is None or None in numbers or (by_number and len(numbers) < len(own)):
-        if own:
-            log.warning(
-                f"the labels are not the model's classes ({', '.join(own):.80}), so it gets a new head"
-            )
-        return labels
+        return _new(labels, own)
     if by_number:
         log.warning(
             f"the labels are taken as the numbers of the model's classes ({', '.join(own):.80}); if they "
             "mean something else, name them with --classes"
         )
     return own
+
+
+def _new(classes: tuple[str, ...], own: tuple[str, ...] | None) -> tuple[str, ...]:
+    if own:
+        log.warning(
+            f"these classes are not the model's ({', '.join(own):.80}), so it gets a new head. To keep its "
+            "own and ignore the labels, give --answer-column none"
+        )
+    return classes

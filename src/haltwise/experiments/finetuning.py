@@ -26,11 +26,12 @@ from haltwise.models.encoder.checkpoint import (
     locate_encoder,
     read_encoder,
     save_encoder,
+    trained_on,
 )
 from haltwise.models.encoder.network import Encoder, Tokens
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
-from haltwise.tasks.classification import Classification, Texts
+from haltwise.tasks.classification import Classification, Texts, text_hashes
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.training.trainer import Step
@@ -41,6 +42,7 @@ from haltwise.utils.storage import Json
 
 TIMED_TEXTS = 256
 PROBED_STEPS = 6
+UNSEEN = "The certificate holds only if the original classifier was not trained on these texts."
 MOST_CACHED_VALUES = 2**28  # of a frozen model's hidden states: 1 GiB
 
 
@@ -73,7 +75,7 @@ class FinetuningJob(TrainingJob):
 
     @cached_property
     def splits(self) -> dict[str, Dataset]:
-        return self.task.splits(self.texts)
+        return self.task.splits(self.texts, trained_on(self.source))
 
     @cached_property
     def runner(self) -> EncoderRunner:
@@ -108,8 +110,10 @@ class FinetuningJob(TrainingJob):
         if analysis.certify:
             rows = len(set(self.splits["validation"].groups))
             warn_if_too_few(rows, "text", analysis.max_drop, analysis.confidence)
+        if self._has_unknown_past:
+            log.warning(UNSEEN)
         if overlap := self.overlap():
-            log.warning(f"{overlap:.2%} of the test texts are also among the training rows")
+            log.warning(f"{overlap:.2%} of the test texts are also in {self.task}")
 
     def setup(self, distributed: Distributed) -> Setup:
         checkpoint = self._starting_point()
@@ -120,7 +124,10 @@ class FinetuningJob(TrainingJob):
         return self.splits["test"].sample(TIMED_TEXTS, self.task.seed)
 
     def overlap(self) -> float:
-        return float(np.isin(self.splits["test"].groups, self.splits["train"].groups).mean())
+        """With the validation rows too, since those choose the policy."""
+        return float(
+            np.isin(text_hashes(self.splits["test"].inputs), self._hashes("train", "validation")).mean()
+        )
 
     def cost(self, flops_per_second: float) -> Json:
         """From a few real steps and forward passes. It includes the recording and the timing."""
@@ -144,25 +151,33 @@ class FinetuningJob(TrainingJob):
         return {"parameters": parameters, "tokens": tokens, "flops": flops, "seconds": seconds}
 
     def caution(self, has_ordinary: bool) -> str:
+        said = []
         if not self.texts.labelled:
-            return (
-                "These texts have no labels, so accuracy means agreement with the original classifier "
-                "throughout."
+            said.append(
+                "These texts have no labels, so accuracy means agreement with the original classifier."
             )
-        if has_ordinary or (self.model.frozen and self._keeps_classes):
-            return ""
-        return (
-            "The certificate compares early exits with this model's own full depth, which may be less "
-            "accurate than ordinary fine-tuning. To measure that too, run with --set "
-            "grid.objective.kind=[fixed,last]."
-        )
+        elif not has_ordinary and not (self.model.frozen and self._keeps_classes):
+            said.append(
+                "The certificate compares early exits with this model's own full depth, which may be less "
+                "accurate than ordinary fine-tuning. To measure that too, run with another --out and "
+                "--set 'grid.objective.kind=[fixed,last]'."
+            )
+        return " ".join([*said, *([UNSEEN] if self._has_unknown_past else [])])
+
+    @property
+    def _has_unknown_past(self) -> bool:
+        """Whether it starts from a classifier that was trained elsewhere, on texts that nobody noted."""
+        return class_names_of(self.source) is not None and not len(trained_on(self.source))
+
+    def _hashes(self, *splits: str) -> np.ndarray:
+        return np.concatenate([text_hashes(self.splits[name].inputs) for name in splits])
 
     @property
     def _keeps_classes(self) -> bool:
         return class_names_of(self.source) == self.task.classes
 
     def _original(self, device: torch.device, dtype: torch.dtype) -> EncoderRunner:
-        return EncoderRunner(read_encoder(self.source, longest=self.model.block), device=device, dtype=dtype)
+        return EncoderRunner(read_encoder(self.source), device=device, dtype=dtype)
 
     def _training_rows(self, checkpoint: EncoderCheckpoint) -> Dataset:
         """All of them, unless a frozen model's states would not fit in memory. Linear heads need no more."""
@@ -211,7 +226,9 @@ class FinetuningJob(TrainingJob):
         network.set_dropout(model.dropout)
         if model.frozen and old and not network.classifier:
             network.heads[-1].requires_grad_(False)  # the head of an earlier run's last depth
+        checkpoint.trained_on = np.union1d(checkpoint.trained_on, self._hashes("train"))
         checkpoint.exits = Exits(
+            numbered=self.texts.numbered or bool(keeps and checkpoint.exits and checkpoint.exits.numbered),
             class_names=self.task.classes,
             heads=heads,
             gate=objective.gate_kind,

@@ -177,11 +177,19 @@ def with_stored_settings(
                 log.warning(
                     f"{recipe.name} differs from the settings stored in these runs' folders, which are kept"
                 )
-                run = replace(
-                    run, settings=stored.model_copy(update={"analysis": run.settings.analysis}), recipe=began
-                )
+                run = replace(run, settings=_with_todays_files(stored, run.settings), recipe=began)
         kept.append(run)
     return kept
+
+
+def _with_todays_files(stored: RunSettings, today: RunSettings) -> RunSettings:
+    """Stored settings that read the files which are named now, so that a change of those is still refused."""
+    changes: Json = {"analysis": today.analysis}
+    for table, _, key in (path.partition(".") for path in PATHS):
+        part, now = changes.get(table, getattr(stored, table)), getattr(today, table)
+        if not key or (hasattr(part, key) and hasattr(now, key)):
+            changes[table] = part.model_copy(update={key: getattr(now, key)}) if key else now
+    return stored.model_copy(update=changes)
 
 
 def stored_settings(folder: RunFolder) -> RunSettings:

@@ -13,7 +13,7 @@ Settings are handled here as one flat mapping of dotted keys, whatever they mean
 import math
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -87,7 +87,8 @@ def read_recipe(source: str, overrides: Overrides = ()) -> Recipe:
 
 def finetuning_recipe(name: str, content: dict[str, Any], overrides: Overrides) -> Recipe:
     """The recipe that `finetune` makes of its arguments. Its defaults are this release's."""
-    return _recipe(None, name, content, overrides, Path.cwd(), digest(__version__))
+    recipe = _recipe(None, name, content, overrides, Path.cwd(), digest(__version__))
+    return replace(recipe, overridden=recipe.overridden | _flat(content).keys())
 
 
 def _recipe(

@@ -1,21 +1,24 @@
 """The runner of a text classifier, whose inputs are texts or pairs of texts."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from haltwise.core.policy import Policy
 from haltwise.core.record_format import Provenance
 from haltwise.inference.engine import Batches
+from haltwise.inference.recording import Recording
 from haltwise.inference.runner import Runner
 from haltwise.inference.sequence import BATCH_VALUES
 from haltwise.models.encoder.checkpoint import EncoderCheckpoint
 from haltwise.models.encoder.network import Tokens
 from haltwise.tasks.arrays import split_dataset
 from haltwise.tasks.base import Dataset, check_indexable
-from haltwise.tasks.classification import COLUMNS, Text, Texts, is_empty, read_texts
+from haltwise.tasks.classification import COLUMNS, Text, Texts, is_empty, read_texts, text_hashes
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.utils.config import allow_only
 from haltwise.utils.errors import InputError, log
@@ -36,6 +39,7 @@ class EncoderRunner(Runner):
             part.to(dtype)
         super().__init__(network, checkpoint.exits.class_names)
         self.checkpoint, self.columns = checkpoint, checkpoint.exits.columns
+        self.numbered = checkpoint.exits.numbered
         self.batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
 
     @property
@@ -53,20 +57,37 @@ class EncoderRunner(Runner):
         )
 
     def read_file(self, file: Path | None, options: QuestionOptions, policy: Policy | None) -> Dataset:
-        data = self._texts(file, options).dataset(self.answer_names or ())
+        """For `predict`, which can do without the labels."""
+        texts = self._texts(file, options)
+        try:
+            data = self._labelled(texts)
+        except InputError as error:
+            log.warning(f"{error}, so no labels are read")
+            data = self._labelled(replace(texts, labels=[""] * len(texts.labels)))
         return data.sample(options.limit, options.seed)
 
     def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
-        return split_dataset(
-            self._texts(Path(task), options).complete().dataset(self.answer_names or ()), options
-        )
+        data = self._labelled(self._texts(Path(task), options).complete())
+        if (seen := self._seen(data)).any():
+            log.warning(f"{task}: {seen.sum():,} rows are left out, because the model was trained on them")
+        return split_dataset(data.take(np.flatnonzero(~seen)), options)
 
     def read(
         self, task: str | None, split: str | None, options: QuestionOptions, policy: Policy | None
     ) -> Dataset:
         if task is None:
             raise InputError("a classifier needs --task: a table of texts, or a file with one on each line")
+        if split in (None, "all"):
+            return self._labelled(self._texts(Path(task), options)).sample(options.limit, options.seed)
         return super().read(task, split, options, policy)
+
+    def recording(self, data: Dataset, *arguments: Any, **options: Any) -> Recording:
+        if seen := self._seen(data).sum():
+            log.warning(
+                f"the model was trained on {seen:,} of these {len(data):,} texts, which flatters its "
+                "accuracy and any certificate"
+            )
+        return super().recording(data, *arguments, **options)
 
     def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
         if empty := [row for row, text in enumerate(data.inputs) if is_empty(text)]:
@@ -78,6 +99,12 @@ class EncoderRunner(Runner):
         tokens = tokenise(self.checkpoint, data.inputs)
         lengths = np.array([len(each) for each in tokens], np.int64)
         return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
+
+    def _seen(self, data: Dataset) -> NDArray[np.bool_]:
+        return np.isin(text_hashes(data.inputs), self.checkpoint.trained_on)
+
+    def _labelled(self, texts: Texts) -> Dataset:
+        return texts.dataset(self.answer_names or (), numbered=self.numbered)
 
     def _texts(self, file: Path | None, options: QuestionOptions) -> Texts:
         allow_only(options, ["limit", "seed", "validation_fraction", *COLUMNS], "to a classifier")

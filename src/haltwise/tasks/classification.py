@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from scipy.cluster.hierarchy import DisjointSet
 
 from haltwise.core.labels import Labels
@@ -31,6 +31,7 @@ Text = str | tuple[str, str]
 Columns = Mapping[str, str | None]  # by the option that names each, such as text_column
 
 COLUMNS = ("text_column", "pair_column", "answer_column", "difficulty_column", "id_column")
+NO_COLUMN = "none"  # as the answer column: the file has no labels, whatever its columns are called
 PAIRS = (
     *((f"{stem}{gap}1", f"{stem}{gap}2") for stem in ("sentence", "question", "text") for gap in ("", "_")),
     *(("premise", "hypothesis"), ("text", "text_pair"), ("text_a", "text_b"), ("question", "sentence")),
@@ -81,21 +82,26 @@ class Texts:
         if not 2 <= len(names) <= MOST_CLASSES:
             raise InputError(
                 f"{self.file}: the column {self.columns['answer_column']} must have from 2 to "
-                f"{MOST_CLASSES:,} different labels, not {len(names):,}; --answer-column names another"
+                f"{MOST_CLASSES:,} different labels, not {len(names):,}; --answer-column names another, or "
+                "none"
             )
         warn_of_similar_labels(names)
         return tuple(sorted(names, key=int) if all(name.isdecimal() for name in names) else names)
 
-    def dataset(self, class_names: Sequence[str], *, whose: str = "the model's") -> Dataset:
-        """With the labels as numbers, if every row has one."""
-        number_of, numbers = class_numbers(class_names), None
+    @property
+    def numbered(self) -> bool:
+        return any(label.isdecimal() for label in self.labels)
+
+    def dataset(self, class_names: Sequence[str], *, numbered: bool, whose: str = "the model's") -> Dataset:
+        """With its labels, if every row has one. With `numbered`, a label may be its class's number."""
+        number_of, numbers = class_numbers(class_names, numbered=numbered), None
         if all(self.labels):
             numbers = np.array([number_of.get(each, number_of.get(fold(each), -1)) for each in self.labels])
             if len(unseen := np.flatnonzero(numbers < 0)):
                 problem = unknown("label", self.labels[unseen[0]][:80], [*class_names[:100]])
                 raise InputError(
-                    f"{self.file}: {self.places[unseen[0]]}: {problem}. Rows whose label is not one of "
-                    f"{whose} classes: {len(unseen):,}; correct or remove them"
+                    f"{self.file}: {self.places[unseen[0]]}: {problem} (rows whose label is not one of "
+                    f"{whose} classes: {len(unseen):,})"
                 )
         elif self.labelled:
             log.warning(f"{self.file}: {self.places[self.labels.index('')]} has no label, so none are read")
@@ -111,7 +117,7 @@ class Texts:
 
     def groups(self) -> list[str]:
         """Each row's group, by its text without regard to case and spacing, and by the column `group`."""
-        keys = [digest([*map(fold, [text] if isinstance(text, str) else text)]) for text in self.texts]
+        keys = list(map(_key, self.texts))
         if not any(self.given_groups):
             return keys
         joined, first = DisjointSet(keys), dict[str, str]()
@@ -120,16 +126,24 @@ class Texts:
         return [joined[key] for key in keys]
 
 
+def _key(text: Text) -> str:
+    return digest([*map(fold, [text] if isinstance(text, str) else text)])
+
+
+def text_hashes(texts: Sequence[Text]) -> NDArray[np.int64]:
+    """A 32-bit hash of each text, without regard to case and spacing."""
+    return np.array([int(_key(text)[:8], 16) for text in texts], np.int64)
+
+
 def is_empty(text: Text) -> bool:
     return not (text.strip() if isinstance(text, str) else all(part.strip() for part in text))
 
 
-def class_numbers(names: Sequence[str]) -> dict[str, int]:
-    """The ways to write each class: its name, in any case, or its number if no name is a number."""
-    numerals = {} if any(name.isdecimal() for name in names) else {str(n): n for n in range(len(names))}
-    return (
-        numerals | {fold(name): n for n, name in enumerate(names)} | {name: n for n, name in enumerate(names)}
-    )
+def class_numbers(names: Sequence[str], *, numbered: bool) -> dict[str, int]:
+    """The ways to write each class: its name, in any case, and perhaps its number, if no name is a number."""
+    numerals = range(len(names)) if numbered and not any(name.isdecimal() for name in names) else ()
+    ways = {str(number): number for number in numerals} | {fold(name): n for n, name in enumerate(names)}
+    return ways | {name: number for number, name in enumerate(names)}
 
 
 def read_texts(file: Path | None, named: Columns, usual: Columns | None = None) -> Texts:
@@ -152,7 +166,8 @@ def read_texts(file: Path | None, named: Columns, usual: Columns | None = None) 
             *parsing.ANSWER,
             *(name for pair in PAIRS for name in pair),
         ]
-        rows = read_table(file, columns=dict.fromkeys(names))
+        hint = "; name its columns with --text-column and --answer-column"
+        rows = read_table(file, columns=dict.fromkeys(names), hint=hint)
         with error_context(file):
             columns = _find_columns(parsing.column_names(rows), named, usual or {})
 
@@ -175,7 +190,7 @@ def read_texts(file: Path | None, named: Columns, usual: Columns | None = None) 
             for given, row in zip(column("id_column"), rows, strict=True)
         ],
         difficulty=column("difficulty_column", as_difficulty),
-        given_groups=column("group"),
+        given_groups=[""] * len(rows) if "group" in columns.values() else column("group"),
     )
 
 
@@ -197,6 +212,8 @@ def _find_columns(present: list[str], named: Columns, usual: Columns) -> dict[st
         "difficulty_column": ["difficulty"],
         "id_column": ["id"],
     }
+    if unlabelled := wanted["answer_column"] == NO_COLUMN and NO_COLUMN not in present:
+        wanted["answer_column"], candidates["answer_column"] = None, []
     found = {
         key: parsing.find_column(key.removesuffix("_column"), wanted[key], candidates.get(key, ()), present)
         for key in COLUMNS
@@ -205,7 +222,7 @@ def _find_columns(present: list[str], named: Columns, usual: Columns) -> dict[st
         raise InputError(
             f"has no column of texts, only {', '.join(present):.200}; name it with --text-column"
         )
-    if not found["answer_column"] and (
+    if not (found["answer_column"] or unlabelled) and (
         unread := [name for name in present if name not in (*found.values(), "group")]
     ):
         log.warning(
@@ -230,6 +247,13 @@ class Classification(Task):
     seed: NonNegativeInt = 42  # of the split
     token_dropout: float = Field(0.0, ge=0, le=0.5)  # the chance that a token is left out of a training text
 
+    @field_validator("classes")
+    @classmethod
+    def _are_classes(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
+        if len(classes) == 1 or len(set(classes)) < len(classes):
+            raise ValueError(f"give at least two names, all different, not {list(classes)!r:.80}")
+        return classes
+
     def __str__(self) -> str:
         return Path(self.path).name
 
@@ -242,17 +266,24 @@ class Classification(Task):
         return read_texts(Path(self.path), self.model_dump(include=set(COLUMNS))).complete()
 
     def dataset(self, split: str) -> Dataset:
-        return self.splits(self.read())[split]
+        return self.splits(self.read(), np.empty(0, np.int64))[split]
 
-    def splits(self, texts: Texts) -> dict[str, Dataset]:
-        """The training, validation and test rows. A group stays in one of them."""
-        whole = texts.dataset(self.classes)
-        split_of = self._deal(whole)
+    def splits(self, texts: Texts, seen: NDArray[np.int64]) -> dict[str, Dataset]:
+        """The training, validation and test rows. A group stays in one of them.
+
+        `seen` has the hashes of texts that the model was trained on before, which are never held out.
+        """
+        whole = texts.dataset(self.classes, numbered=True)
+        split_of = self._deal(whole, np.isin(text_hashes(texts.texts), seen))
         splits = {
             name: whole.take(np.flatnonzero(split_of == name)) for name in ("train", "validation", "test")
         }
         if self.test:
-            given = read_texts(Path(self.test), {}, texts.columns).complete()
+            given = read_texts(
+                Path(self.test),
+                {"answer_column": None if texts.labelled else self.answer_column},
+                texts.columns,
+            ).complete()
             if given.labelled != texts.labelled or ("pair_column" in given.columns) != (
                 "pair_column" in texts.columns
             ):
@@ -261,23 +292,27 @@ class Classification(Task):
                     f"({', '.join(texts.columns.values())}), and labels only if that has them; or leave out "
                     "--test, and test rows are held out"
                 )
-            splits["test"] = given.dataset(self.classes, whose="the training file's")
+            splits["test"] = given.dataset(self.classes, numbered=texts.numbered, whose="the training file's")
             splits["test"] = replace(splits["test"], ids=[f"test {each}" for each in given.ids])
         for name, rows in splits.items():
             if not len(rows):
                 raise InputError(
-                    f"{self.path}: has too few different texts to leave any {name} rows; add more"
+                    f"{self.path}: has too few different texts that are new to the model to leave any "
+                    f"{name} rows; add more"
                 )
         return {
             name: replace(rows, source={"task": str(self), "split": name, "seed": self.seed})
             for name, rows in splits.items()
         }
 
-    def _deal(self, data: Dataset) -> NDArray:
+    def _deal(self, data: Dataset, seen: NDArray[np.bool_]) -> NDArray:
         """Each row's split. A class that would have no training row gets one."""
         groups, of_row = np.unique(data.groups, return_inverse=True)
-        rank = seeded_order(groups.tolist(), self.seed).argsort()[of_row]
+        order, is_seen = seeded_order(groups.tolist(), self.seed), np.bincount(of_row, seen) > 0
+        rank = order[is_seen[order].argsort(kind="stable")].argsort()[of_row]
         held_out = np.cumsum([self.validation_examples or 0, 0 if self.test else self.test_examples or 0])
+        if is_seen.any() and held_out[-1] > (new := np.count_nonzero(~is_seen)):
+            held_out = held_out * new // held_out[-1]
         split_of = np.array(["validation", "test", "train"])[held_out.searchsorted(rank, side="right")]
         if (labels := data.labels.numbers) is not None:
             for missing in np.setdiff1d(labels, labels[split_of == "train"]):

@@ -56,12 +56,13 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.replace("\ufeff", "").strip().casefold())
 
 
-def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
+def read_table(path: Source, *, columns: Collection[str], hint: str | None = None) -> list[Row]:
     """Read a file's non-blank rows, of which there must be at least one.
 
     A CSV's header is the first row with two of `columns`, or else with one. The caller checks for the
     columns that it requires. CSV cells are stripped text, and "" where empty. Other formats keep their
-    types, and a JSON row has only the keys that it was given.
+    types, and a JSON row has only the keys that it was given. Where no header is found, `hint` ends the
+    message, in place of a list of the columns.
     """
     if isinstance(path, GivenRows):
         return list(path.rows())
@@ -71,7 +72,7 @@ def read_table(path: Source, *, columns: Collection[str]) -> list[Row]:
     elif suffix in (".jsonl", ".ndjson", ".json"):
         rows = _json_rows(read_text(path))
     elif suffix in (".csv", ".tsv", ".txt"):
-        rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns])
+        rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns], hint)
     else:
         raise InputError(f"{path}: this file type is not supported; save it as .csv, .jsonl or .parquet")
     with error_context(path):
@@ -112,7 +113,7 @@ def _column_names(headings: Iterable[str]) -> list[str]:
     return names
 
 
-def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
+def _find_header(text: str, columns: list[str], hint: str | None) -> tuple[str, int]:
     """Return the delimiter and the number of the header's line."""
     candidates = []
     for delimiter in ",;\t|":
@@ -126,8 +127,9 @@ def _find_header(text: str, columns: list[str]) -> tuple[str, int]:
                     candidates.append((rank, delimiter, line))
     if not candidates:
         first = text.strip().partition("\n")[0]
+        wanted = ", ".join(columns) if hint is None else "that are usual"
         raise InputError(
-            f"no header row names any of the columns {', '.join(columns)}; the file starts {first[:80]!r}"
+            f"no header row names any of the columns {wanted}; the file starts {first[:80]!r}{hint or ''}"
         )
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
@@ -151,10 +153,10 @@ def _table_records(text: str, delimiter: str, path: PathLike) -> Iterator[tuple[
     return iter(records)
 
 
-def _csv_rows(text: str, path: PathLike, columns: list[str]) -> Iterator[Row]:
+def _csv_rows(text: str, path: PathLike, columns: list[str], hint: str | None) -> Iterator[Row]:
     if not text.strip():
         return
-    delimiter, header_line = _find_header(text, columns)
+    delimiter, header_line = _find_header(text, columns, hint)
     *above, table = text.split("\n", header_line - 1)
     if any(line.strip(f' "{delimiter}') for line in above):
         log.warning("%s: the header is on line %d; what is above it is not read", path, header_line)

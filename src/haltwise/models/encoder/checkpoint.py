@@ -8,7 +8,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 from safetensors.torch import save_file
 from torch import Tensor
@@ -33,7 +35,7 @@ from haltwise.utils.storage import (
 )
 
 EXITS = "exits.safetensors"
-TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "vocab.txt")
+TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "vocab.txt", "added_tokens.json")
 FILES = ["config.json", *hub.WEIGHT_FILES, EXITS, "tokenizer.json", *TOKENIZER_FILES]
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # the first BERTs'
 
@@ -45,6 +47,9 @@ class Exits(Settings):
     heads: Heads | None
     gate: GateKind | None
     longest: PositiveInt  # in tokens
+    numbered: (
+        bool  # whether a file may give a class by its number, which an alphabetical order does not allow
+    )
     columns: dict[str, str]  # the names of the training file's columns, by the option that gives each
 
 
@@ -56,6 +61,7 @@ class EncoderCheckpoint:
     network: Encoder
     tokenizer: EncoderTokenizer
     exits: Exits | None
+    trained_on: NDArray[np.int64]  # hashes of the texts that haltwise has trained it on
     fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
 
 
@@ -73,11 +79,23 @@ def class_names_of(folder: Path) -> tuple[str, ...] | None:
     return exits.class_names if exits else _own_classes(folder, EncoderConfig.read(folder / "config.json"))
 
 
+def trained_on(folder: Path) -> NDArray[np.int64]:
+    return _read_exits(folder)[0].get("trained_on", torch.empty(0, dtype=torch.int64)).numpy().copy()
+
+
+def longest_of(folder: Path) -> int:
+    """The most tokens in a text: as an earlier run set it, or else as many as the model has positions."""
+    exits = _read_exits(folder)[1]
+    return exits.longest if exits else EncoderConfig.read(folder / "config.json").longest
+
+
 def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None = None) -> EncoderCheckpoint:
     """Load it on the CPU in float32. `loops` and `longest` replace its own depth and length."""
     config = (whole := EncoderConfig.read(folder / "config.json")).with_depth(loops)
     own, (extra, exits) = _own_classes(folder, config), _read_exits(folder)
-    limit = min(config.longest, longest or (exits.longest if exits else config.longest))
+    if exits and exits.heads and config.num_hidden_layers < whole.num_hidden_layers:
+        own = None  # its place is the last depth, which is cut off
+    limit = min(config.longest, longest or longest_of(folder))
     tokenizer = EncoderTokenizer(folder, limit)
     vocabulary = tokenizer.backend.get_vocab()
     if (largest := max(vocabulary.values(), default=0)) >= config.vocab_size:
@@ -105,10 +123,12 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
             )
     network.load_state_dict(weights, assign=True)
     if own and not exits:
-        exits = Exits(class_names=own, heads=None, gate=None, longest=tokenizer.longest, columns={})
+        exits = Exits(
+            class_names=own, heads=None, gate=None, longest=tokenizer.longest, numbered=True, columns={}
+        )
     samples = (hub.sample(weights[name]).numpy().tobytes() for name in sorted(weights))
     fingerprint = digest(*samples, config.model_dump(exclude_defaults=True), vocabulary, tokenizer.longest)
-    return EncoderCheckpoint(folder, network.eval(), tokenizer, exits, fingerprint)
+    return EncoderCheckpoint(folder, network.eval(), tokenizer, exits, trained_on(folder), fingerprint)
 
 
 def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
@@ -124,6 +144,7 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     stored |= {config.stored_name(name, prefix): weight for name, weight in weights.items()}
     with atomic(folder / hub.WEIGHTS) as temporary:
         save_file(stored, temporary, metadata={"format": "pt"})
+    extra["trained_on"] = torch.from_numpy(checkpoint.trained_on)
     write_tensors(folder / EXITS, "checkpoint", extra, exits.model_dump())
     write_text(folder / "tokenizer.json", checkpoint.tokenizer.backend.to_str())
     for name in filter(lambda name: (source / name).is_file(), TOKENIZER_FILES):

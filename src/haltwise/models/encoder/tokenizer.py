@@ -32,7 +32,8 @@ class EncoderTokenizer:
         if self.longest < (least := self.backend.num_special_tokens_to_add(is_pair=True) + 2):
             raise InputError(f"a text must be allowed at least {least} tokens, not {self.longest}")
         self.backend.no_padding()  # some files switch on padding and truncation of their own
-        self.backend.enable_truncation(self.longest)
+        side = "left" if settings.get("truncation_side") == "left" else "right"
+        self.backend.enable_truncation(self.longest, direction=side)
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = np.array([number for number, token in added.items() if token.special], np.int32)
 
@@ -62,4 +63,11 @@ def _word_piece(vocabulary: Path, settings: dict) -> tokenizers.Tokenizer:
         )
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{vocabulary}: is not a WordPiece vocabulary ({error})") from None
+    if (file := vocabulary.with_name("added_tokens.json")).is_file():
+        added = read_object(file)
+        made.add_tokens(sorted(added, key=lambda token: str(added[token]).zfill(10)))
+        if any(made.token_to_id(token) != number for token, number in added.items()):
+            raise InputError(
+                f"{file}: its ids do not follow those of vocab.txt; save a tokenizer.json instead"
+            )
     return tokenizers.Tokenizer.from_str(made.to_str())
