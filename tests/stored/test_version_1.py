@@ -1,4 +1,4 @@
-"""Files written by haltwise 0.1.0 to 0.3.0, which every later version must open. Never write them again."""
+"""Files written by each release, which every later one must open. Never write them again."""
 
 import json
 import shutil
@@ -106,3 +106,26 @@ def test_a_policy_with_or_without_its_dtype(cli, copy, policy, knows_its_dtype):
     )
     assert len(outcome.json) == 16
     assert ("calibrated in float32" in outcome.err) == knows_its_dtype
+
+
+def test_an_evaluation_that_was_stopped_goes_on_from_its_parts(cli, copy, quick, scored):
+    shutil.copytree(STORED.with_name("version-1-from-0.3.0") / "stopped-evaluation", "resumed")
+    for out in ("resumed", "whole"):
+        assert (
+            cli("evaluate", "text-model", "--task", "questions.csv", "--out", out, "--device", "cpu").code
+            == 0
+        )
+    assert len(scored) == (16 - 4) + 16
+    resumed, whole = (hw.Trajectories.load(f"{out}/validation.safetensors") for out in ("resumed", "whole"))
+    np.testing.assert_allclose(resumed.logits, whole.logits, atol=1e-3)
+
+
+def test_a_fine_tuned_encoder_and_its_policy():
+    stored = STORED.with_name("version-1-from-0.4.0")
+    model, expected = (
+        hw.load(stored / "encoder", device="cpu"),
+        json.loads((stored / "expected.json").read_bytes()),
+    )
+    out = model.predict(expected["texts"], policy=hw.Policy.load(stored / "policy.json"))
+    assert (out.answers.tolist(), out.depths.tolist()) == (expected["answers"], expected["depths"])
+    np.testing.assert_allclose(model.record(expected["texts"]).signal("top1"), expected["top1"], atol=1e-4)
