@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import planted
-from helpers.fabricated import PAIR, SEEDS, fabricate, job, late_gates, record, study
+from helpers.fabricated import PAIR, SEEDS, fabricate, job, late_gates, record, study, summarise_in
 
 from haltwise.analysis.statistics import Interval
 from haltwise.core.policy import Policy
@@ -16,7 +16,6 @@ from haltwise.experiments import analyse
 from haltwise.experiments.analyse import analyse_records
 from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.plan import AnalysisSettings
-from haltwise.experiments.summarise import summarise
 from haltwise.reporting.tables import against_fixed_depth
 from haltwise.utils.storage import read_json
 
@@ -86,7 +85,7 @@ def test_failed_unfinished_and_damaged_runs_spoil_nothing(tmp_path):
     for name, text in (("seed1/error.txt", "NaN\n\nTraceback"), ("seed2/analysis.json", '{"kind": "summ')):
         (file := tmp_path / f"fixed-uniform-{name}").parent.mkdir()
         file.write_text(text, encoding="utf-8")
-    summary = summarise(tmp_path, recipe, runs).to_json()
+    summary = summarise_in(tmp_path, recipe, runs).to_json()
     statuses = [run["status"] for run in summary["runs"]]
     assert statuses == ["finished", "failed", "failed", "finished", "unfinished", "unfinished"]
     assert summary["runs"][1]["error"] == "NaN"
@@ -96,14 +95,14 @@ def test_failed_unfinished_and_damaged_runs_spoil_nothing(tmp_path):
 
 def test_a_diagnosis_is_kept_until_its_reference_changes(tmp_path, monkeypatch):
     recipe, runs = fabricate(tmp_path, PAIR)
-    first, calls, diagnose = summarise(tmp_path, recipe, runs), [], analyse.diagnose
+    first, calls, diagnose = summarise_in(tmp_path, recipe, runs), [], analyse.diagnose
     monkeypatch.setattr(analyse, "diagnose", lambda *a, **k: calls.append(1) or diagnose(*a, **k))
-    assert summarise(tmp_path, recipe, runs) == first
+    assert summarise_in(tmp_path, recipe, runs) == first
     assert not calls
 
     RunFolder(tmp_path / runs[0].name).analysis.unlink()
     fabricate(tmp_path, PAIR, lambda run: {"delay": 2} if run == runs[0] else None)
-    assert summarise(tmp_path, recipe, runs).runs[1].diagnosis.trajectory_gap.status != "present"
+    assert summarise_in(tmp_path, recipe, runs).runs[1].diagnosis.trajectory_gap.status != "present"
     assert len(calls) == 2
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from haltwise.core.trajectories import Trajectories
+from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.launch import training_job
 from haltwise.experiments.pipeline import RunOptions
 from haltwise.experiments.plan import plan_runs
@@ -85,8 +86,12 @@ def fabricate(out, grids, plant=late_gates, *, speedup=2.0, fit_gates=False):
     return recipe, runs
 
 
+def summarise_in(out, recipe, runs, *more):
+    return summarise({run.name: RunFolder(out / run.name) for run in runs}, recipe, runs, *more)
+
+
 def study(out, grids, plant=late_gates, **options):
-    summary = summarise(out, *fabricate(out, grids, plant, **options), judge)
+    summary = summarise_in(out, *fabricate(out, grids, plant, **options), judge)
     write_result(out / "summary.json", summary)
     return summary
 

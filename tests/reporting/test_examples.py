@@ -61,4 +61,4 @@ def test_every_analysis_as_a_data_frame():
     assert hw.evidence(test).to_pandas()["accuracy"].tolist() == test.correct.mean(0).tolist()
     assert len(audit.to_pandas()) == 1
     diagnosis = hw.diagnose(val, test)
-    assert diagnosis.to_pandas()["bottleneck"].tolist() == [diagnosis.bottleneck]
+    assert diagnosis.to_pandas()["readout"].tolist() == [diagnosis.examined.readout, diagnosis.best.readout]

@@ -253,7 +253,7 @@ class CachedExits(nn.Module):
             nn.Identity(),
         )
         weight, lengths = network.embeddings.words.weight, np.array([len(each) for each in tokens])
-        width, classes = network.config.hidden_size, network.heads[0].weight.shape[0]
+        width, classes = network.config.hidden_size, len(next(network.heads.parameters()))
         self.hidden = weight.new_empty(len(tokens), self.loops, width)
         self.last_logits = weight.new_empty(len(tokens), classes)
         with torch.no_grad(), progress("reading the training texts", len(tokens)) as advance:

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from scipy.cluster.hierarchy import DisjointSet
 
 from haltwise.core.labels import Labels
-from haltwise.tasks.base import Dataset, Task, seeded_order
+from haltwise.tasks.base import Dataset, Task, pick, seeded_order
 from haltwise.tasks.file_task import MOST_CLASSES, TABLES, read_inputs
 from haltwise.tasks.multiple_choice import parsing
 from haltwise.tasks.table import (
@@ -69,12 +69,9 @@ class Texts:
                 kept[empty] = False
         if not kept.any():
             raise InputError(f"{self.file}: every row's text is empty; name its column with --text-column")
-        lists: dict[str, Any] = {
-            name: values for name, values in vars(self).items() if isinstance(values, list)
-        }
-        return replace(
-            self, **{name: [each[i] for i in np.flatnonzero(kept)] for name, each in lists.items()}
-        )
+        lists = {name: values for name, values in vars(self).items() if isinstance(values, list)}
+        taken: dict[str, Any] = {name: pick(values, np.flatnonzero(kept)) for name, values in lists.items()}
+        return replace(self, **taken)
 
     def class_names(self) -> tuple[str, ...]:
         """The different labels, in the order of their numbers if they are numbers."""
