@@ -199,7 +199,8 @@ def finding(experiment: Experiment) -> tuple[str, tuple[Mark, ...]]:
             Mark(variant=variant.name, readout=readout, depth=float(depth), accuracy=accuracy)
             for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
         )
-    prior = "uniform prior" if first.prior == "uniform" else f"prior with {first.prior}"
+    is_uniform = first.prior.startswith("uniform")
+    prior = first.prior.replace("uniform", "uniform prior") if is_uniform else f"prior with {first.prior}"
     over = "one seed" if seeds == 1 else f"means of {seeds} seeds"
     basis = f" ({prior}, {over})" if first.has_prior else f" ({over})" if first.objective else ""
     return f"On {experiment.task}, {words}{basis}.", marks

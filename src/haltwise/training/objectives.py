@@ -90,7 +90,7 @@ class Objective(Settings):
             shape = "weights " + ", ".join(f"{weight:g}" for weight in self.prior)
         else:
             shape = self.prior if isinstance(self.prior, str) else f"λ = {self.prior:g}"
-        return f"{shape}, {self.last:.0%} moved to the end" if self.last else shape
+        return f"{shape} plus {self.last:.0%} on the last depth" if self.last else shape
 
     @property
     def prior_slug(self) -> str:
