@@ -39,7 +39,8 @@ def test_each_extension_goes_through_a_study_to_the_report(tmp_path):
         assert first < 0.7 and last > 0.9  # one loop sees only two of the digits
         assert variant["readouts"]["extension:gini"]["timing"]["speedup"]["n"] == 1
     page = text_of(tmp_path)
-    assert all(name in page for name in ("focal", "extension:gini", "largest", "digits"))
+    assert all(name in page for name in ("focal", "extension:gini", "largest"))
+    assert "digits" in (tmp_path / "figures" / "exits-by-difficulty.svg").read_text(encoding="utf-8").lower()
 
     run = tmp_path / "focal-uniform-seed0"
     asked = ("predict", run, "--policy", run / "policy.json", "--json")
