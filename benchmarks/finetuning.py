@@ -46,7 +46,7 @@ def policies(folder: RunFolder) -> Iterator[tuple[str, hw.Policy]]:
         yield "best fixed depth", hw.Policy.fixed(analysis.policy.best_fixed.depth)
         readouts.append("patience")
     for name in readouts:
-        yield "uncertified", operating_policy(analysis.frontiers[name])
+        yield "uncertified", operating_policy(analysis.frontiers[name], analysis.loops)
 
 
 def main(

@@ -24,7 +24,7 @@ def main(
     job.check()
     train_alone(job)
     val = hw.Trajectories.load(job.folder.record("validation"))
-    depths = (policy := hw.calibrate(val, caps=run.settings.analysis.caps)).depths(val)
+    depths = (policy := hw.calibrate(val)).depths(val)
     print(
         f"{out.name} ({' '.join(settings)}), trained in {read_log(job.folder.log)[-1]['seconds']:.0f} s\n"
         f"  accuracy by depth: {' '.join(f'{100 * each:.1f}' for each in val.correct.mean(0))}\n"

@@ -16,14 +16,18 @@ FLAGS = Path(__file__).with_name("released-flags.txt").read_text(encoding="utf-8
 ADDED_FLAGS = {
     "study": "--import",
     "train": "--import",
-    "evaluate": "--baseline --import --mean-depth --sbatch --slurm --workers",
+    "evaluate": "--baseline --by-position --import --mean-depth --sbatch --slurm --workers",
     "finetune": "--answer-column --classes --confidence --device --dry-run --dtype --heads-only --import "
     "--json --max-drop --out --pair-column --revision --sbatch --set --slurm --task --test --text-column "
     "--workers",
     "record": "--import",
     "predict": "--import --show-confidence",
     "bench": "--baseline --import",
-    "report": "--confidence --max-drop --out --signal",
+    "compare": "--by-position",
+    "diagnose": "--by-position --no-refit --policy",
+    "calibrate": "--against --by-position --max-class-drop",
+    "audit": "--against --by-position",
+    "report": "--by-position --confidence --max-drop --out --signal",
 }
 VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))
 RECORD = hw.Trajectories.from_arrays(logits=VALUES, labels=np.arange(40) % 4, hidden=VALUES)

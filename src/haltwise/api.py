@@ -55,6 +55,7 @@ def evaluate(
     max_drop: float = 0.01,
     confidence: float = 0.95,
     mean_depth: float | None = None,
+    by_position: bool | None = None,
     readouts: Sequence[Readout] = (),
     baseline: Baseline | None = None,
     batch_size: int | None = None,
@@ -72,8 +73,14 @@ def evaluate(
     `baseline(inputs)` is your own code, which is timed beside the policy. `workers` processes share the
     recording, on Slurm if `slurm` is true or holds its options. The other `options` are the command's flags
     that say how a model is loaded and a task is read, such as `loops`, `limit` and `text_column`.
+    `by_position` is as in `compare`.
     """
-    rates = {"max_drop": max_drop, "confidence": confidence, "mean_depth": mean_depth}
+    rates = {
+        "max_drop": max_drop,
+        "confidence": confidence,
+        "mean_depth": mean_depth,
+        "by_position": by_position,
+    }
     running = _options(
         workers, slurm, device, dtype, batch_size=batch_size, readouts=readouts, baseline=baseline
     )
@@ -202,13 +209,17 @@ def report(
     out: PathLike | None = None,
     max_drop: float = 0.01,
     confidence: float = 0.95,
+    by_position: bool | None = None,
 ) -> Summary:
     """Write the page that a study gets, for any records; or write a folder's page again from its summary.
 
     `source` is a (validation, test) pair, a dict of such pairs by the models' names, or a folder. A record
     may be given as its file. `out` gets `report.html`, `summary.json`, and each model's `NAME/policy.json`.
+    `by_position` is as in `compare`.
     """
-    settings = AnalysisSettings.parse({"max_drop": max_drop, "confidence": confidence})
+    settings = AnalysisSettings.parse(
+        {"max_drop": max_drop, "confidence": confidence, "by_position": by_position}
+    )
     if isinstance(source, str | Path):
         if Path(source).is_file():
             raise InputError(f"{source}: give the validation record and the test record, or a study's folder")

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.planted import gradual, gradual_arrays, planted, planted_arrays
+from helpers.planted import gradual, gradual_arrays, planted, planted_arrays, shaped
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 from haltwise import InputError, Policy, Trajectories
 from haltwise.analysis.audit import audit
-from haltwise.analysis.calibrate import calibrate, chains, harm_sweeper
+from haltwise.analysis.calibrate import calibrate
+from haltwise.analysis.candidates import chains
 from haltwise.analysis.compare import compare
-from haltwise.analysis.statistics import fewest_units, most_harm, p_value
+from haltwise.analysis.frontiers import Sweeper
+from haltwise.analysis.risk import betting_p_value, fewest_units, most_harm, p_value
 from haltwise.core.readouts import READOUTS
 from haltwise.core.record_format import Provenance
 
@@ -29,15 +31,45 @@ def unlabelled(record):
     return Trajectories.from_arrays(record.logits)
 
 
-def test_the_certified_choice_keeps_its_budget_and_the_uncertified_one_does_not():
-    simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "certificate.py"))
-    table, budget = simulation["population"](), simulation["MAX_DROP"]
-    drops, depths = np.array(list(simulation["outcomes"](table, 1000, certify=True))).T
-    assert len(drops) == 200
-    assert (drops > budget).sum() <= 18
-    assert depths.mean() < 0.6 * table.loops
-    drops, _ = np.array(list(simulation["outcomes"](table, 1000, certify=False))).T
-    assert (drops > budget).sum() > 18
+@pytest.fixture(scope="module")
+def populations():
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "certificate.py"))["populations"]()
+
+
+def test_every_kind_of_certificate_keeps_its_budget_and_the_uncertified_choice_does_not(populations):
+    for name, population in populations.items():
+        broken, depths = np.array(list(population.outcomes(1000, readouts=["top1"]))).T
+        assert len(broken) == 200
+        assert broken.sum() <= 18, name
+        assert name.startswith("Just over") or depths.mean() < 5.5, name
+    assert sum(broken for broken, _ in populations["Answers settle"].outcomes(1000, 60, certify=False)) > 18
+
+
+def test_rescued_answers_earn_an_earlier_exit(populations):
+    population = populations["Answers flip both ways"]
+    policy = population.calibrated(np.arange(10_000))
+    found = policy.calibration
+    assert (found["test"], found["certified"]) == ("net drop", True)
+    assert found["harm_rate"] > 0.02 > found["drop"]
+    assert found["drop"] == pytest.approx((found["harmful_exits"] - found["rescued_exits"]) / 7500)
+    assert found["depth"] < population.possible() + 0.4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_larger_drop_never_certifies_a_much_deeper_policy(populations, seed):
+    val = populations["Answers flip both ways"].table.take(slice(10_000 * seed, 10_000 * (seed + 1)))
+    depths = [calibrate(val, max_drop=drop).calibration["depth"] for drop in (0.01, 0.02, 0.04, 0.08)]
+    assert all(looser <= stricter + 0.05 for stricter, looser in pairwise(depths))
+
+
+@given(
+    drops=st.lists(st.sampled_from([-1, 0, 0, 0, 0.25, 1]), min_size=1, max_size=200),
+    bet=st.floats(0.01, 0.95),
+)
+def test_the_betting_p_value_is_the_reciprocal_of_the_winnings(drops, bet):
+    winnings = [math.prod(1 + each * (0.1 - drop) for drop in drops) for each in (bet, bet / 2)]
+    assert betting_p_value(np.array(drops), 0.1, [bet]) == pytest.approx(min(1 / winnings[0], 1))
+    assert betting_p_value(np.array(drops), 0.1, [bet, bet / 2]) == pytest.approx(min(2 / sum(winnings), 1))
 
 
 def test_groups_that_fail_together_do_not_fool_the_certificate():
@@ -74,7 +106,6 @@ def test_the_certificate_states_what_was_counted(val, tmp_path):
     policy = calibrate(replace(val, origin=Provenance(model="a")), max_drop=0.02)
     found = policy.calibration
     assert (found["certified"], found["n"], found["chance_warning"]) == (True, 3000, False)
-    assert found["p_value"] == pytest.approx(stats.binom.cdf(found["harmful_exits"], 3000, 0.02))
     assert found["p_value"] <= 0.05
     assert found["depth"] < found["fixed_depth"] - 1
     for slices in (found["by_class"], found["by_difficulty"]):
@@ -87,8 +118,9 @@ def test_the_certificate_states_what_was_counted(val, tmp_path):
 
 def test_no_candidate_exits_a_row_later_than_the_one_before(val):
     record = val.take(slice(100))
-    for chain in chains(harm_sweeper(record).sweep(READOUTS["margin"])):
-        depths = [chain.sweep.policy(place).depths(record) for place in chain.indices]
+    sweep = Sweeper(record).sweep(READOUTS["margin"])
+    for chain in chains(*sweep.depth.shape):
+        depths = [sweep.policy(place).depths(record) for place in chain]
         assert (depths[0] == 6).all()
         assert all((later <= earlier).all() for earlier, later in pairwise(depths))
 
@@ -122,14 +154,16 @@ def test_without_labels_any_changed_answer_is_harm(val):
     policy = calibrate(unlabelled(val), max_drop=0.02)
     depths = policy.depths(val)
     assert 0 < 1 - val.agrees[np.arange(len(val)), depths - 1].mean() <= 0.02
-    assert policy.calibration["full_depth_accuracy"] is None
+    found = policy.calibration
+    assert (found["full_depth_accuracy"], found["test"]) == (None, "harmful exits")
+    assert found["p_value"] == pytest.approx(stats.binom.cdf(found["harmful_exits"], 3000, 0.02))
 
 
 def test_tokens_are_certified_by_text_and_not_for_generation():
     record = replace(gradual(0, 8000, groups=np.arange(8000) // 10), origin=Provenance(unit="token"))
     found = calibrate(record, max_drop=0.03).calibration
     assert (found["n"], found["rows"]) == (600, 6000)
-    assert found["p_value"] == pytest.approx(p_value(found["harmful_exits"] / 6000, 600, 0.03, grouped=True))
+    assert found["p_value"] <= 0.05 and "mean over groups (600 here)" in found["statement"]
     assert "does not cover generation" in found["statement"]
     assert "399 groups" in calibrate(record.take(slice(3000))).calibration["statement"]
 
@@ -214,3 +248,109 @@ def test_an_audit_refuses_another_model_unless_forced(val):
         audit(policy, other)
     assert audit(policy, other, force=True).rows == 50
     assert audit(Policy.fixed(6), other).verdict == "holds"
+
+
+def test_an_audit_uses_the_test_that_certified_the_policy(populations):
+    table = populations["Answers flip both ways"].table
+    policy, new = calibrate(table.take(slice(4000)), max_drop=0.03), table.take(slice(4000, None))
+    found = audit(policy, new)
+    assert (found.test, found.verdict) == ("net drop", "holds")
+    assert found.harm_rate > 0.035
+    assert audit(policy, new, max_drop=found.drop / 4).verdict == "broken"
+    stored_before = {key: value for key, value in policy.calibration.items() if key != "test"}
+    assert audit(replace(policy, calibration=stored_before), new).verdict == "broken"
+
+
+def test_an_overthinking_model_is_held_to_its_best_depth(populations):
+    table = populations["Against the best fixed depth"].table
+    val, new = table.take(slice(4000)), table.take(slice(4000, None))
+    weak, strong = calibrate(val), calibrate(val, against="best")
+    assert "weak reference" in weak.calibration["statement"]
+    assert strong.calibration["reference_depth"] in (3, 4)
+    best = new.correct.mean(0).max()
+    found = audit(strong, new)
+    assert audit(weak, new).accuracy < best - 0.05 < best - 0.01 < found.accuracy
+    assert (found.verdict, found.reference_accuracy) == ("holds", pytest.approx(best, abs=0.003))
+    assert audit(replace(weak, calibration=strong.calibration), new).verdict == "broken"
+
+
+def test_the_last_loop_stays_the_best_depth_unless_another_clearly_beats_it(val):
+    assert calibrate(val, against="best").calibration["reference_depth"] == 6
+
+
+@pytest.mark.parametrize("strip", [lambda record: record, unlabelled])
+def test_another_model_can_be_the_reference(strip):
+    ours, equal, better = (
+        [strip(planted(seed, ceiling=ceiling)) for seed in (0, 1)] for ceiling in (0.9, 0.9, 1)
+    )
+    policy = calibrate(ours[0], against=equal[0])
+    assert policy.calibration["certified"] and policy.calibration["depth"] < 3
+    assert audit(policy, ours[1], against=equal[1]).verdict == "holds"
+    assert audit(policy, ours[1], against=better[1]).verdict == "broken"
+    assert audit(policy, ours[1], against="last").verdict == "holds"
+    with pytest.raises(InputError, match="give that model's record"):
+        audit(policy, ours[1])
+    behind = calibrate(ours[0], against=better[0]).calibration
+    assert not behind["certified"]
+    assert "More data would not help" in behind["statement"]
+    uncertified = calibrate(ours[0], against=better[0], certify=False).calibration
+    assert "since none is within" in uncertified["statement"]
+
+
+def test_a_reference_that_cannot_be_used_is_refused(val):
+    refusals = {
+        "other ids": (val, val.take(slice(None, None, -1))),
+        "other labels": (val, gradual(1, 4000)),
+        "needs true labels": (unlabelled(val), "best"),
+        "Trajectories.load": (val, "other.safetensors"),
+    }
+    for message, (record, against) in refusals.items():
+        with pytest.raises(InputError, match=message):
+            calibrate(record, against=against)
+
+
+def with_rare_class(seed, rows=12_000, classes=40):
+    """Only the last loop can tell the last class, which is under 1% of the rows."""
+    rng = np.random.default_rng(seed)
+    labels = np.where(rng.random(rows) < 0.006, classes - 1, rng.integers(classes - 1, size=rows))
+    answers = np.stack([labels % (classes - 1)] * 2 + [labels], 1)
+    logits = np.eye(classes)[answers] * np.where(answers == labels[:, None], 5, 3)[..., None]
+    return Trajectories.from_arrays(logits, labels=labels, class_names=[f"c{n}" for n in range(classes)])
+
+
+def test_a_class_that_loses_its_accuracy_is_named_and_can_be_bounded():
+    val, new = with_rare_class(0), with_rare_class(1)
+    careless, careful = calibrate(val), calibrate(val, max_class_drop=0.1)
+    assert careless == Policy.fixed(1)
+    assert "this class loses most of its accuracy: c39 (from 100% to 0%)" in careless.calibration["statement"]
+    assert [each["label"] for each in careless.calibration["worst_classes"]] == ["c39"]
+    assert "c39" in str(audit(careless, new))
+    assert (careful.depths(new) == np.where(new.labels == 39, 3, 1)).all()
+    assert "Warning" not in careful.calibration["statement"]
+    assert audit(careful, new).verdict == "holds"
+    assert "in class c39" in audit(replace(careless, calibration=careful.calibration), new).statement
+    too_strict = calibrate(val, max_class_drop=0.02)
+    assert too_strict == Policy.fixed(3)
+    assert "Class c39 has too few rows" in too_strict.calibration["statement"]
+
+
+def test_more_data_is_advised_only_where_it_could_help():
+    def said(record, **options):
+        return calibrate(record, **options).calibration["statement"]
+
+    for rows in (200, 4000):
+        hopeless = said(shaped(0, "last loop only", rows=rows))
+        assert "More data would not help" in hopeless and "Record more" not in hopeless
+    assert "more data may certify" in said(planted(0, 300))
+    dear = replace(planted(0, gate=None), origin=Provenance(logits_cost=3))
+    assert calibrate(dear) == Policy.fixed(4)
+    late = replace(planted(0, gate=None, latest=6), origin=Provenance(logits_cost=3))
+    assert calibrate(late) == Policy.fixed(6)
+    assert "cost 3 loops each time" in said(late)
+
+
+def test_an_audit_says_when_full_depth_itself_has_collapsed():
+    policy = calibrate(planted(0))
+    same, harder = (audit(policy, planted(1, ceiling=ceiling)) for ceiling in (1, 0.5))
+    assert "Warning" not in same.statement
+    assert harder.verdict == "holds" and "at calibration, full depth scored 100.0%" in harder.statement

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis.compare import compare, lead_over_gate
+from haltwise.analysis.compare import compare, lead_over_gate, operating_policy
 from haltwise.analysis.frontiers import Sweeper, grid
 from haltwise.analysis.statistics import Groups
 from haltwise.core.readouts import READOUTS
@@ -188,11 +188,35 @@ def test_a_few_equal_values_do_not_give_certainty():
 
 
 def test_the_lead_over_a_gate_is_the_accuracy_that_the_gate_loses_at_the_same_depth():
-    """Confidence stops each row as it is solved. A gate that never fires can only mix fixed depths."""
+    """Confidence stops each row as it is solved. A gate that never fires must stop rows at random."""
     val, test = split(0, 4000, gate="last")
     lead = lead_over_gate(val, test)
-    by_depth = np.interp(lead.budget, np.arange(1, 7), test.correct.mean(0))
+    by_depth = np.interp(lead.budget, [1, 6], test.correct.mean(0)[[0, -1]])
     assert lead.budget == pytest.approx(val.difficulty.mean(), abs=0.05)
     assert lead.low < lead.value == pytest.approx(0.99 - by_depth, abs=0.015) and lead.value > 0.3
+    val, test = split(0, 4000, gate="first")
+    assert lead_over_gate(val, test).value == pytest.approx(0.99 - test.correct[:, 0].mean(), abs=0.015)
     assert abs(lead_over_gate(*split(0, 4000, gate="good")).value) < 0.015
     assert lead_over_gate(*split(0, 400, gate=None)) is None
+
+
+def test_loops_after_convergence_do_not_coarsen_a_frontier():
+    def padded(seed, loops):
+        arrays = gradual_arrays(seed, 2000)
+        still = np.random.default_rng(seed).normal(size=(2000, loops - 6, 5)) / 1000
+        logits = np.concatenate([arrays["logits"], arrays["logits"][:, -1:] + still], 1)
+        return Trajectories.from_arrays(logits, labels=arrays["labels"])
+
+    few, many = (compare(padded(0, loops), padded(1, loops)).frontiers["entropy"] for loops in (8, 64))
+    assert many.operating_point.test.depth <= 1.05 * few.operating_point.test.depth
+    assert sum(p.test.depth < 4 for p in many.points) >= sum(p.test.depth < 4 for p in few.points)
+    assert many.points[-1].test.depth == 64
+    depths = operating_policy(many, 64).depths(padded(1, 64))
+    assert depths.mean() == pytest.approx(many.operating_point.test.depth)
+
+
+def test_default_targets_follow_the_accuracy():
+    found = compare(*split(0, ceiling=0.93))
+    full = found.forced_exits.accuracy[-1]
+    assert found.targets == pytest.approx([0.95 * full, 0.98 * full, 0.99 * full], abs=1e-3)
+    assert all(None not in frontier.depth_at for frontier in found.frontiers.values())

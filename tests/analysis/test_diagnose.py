@@ -3,11 +3,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers.planted import gradual, planted, planted_arrays, split
+import torch
+from helpers.planted import gradual, planted, planted_arrays, shaped, split
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from haltwise import InputError, Policy, Trajectories
+from haltwise.analysis.calibrate import calibrate
 from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence
+from haltwise.analysis.probe import RIDGES, ridge
 from haltwise.core.record_format import Provenance
 
 PLANTED = {
@@ -148,3 +153,100 @@ def test_what_cannot_be_diagnosed_is_refused():
     for message, call in refusals.items():
         with pytest.raises(InputError, match=message):
             call()
+
+
+# For the gates good, noise, stuck at loop 1 and stuck at T.
+TRUTH = {
+    "rising": ("none", "readout", "readout", "readout"),
+    "flat": ("none", "none", "none", "readout"),
+    "overthinking": ("none", "readout", "readout", "readout"),
+    "last loop only": ("trajectory", "trajectory", "both", "trajectory"),
+}
+GATES = ("good", "noise", "first", "last")
+
+
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("shape", TRUTH)
+@settings(max_examples=5)
+@given(seed=st.integers(0, 10**6), target=st.sampled_from([None, 0.6, 0.85]))
+def test_the_verdict_is_the_planted_truth_and_its_advice_agrees(shape, gate, seed, target):
+    val, test = (shaped(2 * seed + split, shape, gate) for split in (0, 1))
+    found, truth = diagnose(val, test, target=target), TRUTH[shape][GATES.index(gate)]
+    advice = " ".join(found.next_steps)
+    assert found.bottleneck == truth
+    assert all("up to loop 6" in policy and "gate" in policy for policy in found.examined.policies)
+    assert found.verdict.startswith("No early exit") == (shape == "last loop only")
+    assert ("Keep the gate" in advice) == (truth == "none")
+    assert ("fixed prior" in advice) == (shape == "last loop only")
+    assert "Record more" not in advice and "Improve the model" not in advice
+    policy = calibrate(val, against="best" if shape == "overthinking" else "last")
+    assert (f"stop with {policy}," in advice) == (shape != "last loop only")
+
+
+def test_a_stuck_gate_scores_what_it_really_does():
+    val, test = (shaped(seed, "rising", "first") for seed in (0, 1))
+    examined = diagnose(val, test).examined
+    assert (examined.accuracy, examined.depth) == pytest.approx((test.correct[:, 0].mean(), 1))
+
+
+def test_a_readout_over_the_budget_has_no_gap_if_nothing_within_it_is_as_accurate():
+    found = diagnose(*split(0, gate="last"), budget=1.2)
+    assert (found.over_budget, found.readout_gap.status) == (True, "absent")
+    assert "Keep the gate" not in str(found)
+
+
+def test_the_advice_follows_the_policy_that_is_given():
+    val, test = (shaped(seed, "overthinking") for seed in (0, 1))
+    assert "Calibrate again with --against best" in " ".join(
+        diagnose(val, test, policy=calibrate(val)).next_steps
+    )
+    few = diagnose(*split(0, 300))
+    assert "A certificate needs 399" in " ".join(few.next_steps)
+    dear = [replace(each, origin=Provenance(logits_cost=3)) for each in split(0, gate=None, latest=6)]
+    assert "cost 3 loops each time" in " ".join(diagnose(*dear).next_steps)
+
+
+@pytest.mark.parametrize("hidden_from", [1, 6])
+def test_a_probe_tells_an_unread_answer_from_an_absent_one(hidden_from):
+    def record(seed):
+        made = shaped(seed, "last loop only", rows=600)
+        hidden = np.random.default_rng(seed).normal(size=(600, 6, 12))
+        hidden[:, hidden_from - 1 :, :5] += 4 * np.eye(5)[made.labels][:, None]
+        return Trajectories.from_arrays(made.logits, labels=made.labels, hidden=hidden)
+
+    found, unread = diagnose(record(0), record(1)), hidden_from == 1
+    assert found.probe.unread == ((1, 2, 3, 4, 5) if unread else ())
+    assert ("--heads-only" in " ".join(found.next_steps)) == unread
+    assert ("The answer is absent" in " ".join(found.findings)) != unread
+    assert "haltwise finetune" in " ".join(found.next_steps)
+    quick = diagnose(record(0), record(1), refit=False)
+    assert (quick.probe, quick.refitted_gates, quick.bottleneck) == (None, (), "trajectory")
+
+
+@pytest.mark.parametrize("width", [5, 60])
+def test_the_ridge_is_the_one_with_the_least_error_on_rows_left_out(width):
+    torch.manual_seed(0)
+    features = torch.randn(30, width, dtype=torch.float64) * 3 + 1
+    targets = features[:, :2] + torch.randn(30, 2, dtype=torch.float64)
+    x = torch.cat([(features - features.mean(0)) / features.std(0, correction=0), torch.ones(30, 1)], 1)
+
+    def solve(rows, strength):
+        penalty = torch.diag(torch.tensor([float(strength)] * width + [0]))
+        return torch.linalg.solve(x[rows].T @ x[rows] + penalty, x[rows].T @ targets[rows])
+
+    def error(strength):
+        return sum(
+            (x[i] @ solve(torch.arange(30) != i, strength) - targets[i]).square().sum() for i in range(30)
+        )
+
+    weights, bias = ridge(features, targets)
+    torch.testing.assert_close(features @ weights + bias, x @ solve(..., min(RIDGES * 30, key=error)))
+
+
+def test_class_shares_that_clearly_differ_are_warned_of(caplog):
+    val, test = split(0)
+    diagnose(val, test)
+    assert "class shares" not in caplog.text
+    found = diagnose(val, test.take((test.labels != 3) | (test.ids % 4 == 0)))
+    assert "class shares (3 is" in caplog.text
+    assert "class shares" in " ".join(found.findings)

@@ -126,3 +126,10 @@ def test_the_report_says_whether_adaptivity_adds_anything():
     tied = replace(policy, cheap_fixed=replace(policy.cheap_fixed, lead=Interval(0.001, -0.003, 0.005)))
     assert "Adaptivity adds nothing" in against_fixed_depth(tied)
     assert "Adaptivity adds nothing" in said(latest=1)[1]
+
+
+def test_default_targets_are_reached_by_every_seed_of_the_best_variant(tmp_path):
+    (found,) = study(tmp_path, SEEDS, lambda run: {"ceiling": 0.9}, targets=None).experiments
+    assert 0.8 < min(found.analysis.targets) < max(found.analysis.targets) < 0.92
+    best = max(found.variants, key=lambda variant: variant.forced_exits[-1].mean)
+    assert [each.n for each in best.readouts["margin"].depth_at] == [3, 3, 3]

@@ -61,10 +61,11 @@ def late_gates(run):
     return {"delay": int(run.settings.objective.kind == "gate")}
 
 
-def fabricate(out, grids, plant=late_gates, *, speedup=2.0, fit_gates=False):
+def fabricate(out, grids, plant=late_gates, *, speedup=2.0, fit_gates=False, targets=(0.95, 0.98, 0.99)):
     """Analysed runs for a recipe's grids. `plant` gives a run's faults, or None to leave it unstarted."""
     out.mkdir(parents=True, exist_ok=True)
-    text = f"{BASE}analysis = {{fit_gates = {str(fit_gates).lower()}, max_drop = 0.02}}\n{grids}"
+    listed = f", targets = {list(targets)}" if targets else ""
+    text = f"{BASE}analysis = {{fit_gates = {str(fit_gates).lower()}, max_drop = 0.02{listed}}}\n{grids}"
     (out / "planted.toml").write_text(text, encoding="utf-8")
     recipe = read_recipe(str(out / "planted.toml"))
     runs = plan_runs(recipe)

@@ -53,3 +53,27 @@ def gradual_arrays(seed, rows, *, width=0):
 
 def gradual(seed, rows, *, width=0, **more):
     return Trajectories.from_arrays(**gradual_arrays(seed, rows, width=width) | more)
+
+
+def shaped(seed, shape, gate=None, rows=3000):
+    """A trajectory of a known shape. A row is right, and confident, at the loops from `first` to `last`."""
+    rng = np.random.default_rng(seed)
+    labels, ones, loops = rng.integers(CHOICES, size=rows), np.ones(rows), np.arange(1, LOOPS + 1)
+    first, last = {
+        "rising": (rng.integers(1, 5, rows), LOOPS * ones),
+        "flat": (ones, LOOPS * ones),
+        "overthinking": (rng.integers(1, 4, rows), rng.integers(3, LOOPS + 1, rows)),
+        "last loop only": (LOOPS * ones, LOOPS * ones),
+    }[shape]
+    ready = (loops >= first[:, None]) & (loops <= last[:, None])
+    right = ready & (rng.random(rows) < 0.9)[:, None]
+    answers = (labels[:, None] + ~right * rng.integers(1, CHOICES, (rows, LOOPS))) % CHOICES
+    logits = np.eye(CHOICES)[answers] * (1 + rng.random((rows, LOOPS)) + 4 * ready)[..., None]
+    noise = rng.normal(size=(rows, LOOPS))
+    gates = {
+        "good": np.where(ready, 8, -8) + noise,
+        "noise": noise - 2,
+        "first": noise + 30,
+        "last": noise - 30,
+    }
+    return Trajectories.from_arrays(logits, labels=labels, gate_logits=gates.get(gate))

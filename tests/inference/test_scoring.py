@@ -83,14 +83,13 @@ def test_the_record(ouro, tmp_path):
     np.testing.assert_allclose(
         record.logits[2, :, :5], record._columns["choice_sums"][2, :, :5] / [1, 11, 5, 5, 1]
     )
-    assert record.origin.model_dump(exclude={"model"}) == {
+    assert record.origin.model_dump(exclude={"model", "logits_cost"}) == {
         "unit": "question",
         "prompt": {"shots": 3},
         "normalisation": "characters",
         "task": "toy",
         "split": "test",
         "seed": 7,
-        "logits_cost": 0,
     }
     ids = torch.from_numpy(ouro._tokenizer.encode([asked.questions[3].prompt()])[0])
     last = torch.cat(ouro._network(ids[None]))[:, -1].detach()
@@ -102,10 +101,13 @@ def test_the_record(ouro, tmp_path):
     np.testing.assert_allclose(part.logits, record.logits[2:5], atol=1e-4)
 
 
-def test_huginns_coda_counts_as_cost(folders):
-    layer = 4 * 32 * 32 + 3 * 32 * 48 + 6 * 32
-    cost = open_model(folders["huginn"]).record(questions(2)).origin.logits_cost
-    assert cost == pytest.approx(layer / (2 * layer + 2 * 32 * 32))
+def test_the_head_and_huginns_coda_count_as_cost(folders):
+    model, layer = open_model(folders["huginn"]), 4 * 32 * 32 + 3 * 32 * 48 + 6 * 32
+    loop, head = 2 * layer + 2 * 32 * 32, model._network.embeddings.numel()
+    assert model.record_text([[1, 2, 3]]).origin.logits_cost == pytest.approx((layer + head) / loop)
+    # The head reads only a question's choices, while the loops run over its prompt too.
+    short, long = (model.record([("a b " * n, [" c", " d"])]).origin.logits_cost for n in (1, 10))
+    assert layer / loop < long < short < (layer + head) / loop
 
 
 def test_live_exits_are_those_of_the_record(model):

@@ -1,39 +1,47 @@
 """Choose a policy on validation data, and certify it (Learn then Test; Angelopoulos et al., 2021).
 
-A selection split chooses which candidates to test, and in which order; the other rows certify them. The
-test stops at the first candidate that fails, so an unlucky early one loses all that follow. Hence the
-candidates form a chain: each loosens the threshold or lowers the cap of the one before. No row then exits
-later than it did, and a candidate seldom fails unless its successors would too.
+A selection split chooses the candidates, their order and each one's test. The other rows test them in that
+order until one fails, and the cheapest before it is certified.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betainc
 
-from haltwise.analysis.certificate import Calibration, Method, describe, harmful, statement
-from haltwise.analysis.frontiers import Sweep, Sweeper
+from haltwise.analysis.candidates import Candidate, choose_chain
+from haltwise.analysis.certificate import Calibration, Promise, describe, percent, statement
+from haltwise.analysis.frontiers import WORTHWHILE, Sweep, Sweeper, at_exit
+from haltwise.analysis.risk import NO_BET, Bound, fewest_units
+from haltwise.analysis.scores import (
+    Against,
+    against_answers,
+    best_depth,
+    drops,
+    reference_scores,
+    scored,
+    scores,
+    use_positions,
+)
 from haltwise.analysis.splits import (
     check_gates,
+    check_paired,
     check_rate,
     check_record,
     ensure_signals,
     rows_for_validation,
     subset,
 )
-from haltwise.analysis.statistics import ROUNDING, Groups, fewest_units, most_harm, p_value
+from haltwise.analysis.statistics import ROUNDING, Groups
 from haltwise.core.policy import Policy, fitted_gates
 from haltwise.core.readouts import FIXED, FittedGate, Readout
 from haltwise.core.trajectories import Trajectories, resolve
 from haltwise.utils.errors import InputError, log
 
 SELECTION_FRACTION = 0.25
-WORTH_A_SIGNAL = 0.05  # loops that a readout must save over fixed depth, which computes no signal
+FEWEST_TO_JUDGE = 50  # rows or groups, to say whether more of them could help
 
 
 def calibrate(
@@ -41,14 +49,19 @@ def calibrate(
     *,
     max_drop: float = 0.01,
     confidence: float = 0.95,
+    against: Against = "last",
+    max_class_drop: float | None = None,
+    by_position: bool | None = None,
     certify: bool = True,
     mean_depth: float | None = None,
     readouts: Sequence[str | Readout] | None = None,
     gates: Sequence[FittedGate] = (),
     seed: int = 0,
-    caps: bool = True,
 ) -> Policy:
-    """The cheapest policy that is certified to lose at most `max_drop` of accuracy against full depth.
+    """The cheapest policy that is certified to lose at most `max_drop` of accuracy.
+
+    The drop is `against` the last loop, the "best" fixed depth, or another model's record of the same rows.
+    `max_class_drop` bounds it in every class too. `by_position` is as in `compare`.
 
     Labels are optional. With too few examples the result is full depth. `policy.calibration` holds the
     evidence. Two options give up the guarantee: `certify=False` takes the cheapest point that looks
@@ -56,26 +69,39 @@ def calibrate(
 
     The candidates are fixed depth, `readouts` (by default all that the record holds) and `gates`.
     `seed` splits the record; a certificate holds for one seed fixed in advance, not the best of several.
-    `caps=False` certifies no depth cap beside a threshold, which saves little and sometimes fails the test.
     """
     check_record(val, "validation record", labels=False)
     check_rate("max_drop", max_drop, zero=not certify)
     check_rate("confidence", confidence)
     check_gates(gates)
+    _check_reference(val, against)
+    if max_class_drop is not None:
+        _check_classes(val, max_class_drop, mean_depth)
     if mean_depth is not None and not 1 <= mean_depth <= val.loops:
         raise InputError(f"mean_depth must be from 1 to {val.loops}, not {mean_depth!r}")
     if isinstance(readouts, str | Readout):
         raise InputError('give readouts as a list, such as ["margin"]')
     readouts = val.readouts if readouts is None else readouts
-    usable = rows_for_validation(ensure_signals(val, readouts), gates)
-    candidates = [FIXED, *(resolve(usable, getattr(each, "name", None) or each) for each in readouts), *gates]
+    record = scored(ensure_signals(val, readouts), use_positions(val, by_position))
+    if isinstance(against, Trajectories):
+        record = against_answers(record, against.predictions[:, -1])
+    record = rows_for_validation(record, gates)
+    candidates = [FIXED, *(resolve(record, getattr(each, "name", None) or each) for each in readouts), *gates]
+    promise = Promise(
+        max_drop, confidence, max_class_drop, "record" if isinstance(against, Trajectories) else None
+    )
+    # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
+    selected = Groups(record.groups).sample(SELECTION_FRACTION, seed + 1)
+    if against == "best":
+        depth = best_depth(scores(record)[selected])
+        promise = replace(promise, against="best", reference_depth=depth)
+        record = against_answers(record, record.predictions[:, depth - 1])
     if certify and mean_depth is None:
-        policy, found = _certified(usable, candidates, max_drop, confidence, seed, caps)
+        policy, found = _certified(record, candidates, promise, selected)
     else:
-        policy = _uncertified(usable, candidates, max_drop, mean_depth)
-        method: Method = "uncertified" if mean_depth is None else "mean depth"
-        found = replace(describe(policy, usable, method, max_drop, confidence), mean_depth_budget=mean_depth)
-    found = replace(found, rows_left_out=len(val) - len(usable))
+        policy = _uncertified(record, candidates, promise, mean_depth)
+        found = describe(policy, record, "uncertified" if mean_depth is None else "mean depth", promise)
+    found = replace(found, mean_depth_budget=mean_depth, rows_left_out=len(val) - len(record))
     found = replace(found, statement=statement(found, val.origin))
     return replace(policy, calibrated_for=val.origin, calibration=found.to_json())
 
@@ -88,8 +114,8 @@ def examples_needed(max_drop: float, confidence: float) -> int:
 def warn_if_too_few(count: int, unit: str, max_drop: float, confidence: float) -> None:
     """Warn that so few validation rows or groups can certify nothing, before time is spent on them."""
     if count < (needed := examples_needed(max_drop, confidence)):
-        drops = (percent / 100 for percent in range(1, 51))
-        least = next((drop for drop in drops if examples_needed(drop, confidence) <= count), None)
+        allowed = (points / 100 for points in range(1, 51))
+        least = next((drop for drop in allowed if examples_needed(drop, confidence) <= count), None)
         or_allow = f", or allow a drop of {least} or more" if least else ""
         log.warning(
             f"no early exit can be certified: --max-drop {max_drop} needs {needed:,} validation {unit}s, and "
@@ -97,97 +123,137 @@ def warn_if_too_few(count: int, unit: str, max_drop: float, confidence: float) -
         )
 
 
+def _check_reference(val: Trajectories, against: Against) -> None:
+    if isinstance(against, Trajectories):
+        check_paired(val, against, "validation")
+    elif not isinstance(against, str) or against not in ("last", "best"):
+        raise InputError(
+            f'against must be "last", "best" or another model\'s record, not {against!r:.60}; '
+            "Trajectories.load opens a file"
+        )
+    elif against == "best" and (not val.labelled or val.origin.labels_from):
+        raise InputError('against="best" needs true labels, to tell which fixed depth is the most accurate')
+
+
+def _check_classes(val: Trajectories, max_class_drop: float, mean_depth: float | None) -> None:
+    check_rate("max_class_drop", max_class_drop)
+    if val.predictions.ndim > 2 or val.origin.unit == "token":
+        raise InputError(
+            "max_class_drop needs one class for each row, and these rows are tokens or have many"
+        )
+    if mean_depth is not None:
+        raise InputError("mean_depth promises nothing about accuracy, so it cannot go with max_class_drop")
+
+
 def _certified(
-    val: Trajectories, readouts: Sequence[Readout], max_drop: float, confidence: float, seed: int, caps: bool
+    val: Trajectories, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
 ) -> tuple[Policy, Calibration]:
-    groups, level = Groups(val.groups), 1 - confidence
-    needed = examples_needed(max_drop, confidence)
-    if len(groups) < needed:
-        policy = Policy.fixed(val.loops)
-        return policy, replace(describe(policy, val, "too few", max_drop, confidence), examples_needed=needed)
-    # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
-    chosen = groups.sample(SELECTION_FRACTION, seed + 1)
+    needed, units = examples_needed(promise.max_drop, promise.confidence), len(Groups(val.groups))
+    # Where the reference is a depth of this model, that depth loses nothing and needs no test.
+    is_own = promise.against != "record" and not val.origin.labels_from
+    depth = best_depth(scores(val)[selected]) if promise.against == "record" else promise.reference_depth
+    fallback = Policy.fixed(depth := depth or val.loops)
+    if units < needed:
+        found = replace(describe(fallback, val, "too few", promise), examples_needed=needed)
+        obstacle = _obstacle(val, readouts, promise) if units >= FEWEST_TO_JUDGE else None
+        return fallback, replace(found, obstacle=obstacle)
     fitted = bool(fitted_gates(*readouts))
-    selection, certifying = (subset(val, rows, hidden=fitted) for rows in (chosen, ~chosen))
-    count, sweeper = len(Groups(certifying.groups)), harm_sweeper(certifying)
-    against_original = val.origin.labels_from is not None  # full depth then needs a test too
+    selection, certifying = (subset(val, rows, hidden=fitted) for rows in (selected, ~selected))
+    bounds, lost = [], drops(certifying)
+    for name, limit, rows in promise.limits(val):
+        count, fewest = len(Groups(val.groups[rows & ~selected])), fewest_units(limit, 1 - promise.confidence)
+        if name is not None and count < fewest:
+            found = describe(fallback, certifying, "certified" if is_own else "drifted", promise)
+            obstacle = (
+                f"Class {name} has too few rows: a drop of at most {percent(limit)} in it needs {fewest:,} "
+                f"to certify on, and it has {count:,}. Record more of it, or allow a larger max_class_drop."
+            )
+            return fallback, replace(found, examples_needed=needed, obstacle=obstacle)
+        own = np.flatnonzero(rows[selected])
+        planning = subset(selection, own) if len(own) else selection
+        bounds.append(Bound(limit, 1 - promise.confidence, planning, certifying, rows[~selected]))
 
-    def walk(chain: Chain) -> tuple[Policy, float | None]:
-        """The cheapest candidate before the first that fails, and its p-value. Full depth needs none."""
-        sweep = sweeper.sweep(chain.sweep.readout, chain.sweep.thresholds)
-        passed: dict[int, float | None] = {chain.indices[0]: None}
-        for index in chain.indices[0 if against_original else 1 :]:
-            p = p_value(sweep.means["harm"].flat[index], count, max_drop, grouped=groups.shared)
-            if p > level:
+    def walk(chain: Sequence[Candidate]) -> tuple[Candidate, float | None]:
+        """The cheapest candidate before the first that fails, with its p-value if it was tested.
+
+        It must pass every bound, so the bounds need not share the level (an intersection-union test).
+        """
+        cheapest: tuple[Candidate, float | None] = chain[0], None
+        for candidate in chain[is_own:]:
+            drop = at_exit(lost, candidate.policy.depths(certifying))
+            p = max(bound.p_value(drop, bet) for bound, bet in zip(bounds, candidate.bets, strict=True))
+            if p > 1 - promise.confidence:
                 break
-            passed[index] = p
-        cheapest = min(passed, key=lambda index: sweep.cost.flat[index])
-        return sweep.policy(cheapest), passed[cheapest]
+            if candidate.cost < cheapest[0].cost or candidate is chain[0]:
+                cheapest = candidate, p
+        return cheapest
 
-    passing_rate = (most_harm(count, max_drop, level, grouped=groups.shared) + 0.5) / count
-    policy, p = walk(choose_chain(selection, readouts, passing_rate, caps))
-    fixed, _ = walk(next(chains(sweeper.sweep(FIXED))))  # its order, T - 1 down to 1, needs no data
+    sweeps = [*map(Sweeper(selection).sweep, readouts)]
+    (chosen, p), (fixed, _) = (walk(choose_chain(each, bounds, depth)) for each in (sweeps, sweeps[:1]))
     found = describe(
-        policy, certifying, "drifted" if against_original and p is None else "certified", max_drop, confidence
+        chosen.policy, certifying, "drifted" if p is None and not is_own else "certified", promise
     )
-    return policy, replace(found, p_value=p, examples_needed=needed, fixed_depth=fixed.max_depth)
+    found = replace(found, p_value=p, examples_needed=needed, fixed_depth=fixed.policy.max_depth)
+    if p is not None:
+        found = replace(found, test="harmful exits" if set(chosen.bets) == {NO_BET} else "net drop")
+    if not found.certified or chosen.cost > WORTHWHILE * val.loops:
+        found = replace(found, obstacle=_obstacle(val, readouts, promise))
+    return chosen.policy, found
 
 
 def _uncertified(
-    val: Trajectories, readouts: Sequence[Readout], max_drop: float, mean_depth: float | None
+    val: Trajectories, readouts: Sequence[Readout], promise: Promise, mean_depth: float | None
 ) -> Policy:
-    sweeper = Sweeper(val, score=val.correct if val.labelled else val.agrees)
     best = []
-    for sweep in map(sweeper.sweep, readouts):
-        score, cost = sweep.means["score"].ravel(), sweep.cost.ravel()
-        if mean_depth is None:
-            allowed, first, second = score >= sweep.means["score"][-1, 0] - max_drop - ROUNDING, cost, -score
+    for sweep, within in _sweeps(val, readouts, promise):
+        drop, cost = sweep.means["drop"].ravel(), sweep.cost.ravel()
+        if mean_depth is None:  # where none is within the limits, the most accurate comes nearest
+            keys = ~within.ravel(), np.where(within.ravel(), cost, drop), np.where(within.ravel(), drop, cost)
         else:
-            allowed, first, second = cost <= mean_depth + ROUNDING, -score, cost
-        index = np.lexsort((second, first, ~allowed))[0]
-        best.append(((first[index], second[index]), sweep.policy(index)))
+            keys = cost > mean_depth + ROUNDING, drop, cost
+        index = np.lexsort(keys[::-1])[0]
+        best.append(([key[index] for key in keys], sweep.policy(index)))
     return min(best, key=lambda pair: pair[0])[1]
 
 
-class Chain(NamedTuple):
-    """Candidates in the order in which they are tested."""
-
-    sweep: Sweep
-    indices: NDArray[np.intp]  # into the sweep's flattened arrays; the first is full depth
-
-
-def harm_sweeper(record: Trajectories) -> Sweeper:
-    """A sweeper of harm, as the certificate counts it: the mean over groups of each group's rate."""
-    weights = Groups(record.groups).weights[:, None]
-    return Sweeper(record, harm=harmful(record) * weights, changed=~record.agrees * weights)
-
-
-def choose_chain(
-    record: Trajectories, readouts: Sequence[Readout], passing_rate: float, caps: bool = True
-) -> Chain:
-    """The chain whose walk should save most, if a harm rate under `passing_rate` is what passes."""
-
-    def expected_saving(chain: Chain) -> float:
-        harm = np.maximum.accumulate(chain.sweep.means["harm"].flat[chain.indices[1:]]).clip(0, 1)
-        # The chance that the true rate passes, given the harm seen here, under Jeffreys' prior.
-        reached = betainc(len(record) * harm + 0.5, len(record) * (1 - harm) + 0.5, passing_rate)
-        saving = float(reached @ -np.diff(np.minimum.accumulate(chain.sweep.cost.flat[chain.indices])))
-        return saving if chain.sweep.readout is FIXED else saving - WORTH_A_SIGNAL
-
-    sweeper = harm_sweeper(record)
-    by_readout = (islice(chains(sweeper.sweep(readout)), None if caps else 1) for readout in readouts)
-    return max((chain for each in by_readout for chain in each), key=expected_saving)
+def _sweeps(
+    val: Trajectories, readouts: Sequence[Readout], promise: Promise
+) -> Iterator[tuple[Sweep, NDArray[np.bool_]]]:
+    """Each readout's sweep of the drop, and which of its points are within every limit on these rows."""
+    # With groups, this is the drop over rows, where a certificate is about the mean over groups.
+    parts = [(limit, subset(val, np.flatnonzero(rows))) for _, limit, rows in promise.limits(val)]
+    (_, whole), *classes = ((limit, Sweeper(part, drop=drops(part))) for limit, part in parts)
+    for readout in readouts:
+        sweep = whole.sweep(readout)
+        within = sweep.means["drop"] <= promise.max_drop + ROUNDING
+        for limit, sweeper in classes:
+            within &= sweeper.sweep(readout, sweep.thresholds).means["drop"] <= limit + ROUNDING
+        yield sweep, within
 
 
-def chains(sweep: Sweep) -> Iterator[Chain]:
-    """For each cap from T down: the plainly safe thresholds, caps down to that one, the other thresholds."""
-    indices = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
-    if sweep.readout is FIXED:
-        yield Chain(sweep, indices[::-1, 0])
-        return
-    # Plainly safe is the stricter half of those that change no answer here. Coming first, they leave
-    # something certified even if a cap then fails.
-    safe = int(np.logical_and.accumulate(sweep.means["changed"][-1, 1:] < ROUNDING).sum()) // 2
-    for line in range(len(indices) - 1, 0, -1):
-        steps = indices[-1, :safe], indices[line:, safe][::-1], indices[line, safe + 1 :]
-        yield Chain(sweep, np.concatenate(steps))
+def _obstacle(val: Trajectories, readouts: Sequence[Readout], promise: Promise) -> str:
+    """Why little or nothing was certified. More data can only confirm what looks good already."""
+    points = [(sweep.depth[within], sweep.cost[within]) for sweep, within in _sweeps(val, readouts, promise)]
+    depth, cost = (np.concatenate(each).min(initial=np.inf) for each in zip(*points, strict=True))
+    step, worthwhile = val.origin.step, WORTHWHILE * val.loops
+    accuracy, wanted = scores(val).mean(0), reference_scores(val).mean()
+    measure = "accuracy" if val.labelled and not val.origin.labels_from else "agreement"
+    if cost <= worthwhile:
+        return "Cheaper exits look good enough on these rows, so more data may certify one."
+    if depth <= worthwhile:
+        return (
+            f"More data would not help: the exits that look good enough read the logits, which cost "
+            f"{val.origin.logits_cost:.2g} {step}s each time, and that uses up what they save."
+        )
+    if depth == np.inf:
+        return (
+            f"More data would not help: the model's {measure} is {accuracy.max():.1%} at its best depth, "
+            f"against {wanted:.1%} for the reference."
+        )
+    early = accuracy[: max(int(worthwhile), 1)]
+    if wanted - early.max() <= promise.max_drop:
+        return "More data would not help: the exits that save time cost some class more than max_class_drop."
+    return (
+        f"More data would not help: no rule saves a tenth of the {step}s within that drop, even uncertified. "
+        f"Up to {step} {len(early)}, {measure} is at most {early.max():.1%}, against {wanted:.1%}."
+    )

@@ -1,5 +1,6 @@
 """Every readout's frontier: thresholds from validation data, measured on test data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.evidence import ForcedExits, Oracles, forced_exits, oracles, perplexity
+from haltwise.analysis.evidence import ForcedExits, Oracles, forced_exits, oracles, perplexity, settled_depths
 from haltwise.analysis.frontiers import TOLERANCE, Sweep, Sweeper, Tuner, at_exit
+from haltwise.analysis.scores import is_by_position, position_scores, scored, scores, use_positions
 from haltwise.analysis.splits import (
     check_gates,
     check_rate,
@@ -26,8 +28,11 @@ from haltwise.core.readouts import FIXED, FittedGate, Readout, papers_readouts
 from haltwise.core.trajectories import Trajectories, resolve
 from haltwise.utils.devices import cores
 from haltwise.utils.errors import check_list, log
-from haltwise.utils.result import Result, data_frame, single_values
+from haltwise.utils.result import Result, data_frame, optional, single_values
 
+TARGETS = (0.95, 0.98, 0.99)  # for D@X, as fractions of the model's own accuracy
+FEW_LOOPS = 8
+CONVERGED = 0.999  # of the rows have their final answer
 MOST_THREADS = 4  # each sweeps one readout, and holds a few columns of its own
 
 
@@ -41,6 +46,7 @@ class Measures(Result):
     cost: float  # depth, plus the work of further head evaluations where those are expensive
     loss: float
     perplexity: float | None  # for records of tokens
+    position_accuracy: float | None = optional()  # beside all-or-nothing accuracy, for many positions
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,9 @@ class Comparison(Result):
     oracles: Oracles
     frontiers: Mapping[str, Frontier]  # by readout, "fixed" first
     best_readout: str | None  # the cheapest on validation data of those `in_paper`, apart from the gate
+    by_position: bool | None = (
+        optional()
+    )  # whether every accuracy is the fraction of positions that are right
 
     def __repr__(self) -> str:
         return f"<Comparison of {len(self.frontiers)} frontiers on {self.test_rows:,} test rows>"
@@ -114,16 +123,22 @@ def compare(
     test: Trajectories,
     *,
     gates: Sequence[FittedGate] = (),
-    targets: Sequence[float] = (0.95, 0.98, 0.99),
+    targets: Sequence[float] | None = None,
     max_drop: float = 0.01,
+    by_position: bool | None = None,
 ) -> Comparison:
     """Compare fixed depth, every readout that both records hold, and any `gates` from `fit_gate`.
 
-    `targets` are the accuracies for D@X, and `max_drop` sets each readout's operating point.
+    `targets` are the accuracies for D@X: by default 95%, 98% and 99% of full depth's. `max_drop` sets each
+    readout's operating point. Where a row has many positions, `by_position` scores the fraction of them that
+    are right, in place of all or nothing. That is the default only where under 1% of rows are entirely right.
     """
     check_split(val, test, exits=False)
     check_rate("max_drop", max_drop, zero=True)
     check_gates(gates or ())
+    by_position = use_positions(val, by_position)
+    val, test = scored(val, by_position), scored(test, by_position)
+    targets = targets_for(float(scores(test)[:, -1].mean())) if targets is None else targets
     check_list("targets", targets, Real, "they are accuracies, such as [0.95, 0.99]")
     for target in targets:
         check_rate("a target", target, one=True)
@@ -135,7 +150,13 @@ def compare(
     for readouts, val_part, rows in splits:
         test_part = subset(test, rows)
         groups = Groups(test_part.groups)
-        curve_of = partial(_curve, val=_sweeper(val_part), test=_sweeper(test_part), max_drop=max_drop)
+        curve_of = partial(
+            _curve,
+            cap=_converged_at(val_part),
+            val=_sweeper(val_part),
+            test=_sweeper(test_part),
+            max_drop=max_drop,
+        )
         with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as pool:
             curves = {
                 each.name: curve for each, curve in zip(readouts, pool.map(curve_of, readouts), strict=True)
@@ -147,7 +168,9 @@ def compare(
             frontiers[name] = Frontier(
                 readout=name,
                 points=curve.points,
-                depth_at=tuple(_depth_at(curve.points, target) for target in targets),
+                depth_at=depths_at(
+                    [p.test.depth for p in curve.points], [p.test.accuracy for p in curve.points], targets
+                ),
                 operating_point=curve.chosen,
                 against_full_depth=_difference(test_part, groups, depths, np.full_like(depths, test.loops)),
                 against_gate=None
@@ -162,8 +185,30 @@ def compare(
     best = min(rivals, key=lambda name: _cost_key(frontiers[name].operating_point), default=None)
     at_depths, bounds = forced_exits(test), oracles(test)
     return Comparison(
-        test.loops, len(val), len(test), tuple(targets), max_drop, at_depths, bounds, frontiers, best
+        test.loops,
+        len(val),
+        len(test),
+        tuple(targets),
+        max_drop,
+        at_depths,
+        bounds,
+        frontiers,
+        best,
+        by_position or None,
     )
+
+
+def targets_for(accuracy: float) -> tuple[float, ...]:
+    """Targets for D@X that a model of this accuracy reaches, rounded down to a tenth of a point."""
+    return tuple(sorted({max(math.floor(1000 * share * accuracy + ROUNDING), 1) / 1000 for share in TARGETS}))
+
+
+def depths_at(
+    depth: Sequence[float], accuracy: Sequence[float], targets: Sequence[float]
+) -> tuple[float | None, ...]:
+    """D@X for each target: the least depth among a frontier's points that are that accurate."""
+    points = list(zip(depth, accuracy, strict=True))
+    return tuple(min((d for d, reached in points if reached >= x - ROUNDING), default=None) for x in targets)
 
 
 @dataclass(frozen=True)
@@ -178,8 +223,9 @@ def lead_over_gate(val: Trajectories, test: Trajectories) -> Lead | None:
     """How far the best confidence or convergence readout is ahead of a model's gate. None without a gate.
 
     Two operating points differ in depth as well as in accuracy, so neither need dominate. Here both are tuned
-    on validation data to the least depth at which a readout comes within the tolerance of full depth. As in
-    the diagnosis, the gate has no say in that depth, or one that never exits would hide its fault.
+    on validation data to the least depth at which a readout comes within the tolerance of the best fixed
+    depth. As in the diagnosis, the gate has no say in that depth, and is judged by its own thresholds.
+    One that cannot get down to it makes up the difference by stopping rows at loop 1, at random.
     """
     if "gate" not in val.readouts:
         return None
@@ -189,18 +235,21 @@ def lead_over_gate(val: Trajectories, test: Trajectories) -> Lead | None:
     gate, rivals = Tuner(val, [resolve(val, "gate")], []), Tuner(val, others, [])
     budget = rivals.least_depth(TOLERANCE)
     best = rivals.best(budget)
-    chances = best.exit_chances(test) - gate.best(budget).exit_chances(test)
-    lead = Groups(test.groups).interval((chances * test.correct).sum(1))
+    gated = gate.tune(resolve(val, "gate"), budget)
+    kept = min((budget - 1) / max(gated.depth - 1, ROUNDING), 1) if gated.depth > budget else 1
+    chances = best.exit_chances(test) - kept * gated.exit_chances(test)
+    chances[:, 0] -= 1 - kept
+    lead = Groups(test.groups).interval((chances * scores(test)).sum(1))
     return Lead(lead.value, lead.low, lead.high, best.readout.name, budget)
 
 
-def operating_policy(frontier: FrontierSummary) -> Policy:
-    """The uncertified policy at a frontier's operating point."""
+def operating_policy(frontier: FrontierSummary, loops: int) -> Policy:
+    """The uncertified policy at the operating point of a frontier of a model with this many loops."""
     point = frontier.operating_point
-    return (
-        Policy.fixed(point.max_depth)
-        if point.threshold is None
-        else Policy(frontier.readout, point.threshold)
+    if point.threshold is None:
+        return Policy.fixed(point.max_depth)
+    return Policy(
+        frontier.readout, point.threshold, max_depth=point.max_depth if point.max_depth < loops else None
     )
 
 
@@ -227,17 +276,27 @@ def _point_rows(frontier: Frontier) -> list[dict[str, Any]]:
     ]
 
 
+def _converged_at(val: Trajectories) -> int:
+    """A cap for a model of many loops: past it, the few rows that never reach a threshold only add depth."""
+    if val.loops <= FEW_LOOPS:
+        return val.loops
+    return max(int(np.quantile(settled_depths(val), CONVERGED, method="higher")), FEW_LOOPS)
+
+
 def _sweeper(record: Trajectories) -> Sweeper:
     token_depth = (record.tokens / record.tokens.mean())[:, None] * np.arange(1, record.loops + 1)
-    return Sweeper(record, accuracy=record.correct, loss=record.loss, token_depth=token_depth)
+    positions = None if is_by_position(record) else position_scores(record)
+    beside = {} if positions is None else {"position_accuracy": positions}
+    return Sweeper(record, accuracy=scores(record), loss=record.loss, token_depth=token_depth, **beside)
 
 
-def _curve(readout: Readout, val: Sweeper, test: Sweeper, max_drop: float) -> _Curve:
+def _curve(readout: Readout, val: Sweeper, test: Sweeper, max_drop: float, cap: int) -> _Curve:
     tuned = val.sweep(readout)
     tested = test.sweep(readout, tuned.thresholds)
     indices = np.arange(tuned.depth.size).reshape(tuned.depth.shape)
     points = {}
-    for index in indices[:, 0] if readout is FIXED else indices[-1, ::-1]:
+    line = -1 if readout.family == "gate" else cap - 1  # a model's own gate is shown as it is
+    for index in indices[:, 0] if readout is FIXED else [*indices[line, :0:-1], indices[-1, 0]]:
         policy = tuned.policy(index)
         points[index] = Point(
             None if policy.readout is None else policy.threshold,
@@ -262,12 +321,8 @@ def _cost_key(point: Point) -> tuple[float, float]:
     return point.validation.cost, -point.validation.accuracy
 
 
-def _depth_at(points: Sequence[Point], target: float) -> float | None:
-    return min((p.test.depth for p in points if p.test.accuracy >= target - ROUNDING), default=None)
-
-
 def _difference(
     test: Trajectories, groups: Groups, depths: NDArray[np.int64], others: NDArray[np.int64]
 ) -> Difference:
-    gain = at_exit(test.correct, depths) - at_exit(test.correct, others)
+    gain = at_exit(scores(test), depths) - at_exit(scores(test), others)
     return Difference(groups.interval(gain), groups.interval(depths - others))

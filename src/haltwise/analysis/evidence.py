@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import at_exit, exit_chances
+from haltwise.analysis.scores import is_by_position, position_scores, scored, scores, use_positions
 from haltwise.analysis.splits import check_record, rows_for_test, subset
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates
 from haltwise.core.trajectories import Trajectories
-from haltwise.utils.result import Result, data_frame
+from haltwise.utils.result import Result, data_frame, optional
 
 CONFIDENCE_BINS = 15
 MOST_LEVELS = 40  # whole-number difficulties up to this many stay as they are: parity has 40
@@ -28,6 +29,9 @@ class ForcedExits(Result):
     loss: tuple[float, ...]
     perplexity: tuple[float | None, ...]
     calibration_error: tuple[float, ...]  # how far the top probability is from the accuracy that it has
+    # Where a row has many positions, `accuracy` is one of these two.
+    whole_accuracy: tuple[float, ...] | None = optional()
+    position_accuracy: tuple[float, ...] | None = optional()
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each loop."""
@@ -41,7 +45,10 @@ def forced_exits(record: Trajectories) -> ForcedExits:
         bins = (confidence * CONFIDENCE_BINS).astype(int).clip(0, CONFIDENCE_BINS - 1)
         errors.append(float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(record)))
     perplexities = tuple(perplexity(record, mean) for mean in loss)
-    return ForcedExits(tuple(record.correct.mean(0).tolist()), tuple(loss), perplexities, tuple(errors))
+    positions = position_scores(record)
+    both = () if positions is None else (record.correct, positions)
+    accuracy, *beside = (tuple(each.mean(0).tolist()) for each in (scores(record), *both))
+    return ForcedExits(accuracy, tuple(loss), perplexities, tuple(errors), *beside)
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Oracles(Result):
 
 
 def oracles(record: Trajectories) -> Oracles:
-    correct = record.correct
+    correct = scores(record)
     earliest = np.where(correct.any(1), correct.argmax(1) + 1, record.loops)
     depths = earliest, settled_depths(record)
     return Oracles(*(Oracle(float(at_exit(correct, each).mean()), float(each.mean())) for each in depths))
@@ -77,6 +84,11 @@ def perplexity(record: Trajectories, loss: float) -> float | None:
 
 def majority_rate(record: Trajectories) -> float:
     """The accuracy of always giving the commonest label."""
+    if is_by_position(record):
+        commonest = np.bincount(record.labels[... if record.mask is None else record.mask].ravel()).argmax()
+        return float(
+            (record.labels == commonest).mean(1, where=True if record.mask is None else record.mask).mean()
+        )
     labels = record.labels if record.mask is None else np.where(record.mask, record.labels, -1)
     counts = np.unique(labels, axis=0 if labels.ndim > 1 else None, return_counts=True)[1]
     return float(counts.max() / len(record))
@@ -121,8 +133,9 @@ def baselines(record: Trajectories, policy: str, exits: NDArray) -> Baselines:
     """The null baselines, as expectations. `exits` [N, T] is each row's chance of exiting at each loop."""
     loops, shares = np.arange(1, record.loops + 1), exits.mean(0)
     depth, groups = float(shares @ loops), Groups(record.groups)
-    ours = (exits * record.correct).sum(1)
-    nulls = record.correct @ (1 - np.abs(loops - depth)).clip(min=0), record.correct @ shares
+    correct = scores(record)
+    ours = (exits * correct).sum(1)
+    nulls = correct @ (1 - np.abs(loops - depth)).clip(min=0), correct @ shares
     mixed, shuffled = (float(null.mean()) for null in nulls)
     gains = (groups.interval(ours - null) for null in nulls)
     return Baselines(policy, float(ours.mean()), depth, mixed, shuffled, *gains)
@@ -151,9 +164,15 @@ class Evidence(Result):
         return frame.assign(exit_mass=self.gate.exit_mass) if self.gate else frame
 
 
-def evidence(record: Trajectories, *, policy: Policy | None = None) -> Evidence:
-    """Describe a labelled record of any split. A `policy` is compared with null baselines."""
+def evidence(
+    record: Trajectories, *, policy: Policy | None = None, by_position: bool | None = None
+) -> Evidence:
+    """Describe a labelled record of any split. A `policy` is compared with null baselines.
+
+    `by_position` is as in `compare`.
+    """
     check_record(record, "record", exits=False)
+    record = scored(record, use_positions(record, by_position))
     # The gate's signal is the running sum of its exit mass.
     mass = np.diff(record.signal("gate"), axis=1, prepend=0) if "gate" in record.readouts else None
     levels = tuple(_levels(record, mass))
@@ -167,7 +186,7 @@ def evidence(record: Trajectories, *, policy: Policy | None = None) -> Evidence:
         majority_rate=majority_rate(record),
         forced_exits=forced_exits(record),
         oracles=oracles(record),
-        overthinking=float((record.correct.any(1) & ~record.correct[:, -1]).mean()),
+        overthinking=float(np.subtract(scores(record).max(1), scores(record)[:, -1], dtype=float).mean()),
         gate=None if mass is None else _gate_use(mass),
         by_difficulty=levels,
         ordering={name: _ordering(record, levels, name) for name in record.readouts if len(levels) > 1},
@@ -201,7 +220,7 @@ def _levels(record: Trajectories, mass: NDArray | None) -> Iterator[Level]:
             label,
             float(record.difficulty[rows].mean()),
             len(rows),
-            means(record.correct),
+            means(scores(record)),
             None if mass is None else means(mass),
             {name: means(signal) for name, signal in signals.items()},
         )

@@ -1,12 +1,12 @@
 """Fit a new gate to a frozen trajectory, from the hidden states and losses in its record."""
 
-from collections.abc import Callable
 from typing import Literal, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
 
+from haltwise.analysis.probe import standardise_
 from haltwise.analysis.splits import check_rate, check_record, row_keys
 from haltwise.analysis.statistics import Groups
 from haltwise.core import losses
@@ -14,6 +14,7 @@ from haltwise.core.losses import Gate, GateKind
 from haltwise.core.readouts import FIXED, FittedGate, pool_positions
 from haltwise.core.trajectories import Trajectories, stored_signals
 from haltwise.utils.errors import InputError, unknown
+from haltwise.utils.progress import progress
 
 GateObjective = Literal["ponder", "marginal_utility"]
 
@@ -24,10 +25,12 @@ REFITS = {
     for objective in get_args(GateObjective)
 }
 
+SHARE, PRIOR, BETA = 0.5, 0.3, 0.1
 MOST_ROWS = 16_384
 INNER_WIDTH = 32
 STEPS = 400
-BATCH_ROWS = 128
+BATCH_ROWS, FEWEST_BATCH_ROWS = 128, 4
+BATCH_VALUES = 2**20  # a deep and wide model gets fewer rows in a batch, so that fitting takes seconds
 WEIGHT_DECAY = 0.1
 
 
@@ -36,9 +39,9 @@ def fit_gate(
     *,
     kind: GateKind = "linear",
     objective: GateObjective = "ponder",
-    share: float = 0.5,
-    prior: Literal["uniform"] | float = 0.3,
-    beta: float = 0.1,
+    share: float = SHARE,
+    prior: Literal["uniform"] | float = PRIOR,
+    beta: float = BETA,
     seed: int = 0,
     name: str | None = None,
 ) -> FittedGate:
@@ -59,51 +62,73 @@ def fit_gate(
         raise InputError(f"beta must be 0 or more, not {beta!r}")
     if name in (FIXED.name, *stored_signals(record)):
         raise InputError(f"the name {name!r} belongs to another readout; choose a different one")
-    if record.hidden is None:
-        raise InputError("a gate is fitted to hidden states, which this record lacks; record them as hidden")
-    indices = np.flatnonzero(Groups(record.groups[record.hidden_rows]).sample(share, seed))
-    indices = np.sort(np.random.default_rng(seed).permutation(indices)[:MOST_ROWS])
-    rows = record.hidden_rows[indices]
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        mask = None if record.mask is None else torch.from_numpy(record.mask[rows])
-        loops = [torch.from_numpy(record.hidden[indices, loop]) for loop in range(record.loops - 1)]
-        hidden = torch.stack([pool_positions(states, mask) for states in loops], 1)
-        if not hidden.isfinite().all():
-            raise InputError("the column 'hidden' has a NaN or inf; the record is damaged, so make it again")
-        by_loop, weights = torch.from_numpy(record.loss[rows]), losses.prior(prior, record.loops)
-
-        def loss(batch: Tensor, logits: Tensor) -> Tensor:
-            logits = torch.nn.functional.pad(logits, (0, 1))  # the last loop decides nothing
-            if objective == "ponder":
-                return losses.ponder_loss(by_loop[batch], logits, weights, beta)
-            return losses.marginal_utility_loss(by_loop[batch], logits)
-
-        gate = _train(kind, hidden, loss)
-    return FittedGate(name or f"fitted_{kind}_{objective}", gate, row_keys(record)[rows])
+    return _Fitter(record, share, seed).fit(kind, objective, prior, beta, name)
 
 
 def fit_gates(record: Trajectories) -> list[FittedGate]:
     """All the `REFITS`, fitted on the same half of the record."""
-    return [fit_gate(record, kind=kind, objective=objective) for kind, objective in REFITS.values()]
+    check_record(record, "record")
+    gates = []
+    with progress("fitting gates", len(REFITS)) as advance:
+        fitter = _Fitter(record, SHARE, 0)
+        for kind, objective in REFITS.values():
+            gates.append(fitter.fit(kind, objective, PRIOR, BETA, None))
+            advance(1)
+    return gates
 
 
-def _train(kind: GateKind, hidden: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> Gate:
-    """Train a gate on hidden states [M, T - 1, D]. `loss` takes a batch's rows and its exit logits."""
-    width = hidden.shape[-1]
-    centre, spread = hidden.mean((0, 1)), hidden.std((0, 1), correction=0)
-    # A coordinate that only rounding moves must not be magnified.
-    spread = spread.where(spread > 1e-5 * centre.abs().clamp(min=1e-3), torch.inf)
-    hidden.sub_(centre).div_(spread)
-    gate = Gate(kind, width, INNER_WIDTH)
-    rate = 0.03 * min(1, (64 / width) ** 0.5)  # Adam moves every weight, so wide inputs need smaller steps
-    optimiser = torch.optim.AdamW(gate.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
-    for step, batch in enumerate(torch.randint(len(hidden), (STEPS, BATCH_ROWS))):
-        optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1 - step / STEPS)
-        loss(batch, gate(hidden.index_select(0, batch))).mean().backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    first = gate.requires_grad_(False).get_submodule("0")
-    weight, bias = first.get_parameter("weight"), first.get_parameter("bias")
-    bias.sub_(weight.div_(spread) @ centre)
-    return gate
+class _Fitter:
+    """Fits gates to the standardised hidden states [M, T - 1, D] of a seeded share of a record's groups."""
+
+    @torch.inference_mode(False)
+    def __init__(self, record: Trajectories, share: float, seed: int) -> None:
+        if record.hidden is None:
+            raise InputError(
+                "a gate is fitted to hidden states, which this record lacks; record them as hidden"
+            )
+        indices = np.flatnonzero(Groups(record.groups[record.hidden_rows]).sample(share, seed))
+        indices = np.sort(np.random.default_rng(seed).permutation(indices)[:MOST_ROWS])
+        rows = record.hidden_rows[indices]
+        mask = None if record.mask is None else torch.from_numpy(record.mask[rows])
+        hidden = torch.empty(len(rows), record.loops - 1, record.hidden.shape[-1], dtype=torch.float32)
+        for loop in range(record.loops - 1):
+            hidden[:, loop] = pool_positions(torch.from_numpy(record.hidden[indices, loop]), mask)
+        self.centre, self.spread = standardise_(hidden.flatten(0, 1))
+        if not self.centre.isfinite().all():
+            raise InputError("the column 'hidden' has a NaN or inf; the record is damaged, so make it again")
+        self.hidden, self.losses = hidden, torch.from_numpy(record.loss[rows])
+        self.seed, self.keys = seed, row_keys(record)[rows]
+
+    def fit(
+        self,
+        kind: GateKind,
+        objective: GateObjective,
+        prior: Literal["uniform"] | float,
+        beta: float,
+        name: str | None,
+    ) -> FittedGate:
+        count, loops, width = self.hidden.shape
+        rate = 0.03 * min(
+            1, (64 / width) ** 0.5
+        )  # Adam moves every weight, so wide inputs need smaller steps
+        rows = min(max(BATCH_VALUES // (loops * width), FEWEST_BATCH_ROWS), BATCH_ROWS)
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            gate, weights = Gate(kind, width, INNER_WIDTH), losses.prior(prior, loops + 1)
+            optimiser = torch.optim.AdamW(gate.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
+            for step, batch in enumerate(torch.randint(count, (STEPS, rows))):
+                optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1 - step / STEPS)
+                logits = F.pad(
+                    gate(self.hidden.index_select(0, batch)), (0, 1)
+                )  # the last loop decides nothing
+                if objective == "ponder":
+                    loss = losses.ponder_loss(self.losses[batch], logits, weights, beta)
+                else:
+                    loss = losses.marginal_utility_loss(self.losses[batch], logits)
+                loss.mean().backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            first = gate.requires_grad_(False).get_submodule("0")
+            weight, bias = first.get_parameter("weight"), first.get_parameter("bias")
+            bias.sub_(weight.div_(self.spread) @ self.centre)
+        return FittedGate(name or f"fitted_{kind}_{objective}", gate, self.keys)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from haltwise.analysis.scores import scores
 from haltwise.analysis.splits import rows_for_validation
 from haltwise.analysis.statistics import ROUNDING
 from haltwise.core.policy import Policy
@@ -18,6 +19,8 @@ from haltwise.core.readouts import FIXED, FittedGate, Readout
 from haltwise.core.trajectories import Trajectories
 
 TOLERANCE = 0.01  # accuracies this close count as the same
+WORTHWHILE = 0.9  # of the loops: a rule that runs more saves nothing to speak of
+FIRST_LOOPS = 7  # get a grid of their own, as do four times as many, and so on
 QUANTILES = np.linspace(0.005, 0.995, 51)
 PERCENTAGES = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
 
@@ -30,14 +33,21 @@ def grid(val: Trajectories, readout: Readout) -> NDArray[np.float32]:
         return PERCENTAGES[::-1] if readout.stops == "above" else 1 - PERCENTAGES[::-1]
     if readout.grid == "counts":
         return np.arange(val.loops - 2, 0, -1, dtype=np.float32)
-    values = val.signal(readout)[:, :-1]
+    # Pooled over many loops alone, most thresholds would fall among the values of rows that have converged.
+    signal, ends = val.signal(readout)[:, :-1], [FIRST_LOOPS]
+    while ends[-1] < signal.shape[1]:
+        ends.append(4 * ends[-1])
+    thresholds = np.unique(np.concatenate([_quantiles(signal[:, :end]) for end in ends]))
+    return thresholds if val.stops(readout) == "below" else thresholds[::-1]
+
+
+def _quantiles(values: NDArray[np.float32]) -> NDArray[np.float32]:
     values = np.sort(values[np.isfinite(values)])  # quicker than the partitions that quantile would make
     if not len(values):
         return values
     between = QUANTILES * (len(values) - 1)
     below, above = values[np.floor(between).astype(int)], values[np.ceil(between).astype(int)]
-    thresholds = np.unique((below + between % 1 * (above.astype(float) - below)).astype(np.float32))
-    return thresholds if val.stops(readout) == "below" else thresholds[::-1]
+    return (below + between % 1 * (above.astype(float) - below)).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,8 @@ class RandomizedPolicy:
     readout: Readout
     policies: tuple[Policy, ...]
     shares: tuple[float, ...]
-    accuracy: float  # on the rows that it was tuned on
+    accuracy: float  # on the rows that it was tuned on, as is the mean depth
+    depth: float
 
     def exit_chances(self, record: Trajectories) -> NDArray[np.float64]:
         """[N, T]. Using the expectation keeps the draw's noise out of every comparison."""
@@ -171,21 +182,32 @@ class Tuner:
         # Fitted gates have fewer rows to be tuned on, so their rivals are swept on those rows too.
         self.held_out = _sweeps(rows_for_validation(val, gates), [*readouts, *gates]) if gates else {}
 
-    def least_depth(self, tolerance: float) -> float:
-        """The least mean depth within `tolerance` of full depth. The model's own gate has no say in it."""
-        depths = []
+    def least_depth(self, tolerance: float, *, accuracy: float | None = None, gate: bool = False) -> float:
+        """The least mean depth within `tolerance` of an accuracy: by default, the best fixed depth's.
+
+        It is inf if none gets there. The model's own gate has no say in it, unless `gate` is true.
+        """
+        least = np.inf
         for readout, sweep in (self.held_out | self.stored).items():
-            accuracy = sweep.means["accuracy"]
-            if readout.family != "gate":
-                depths.append(sweep.depth[accuracy >= accuracy[-1, 0] - tolerance - ROUNDING].min())
-        return float(min(depths))
+            reached = sweep.means["accuracy"]
+            wanted = (reached[:, 0].max() if accuracy is None else accuracy) - tolerance - ROUNDING
+            if gate or readout.family != "gate":
+                least = sweep.depth[reached >= wanted].min(initial=least)
+        return float(least)
 
     def tune(self, readout: Readout, budget: float) -> RandomizedPolicy:
-        return _mix(self.stored.get(readout) or self.held_out[readout], budget)
+        """A readout by itself: only its own thresholds, so that no fixed depth is ever credited to it."""
+        sweep = self.stored.get(readout) or self.held_out[readout]
+        indices = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
+        if readout is FIXED or not len(sweep.thresholds):
+            return _mix(sweep, budget, indices[:, 0] if readout is FIXED else indices[-1])
+        # The strictest of the percentages is full depth by definition.
+        return _mix(sweep, budget, indices[-1, 1 + (readout.grid == "percentages") :])
 
     def best(self, budget: float) -> RandomizedPolicy:
         def winner(sweeps: dict[Readout, Sweep]) -> RandomizedPolicy:
-            return max((_mix(sweep, budget) for sweep in sweeps.values()), key=lambda mix: mix.accuracy)
+            mixes = (_mix(sweep, budget, np.arange(sweep.depth.size)) for sweep in sweeps.values())
+            return max(mixes, key=lambda mix: round(mix.accuracy, 9))  # a tie goes to fixed depth
 
         if self.held_out and (fitted := winner(self.held_out)).readout.family == "fitted":
             return fitted
@@ -193,23 +215,28 @@ class Tuner:
 
 
 def _sweeps(val: Trajectories, readouts: Sequence[Readout]) -> dict[Readout, Sweep]:
-    sweeper = Sweeper(val, accuracy=val.correct)
+    sweeper = Sweeper(val, accuracy=scores(val))
     return {readout: sweeper.sweep(readout) for readout in readouts}
 
 
-def _mix(sweep: Sweep, budget: float) -> RandomizedPolicy:
-    """Mix the two neighbours of the budget on the frontier's concave envelope, or take its last point.
+def _mix(sweep: Sweep, budget: float, points: NDArray[np.intp]) -> RandomizedPolicy:
+    """Mix the two neighbours of the budget on these points' concave envelope, or take its nearer end.
 
     Neighbours on the frontier itself would favour a readout whose grid happens to be finer there.
     """
     depth, accuracy = sweep.depth.ravel(), sweep.means["accuracy"].ravel()
-    frontier = pareto_indices(depth, accuracy)
+    frontier = points[pareto_indices(depth[points], accuracy[points])]
     below, above = frontier[depth[frontier] <= budget], frontier[depth[frontier] > budget]
-    if len(above):
+    if len(below) and len(above):
         shares = (budget - depth[below, None]) / (depth[above] - depth[below, None])
         mixed = accuracy[below, None] + shares * (accuracy[above] - accuracy[below, None])
         low, high = np.unravel_index(mixed.argmax(), mixed.shape)
         if share := float(shares[low, high]):
             policies = sweep.policy(below[low]), sweep.policy(above[high])
-            return RandomizedPolicy(sweep.readout, policies, (1 - share, share), float(mixed[low, high]))
-    return RandomizedPolicy(sweep.readout, (sweep.policy(below[-1]),), (1.0,), float(accuracy[below[-1]]))
+            return RandomizedPolicy(
+                sweep.readout, policies, (1 - share, share), float(mixed[low, high]), budget
+            )
+    nearest = below[-1] if len(below) else above[0]
+    return RandomizedPolicy(
+        sweep.readout, (sweep.policy(nearest),), (1.0,), float(accuracy[nearest]), float(depth[nearest])
+    )

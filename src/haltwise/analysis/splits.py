@@ -5,7 +5,9 @@ from numbers import Real
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import chdtrc
 
+from haltwise.core.labels import name_answer
 from haltwise.core.readouts import FIXED, FittedGate, Readout, find
 from haltwise.core.trajectories import Trajectories, check_is_record, stored_signals, without
 from haltwise.utils.errors import InputError, check_list, log
@@ -14,6 +16,8 @@ from haltwise.utils.errors import InputError, check_list, log
 COINCIDENCE = 0.02
 SAME_RECORD = 0.9
 FEW_ROWS = 10
+# Class shares differ clearly under this p-value, if this fraction of the rows would have to change class.
+SURELY, MOVED = 0.001, 0.05
 
 
 def check_rate(name: str, value: float, *, zero: bool = False, one: bool = False) -> None:
@@ -48,19 +52,51 @@ def check_split(val: Trajectories, test: Trajectories, *, exits: bool = True) ->
     if conflicts := test.origin.conflicts(val.origin):
         raise InputError(f"the test record has {' and '.join(conflicts)} as the validation record has")
     _check_apart(val, test)
+    if shift := class_shift(val, test):
+        log.warning(shift)
 
 
-def check_paired(test: Trajectories, other: Trajectories) -> None:
+def check_paired(record: Trajectories, other: Trajectories, split: str) -> None:
     """Check that these are two models' records of the same examples."""
-    for name in ("ids", "labels"):
-        ours, theirs = getattr(test, name), getattr(other, name)
-        if name == "labels" and test.mask is not None and ours.shape == theirs.shape:
-            ours, theirs = ours[test.mask], theirs[test.mask]
+    shared: dict[str, tuple] = {
+        "ids": (record.ids, other.ids),
+        "answers": (record.predictions.shape[2:], other.predictions.shape[2:]),
+    }
+    if record.labelled and other.labelled:
+        counted = (
+            record.mask if record.mask is not None and record.labels.shape == other.labels.shape else ...
+        )
+        shared["labels"] = record.labels[counted], other.labels[counted]
+    if record.class_names and other.class_names:
+        shared["classes"] = record.class_names, other.class_names
+    for name, (ours, theirs) in shared.items():
         if not np.array_equal(ours, theirs):
             raise InputError(
-                f"the reference's test record has other {name} than the test record; a paired comparison "
+                f"the reference's record has other {name} than the {split} record; a paired comparison "
                 "needs both models recorded on the same examples in the same order"
             )
+
+
+def class_shift(val: Trajectories, test: Trajectories) -> str | None:
+    """A sentence, if the two records' classes have clearly different shares."""
+    if val.labels.ndim > 1 or test.labels.ndim > 1 or val.origin.unit == "token":
+        return None
+    classes, of_row = np.unique(np.r_[val.labels, test.labels], return_inverse=True)
+    ours, theirs = (
+        np.bincount(part, minlength=len(classes)) / len(part) for part in np.split(of_row, [len(val)])
+    )
+    # Pearson's test, with groups in place of rows, since a group's rows may well share their class.
+    units = [len(np.unique(record.groups)) for record in (val, test)]
+    pooled, noise = np.average([ours, theirs], 0, units), 1 / units[0] + 1 / units[1]
+    excess = (ours - theirs) ** 2 / pooled
+    if not chdtrc(len(classes) - 1, excess.sum() / noise) < SURELY or np.abs(ours - theirs).sum() / 2 < MOVED:
+        return None
+    most = excess.argmax()
+    return (
+        "validation and test rows differ in their class shares "
+        f"({name_answer(classes[most], val.class_names)} is {ours[most]:.1%} of one and {theirs[most]:.1%} "
+        "of the other), and a certificate covers only data drawn like the validation rows"
+    )
 
 
 def ensure_signals(record: Trajectories, readouts: Sequence[str | Readout]) -> Trajectories:

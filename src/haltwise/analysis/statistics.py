@@ -1,14 +1,11 @@
-"""Intervals and p-values. The group, not the row, is the independent unit throughout."""
+"""Means and their intervals. The group, not the row, is the independent unit throughout."""
 
-import math
-from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import bdtr, rel_entr
 
 from haltwise.utils.result import Result
 
@@ -61,6 +58,10 @@ class Groups:
         """[N]: weighs rows so that their mean is the mean over groups of each group's mean."""
         return len(self.of_row) / len(self) / self.sizes[self.of_row]
 
+    def means(self, values: NDArray) -> NDArray:
+        """[N] to each group's mean."""
+        return np.bincount(self.of_row, values) / self.sizes if self.shared else values
+
     def sample(self, share: float, seed: int) -> NDArray[np.bool_]:
         """[N]: the rows of a seeded fraction of the groups, rounded up."""
         ranks = np.random.default_rng(seed).permutation(len(self))
@@ -80,29 +81,3 @@ class Groups:
         unseen = 3 / (len(self) if len(self) < FEW_GROUPS else len(values))
         mean = float(sums.sum() / len(values))
         return Interval(mean, min(float(low), mean - unseen), max(float(high), mean + unseen))
-
-
-def p_value(rate: float, count: int, limit: float, *, grouped: bool) -> float:
-    """Small if `rate`, a mean over `count` independent units, shows that the true rate is under `limit`.
-
-    A unit is a row, which is harmed or not (binomial), or a group with its own rate (Hoeffding-Bentkus).
-    """
-    if not count:
-        return 1.0
-    tail = float(bdtr(min(max(math.ceil(count * rate - 1e-6), 0), count), count, float(limit)))
-    if not grouped:
-        return tail
-    rate = min(max(rate, 0), limit)
-    divergence = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)
-    return min(math.exp(-count * divergence), math.e * tail)
-
-
-def most_harm(count: int, limit: float, level: float, *, grouped: bool) -> int:
-    """The most harmful units of `count` that still give a p-value of at most `level`, or -1."""
-    fails = lambda harmful: p_value(harmful / count, count, limit, grouped=grouped) > level  # noqa: E731
-    return bisect_left(range(count), True, key=fails) - 1
-
-
-def fewest_units(limit: float, level: float) -> int:
-    """How many rows or groups it takes to certify anything, even if none is harmed."""
-    return math.ceil(math.log(level) / math.log1p(-limit))

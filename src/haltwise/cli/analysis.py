@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import UseAppendAction, arg
 
@@ -22,9 +22,10 @@ def compare(
     test: Path,
     /,
     *,
-    targets: tuple[float, ...] = (0.95, 0.98, 0.99),
+    targets: tuple[float, ...] | None = None,
     max_drop: float = 0.01,
     fit_gates: bool = False,
+    by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
     json: flags.Json = False,
 ) -> None:
@@ -33,7 +34,7 @@ def compare(
     Args:
         val: The validation record, or an .npz file of arrays.
         test: The test record, of the same model on other examples.
-        targets: The accuracies for D@X, as fractions.
+        targets: The accuracies for D@X, as fractions; by default a little under the model's own.
         max_drop: Each readout's operating point is its cheapest within this drop on validation data.
         fit_gates: Add four gates, fitted on half of the validation record's hidden states.
     """
@@ -43,7 +44,9 @@ def compare(
     records = load_records([val, test], signals)
     with error_context(f"{val} and {test}"):
         gates = fit_all(records[0]) if fit_gates else ()
-        comparison = hw.compare(*records, gates=gates, targets=targets, max_drop=max_drop)
+        comparison = hw.compare(
+            *records, gates=gates, targets=targets, max_drop=max_drop, by_position=by_position or None
+        )
     _print(comparison, json)
 
 
@@ -57,6 +60,9 @@ def diagnose(
     readout: str | None = None,
     budget: float | None = None,
     tolerance: float = 0.01,
+    policy: Path | None = None,
+    refit: Annotated[bool, arg(help_behavior_hint="")] = True,
+    by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
     json: flags.Json = False,
 ) -> None:
@@ -70,11 +76,13 @@ def diagnose(
         readout: The readout that you rely on; by default the gate, or fixed depth where there is none.
         budget: The mean depth to compare at; by default a tenth more than the best readout needs.
         tolerance: A gap in accuracy within this does not count.
+        policy: A certified policy's file, for the advice; by default one is calibrated at the tolerance.
+        refit: Fit no gates or probes to the hidden states, which is quicker.
     """
     import haltwise as hw
 
     paths = [val, test, *(reference or ())]
-    records = load_records(paths, signals)
+    records, loaded = load_records(paths, signals), hw.Policy.load(policy) if policy else None
     with error_context(" and ".join(dict.fromkeys(map(str, paths)))):
         diagnosis = hw.diagnose(
             records[0],
@@ -84,6 +92,9 @@ def diagnose(
             readout=readout,
             budget=budget,
             tolerance=tolerance,
+            policy=loaded,
+            refit=refit,
+            by_position=by_position or None,
         )
     _print(diagnosis, json)
 
@@ -95,10 +106,13 @@ def calibrate(
     out: Path | None = None,
     max_drop: float = 0.01,
     confidence: float = 0.95,
+    against: Annotated[str, arg(metavar="last|best|RECORD")] = "last",
+    max_class_drop: float | None = None,
     certify: Annotated[bool, arg(help_behavior_hint="")] = True,
     mean_depth: float | None = None,
     readouts: Annotated[tuple[str, ...], UseAppendAction, arg(name="readout", metavar="NAME")] = (),
     fit_gates: bool = False,
+    by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
     json: flags.Json = False,
 ) -> None:
@@ -107,8 +121,10 @@ def calibrate(
     Args:
         val: The validation record, or an .npz file of arrays. Labels are optional.
         out: Save the policy in this JSON file.
-        max_drop: The accuracy that may be lost against full depth, as a fraction.
+        max_drop: The accuracy that may be lost, as a fraction.
         confidence: How sure the certificate must be.
+        against: The reference: the last loop, the best fixed depth, or another model's record of these rows.
+        max_class_drop: Also certify that no class loses more than this fraction.
         certify: Take the cheapest point that looks good on this record instead, with no guarantee.
         mean_depth: Take the most accurate point within this mean depth instead, with no guarantee.
         readouts: Try only this readout, and fixed depth. May be repeated.
@@ -120,15 +136,18 @@ def calibrate(
     from haltwise.utils.result import from_json
 
     if out:
-        check_out(out, val)
+        check_out(out, val, Path(against))
         check_replaceable(out, hw.Policy.load)
 
-    (record,) = load_records([val], signals)
+    (record,), reference = load_records([val], signals), _reference(against)
     with error_context(val):
         policy = hw.calibrate(
             record,
             max_drop=max_drop,
             confidence=confidence,
+            against=reference,
+            max_class_drop=max_class_drop,
+            by_position=by_position or None,
             certify=certify,
             mean_depth=mean_depth,
             readouts=readouts or None,
@@ -154,7 +173,9 @@ def audit(
     policy: Path,
     max_drop: float | None = None,
     confidence: float | None = None,
+    against: Annotated[str | None, arg(metavar="last|RECORD")] = None,
     force: flags.Force = False,
+    by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
     json: flags.Json = False,
 ) -> int:
@@ -165,12 +186,18 @@ def audit(
         policy: The policy's JSON file.
         max_drop: The drop to test for; by default the policy's own.
         confidence: How sure the verdict must be; by default the policy's own.
+        against: The last loop, or another model's record of these rows; by default the policy's reference.
     """
     import haltwise as hw
 
     (new,), loaded = load_records([record], signals), hw.Policy.load(policy)
+    options: dict[str, Any] = {
+        "against": against and _reference(against),
+        "by_position": by_position or None,
+        "force": force,
+    }
     with error_context(f"{policy} on {record}"):
-        result = hw.audit(loaded, new, max_drop=max_drop, confidence=confidence, force=force)
+        result = hw.audit(loaded, new, max_drop=max_drop, confidence=confidence, **options)
     _print(result, json)
     return int(result.verdict == "broken")
 
@@ -185,6 +212,10 @@ def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Traje
             with error_context(path):
                 records.append(record.with_signals(readouts))
     return records
+
+
+def _reference(against: str) -> Any:
+    return against if against in ("last", "best") else load_records([Path(against)], ())[0]
 
 
 def _print(result: "Result", json: bool) -> None:

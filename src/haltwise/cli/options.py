@@ -21,6 +21,9 @@ def repeatable(name: str, metavar: str, help: str) -> Any:
 
 
 Json = Annotated[bool, arg(help="Print JSON instead of tables.")]
+ByPosition = Annotated[
+    bool, arg(help="Score a row with many positions by the fraction that are right, not all or nothing.")
+]
 Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], arg(help="Where the model runs.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],

@@ -165,6 +165,7 @@ def evaluate(
     max_drop: float = 0.01,
     confidence: float = 0.95,
     mean_depth: float | None = None,
+    by_position: flags.ByPosition = False,
     baseline: flags.Baseline = None,
     dry_run: bool = False,
     workers: int | None = None,
@@ -193,7 +194,12 @@ def evaluate(
         workers: Processes that share the recording, such as one for each GPU.
     """
     settings: dict[str, Any] = (
-        {"max_drop": max_drop, "confidence": confidence, "mean_depth": mean_depth}
+        {
+            "max_drop": max_drop,
+            "confidence": confidence,
+            "mean_depth": mean_depth,
+            "by_position": by_position or None,
+        }
         | dict(reading)
         | dict(loading)
     )
@@ -223,6 +229,7 @@ def report(
     out: Path | None = None,
     max_drop: float = 0.01,
     confidence: float = 0.95,
+    by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
     json: flags.Json = False,
 ) -> None:
@@ -240,7 +247,9 @@ def report(
 
     source: Any = tuple(load_records([folder_or_val, test], signals)) if test else folder_or_val
     with flags.naming_flags():
-        summary = api.report(source, out=out, max_drop=max_drop, confidence=confidence)
+        summary = api.report(
+            source, out=out, max_drop=max_drop, confidence=confidence, by_position=by_position or None
+        )
     folder = out or folder_or_val
     if json:
         print_json({"report": str(folder / "report.html"), "figures": str(folder / "figures")})

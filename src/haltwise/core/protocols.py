@@ -20,7 +20,7 @@ class LoopedModel(Protocol[State]):
     Rows must not influence each other. A state is not used again once it has been passed to `step`,
     `select` or `merge`, so they may work in place.
 
-    Three more members are optional:
+    Four more members are optional:
 
     - `merge(self, states)` returns one state with the rows of all these states, in order. All of them have
       run the same number of loops. With it, batches that have thinned out are joined, so that late loops
@@ -28,6 +28,8 @@ class LoopedModel(Protocol[State]):
     - `lengths(self, inputs)` returns each input's length, such as its number of tokens. Inputs are batched
       in order of length. Without it, an input's length is its `len`, if it has one.
     - `class_names` lists the name of each class, in the order of the logits.
+    - `logits_cost` is the work of computing the logits once, in loops. Give it if your head is large, so that
+      no policy is chosen whose signal costs more than it saves.
     """
 
     @property

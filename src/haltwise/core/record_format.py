@@ -25,7 +25,7 @@ class Provenance(Settings):
     task: str | None = None
     split: str | None = None
     seed: int | None = None
-    logits_cost: NonNegativeFloat = 0.0  # the work of computing the logits once, in loops: Huginn's coda
+    logits_cost: NonNegativeFloat = 0.0  # the work of computing the logits once, in loops
     step: Literal["loop", "layer"] = omitted("loop")  # what a depth counts
     labels_from: str | None = omitted(None)  # the fingerprint of a classifier whose answers are the labels
 

@@ -325,6 +325,11 @@ def without(record: Trajectories, *names: str) -> Trajectories:
     )
 
 
+def with_columns(record: Trajectories, **columns: NDArray) -> Trajectories:
+    """The record with more columns, which `take` carries along. Only those of the format may be saved."""
+    return replace(record, _columns={**record._columns, **columns})
+
+
 def self_labelled(record: Trajectories) -> Trajectories:
     """The record with its answers at full depth as its labels, so that accuracy becomes agreement."""
     if record.logits is None:
@@ -333,8 +338,7 @@ def self_labelled(record: Trajectories) -> Trajectories:
     mask = None if record.mask is None else torch.from_numpy(record.mask)
     loops = (torch.from_numpy(record.logits[:, loop].copy()) for loop in range(record.loops))
     loss = torch.stack([dict(score(logits, labels, labels, mask))["loss"] for logits in loops], 1)
-    scored = {"labels": labels.numpy(), "correct": record.agrees, "loss": loss.numpy()}
-    return replace(record, _columns={**record._columns, **scored})
+    return with_columns(record, labels=labels.numpy(), correct=record.agrees, loss=loss.numpy())
 
 
 def concatenate(parts: Sequence[Trajectories]) -> Trajectories:

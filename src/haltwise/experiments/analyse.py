@@ -3,12 +3,13 @@
 import numpy as np
 
 from haltwise.analysis.calibrate import calibrate
-from haltwise.analysis.certificate import Calibration, harmful
+from haltwise.analysis.certificate import Calibration
 from haltwise.analysis.compare import Frontier, Measures, compare
 from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import at_exit
+from haltwise.analysis.scores import drops, scored, scores, use_positions
 from haltwise.analysis.statistics import Groups
 from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy
@@ -45,29 +46,46 @@ def analyse_records(
 
     With one loop there is no policy. Without labels, every accuracy is the agreement with full depth.
     """
-    validation, test = with_labels(records)
+    by_position = use_positions(records[0], settings.by_position)
+    validation, test = (scored(record, by_position) for record in with_labels(records))
     refit = (
         settings.fit_gates and test.loops > 1 and validation.hidden is not None and test.hidden is not None
     )
     gates = fit_gates(validation) if refit else ()
-    comparison = compare(validation, test, gates=gates, targets=settings.targets, max_drop=settings.max_drop)
+    comparison = compare(
+        validation,
+        test,
+        gates=gates,
+        targets=settings.targets,
+        max_drop=settings.max_drop,
+        by_position=by_position,
+    )
     policy = None
     if test.loops > 1:
         # The certificate must not speak of labels that there never were. Fitted gates are not candidates,
         # because they would take half of the rows from it.
         own = validation if is_labelled(records) else without(validation, "labels", "correct", "loss")
-        rates = settings.model_dump(include={"max_drop", "confidence", "certify"})
-        policy = calibrate(own, **rates, caps=settings.caps, mean_depth=mean_depth)
+        rates = settings.model_dump(include={"max_drop", "confidence", "certify", "against"})
+        policy = calibrate(own, **rates, by_position=by_position, mean_depth=mean_depth)
     frontiers = {name: _stored(frontier) for name, frontier in comparison.frontiers.items()}
     found = {
-        "evidence": evidence(test, policy=policy),
+        "evidence": evidence(test, policy=policy, by_position=by_position),
         "policy": policy and _on_test(policy, validation, test, data),
     }
     return convert(comparison, Analysis, frontiers=frontiers, **found), policy
 
 
-def diagnose_records(records: Records, reference: Records | None = None) -> StoredDiagnosis:
-    diagnosis = diagnose(*with_labels(records), reference=reference)
+def diagnose_records(
+    records: Records, settings: AnalysisSettings, policy: Policy | None, reference: Records | None = None
+) -> StoredDiagnosis:
+    by_position = use_positions(records[0], settings.by_position)
+    diagnosis = diagnose(
+        *with_labels(records),
+        reference=reference,
+        policy=policy,
+        refit=settings.fit_gates,
+        by_position=by_position,
+    )
     return convert(diagnosis, StoredDiagnosis, nulls=diagnosis.evidence.nulls)  # the analysis has the rest
 
 
@@ -102,8 +120,8 @@ def _on_test(
     policy: Policy, validation: Trajectories, test: Trajectories, data: Dataset | None
 ) -> PolicyResult:
     depths = policy.depths(test)
-    accuracy, confidence = float(at_exit(test.correct, depths).mean()), at_exit(test.signal("top1"), depths)
-    wrong = np.flatnonzero(at_exit(harmful(test), depths))
+    correct, confidence = scores(test), at_exit(test.signal("top1"), depths)
+    accuracy, wrong = float(at_exit(correct, depths).mean()), np.flatnonzero(at_exit(drops(test), depths) > 0)
     data = data if data is not None and len(data) == len(test) else None
 
     def mistake(row: int) -> Mistake:
@@ -125,9 +143,9 @@ def _on_test(
         )
 
     def best_fixed(most: float) -> FixedDepth:
-        at = int(validation.correct[:, : int(most)].mean(0).argmax())
-        lead = Groups(test.groups).interval(at_exit(test.correct, depths).astype(float) - test.correct[:, at])
-        return FixedDepth(depth=at + 1, accuracy=float(test.correct[:, at].mean()), lead=lead)
+        at = int(scores(validation)[:, : int(most)].mean(0).argmax())
+        lead = Groups(test.groups).interval(at_exit(correct, depths) - correct[:, at])
+        return FixedDepth(depth=at + 1, accuracy=float(correct[:, at].mean()), lead=lead)
 
     surest = wrong[np.argsort(-confidence[wrong], kind="stable")][:MOST_EXAMPLES]
     return PolicyResult(
@@ -135,7 +153,7 @@ def _on_test(
         calibration=from_json(Calibration, policy.calibration),
         test=PolicyOnTest(
             accuracy=accuracy,
-            drop=float(test.correct[:, -1].mean()) - accuracy,
+            drop=float(correct[:, -1].mean()) - accuracy,
             depth=float(depths.mean()),
             token_depth=float(np.average(depths, weights=test.tokens)),
             mistakes=len(wrong),

@@ -11,6 +11,7 @@ import torch
 
 from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.analysis.compare import lead_over_gate, operating_policy
+from haltwise.analysis.scores import scored
 from haltwise.core.policy import Policy
 from haltwise.core.trajectories import Trajectories, columns_of
 from haltwise.experiments.analyse import analyse_records, diagnose_records, is_labelled, with_labels
@@ -147,9 +148,16 @@ class EvaluationJob(Job):
         log.info("comparing, diagnosing and calibrating")
         settings, records, data = self.settings, self.folder.records(), self.dataset("test")
         # The diagnosis refits gates; the table and the figure have none.
-        rates = AnalysisSettings(max_drop=settings.max_drop, confidence=settings.confidence, fit_gates=False)
-        analysis, policy = analyse_records(records, rates, data=data, mean_depth=settings.mean_depth)
+        rates = AnalysisSettings.parse(settings.model_dump(include={"max_drop", "confidence", "by_position"}))
+        unfitted = rates.model_copy(update={"fit_gates": False})
+        analysis, policy = analyse_records(records, unfitted, data=data, mean_depth=settings.mean_depth)
         assert policy
+        validation, scored_test = (scored(each, bool(analysis.by_position)) for each in with_labels(records))
+        metric = (
+            METRICS.get(scored_test.origin.normalisation or "", "accuracy")
+            if is_labelled(records)
+            else "agreement"
+        )
         test, labelled, dtype = records[1], is_labelled(records), dtype_name(self.runner.dtype)
         self._save_policy(policy, {"dtype": dtype} | ({} if self.model else {"loaded_as": self._loaded_as()}))
         task, unit = data.source["task"], self._unit
@@ -166,13 +174,13 @@ class EvaluationJob(Job):
             shots=self._shots,
             settings=settings.model_dump(mode="json"),
             labelled=labelled,
-            metric=METRICS.get(test.origin.normalisation or "", "accuracy") if labelled else "agreement",
-            accuracy=float(test.correct[:, -1].mean()) if labelled else None,
+            metric=f"{metric} by position" if analysis.by_position else metric,
+            accuracy=analysis.evidence.forced_exits.accuracy[-1] if labelled else None,
             **_harness_metrics(test, labelled),
             max_drop=settings.max_drop,
             table=_operating_points(analysis),
-            lead_over_gate=lead_over_gate(*with_labels(records)),
-            diagnosis=diagnose_records(records),
+            lead_over_gate=lead_over_gate(validation, scored_test),
+            diagnosis=diagnose_records(records, rates, policy),
         )
         write_result(self.folder.analysis, results)
 
@@ -316,7 +324,7 @@ class EvaluationJob(Job):
         cheapest = min(filter(None, results.table.values()), key=lambda point: point.validation_cost)
         if policy != Policy.fixed(results.loops) or cheapest.validation_cost >= results.loops:
             return policy, results.policy.calibration.mean_depth_budget is None
-        return operating_policy(results.frontiers[cheapest.readout]), False
+        return operating_policy(results.frontiers[cheapest.readout], results.loops), False
 
     def _timed_rows(self) -> Dataset:
         affordable = round(TIMING_FRACTION * sum(map(len, self.splits.values())) / PASSES)

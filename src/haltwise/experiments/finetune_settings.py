@@ -59,7 +59,6 @@ def defaults(
         "model": {"loops": loops, "block": longest_of(folder), "heads": "shared" if shared else "each"},
         "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
-        "analysis": {"caps": False},
         "train": _train(train, config.hidden_size, loops, max(rows, 1), model.frozen),
     }
 

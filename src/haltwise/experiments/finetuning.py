@@ -159,8 +159,9 @@ class FinetuningJob(TrainingJob):
         elif not has_ordinary and not (self.model.frozen and self._keeps_classes):
             said.append(
                 "The certificate compares early exits with this model's own full depth, which may be less "
-                "accurate than ordinary fine-tuning. To measure that too, run with another --out and "
-                "--set 'grid.objective.kind=[fixed,last]'."
+                "accurate than ordinary fine-tuning. To certify against that, run again with another --out "
+                "and --set objective.kind=last, and give that run's validation record to haltwise "
+                "calibrate --against."
             )
         return " ".join([*said, *([UNSEEN] if self._has_unknown_past else [])])
 

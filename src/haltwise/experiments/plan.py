@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -48,9 +48,11 @@ class AnalysisSettings(Settings):
     max_drop: Rate = 0.01
     confidence: Rate = 0.95
     certify: bool = True
-    targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.95, 0.98, 0.99), min_length=1)
-    fit_gates: bool = True  # whether gates fitted to the frozen trajectory join the readouts
-    caps: bool = omitted(True)
+    # For D@X. By default they follow the accuracy that the runs reach.
+    targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] | None = omitted(None, min_length=1)
+    fit_gates: bool = True  # whether gates and probes are fitted to the frozen trajectory
+    against: Literal["last", "best"] = omitted("last")
+    by_position: bool | None = omitted(None)
 
 
 class RunSettings(Settings):
@@ -95,6 +97,7 @@ class EvaluationSettings(LoadOptions, QuestionOptions):
     max_drop: Rate = 0.01
     confidence: Rate = 0.95
     mean_depth: float | None = Field(None, ge=1)
+    by_position: bool | None = omitted(None)
 
     @property
     def loading(self) -> LoadOptions:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from haltwise.analysis.compare import depths_at, targets_for
 from haltwise.analysis.evidence import Evidence
 from haltwise.analysis.frontiers import Curve
+from haltwise.analysis.scores import BY_POSITION
 from haltwise.analysis.splits import check_record
 from haltwise.analysis.statistics import Spread, spread
+from haltwise.core.policy import Policy
 from haltwise.core.readouts import READOUTS
-from haltwise.core.trajectories import without
 from haltwise.experiments.analyse import Records, analyse_records, diagnose_records, is_labelled
 from haltwise.experiments.folder import DELETE, EVALUATION, RUN, RunFolder
 from haltwise.experiments.plan import AnalysisSettings, Run, RunSettings
@@ -48,6 +50,7 @@ from haltwise.utils.result import convert, from_json
 from haltwise.utils.storage import Json, digest
 
 DIGITS = 5
+DEFINITION = 2  # of the diagnosis; one that was kept under another is made again
 CURVE_POINTS = 41
 TIMED = (
     *("speedup", "ceiling", "realised_saving", "mean_depth", "token_weighted_depth", "rows"),
@@ -107,13 +110,16 @@ def summarise_records(models: Mapping[str, Records], out: Path, settings: Analys
                 for role, record in zip(("validation record", "test record"), records, strict=True):
                     check_record(record, role, labels=False)
                 analysis, policies[name] = analyse_records(records, settings)
-                diagnoses.append(
-                    diagnose_records(records if settings.fit_gates else _without_hidden(records))
-                )
+                diagnoses.append(diagnose_records(records, settings, policies[name]))
             runs.append(AnalysedRun(name, "", name, None, convert(analysis, RunAnalysis)))
             advance(1)
     if len({is_labelled(records) for records in models.values()}) > 1:
         raise InputError("some of these models' records have labels and others do not; give all or none")
+    if len({run.analysis.by_position for run in runs}) > 1:
+        raise InputError(
+            "some of these models get hardly any row entirely right; compare them all by position, with "
+            "by_position=True"
+        )
     first, *others = (test for _, test in models.values())
     if not all(np.array_equal(first.ids, each.ids) for each in others):
         log.warning(
@@ -161,20 +167,20 @@ def _diagnosis(
     if run.analysis.loops == 1:
         return None
     folders = [by_name[each.name] for each in (run, reference) if each]
-    file, inputs = folders[0].diagnosis, digest(*(folder.analysis.read_bytes() for folder in folders))
+    file, inputs = (
+        folders[0].diagnosis,
+        digest(DEFINITION, *(folder.analysis.read_bytes() for folder in folders)),
+    )
     try:
         if not file.exists() or (kept := read_result(file, KeptDiagnosis)).inputs != inputs:
-            refit = run.settings and run.settings.analysis.fit_gates
-            records = (folder.records() if refit else _without_hidden(folder.records()) for folder in folders)
-            write_result(file, kept := KeptDiagnosis(inputs=inputs, diagnosis=diagnose_records(*records)))
+            assert run.settings
+            own, *others = (folder.records() for folder in folders)
+            found = diagnose_records(own, run.settings.analysis, Policy.load(folders[0].policy), *others)
+            write_result(file, kept := KeptDiagnosis(inputs=inputs, diagnosis=found))
     except InputError as error:
         log.warning("%s is not diagnosed: %s", run.name, error)
         return None
     return replace(kept.diagnosis, against=reference.name if reference else None)
-
-
-def _without_hidden(records: Records) -> Records:
-    return without(records[0], "hidden"), without(records[1], "hidden")
 
 
 def _finished(run: AnalysedRun, experiment: Experiment, diagnosis: StoredDiagnosis | None) -> FinishedRun:
@@ -201,24 +207,29 @@ def _experiment(
 ) -> ExperimentSummary:
     analysis, best = experiment.variants[0].runs[0].analysis, {variant.name for variant in experiment.best}
     sentence, marks = finding(experiment)
+    # Every seed of the most accurate variant reaches the default targets.
+    reached = max(min(run.forced_exits[-1] for run in variant.runs) for variant in experiment.variants)
+    targets = settings["analysis"].get("targets") or targets_for(reached)
     return ExperimentSummary(
         name=experiment.name,
         task=experiment.task,
         difficulty_name=difficulty_name,
-        settings=settings,
+        settings=settings | {"analysis": settings["analysis"] | {"targets": list(targets)}},
         validation_rows=analysis.validation_rows,
         test_rows=analysis.test_rows,
         majority_rate=analysis.evidence.majority_rate,
         overlap=analysis.overlap,
-        finding=sentence,
+        finding=f"{sentence} {BY_POSITION}" if analysis.by_position else sentence,
         leading=tuple(variant.name for variant in experiment.leading),
         marks=marks,
-        variants=tuple(_variant(variant, best=variant.name in best) for variant in experiment.variants),
+        variants=tuple(
+            _variant(variant, targets, best=variant.name in best) for variant in experiment.variants
+        ),
         claims=judge(experiment) if judge else (),
     )
 
 
-def _variant(variant: Variant, *, best: bool) -> VariantSummary:
+def _variant(variant: Variant, targets: Sequence[float], *, best: bool) -> VariantSummary:
     analyses, settings, objective = (
         [run.analysis for run in variant.runs],
         variant.runs[0].settings,
@@ -239,7 +250,7 @@ def _variant(variant: Variant, *, best: bool) -> VariantSummary:
         readout=variant.primary_readout,
         forced_exits=tuple(map(spread, zip(*(run.forced_exits for run in variant.runs), strict=True))),
         harder_accuracy=spread(each.forced_exits.accuracy[-1] for each in harder),
-        readouts={name: _readout(variant, name) for name in readouts},
+        readouts={name: _readout(variant, name, targets) for name in readouts},
         ordering=_ordering(evidence),
         harder_ordering=_ordering(harder),
         by_difficulty=(*_levels(evidence, harder=False), *_levels(harder, harder=True)),
@@ -248,12 +259,13 @@ def _variant(variant: Variant, *, best: bool) -> VariantSummary:
     )
 
 
-def _readout(variant: Variant, name: str) -> ReadoutSummary:
+def _readout(variant: Variant, name: str, targets: Sequence[float]) -> ReadoutSummary:
     frontiers = [run.analysis.frontiers[name] for run in variant.runs]
     curves = [run.analysis.curve(name, "test") for run in variant.runs]
     points = [frontier.operating_point.test for frontier in frontiers]
+    by_seed = (depths_at(each.test.depth, each.test.accuracy or (), targets) for each in frontiers)
     return ReadoutSummary(
-        depth_at=tuple(map(spread, zip(*(frontier.depth_at for frontier in frontiers), strict=True))),
+        depth_at=tuple(map(spread, zip(*by_seed, strict=True))),
         depth_needed=spread(curve.depth_needed() for curve in curves),
         frontier=_mean_curve(curves),
         operating_point={

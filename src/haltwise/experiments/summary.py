@@ -12,10 +12,10 @@ import numpy as np
 
 from haltwise.analysis.certificate import Calibration
 from haltwise.analysis.compare import Difference, FrontierSummary, Lead
-from haltwise.analysis.diagnose import Verdict
 from haltwise.analysis.evidence import Baselines, Evidence, ForcedExits, Oracles
 from haltwise.analysis.frontiers import Curve
 from haltwise.analysis.statistics import Interval, Spread
+from haltwise.analysis.verdict import Verdict
 from haltwise.experiments.plan import AnalysisSettings
 from haltwise.inference.generation.measure import ExitCost
 from haltwise.inference.timing import Timing
@@ -100,6 +100,7 @@ class Analysis(Result):
     frontiers: Mapping[str, StoredFrontier]
     evidence: Evidence
     policy: PolicyResult | None  # none with one loop
+    by_position: bool | None = optional()
 
     def curve(self, readout: str, split: Split) -> Curve:
         """A frontier that starts at loop 1, where any readout could exit all rows."""

@@ -121,6 +121,8 @@ class TrainingJob(Job):
                     f"{changes[0] if changes else 'its data has changed'}. Use another --out, or delete the "
                     "folder"
                 )
+            if self.settings.analysis.targets is None:  # the summary then finds its own
+                before["analysis"].pop("targets", None)
             self._forget_analysis(dict(differences(before["analysis"], settings["analysis"], "analysis.")))
         write_json(folder.manifest, "run", manifest | ({"recipe": self.recipe} if self.recipe else {}))
         self._check_files()
@@ -181,7 +183,10 @@ class TrainingJob(Job):
         others = self.timed_readouts or [each.name for each in (FIXED, *READOUTS.values()) if each.featured]
         frontiers = read_result(self.folder.analysis, RunAnalysis).frontiers
         names = [name for name in ([own] if own else others) if name in frontiers]
-        policies = [Policy.load(self.folder.policy), *(operating_policy(frontiers[name]) for name in names)]
+        policies = [
+            Policy.load(self.folder.policy),
+            *(operating_policy(frontiers[name], self.runner.loops) for name in names),
+        ]
         timing, *at_points = self.runner.time(self.timed_rows(), policies, repeats=REPEATS)
         return convert(timing, RunTiming, readouts=dict(zip(names, at_points, strict=True)))
 

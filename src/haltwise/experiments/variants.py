@@ -165,7 +165,7 @@ def experiments(runs: Sequence[AnalysedRun]) -> list[Experiment]:
     for run in runs:
         assert run.settings
         task, model = run.settings.task, run.settings.model
-        shared = str(task), task.model_dump_json(), model.size, run.analysis.targets
+        shared = str(task), task.model_dump_json(), model.size, run.settings.analysis.targets
         grouped.setdefault(run.experiment, {}).setdefault(shared, {}).setdefault(run.variant, []).append(run)
     return [
         Experiment(

@@ -6,6 +6,7 @@ This class serves any LoopedModel. A kind of model that has its own inputs, such
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +77,6 @@ class Runner:
 
     row_name = "example"  # what a row is, in messages and in a record's origin
     timed_rows: int | None = 256  # what `bench` and `evaluate` time, unless they are told otherwise
-    logits_cost = 0.0
 
     def __init__(self, module: LoopedModel, class_names: Sequence[str] | None = None) -> None:
         lacking = [
@@ -113,6 +113,12 @@ class Runner:
         except InputError as error:
             self.warn_once(f"{error}; classes are shown by number")
             return None
+
+    @property
+    def logits_cost(self) -> float:
+        """The work of computing the logits once, in loops."""
+        cost = getattr(self.module, "logits_cost", 0.0)
+        return float(cost) if isinstance(cost, Real) else 0.0
 
     def work(self, depth: int) -> float:
         """What it takes to reach this depth, in loops of the mean size."""

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from haltwise.analysis.audit import Audit
-from haltwise.analysis.certificate import Calibration
+from haltwise.analysis.certificate import WORST_CLASSES, Calibration
 from haltwise.analysis.compare import Comparison
-from haltwise.analysis.diagnose import Diagnosis, Verdict
 from haltwise.analysis.evidence import Evidence, ForcedExits, Oracles
+from haltwise.analysis.scores import BY_POSITION
+from haltwise.analysis.verdict import Diagnosis, Verdict
 from haltwise.inference.timing import Timing
 from haltwise.reporting import terminal
 from haltwise.reporting.pieces import Note, Piece, Table, cell, interval
@@ -83,6 +84,8 @@ def _comparison(found: Comparison) -> Iterator[Piece]:
     yield Note(
         f"Tuned on {found.validation_rows:,} validation rows; measured on {found.test_rows:,} test rows."
     )
+    if found.by_position:
+        yield Note(BY_POSITION)
     yield from (_forced_exits(found.forced_exits), _oracles(found.oracles))
     if found.targets:
         yield Table(
@@ -98,6 +101,7 @@ def _comparison(found: Comparison) -> Iterator[Piece]:
             "readout": list(frontiers),
             "threshold": [cell(each.operating_point.threshold, ".4g") for each in frontiers.values()],
             "accuracy": [f"{point.accuracy:.1%}" for point in points],
+            "by position": [cell(point.position_accuracy, ".1%") for point in points],
             "perplexity": [cell(point.perplexity, ",.1f") for point in points],
             "mean depth": [f"{point.depth:.2f}" for point in points],
             "by tokens": [f"{point.token_depth:.2f}" for point in points],
@@ -138,6 +142,16 @@ def _diagnosis(found: Diagnosis) -> Iterator[Piece]:
         ("gap", "points [95% interval]", "status"),
         [(name, interval(gap), gap.status) for name, gap in gaps.items() if gap],
     )
+    if probe := found.probe:
+        yield Table.of_columns(
+            f"A linear probe of the hidden states, fitted on {probe.fitted_on:,} and tested on "
+            f"{probe.tested_on:,}",
+            {
+                "loop": list(range(1, found.loops + 1)),
+                "the head": [f"{each:.1%}" for each in probe.head_accuracy],
+                "the probe": [f"{each:.1%}" for each in probe.accuracy],
+            },
+        )
     yield from _evidence(found.evidence)
 
 
@@ -174,16 +188,23 @@ def _evidence(found: Evidence) -> Iterator[Piece]:
 def _certificate(found: Calibration | Audit) -> Iterator[Piece]:
     yield Note(found.statement)
     drop = "drop" if found.labelled else "answers changed"
-    for kind, slices in {"class": found.by_class, "difficulty": found.by_difficulty}.items():
+    worst = found.worst_classes if len(found.by_class) > WORST_CLASSES else None
+    for title, kind, slices in (
+        ("The classes that lose most", "class", worst),
+        ("By class", "class", found.by_class),
+        ("By difficulty", "difficulty", found.by_difficulty),
+    ):
         if slices:
             rows = [(each.label, each.rows, f"{each.drop:.1%}", f"{each.depth:.2f}") for each in slices]
-            yield Table(f"By {kind} (measured, not guaranteed)", (kind, "rows", drop, "mean depth"), rows)
+            yield Table(f"{title} (measured, not guaranteed)", (kind, "rows", drop, "mean depth"), rows)
 
 
 def _forced_exits(found: ForcedExits) -> Table:
+    accuracies = {"entirely right": found.whole_accuracy, "by position": found.position_accuracy}
+    shown = accuracies if found.position_accuracy else {"accuracy": found.accuracy}
     columns: dict[str, list] = {
         "loop": list(range(1, len(found.loss) + 1)),
-        "accuracy": [f"{value:.1%}" for value in found.accuracy],
+        **{name: [f"{value:.1%}" for value in values or ()] for name, values in shown.items()},
         "loss": [f"{value:.3f}" for value in found.loss],
         "perplexity": [cell(value, ",.1f") for value in found.perplexity],
         "calibration error": [f"{value:.3f}" for value in found.calibration_error],

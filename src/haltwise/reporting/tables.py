@@ -305,7 +305,10 @@ def slices(policies: Sequence[tuple[str, PolicyResult]]) -> Iterator[Table]:
         for name, policy in policies
         for kind, found in (
             ("difficulty", policy.calibration.by_difficulty),
-            ("class", policy.calibration.by_class),
+            (
+                "class",
+                dict.fromkeys((*(policy.calibration.worst_classes or ()), *policy.calibration.by_class)),
+            ),
         )
         for each in found
     ]
@@ -316,7 +319,8 @@ def slices(policies: Sequence[tuple[str, PolicyResult]]) -> Iterator[Table]:
             rows,
             name="policy-slices",
             caption="Measured on validation data. The guarantee is for all examples together, not for a "
-            "slice. A class that has no name goes by its number, from 0.",
+            "slice. The classes that lose most come first. A class that has no name goes by its number, "
+            "from 0.",
             words=2,
         )
 
@@ -411,6 +415,6 @@ def _depths(
         found, accuracy = variant.readouts[readout], mean_sd(variant.forced_exits[-1], ".1%", seeds=most)
         depths = (mean_sd(each, seeds=len(variant.seeds)) for each in (*found.depth_at, found.depth_needed))
         rows.append([model_name(variant, beta=True), readout_name(readout), accuracy, *depths])
-    targets = [f"D@{100 * target:g}" for target in experiment.analysis.targets]
+    targets = [f"D@{100 * target:g}" for target in experiment.analysis.targets or ()]
     header = ["Model", "Readout", "Full depth", *targets, "Within a point"]
     return Table(title, header, rows, name=name, caption=caption, words=2, shown_rows=shown_rows)

@@ -250,7 +250,12 @@ class QuestionRunner(LanguageRunner):
         recorder = Recorder(
             describe_rows(len(data), columns), data.labels, readouts=readouts, hidden_bytes=hidden_bytes
         )
-        return _QuestionRecording(self.module, data, batches, recorder, self.origin(data))
+        scored = sum(len(choice) for each in batches.inputs for choice in each.choices) / int(
+            batches.tokens.sum()
+        )
+        cost = self.network.logits_cost + min(scored, 1) * self.network.head_cost
+        origin = self.origin(data).model_copy(update={"logits_cost": cost})
+        return _QuestionRecording(self.module, data, batches, recorder, origin)
 
     def plain_inputs(self, data: Dataset) -> list[tuple[str, tuple[str, ...]]]:
         return [(question.prompt(), question.choices) for question in data.inputs]

@@ -125,7 +125,6 @@ class LanguageRunner(Runner):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(Scorer(checkpoint.network))
         self.checkpoint, self.network, self.tokenizer = checkpoint, checkpoint.network, checkpoint.tokenizer
-        self.logits_cost = self.network.logits_cost
         self.batch_tokens = 1024 if self.device.type == "cpu" else 8192
 
     @property
@@ -139,6 +138,11 @@ class LanguageRunner(Runner):
     @property
     def fingerprint(self) -> str:
         return self.checkpoint.fingerprint
+
+    @property
+    def logits_cost(self) -> float:
+        """For a token. In a question, only the choices' tokens go through the head."""
+        return self.network.logits_cost + self.network.head_cost
 
     def work(self, depth: int) -> float:
         return self.network.work(depth)

@@ -142,11 +142,15 @@ class Huginn(Network):
         self.prelude_index = self.loops * self.layers_per_loop
         self.coda_index = self.prelude_index + len(parts.prelude)
         self.cache_layers = self.coda_index + len(parts.coda)
-        self.logits_cost = weight_count(parts.coda) / weight_count(parts.adapter, parts.core_block)
+        self.logits_cost = weight_count(parts.coda) / self.loop_weights
 
     @property
     def embeddings(self) -> Tensor:
         return self.transformer.wte.weight
+
+    @property
+    def loop_weights(self) -> float:
+        return weight_count(self.transformer.adapter, self.transformer.core_block)
 
     def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor:
         parts = self.transformer

@@ -42,6 +42,11 @@ class Llama(StackNetwork):
     def depths(self) -> tuple[int, ...]:
         return self.exits
 
+    @property
+    def loop_weights(self) -> float:
+        later = self.spans[1:] or self.spans
+        return weight_count(self.layers[0]) * sum(map(len, later)) / len(later)
+
     def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
         for cache_index in self.spans[loop - 1]:
             state = self.layers[cache_index](state, backend, cache_index)

@@ -148,6 +148,16 @@ class Network(nn.Module, ABC):
         """Return the work of reaching this depth, in loops of the mean size."""
         return depth
 
+    @property
+    @abstractmethod
+    def loop_weights(self) -> float:
+        """The weights that a token passes in a loop, on average over the loops that an exit can skip."""
+
+    @property
+    def head_cost(self) -> float:
+        """The work of `head` for one token, in loops."""
+        return self.embeddings.numel() / self.loop_weights
+
     def cost(self, depth: int) -> float:
         """Return the work of a generated token that exits at this depth, including `fill_skipped_kv`."""
         return self.work(depth)
@@ -189,6 +199,10 @@ class StackNetwork(Network):
     @property
     def embeddings(self) -> Tensor:
         return self.model.embed_tokens.weight
+
+    @property
+    def loop_weights(self) -> float:
+        return weight_count(self.model.layers)
 
     def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor:
         return self.model.embed_tokens(ids)
