@@ -16,6 +16,7 @@ from helpers.made_up import write_arc, write_questions
 from helpers.tiny_lm import write_checkpoint
 
 import haltwise as hw
+from haltwise.experiments.export import README
 from haltwise.experiments.plan import RunSettings, plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.tasks.multiple_choice.files import format_whole_file
@@ -189,3 +190,8 @@ def test_the_reproductions_summary_is_of_the_whole_laptop_recipe():
     for experiment in summary["experiments"]:
         settings = next(run.settings for run in planned if run.experiment == experiment["name"])
         assert experiment["settings"] == settings.model_dump(mode="json", exclude={"seed", "objective"})
+
+
+def test_the_page_on_deployment_quotes_an_exported_readme():
+    (code,) = (code for language, code in blocks("deploy.md") if language == "python")
+    assert code in README.safe_substitute(example='"A first text", "Another"')

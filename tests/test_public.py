@@ -20,6 +20,7 @@ ADDED_FLAGS = {
     "finetune": "--answer-column --classes --confidence --device --dry-run --dtype --heads-only --import "
     "--json --max-drop --out --pair-column --revision --sbatch --set --slurm --task --test --text-column "
     "--workers",
+    "export": "--import --int8 --json --out --policy --signal",
     "record": "--import",
     "predict": "--import --show-confidence",
     "bench": "--baseline --import",
@@ -45,7 +46,7 @@ def members(thing):
 def test_the_packages_names():
     assert members(hw) == (
         "InputError LoopedModel Model Policy Trajectories audit calibrate check_adapter compare diagnose "
-        "evaluate evidence finetune fit_gate load readout report study"
+        "evaluate evidence export finetune fit_gate load readout report study"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 
@@ -81,7 +82,9 @@ def test_the_public_members_of_readouts():
     assert hw.fit_gate(RECORD).name.startswith("fitted_")
 
 
-@pytest.mark.parametrize("line", [*FLAGS.splitlines(), "finetune"], ids=lambda line: line.split()[0])
+@pytest.mark.parametrize(
+    "line", [*FLAGS.splitlines(), "export", "finetune"], ids=lambda line: line.split()[0]
+)
 def test_a_commands_flags(cli, line):
     command, *released = line.split()
     flags = sorted([*released, *ADDED_FLAGS.get(command, "").split()])

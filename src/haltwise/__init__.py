@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from haltwise.analysis.diagnose import diagnose
     from haltwise.analysis.evidence import evidence
     from haltwise.analysis.fit_gate import fit_gate
-    from haltwise.api import evaluate, finetune, report, study
+    from haltwise.api import evaluate, export, finetune, report, study
     from haltwise.core.policy import Policy
     from haltwise.core.protocols import LoopedModel
     from haltwise.core.readouts import readout
@@ -38,6 +38,7 @@ _HOMES = {
     "diagnose": "analysis.diagnose",
     "evaluate": "api",
     "evidence": "analysis.evidence",
+    "export": "api",
     "finetune": "api",
     "fit_gate": "analysis.fit_gate",
     "load": "inference.loading",
@@ -60,6 +61,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "evidence",
+    "export",
     "finetune",
     "fit_gate",
     "load",

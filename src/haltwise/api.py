@@ -1,11 +1,13 @@
 """`evaluate`, `finetune`, `study` and `report`: a whole pipeline in one call, ending with a page."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from haltwise.core.labels import check_class_names
+from haltwise.core.policy import Policy
 from haltwise.core.protocols import LoopedModel
 from haltwise.core.readouts import Readout, check_readouts
 from haltwise.core.trajectories import Trajectories, load_for_analysis
@@ -34,12 +36,13 @@ from haltwise.experiments.summary import (
     write_result,
 )
 from haltwise.experiments.training import TrainingJob, estimate_training
+from haltwise.inference.export.runner import Export
 from haltwise.inference.model import Model
 from haltwise.inference.runner import Baseline
 from haltwise.paper import claims, ouro
 from haltwise.paper.annotate import annotate
 from haltwise.reporting.page import page_of, write_page
-from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.errors import InputError, error_context, import_extra, log, unknown
 from haltwise.utils.result import convert
 from haltwise.utils.storage import Json, PathLike, check_out
 
@@ -243,6 +246,27 @@ def report(
     summary = summarise_records(records, folder, settings)
     with locked(folder):
         return _publish(summary, folder)
+
+
+def export(
+    run: PathLike, *, out: PathLike, policy: Policy | PathLike | None = None, int8: bool = False
+) -> Export:
+    """Write a fine-tuned encoder and its policy as one ONNX graph that exits early by itself.
+
+    `run` is a fine-tuning's folder, whose own policy is the default; or any classifier, with a `policy`.
+    `out` gets `model.onnx`, `tokenizer.json`, the certificate and a README. `int8` quantises the weights, and
+    then certifies a new threshold against the float model, on the run's validation rows.
+    """
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx")
+    from haltwise.experiments.export import export
+
+    return export(
+        str(run),
+        Path(out),
+        Policy.load(policy) if isinstance(policy, str | os.PathLike) else policy,
+        int8=int8,
+    )
 
 
 def train(

@@ -129,3 +129,6 @@ def test_a_fine_tuned_encoder_and_its_policy():
     out = model.predict(expected["texts"], policy=hw.Policy.load(stored / "policy.json"))
     assert (out.answers.tolist(), out.depths.tolist()) == (expected["answers"], expected["depths"])
     np.testing.assert_allclose(model.record(expected["texts"]).signal("top1"), expected["top1"], atol=1e-4)
+    exported = hw.load(stored / "export").predict(expected["texts"])
+    assert list(exported) == list(out)
+    np.testing.assert_allclose(exported.confidence, out.confidence, atol=1e-4)

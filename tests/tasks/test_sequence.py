@@ -1,5 +1,6 @@
 import operator
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,7 +174,7 @@ def test_targets_that_may_be_one_class_get_a_notice_and_nan_is_none(tmp_path, ca
 
 def test_a_difficulty_is_read_as_a_questions_is(tmp_path):
     path = task_file(tmp_path, "input;target;difficulty\na b;1;0,5\na c;2;Hard\n").path
-    assert [row.difficulty for row in read_inputs(path)] == [0.5, 3]
+    assert [row.difficulty for row in read_inputs(Path(path))] == [0.5, 3]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.candidates import Candidate, choose_chain
+from haltwise.analysis.candidates import Candidate, choose_chain, safest_depth
 from haltwise.analysis.certificate import Calibration, Promise, describe, percent, statement
 from haltwise.analysis.frontiers import WORTHWHILE, Sweep, Sweeper, at_exit
 from haltwise.analysis.risk import NO_BET, Bound, fewest_units
@@ -151,8 +151,7 @@ def _certified(
     needed, units = examples_needed(promise.max_drop, promise.confidence), len(Groups(val.groups))
     # Where the reference is a depth of this model, that depth loses nothing and needs no test.
     is_own = promise.against != "record" and not val.origin.labels_from
-    depth = best_depth(scores(val)[selected]) if promise.against == "record" else promise.reference_depth
-    fallback = Policy.fixed(depth := depth or val.loops)
+    fallback = Policy.fixed(depth := promise.reference_depth or val.loops)
     if units < needed:
         found = replace(describe(fallback, val, "too few", promise), examples_needed=needed)
         obstacle = _obstacle(val, readouts, promise) if units >= FEWEST_TO_JUDGE else None
@@ -189,6 +188,8 @@ def _certified(
         return cheapest
 
     sweeps = [*map(Sweeper(selection).sweep, readouts)]
+    if promise.against == "record":
+        depth = safest_depth(bounds)
     (chosen, p), (fixed, _) = (walk(choose_chain(each, bounds, depth)) for each in (sweeps, sweeps[:1]))
     found = describe(
         chosen.policy, certifying, "drifted" if p is None and not is_own else "certified", promise
@@ -254,6 +255,7 @@ def _obstacle(val: Trajectories, readouts: Sequence[Readout], promise: Promise) 
     if wanted - early.max() <= promise.max_drop:
         return "More data would not help: the exits that save time cost some class more than max_class_drop."
     return (
-        f"More data would not help: no rule saves a tenth of the {step}s within that drop, even uncertified. "
-        f"Up to {step} {len(early)}, {measure} is at most {early.max():.1%}, against {wanted:.1%}."
+        f"More data would not help: no readout saves a tenth of the {step}s within that drop, even "
+        f"uncertified. Up to {step} {len(early)}, {measure} is at most {early.max():.1%}, against "
+        f"{wanted:.1%}."
     )

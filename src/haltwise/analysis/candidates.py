@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from haltwise.analysis.frontiers import Sweep
 from haltwise.analysis.risk import Bound
 from haltwise.core.policy import Policy
+from haltwise.core.readouts import FIXED
 
 SIGNAL_COST = 0.05  # loops that a readout must save over fixed depth, which computes no signal
 # A cap is one large step, and the best of many on the selection rows is often just the luckiest.
@@ -30,6 +31,12 @@ class Candidate(NamedTuple):
 def choose_chain(sweeps: Sequence[Sweep], bounds: Sequence[Bound], depth: int) -> list[Candidate]:
     """The chain that is expected to save most. It begins with fixed `depth`, and goes no deeper."""
     return max((_best_chain(sweep, bounds, depth) for sweep in sweeps), key=lambda found: found[0])[1]
+
+
+def safest_depth(bounds: Sequence[Bound]) -> int:
+    """The fixed depth likeliest to keep up with another model: the last, unless the model overthinks."""
+    chance = np.prod([bound.forecast(FIXED, np.empty(0, np.float32)).chance[:, 0] for bound in bounds], 0)
+    return int(chance.argmax()) + 1 if chance[-1] < CAPPED_DISCOUNT * chance.max() else len(chance)
 
 
 def chains(depth: int, columns: int) -> Iterator[NDArray[np.intp]]:

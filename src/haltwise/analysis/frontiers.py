@@ -21,6 +21,7 @@ from haltwise.core.trajectories import Trajectories
 TOLERANCE = 0.01  # accuracies this close count as the same
 WORTHWHILE = 0.9  # of the loops: a rule that runs more saves nothing to speak of
 FIRST_LOOPS = 7  # get a grid of their own, as do four times as many, and so on
+FEWEST_TO_TRUST = 200  # rows; on fewer, one of several fitted gates seems to save loops by luck
 QUANTILES = np.linspace(0.005, 0.995, 51)
 PERCENTAGES = np.array([*np.arange(1, 100) / 100, 0.995, 0.999, 1], np.float32)
 
@@ -180,7 +181,9 @@ class Tuner:
     def __init__(self, val: Trajectories, readouts: Sequence[Readout], gates: Sequence[FittedGate]) -> None:
         self.stored = _sweeps(val, readouts)
         # Fitted gates have fewer rows to be tuned on, so their rivals are swept on those rows too.
-        self.held_out = _sweeps(rows_for_validation(val, gates), [*readouts, *gates]) if gates else {}
+        rest = rows_for_validation(val, gates)
+        self.held_out = _sweeps(rest, [*readouts, *gates]) if gates else {}
+        self.trusts_gates = len(rest) >= FEWEST_TO_TRUST
 
     def least_depth(self, tolerance: float, *, accuracy: float | None = None, gate: bool = False) -> float:
         """The least mean depth within `tolerance` of an accuracy: by default, the best fixed depth's.
@@ -188,7 +191,7 @@ class Tuner:
         It is inf if none gets there. The model's own gate has no say in it, unless `gate` is true.
         """
         least = np.inf
-        for readout, sweep in (self.held_out | self.stored).items():
+        for readout, sweep in (self.held_out | self.stored if self.trusts_gates else self.stored).items():
             reached = sweep.means["accuracy"]
             wanted = (reached[:, 0].max() if accuracy is None else accuracy) - tolerance - ROUNDING
             if gate or readout.family != "gate":

@@ -24,6 +24,7 @@ COMMANDS = {
     "predict": ("inference", "Answer inputs under a policy"),
     "generate": ("generate", "Generate text, with a depth for each token"),
     "bench": ("inference", "Measure a policy's time against full depth"),
+    "export": ("pipeline", "Write a classifier and its policy as one ONNX file"),
     "report": ("pipeline", "Write a report for any records, or a study's again"),
 }
 

@@ -1,13 +1,14 @@
 """The commands that run a model on inputs: record, predict and bench."""
 
+import sys
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 from haltwise.cli import options as flags
-from haltwise.cli.output import print_json, show
-from haltwise.reporting.pieces import Table
+from haltwise.cli.output import print_json, show, write_rows
 from haltwise.utils.errors import InputError
-from haltwise.utils.storage import check_out, check_replaceable, write_csv
+from haltwise.utils.storage import Json, check_out, check_replaceable
 
 PLAIN_TEXT = (".txt", ".raw")
 
@@ -89,10 +90,10 @@ def predict(
     dtype: flags.Dtype = "auto",
     json: flags.Json = False,
 ) -> None:
-    """Answer each input, and say how many loops it took.
+    """Answer each input, and say how many loops it took. A pipe gets tab-separated rows as they are ready.
 
     Args:
-        model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
+        model: A run's or an export's folder, a checkpoint, a hub name, or FILE.py:NAME for your own model.
         file: For a language model, a file of questions. Else a table with an input column, an .npz file for
             your own model, or one input on each line; by default, standard input.
         policy: A policy.json, which also says how to load its model and format questions. Without one, every
@@ -109,32 +110,35 @@ def predict(
 
     rule = Policy.load(policy) if policy else None
     runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
-    data = runner.read_file(None if str(file) == "-" else file, reading, rule)
-    exits = runner.exits(data, rule, batch_size, force)
-    rows = runner.answer_rows(data, exits)
-    if show_confidence:
-        rows = [
-            row | {"confidence": each}
-            for row, each in zip(rows, as_json(exits.confidence.astype(float).round(5)), strict=True)
-        ]
-    if out:
-        write_csv(out, rows[0], (row.values() for row in rows))
-    if json:
-        print_json(rows)
-        return
-    totals = (
-        f"{len(rows):,} answered, with a mean depth of {exits.depths.mean():.2f} of {runner.loops} loops."
+    totals = Counter[str]()
+
+    def answered() -> Iterator[list[Json]]:
+        for data in runner.read_parts(None if str(file) == "-" else file, reading, rule):
+            exits = runner.exits(data, rule, batch_size, force)
+            rows = runner.answer_rows(data, exits)
+            if show_confidence:
+                for row, each in zip(rows, as_json(exits.confidence.astype(float).round(5)), strict=True):
+                    row["confidence"] = each
+            marks = [row["correct"] for row in rows if row.get("correct") is not None]
+            totals.update(rows=len(rows), depth=int(exits.depths.sum()), marked=len(marks), right=sum(marks))
+            yield rows
+
+    write_rows(answered(), out, json=json)
+    said = (
+        f"{totals['rows']:,} answered, with a mean depth of {totals['depth'] / totals['rows']:.2f} of "
+        f"{runner.loops} loops."
     )
-    if marks := [row["correct"] for row in rows if row.get("correct") is not None]:
-        totals += f"\nOf the {len(marks):,} that came with an answer, {fmean(marks):.1%} are right."
-    show(*([] if out else [Table("", list(rows[0]), [list(row.values()) for row in rows])]), totals)
+    if marked := totals["marked"]:
+        said += f"\nOf the {marked:,} that came with an answer, {totals['right'] / marked:.1%} are right."
+    if not json:
+        show(said) if out or sys.stdout.isatty() else print(said, file=sys.stderr)
 
 
 def bench(
     model: str,
     /,
     *,
-    policy: Path,
+    policy: Path | None = None,
     task: str | None = None,
     repeats: int = 5,
     baseline: flags.Baseline = None,
@@ -153,7 +157,7 @@ def bench(
 
     Args:
         model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
-        policy: A policy.json.
+        policy: A policy.json. An exported folder has its own.
         task: A benchmark's name or a file. By default, the test split of the task that the model was trained
             on, or of the policy's benchmark. Without --limit, a language model is timed on 100 questions, and
             your own model on 256 rows.
@@ -164,10 +168,12 @@ def bench(
     flags.import_code(signals, imports)
     from haltwise import Policy
     from haltwise.inference.loading import load_for_policy
+    from haltwise.inference.model import policy_to_time
     from haltwise.reporting.results import timing_table
 
-    rule, own = Policy.load(policy), flags.import_baseline(baseline)
+    rule, own = Policy.load(policy) if policy else None, flags.import_baseline(baseline)
     runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
+    rule = policy_to_time(runner, rule)
     data = runner.read(
         task, None, reading.model_copy(update={"limit": reading.limit or runner.timed_rows}), rule
     )

@@ -4,13 +4,19 @@ import io
 import json
 import logging
 import sys
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from haltwise.reporting.pieces import Note, Piece
+from haltwise.reporting.pieces import Note, Piece, Table
 from haltwise.reporting.terminal import UNWRAPPED, print_pieces
 from haltwise.utils.errors import escape_control_characters
+from haltwise.utils.storage import Json, write_csv
+
+MOST_DRAWN_ROWS = 200  # drawing a table takes longer than most models do
 
 
 def show(*pieces: Piece | str) -> None:
@@ -21,6 +27,44 @@ def show(*pieces: Piece | str) -> None:
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=1, allow_nan=False))
+
+
+def write_rows(parts: Iterator[list[Json]], out: Path | None, *, json: bool) -> None:
+    """Print a table's parts as they come, or save them as CSV. The first part decides the columns."""
+    first = next(parts)
+    header, parts = list(first[0]), chain([first], parts)
+    parts = _as_json(parts) if json else parts
+    tables = ([[row.get(name) for name in header] for row in part] for part in parts)
+    if out:
+        write_csv(out, header, chain.from_iterable(tables))
+        return
+    for number, rows in enumerate(tables):
+        if not json and sys.stdout.isatty() and len(rows) <= MOST_DRAWN_ROWS:
+            show(Table("", header, rows))
+        elif not json:
+            print(
+                "\n".join("\t".join(map(_plain, row)) for row in ([] if number else [header]) + rows),
+                flush=True,
+            )
+
+
+def _as_json(parts: Iterator[list[Json]]) -> Iterator[list[Json]]:
+    """Pass the parts on, while printing them as one JSON array."""
+    for number, part in enumerate(parts):
+        print(
+            "," if number else "[",
+            json.dumps(part, indent=1, allow_nan=False)[1:-2],
+            sep="",
+            end="",
+            flush=True,
+        )
+        yield part
+    print("\n]")
+
+
+def _plain(cell: object) -> str:
+    text = "" if cell is None else escape_control_characters(cell)
+    return text.replace("\t", "\\t").replace("\n", "\\n")
 
 
 def complain(message: str) -> None:

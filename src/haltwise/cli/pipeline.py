@@ -1,4 +1,4 @@
-"""The commands that run the pipeline: study, train, finetune, evaluate and report."""
+"""The commands that run the pipeline: study, train, finetune, evaluate, export and report."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -219,6 +219,33 @@ def evaluate(
         model, task, out=folder, workers=workers, slurm=_slurm(slurm, sbatch), **running, **settings
     )
     _print_summary(summary, f"Policy: {folder / 'policy.json'}\nReport: {folder / 'report.html'}", json)
+
+
+def export(
+    run: str,
+    /,
+    *,
+    out: Path,
+    policy: Path | None = None,
+    int8: bool = False,
+    signals: flags.Signals = (),
+    imports: flags.Imports = (),
+    json: flags.Json = False,
+) -> None:
+    """Write a fine-tuned encoder and its policy as one ONNX graph that exits early by itself.
+
+    Args:
+        run: The folder of a fine-tuning; or any encoder classifier, with --policy.
+        out: The folder for model.onnx, tokenizer.json, the certificate and a README.
+        policy: A policy.json; by default the run's own.
+        int8: Quantise the weights, and certify a new threshold against the float model.
+    """
+    flags.import_code(signals, imports)
+    from haltwise import api
+    from haltwise.reporting.results import pieces_of
+
+    made = api.export(run, out=out, policy=policy, int8=int8)
+    print_json(made.to_json()) if json else show(*pieces_of(made))
 
 
 def report(

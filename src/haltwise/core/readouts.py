@@ -242,7 +242,7 @@ def hidden_cosine(previous: Tensor, direction: Tensor) -> Tensor:
 @register_readout("logits", "above", family="convergence", grid="counts", keep=lambda z, _: z.argmax(-1))
 def patience(first: Tensor, second: Tensor, *later: Tensor) -> Tensor:
     newest_first = torch.stack([first, second, *later][::-1])
-    return (newest_first[1:] == newest_first[0]).cumprod(0).sum(0)
+    return ((newest_first[1:] != newest_first[0]).long().cumsum(0) == 0).sum(0)
 
 
 @register_readout("hidden", "below", family="convergence")

@@ -135,7 +135,7 @@ class FinetuningJob(TrainingJob):
         checkpoint, frozen = self._starting_point(), self.model.frozen
         network, data = checkpoint.network.to(device), self._training_rows(checkpoint)
         probed = data.sample(2 * train.batch if frozen else PROBED_STEPS * train.batch, 0)
-        inputs = tokenise(checkpoint, probed.inputs)
+        inputs = tokenise(checkpoint.tokenizer, probed.inputs)
         with torch.inference_mode():
             per_row = seconds_of(lambda: list(unroll(network, inputs[:64])), device) / len(inputs[:64])
         module, batches = self._training(checkpoint, probed, Distributed(device))
@@ -193,7 +193,7 @@ class FinetuningJob(TrainingJob):
         self, checkpoint: EncoderCheckpoint, data: Dataset, distributed: Distributed
     ) -> tuple[LoopedLossModule, RowBatches]:
         settings, network, labels = self.settings, checkpoint.network, data.labels.numbers
-        tokens, size = tokenise(checkpoint, data.inputs), settings.train.batch
+        tokens, size = tokenise(checkpoint.tokenizer, data.inputs), settings.train.batch
         if self.model.frozen:
             exits = CachedExits(network.to(distributed.device), tokens)
             batches = RowBatches(range(len(data)), labels, size, settings.seed, distributed)

@@ -44,7 +44,7 @@ from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, error_context, import_extra, log
 from haltwise.utils.progress import progress
 from haltwise.utils.result import convert, from_json
-from haltwise.utils.storage import Json, read_tensors, write_json
+from haltwise.utils.storage import Json, read_json, read_tensors, write_json
 
 CURVE_POINTS = 40
 TIMED_BATCHES = 4
@@ -127,6 +127,13 @@ class TrainingJob(Job):
         write_json(folder.manifest, "run", manifest | ({"recipe": self.recipe} if self.recipe else {}))
         self._check_files()
         folder.error.unlink(missing_ok=True)
+
+    def check_data(self) -> None:
+        """Refuse files that are not those which the folder's model was trained on."""
+        if missing := [path for path in self.files if not path.is_file()]:
+            raise InputError(f"{missing[0]} is no longer there")
+        if read_json(self.folder.manifest, "run").get("data") != self._data_fingerprint():
+            raise InputError(f"{self.files[0]}, or another file that it was trained from, has changed")
 
     def prepare(self, distributed: Distributed) -> None:
         settings, folder = self.settings, self.folder

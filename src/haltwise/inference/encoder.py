@@ -9,46 +9,33 @@ import torch
 from numpy.typing import NDArray
 
 from haltwise.core.policy import Policy
+from haltwise.core.protocols import LoopedModel
 from haltwise.core.record_format import Provenance
 from haltwise.inference.engine import Batches
 from haltwise.inference.recording import Recording
 from haltwise.inference.runner import Runner
 from haltwise.inference.sequence import BATCH_VALUES
-from haltwise.models.encoder.checkpoint import EncoderCheckpoint
+from haltwise.models.encoder.checkpoint import EncoderCheckpoint, Exits
 from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.tasks.arrays import split_dataset
 from haltwise.tasks.base import Dataset, check_indexable
 from haltwise.tasks.classification import COLUMNS, Text, Texts, is_empty, read_texts, text_hashes
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.stream import InputFile
 from haltwise.utils.config import allow_only
 from haltwise.utils.errors import InputError, log
 
 
-class EncoderRunner(Runner):
-    """Runs an encoder that has a classifier. Its answers are class names."""
+class ClassifierRunner(Runner):
+    """Reads and tokenises texts for a classifier, in PyTorch or exported. Its answers are class names."""
 
-    knows_tokens = True
+    knows_tokens = reads_tables_in_parts = True
+    batch_tokens: int
 
-    def __init__(self, checkpoint: EncoderCheckpoint, *, device: torch.device, dtype: torch.dtype) -> None:
-        if checkpoint.exits is None:
-            raise InputError(
-                "this encoder has no head that gives one class for a text; train one with haltwise finetune"
-            )
-        network = checkpoint.network.requires_grad_(False).to(device)
-        for part in (network.embeddings, network.layers):  # the heads stay in float32
-            part.to(dtype)
-        super().__init__(network, checkpoint.exits.class_names)
-        self.checkpoint, self.columns = checkpoint, checkpoint.exits.columns
-        self.numbered = checkpoint.exits.numbered
-        self.batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
-
-    @property
-    def fingerprint(self) -> str:
-        return self.checkpoint.fingerprint
-
-    def origin(self, data: Dataset, *, with_model: bool = True) -> Provenance:
-        step = "loop" if self.module.config.is_looped else "layer"
-        return super().origin(data, with_model=with_model).model_copy(update={"step": step})
+    def __init__(self, module: LoopedModel, tokenizer: EncoderTokenizer, exits: Exits) -> None:
+        super().__init__(module, exits.class_names)
+        self.tokenizer, self.columns, self.numbered = tokenizer, exits.columns, exits.numbered
 
     def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
         check_indexable(inputs)
@@ -56,7 +43,7 @@ class EncoderRunner(Runner):
             [_as_text(each, row) for row, each in enumerate(inputs)], labels=labels, **columns
         )
 
-    def read_file(self, file: Path | None, options: QuestionOptions, policy: Policy | None) -> Dataset:
+    def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
         """For `predict`, which can do without the labels."""
         texts = self._texts(file, options)
         try:
@@ -65,12 +52,6 @@ class EncoderRunner(Runner):
             log.warning(f"{error}, so no labels are read")
             data = self._labelled(replace(texts, labels=[""] * len(texts.labels)))
         return data.sample(options.limit, options.seed)
-
-    def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
-        data = self._labelled(self._texts(Path(task), options).complete())
-        if (seen := self._seen(data)).any():
-            log.warning(f"{task}: {seen.sum():,} rows are left out, because the model was trained on them")
-        return split_dataset(data.take(np.flatnonzero(~seen)), options)
 
     def read(
         self, task: str | None, split: str | None, options: QuestionOptions, policy: Policy | None
@@ -81,6 +62,53 @@ class EncoderRunner(Runner):
             return self._labelled(self._texts(Path(task), options)).sample(options.limit, options.seed)
         return super().read(task, split, options, policy)
 
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        if empty := [row for row, text in enumerate(data.inputs) if is_empty(text)]:
+            first = data.ids[empty[0]] if data.source.get("task") else f"index {empty[0]}"
+            log.warning(f"empty texts, whose answers mean nothing: {len(empty):,}, the first at {first}")
+        if "pair_column" in self.columns and any(isinstance(text, str) for text in data.inputs):
+            self.warn_once("this model was trained on pairs of texts, and is being given single ones")
+        tokens = tokenise(self.tokenizer, data.inputs)
+        lengths = np.array([len(each) for each in tokens], np.int64)
+        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
+
+    def _labelled(self, texts: Texts) -> Dataset:
+        return texts.dataset(self.answer_names or (), numbered=self.numbered)
+
+    def _texts(self, file: InputFile, options: QuestionOptions) -> Texts:
+        allow_only(options, ["limit", "seed", "validation_fraction", *COLUMNS], "to a classifier")
+        return read_texts(file, options.model_dump(include=set(COLUMNS)), self.columns)
+
+
+class EncoderRunner(ClassifierRunner):
+    """Runs an encoder that has a classifier, in PyTorch."""
+
+    def __init__(self, checkpoint: EncoderCheckpoint, *, device: torch.device, dtype: torch.dtype) -> None:
+        if checkpoint.exits is None:
+            raise InputError(
+                "this encoder has no head that gives one class for a text; train one with haltwise finetune"
+            )
+        network = checkpoint.network.requires_grad_(False).to(device)
+        for part in (network.embeddings, network.layers):  # the heads stay in float32
+            part.to(dtype)
+        super().__init__(network, checkpoint.tokenizer, checkpoint.exits)
+        self.checkpoint = checkpoint
+        self.batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
+
+    @property
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint
+
+    def origin(self, data: Dataset, *, with_model: bool = True) -> Provenance:
+        step = "loop" if self.module.config.is_looped else "layer"
+        return super().origin(data, with_model=with_model).model_copy(update={"step": step})
+
+    def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
+        data = self._labelled(self._texts(Path(task), options).complete())
+        if (seen := self._seen(data)).any():
+            log.warning(f"{task}: {seen.sum():,} rows are left out, because the model was trained on them")
+        return split_dataset(data.take(np.flatnonzero(~seen)), options)
+
     def recording(self, data: Dataset, *arguments: Any, **options: Any) -> Recording:
         if seen := self._seen(data).sum():
             log.warning(
@@ -89,34 +117,16 @@ class EncoderRunner(Runner):
             )
         return super().recording(data, *arguments, **options)
 
-    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
-        if empty := [row for row, text in enumerate(data.inputs) if is_empty(text)]:
-            log.warning(
-                f"empty texts, whose answers mean nothing: {len(empty):,}, the first at index {empty[0]}"
-            )
-        if "pair_column" in self.columns and any(isinstance(text, str) for text in data.inputs):
-            self.warn_once("this model was trained on pairs of texts, and is being given single ones")
-        tokens = tokenise(self.checkpoint, data.inputs)
-        lengths = np.array([len(each) for each in tokens], np.int64)
-        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
-
     def _seen(self, data: Dataset) -> NDArray[np.bool_]:
         return np.isin(text_hashes(data.inputs), self.checkpoint.trained_on)
 
-    def _labelled(self, texts: Texts) -> Dataset:
-        return texts.dataset(self.answer_names or (), numbered=self.numbered)
 
-    def _texts(self, file: Path | None, options: QuestionOptions) -> Texts:
-        allow_only(options, ["limit", "seed", "validation_fraction", *COLUMNS], "to a classifier")
-        return read_texts(file, options.model_dump(include=set(COLUMNS)), self.columns)
-
-
-def tokenise(checkpoint: EncoderCheckpoint, texts: list[Text]) -> list[Tokens]:
-    tokens, truncated = checkpoint.tokenizer.encode(texts)
+def tokenise(tokenizer: EncoderTokenizer, texts: list[Text]) -> list[Tokens]:
+    tokens, truncated = tokenizer.encode(texts)
     if truncated:
         log.warning(
             f"{truncated:,} of {len(texts):,} texts were truncated to the model's "
-            f"{checkpoint.tokenizer.longest:,} tokens"
+            f"{tokenizer.longest:,} tokens"
         )
     return tokens
 

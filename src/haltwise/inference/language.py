@@ -21,7 +21,7 @@ from haltwise.inference.generation.measure import (
     teacher_force,
     time_generation,
 )
-from haltwise.inference.model import Model
+from haltwise.inference.model import Model, policy_to_time
 from haltwise.inference.runner import Baseline, Predictions
 from haltwise.inference.scoring.choices import QuestionRunner
 from haltwise.inference.scoring.questions import Encoder, as_questions
@@ -100,7 +100,7 @@ class LanguageModel(Model):
         self,
         inputs: Any,
         *,
-        policy: Policy,
+        policy: Policy | None = None,
         batch_size: int | None = None,
         repeats: int = 5,
         force: bool = False,
@@ -110,7 +110,12 @@ class LanguageModel(Model):
         """Time the policy against full depth and any `baseline`, which gets (prompt, choices) pairs."""
         data = self._questions.dataset_for(inputs, policy, normalisation, force)
         return self._questions.time(
-            data, [policy], batch_size=batch_size, repeats=repeats, force=force, baseline=baseline
+            data,
+            [policy_to_time(self._questions, policy)],
+            batch_size=batch_size,
+            repeats=repeats,
+            force=force,
+            baseline=baseline,
         )[0]
 
     def generate(

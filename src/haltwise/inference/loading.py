@@ -8,6 +8,7 @@ import torch
 
 from haltwise.core.policy import Policy
 from haltwise.inference.encoder import EncoderRunner
+from haltwise.inference.export.runner import ExportedRunner, is_exported
 from haltwise.inference.language import LanguageModel
 from haltwise.inference.model import Model, runner_of
 from haltwise.inference.options import LoadOptions
@@ -39,7 +40,7 @@ def load(
     compile: bool = False,
     like: Policy | None = None,
 ) -> Any:
-    """Open a hub name, a checkpoint folder or a run's folder. No code in it is ever run.
+    """Open a hub name, a checkpoint folder, a run's folder or an exported one. No code in it is ever run.
 
     `source` may also be `FILE.py:NAME` or `module:NAME`, a function of yours that returns a `LoopedModel`.
     The result is a `Model`. A language model can also `score` and `generate`, hence the open type.
@@ -91,7 +92,11 @@ def load_for_policy(
 
 def is_language_model(source: PathLike, revision: str | None = None) -> bool:
     """Whether a source can only be a language model, which is known without fetching its weights."""
-    return _is_pretrained(source) and not _is_encoder(source, revision)
+    return _is_pretrained(source) and not is_exported(source) and not _is_encoder(source, revision)
+
+
+def is_encoder_source(source: PathLike) -> bool:
+    return _is_pretrained(source) and _is_encoder(source, None)
 
 
 def locate_language_model(source: PathLike, revision: str | None) -> Path:
@@ -118,6 +123,16 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
             loading = LoadOptions.parse(options)
             allow_only(loading, ["loops"], "to your own model")
         return _own_model(str(source), loading.loops, device, dtype)
+    if is_exported(source):
+        if (
+            options
+            or str(device) not in ("auto", "cpu")
+            or str(dtype).removeprefix("torch.") not in ("auto", "float32")
+        ):
+            raise InputError(
+                f"{source}: an exported model runs on the CPU as it was exported, and takes no options"
+            )
+        return Model(ExportedRunner(Path(source).expanduser()))
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
     if _is_pretrained(source) and _is_encoder(source, options.get("revision")):
@@ -178,6 +193,8 @@ def _own_model(reference: str, loops: int | None, device: Device, dtype: Dtype) 
 def _loaded_as(policy: Policy | None, source: object) -> Json:
     """The options that `evaluate` noted in a policy. A revision means nothing under another name."""
     stored = ((policy and policy.calibration) or {}).get("loaded_as") or {}
+    if isinstance(source, str | Path) and is_exported(source):
+        return {}
     with error_context("the policy's loaded_as"):
         if not isinstance(stored, dict):
             raise InputError("must be a table")

@@ -12,6 +12,7 @@ from haltwise.core.recorder import HIDDEN_BYTES
 from haltwise.core.trajectories import Trajectories
 from haltwise.inference.runner import Baseline, Predictions, Runner
 from haltwise.inference.timing import Timing
+from haltwise.utils.errors import InputError
 
 
 class Model:
@@ -70,7 +71,7 @@ class Model:
         self,
         inputs: Any,
         *,
-        policy: Policy,
+        policy: Policy | None = None,
         batch_size: int | None = None,
         repeats: int = 5,
         force: bool = False,
@@ -79,8 +80,19 @@ class Model:
         """Time the policy against full depth on these inputs, and against any `baseline(inputs)`."""
         data = self._runner.dataset(inputs)
         return self._runner.time(
-            data, [policy], batch_size=batch_size, repeats=repeats, force=force, baseline=baseline
+            data,
+            [policy_to_time(self._runner, policy)],
+            batch_size=batch_size,
+            repeats=repeats,
+            force=force,
+            baseline=baseline,
         )[0]
+
+
+def policy_to_time(runner: Runner, policy: Policy | None) -> Policy:
+    if (policy := policy or runner.own_policy) is None:
+        raise InputError("give the policy to time (policy=, --policy); only an exported model has its own")
+    return policy
 
 
 def runner_of(model: Model) -> Runner:

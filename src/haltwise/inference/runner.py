@@ -4,6 +4,7 @@ This class serves any LoopedModel. A kind of model that has its own inputs, such
 """
 
 from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
@@ -27,7 +28,9 @@ from haltwise.inference.recording import Recording
 from haltwise.inference.timing import Timing, time_policies
 from haltwise.tasks.arrays import read_dataset, split_dataset
 from haltwise.tasks.base import Dataset, check_indexable, pick
+from haltwise.tasks.file_task import TABLES
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.stream import PART_ROWS, InputFile, Stream, StreamEnded
 from haltwise.utils.errors import InputError, log, unknown
 from haltwise.utils.result import data_frame
 from haltwise.utils.storage import Json, digest
@@ -76,6 +79,7 @@ class Runner:
     """Runs a LoopedModel on datasets."""
 
     row_name = "example"  # what a row is, in messages and in a record's origin
+    own_policy: Policy | None = None  # the one that is built into an exported model
     timed_rows: int | None = 256  # what `bench` and `evaluate` time, unless they are told otherwise
 
     def __init__(self, module: LoopedModel, class_names: Sequence[str] | None = None) -> None:
@@ -120,6 +124,11 @@ class Runner:
         cost = getattr(self.module, "logits_cost", 0.0)
         return float(cost) if isinstance(cost, Real) else 0.0
 
+    @property
+    def reads_tables_in_parts(self) -> bool:
+        """Whether a table can be read in parts. Without class names, all of its labels decide the classes."""
+        return self.class_names is not None
+
     def work(self, depth: int) -> float:
         """What it takes to reach this depth, in loops of the mean size."""
         return depth
@@ -136,9 +145,22 @@ class Runner:
         check_indexable(inputs)
         return Dataset(inputs=inputs, labels=Labels.read(labels, self.class_names), **columns)
 
-    def read_file(self, file: Path | None, options: QuestionOptions, policy: Policy | None) -> Dataset:
+    def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
         """The rows of a file, or of standard input, read as they were for the policy where that matters."""
         return read_dataset(file, options, self.class_names).sample(options.limit, options.seed)
+
+    def read_parts(
+        self, file: Path | None, options: QuestionOptions, policy: Policy | None
+    ) -> Iterator[Dataset]:
+        """`read_file`, a part at a time. A limit samples from the whole file, which is then read at once."""
+        suffix = file.suffix.lower() if file else ""
+        if options.limit or suffix == ".npz" or (suffix in TABLES and not self.reads_tables_in_parts):
+            yield from self.read_file(file, options, policy).parts(PART_ROWS)
+            return
+        stream = Stream(file)
+        with suppress(StreamEnded):
+            while True:
+                yield self.read_file(stream, options, policy)
 
     def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
         """A task's validation and test split."""

@@ -19,6 +19,7 @@ from haltwise.tasks.file_task import Input, read_inputs, to_examples
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.registry import TASKS
 from haltwise.tasks.sequence import Examples, SequenceTask, Vocabulary
+from haltwise.tasks.stream import InputFile
 from haltwise.utils.config import Settings, allow_only
 from haltwise.utils.errors import InputError, error_context, log
 
@@ -38,7 +39,7 @@ class SequenceRunner(Runner):
     """Runs a checkpoint with its task, which turns text into tokens. A limit keeps the first rows."""
 
     timed_rows = None
-    knows_tokens = True
+    knows_tokens = reads_tables_in_parts = True
 
     def __init__(
         self, folder: Path, *, device: torch.device, dtype: torch.dtype, compile: bool = False
@@ -83,7 +84,7 @@ class SequenceRunner(Runner):
             inputs = to_examples(rows, self._tokens, self.vocabulary)
         return Dataset(inputs=inputs, labels=Labels.read(labels, self.answer_names), **columns)
 
-    def read_file(self, file: Path | None, options: QuestionOptions, policy: Policy | None) -> Dataset:
+    def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
         rows = read_inputs(file)[: self._limit(options)]
         with error_context(file or "standard input"):
             examples = to_examples(rows, self._tokens, self.vocabulary)

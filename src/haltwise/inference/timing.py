@@ -120,33 +120,47 @@ def time_policies(
     with progress("timing", repeats * len(sides)) as advance:
         at_full_depth, *others = interleave(dict(enumerate(sides)), repeats, device, advance).values()
     of_baseline = others.pop() if baseline else None
-
-    full, looping = statistics.median(at_full_depth), in_loops.seconds / total
-    loop, fixed = full * looping / model.loops, full * (1 - looping)
+    shared: dict[str, Any] = {"looping": in_loops.seconds / total, "tokens": batches.tokens, "device": device}
     work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
+    return [
+        summarise_timing(at_full_depth, seconds, of_baseline, depths=reached, work=work_to, **shared)
+        for seconds, reached in zip(others, depths, strict=True)
+    ]
 
-    def timing(seconds: list[float], depths: NDArray[np.int64]) -> Timing:
-        ceiling = full / (fixed + float(np.average(work_to[depths - 1], weights=batches.tokens)) * loop)
-        own = _against(at_full_depth, seconds, ceiling)
-        return Timing(
-            speedup=own.speedup,
-            ceiling=ceiling,
-            realised_saving=own.realised_saving,
-            speedup_range=own.speedup_range,
-            full_seconds=full,
-            policy_seconds=statistics.median(seconds),
-            loop_seconds=loop,
-            fixed_seconds=fixed,
-            mean_depth=float(depths.mean()),
-            token_weighted_depth=float(np.average(depths, weights=batches.tokens)),
-            loops=model.loops,
-            rows=len(batches),
-            repeats=repeats,
-            hardware=describe(device),
-            baseline=_against(of_baseline, seconds, ceiling) if of_baseline else None,
-        )
 
-    return list(map(timing, others, depths))
+def summarise_timing(
+    at_full_depth: list[float],
+    under_policy: list[float],
+    of_baseline: list[float] | None,
+    *,
+    looping: float,
+    work: NDArray,
+    depths: NDArray[np.int64],
+    tokens: NDArray[np.int64],
+    device: torch.device,
+) -> Timing:
+    """From each side's seconds, full depth's share of time in the loops, and each depth's `work` [T]."""
+    full = statistics.median(at_full_depth)
+    loop, fixed = full * looping / len(work), full * (1 - looping)
+    ceiling = full / (fixed + float(np.average(work[depths - 1], weights=tokens)) * loop)
+    own = _against(at_full_depth, under_policy, ceiling)
+    return Timing(
+        speedup=own.speedup,
+        ceiling=ceiling,
+        realised_saving=own.realised_saving,
+        speedup_range=own.speedup_range,
+        full_seconds=full,
+        policy_seconds=statistics.median(under_policy),
+        loop_seconds=loop,
+        fixed_seconds=fixed,
+        mean_depth=float(depths.mean()),
+        token_weighted_depth=float(np.average(depths, weights=tokens)),
+        loops=len(work),
+        rows=len(depths),
+        repeats=len(under_policy),
+        hardware=describe(device),
+        baseline=_against(of_baseline, under_policy, ceiling) if of_baseline else None,
+    )
 
 
 def _against(slow: list[float], fast: list[float], ceiling: float) -> BaselineTiming:

@@ -8,6 +8,7 @@ from haltwise.analysis.compare import Comparison
 from haltwise.analysis.evidence import Evidence, ForcedExits, Oracles
 from haltwise.analysis.scores import BY_POSITION
 from haltwise.analysis.verdict import Diagnosis, Verdict
+from haltwise.inference.export.runner import Export
 from haltwise.inference.timing import Timing
 from haltwise.reporting import terminal
 from haltwise.reporting.pieces import Note, Piece, Table, cell, interval
@@ -30,6 +31,12 @@ def pieces_of(result: Result) -> Iterator[Piece]:
             yield _oracles(result)
         case Timing():
             yield timing_table(result)
+        case Export():
+            yield Note(result.statement)
+            yield Note(
+                f"Wrote {result.folder} ({result.megabytes:.1f} MB), after checking its answers and depths "
+                f"on {result.checked_texts:,} texts. Its README.md shows how to run it."
+            )
         case _:
             from haltwise.reporting.page import summary_pieces  # imports the chart library, which is slow
 

@@ -13,6 +13,7 @@ from haltwise.core.labels import Labels
 from haltwise.tasks.base import Dataset, seeded_order
 from haltwise.tasks.file_task import TABLES, read_inputs
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.stream import InputFile, Stream
 from haltwise.tasks.table import Row, as_difficulty, as_label, as_text, column_name, read_table
 from haltwise.utils.config import allow_only, flag
 from haltwise.utils.errors import InputError, error_context, log, unknown
@@ -30,7 +31,7 @@ _GROUP = "group"
 _FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes")
 
 
-def read_dataset(file: Path | None, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
+def read_dataset(file: InputFile, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
     """Every row of a file, or of standard input. `class_names` are the model's own, if it has any."""
     suffix, names = file.suffix.lower() if file else "", options.classes or class_names
     if suffix in TABLES:
@@ -41,7 +42,7 @@ def read_dataset(file: Path | None, options: QuestionOptions, class_names: Seque
         allow_only(options, _FOR_ANY_FILE, f"to {file or 'standard input'}, which has no columns")
         if file and suffix == ".npz":
             with error_context(file):
-                data = _from_arrays(read_npz(file, ARRAYS), options.classes, class_names)
+                data = _from_arrays(read_npz(str(file), ARRAYS), options.classes, class_names)
         else:
             data = Dataset(inputs=[row.text for row in read_inputs(file)], labels=Labels.read(None, names))
     if data.groups is None:  # equal inputs are not independent
@@ -88,7 +89,7 @@ def _from_arrays(arrays: Json, given_names: Sequence[str], own_names: Sequence[s
     return Dataset(inputs=inputs, labels=labels, **arrays)
 
 
-def _from_table(file: Path, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
+def _from_table(file: Path | Stream, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
     wanted = {
         key: [column_name(name)] if (name := getattr(options, key)) else usual
         for key, usual in COLUMNS.items()

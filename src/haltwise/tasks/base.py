@@ -1,7 +1,7 @@
 """What every task gives: a Task is a recipe's settings for one, and a Dataset is rows to run a model on."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -63,6 +63,10 @@ class Dataset:
         }
         taken: Json = {name: pick(values, rows) for name, values in columns.items() if values is not None}
         return replace(self, labels=self.labels.take(rows), **taken)
+
+    def parts(self, rows: int) -> Iterator[Self]:
+        for start in range(0, len(self), rows):
+            yield self if len(self) <= rows else self.take(np.arange(start, min(start + rows, len(self))))
 
     def sample(self, limit: int | None, seed: int) -> Self:
         """At most `limit` rows, in their own order. A larger limit keeps all that a smaller one kept."""

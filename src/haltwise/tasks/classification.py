@@ -15,6 +15,7 @@ from haltwise.core.labels import Labels
 from haltwise.tasks.base import Dataset, Task, pick, seeded_order
 from haltwise.tasks.file_task import MOST_CLASSES, TABLES, read_inputs
 from haltwise.tasks.multiple_choice import parsing
+from haltwise.tasks.stream import InputFile
 from haltwise.tasks.table import (
     Row,
     as_difficulty,
@@ -42,7 +43,7 @@ PAIRS = (
 class Texts:
     """A file's rows as they were read. `labels` are the file's own words, and "" where a row has none."""
 
-    file: Path | None
+    file: InputFile
     places: list[str]
     texts: list[Text]
     labels: list[str]
@@ -143,7 +144,7 @@ def class_numbers(names: Sequence[str], *, numbered: bool) -> dict[str, int]:
     return ways | {name: number for number, name in enumerate(names)}
 
 
-def read_texts(file: Path | None, named: Columns, usual: Columns | None = None) -> Texts:
+def read_texts(file: InputFile, named: Columns, usual: Columns | None = None) -> Texts:
     """A table, or a file or standard input with one text on each line.
 
     `named` columns must be there. `usual` ones, a model's own from its training, are read if they are.

@@ -2,10 +2,10 @@
 
 import math
 import re
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from haltwise.tasks.sequence import Examples, SequenceTask, Vocabulary
+from haltwise.tasks.stream import InputFile, Stream, lines_in_parts
 from haltwise.tasks.table import Row, as_difficulty, read_table, warn_of_similar_labels
 from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import PathLike, read_text
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 MOST_CLASSES = 10_000
@@ -30,17 +30,12 @@ class Input(NamedTuple):
     difficulty: float | None = None
 
 
-def read_inputs(path: PathLike | None) -> list[Input]:
+def read_inputs(path: InputFile) -> list[Input]:
     """The inputs in a file, or on standard input. All or none have a target, and likewise a difficulty."""
-    if path is None:
-        if hasattr(sys.stdin, "reconfigure"):
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
-        with error_context("standard input"):
-            return parse_lines(sys.stdin.read())
-    if Path(path).suffix.lower() not in TABLES:
-        text = read_text(path)
-        with error_context(path):
-            return parse_lines(text)
+    if path is None or path.suffix.lower() not in TABLES:
+        if isinstance(path, Stream):
+            return path.next_part(partial(_lines, path.path))
+        return [each for part in _lines(path) for each in part]
     rows = read_table(path, columns=("input", "target", "difficulty"))
     given = {column for row in rows for column, cell in row.cells.items() if cell not in (None, "")}
     with error_context(path):
@@ -58,14 +53,21 @@ def read_inputs(path: PathLike | None) -> list[Input]:
         ]
 
 
-def parse_lines(text: str) -> list[Input]:
-    lines = enumerate(text.split("\n"), start=1)
-    inputs = [Input(f"line {number}", line.strip()) for number, line in lines if line.strip()]
-    if not inputs:
-        raise InputError("there are no inputs; give one on each line")
-    if _HEADER.match(inputs[0].text):
-        raise InputError(f"{inputs[0].place}: is a table's header; give a table as a file named .csv or .tsv")
-    return inputs
+def _lines(path: Path | None) -> Iterator[list[Input]]:
+    """The lines that are not blank, a part at a time."""
+    name, numbers, is_first = path or "standard input", count(1), True
+    for lines in lines_in_parts(path):
+        numbered = zip(lines, numbers, strict=False)
+        if inputs := [Input(f"line {number}", line.strip()) for line, number in numbered if line.strip()]:
+            if is_first and _HEADER.match(inputs[0].text):
+                raise InputError(
+                    f"{name}: {inputs[0].place}: is a table's header; give a table as a file named .csv or "
+                    ".tsv"
+                )
+            is_first = False
+            yield inputs
+    if is_first:
+        raise InputError(f"{name}: there are no inputs; give one on each line")
 
 
 def to_examples(
@@ -82,7 +84,7 @@ def to_examples(
     )
 
 
-def _warn_of_misnamed(path: PathLike, given: set[str]) -> None:
+def _warn_of_misnamed(path: InputFile, given: set[str]) -> None:
     unread = sorted(given - {"input", *_OTHER_NAMES})
     for wanted, others in _OTHER_NAMES.items():
         alike = [name for name in unread if name in others] or get_close_matches(wanted, unread, cutoff=0.8)
@@ -165,7 +167,7 @@ class FileTask(SequenceTask):
 
     @cached_property
     def _rows(self) -> list[Input]:
-        rows = read_inputs(self.path)
+        rows = read_inputs(Path(self.path))
         if rows[0].target is None:
             raise InputError(f"{self.path}: there is no column named target")
         if self.symbols == "words" and all(len(row.text.split()) == 1 for row in rows):

@@ -5,21 +5,24 @@ import io
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from string import punctuation
-from typing import Any
+from typing import Any, TextIO
 from unicodedata import normalize
 
+from haltwise.tasks.stream import PART_ROWS, Stream, in_parts
 from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.storage import PathLike, read_text
+from haltwise.utils.storage import PathLike, open_text
 
 HEADER_SEARCH_ROWS = 50
+JSON_BLOCK = 2**16  # characters
 _DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
 
@@ -49,6 +52,7 @@ class GivenRows:
 
 
 Source = PathLike | GivenRows
+Lines = Callable[[], Iterator[str]]  # each call goes through a file's lines again
 
 
 def column_name(heading: str) -> str:
@@ -56,7 +60,7 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.replace("\ufeff", "").strip().casefold())
 
 
-def read_table(path: Source, *, columns: Collection[str], hint: str | None = None) -> list[Row]:
+def read_table(path: Source | Stream, *, columns: Collection[str], hint: str | None = None) -> list[Row]:
     """Read a file's non-blank rows, of which there must be at least one.
 
     A CSV's header is the first row with two of `columns`, or else with one. The caller checks for the
@@ -66,33 +70,49 @@ def read_table(path: Source, *, columns: Collection[str], hint: str | None = Non
     """
     if isinstance(path, GivenRows):
         return list(path.rows())
+    if isinstance(path, Stream):
+        return path.next_part(lambda: in_parts(_rows(str(path), columns, hint)))
+    return list(_rows(path, columns, hint))
+
+
+def _rows(path: PathLike, columns: Collection[str], hint: str | None) -> Iterator[Row]:
     suffix = Path(path).suffix.lower()
-    if suffix == ".parquet":
-        rows = _parquet_rows(path)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        rows = _json_rows(read_text(path))
-    elif suffix in (".csv", ".tsv", ".txt"):
-        rows = _csv_rows(read_text(path), path, [column_name(column) for column in columns], hint)
-    else:
+    if suffix not in (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"):
         raise InputError(f"{path}: this file type is not supported; save it as .csv, .jsonl or .parquet")
-    with error_context(path):
-        filled = [row for row in rows if any(cell not in (None, "") for cell in row.cells.values())]
-        if not filled:
+    with nullcontext() if suffix == ".parquet" else open_text(path) as file, error_context(path):
+        if file is None:
+            rows = _parquet_rows(path)
+        elif "json" in suffix:
+            rows = _json_rows(file)
+        else:
+            rows = _csv_rows(file, path, [column_name(column) for column in columns], hint)
+        filled = (row for row in rows if any(cell not in (None, "") for cell in row.cells.values()))
+        if (first := next(filled, None)) is None:
             raise InputError("has no rows")
-    return filled
+        yield from chain([first], filled)
 
 
-def csv_records(text: str, delimiter: str = ",", **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """Yield each CSV record with the number of the line that it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, **{"strict": True, **dialect})
-    line = 1
+def csv_records(
+    text: str | Iterable[str], delimiter: str = ",", **dialect: Any
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield each CSV record of a text, or of its lines, with the number of the line that it starts on."""
+    line, length = 1, 0
+
+    def measured(lines: Iterable[str]) -> Iterator[str]:
+        nonlocal length
+        for each in lines:
+            length += len(each)
+            yield each
+
+    lines = measured(io.StringIO(text) if isinstance(text, str) else text)
+    reader = csv.reader(lines, delimiter=delimiter, **{"strict": True, **dialect})
     try:
         for cells in reader:
             yield line, cells
-            line = reader.line_num + 1
+            line, length = reader.line_num + 1, 0
     except csv.Error as error:
         # csv has one exception for all faults, so the record's length tells which this is.
-        if len("\n".join(text.split("\n")[line - 1 : reader.line_num])) > csv.field_size_limit():
+        if length > csv.field_size_limit():
             raise InputError(
                 f"line {line}: a cell is too long, with over {csv.field_size_limit():,} characters, or its "
                 "quote is never closed; shorten or close it"
@@ -113,11 +133,11 @@ def _column_names(headings: Iterable[str]) -> list[str]:
     return names
 
 
-def _find_header(text: str, columns: list[str], hint: str | None) -> tuple[str, int]:
+def _find_header(lines: Lines, columns: list[str], hint: str | None) -> tuple[str, int]:
     """Return the delimiter and the number of the header's line."""
     candidates = []
     for delimiter in ",;\t|":
-        records = csv_records(text, delimiter, skipinitialspace=True, strict=False)
+        records = csv_records(lines(), delimiter, skipinitialspace=True, strict=False)
         with suppress(InputError):  # if this is the right delimiter, reading the rows reports the fault
             for line, cells in islice(records, HEADER_SEARCH_ROWS):
                 names = {column_name(cell) for cell in cells} - {""}
@@ -126,7 +146,7 @@ def _find_header(text: str, columns: list[str], hint: str | None) -> tuple[str, 
                     rank = (min(known, 2), len(names) > 1, -line, known, len(names))
                     candidates.append((rank, delimiter, line))
     if not candidates:
-        first = text.strip().partition("\n")[0]
+        first = next(filter(None, map(str.strip, lines())))
         wanted = ", ".join(columns) if hint is None else "that are usual"
         raise InputError(
             f"no header row names any of the columns {wanted}; the file starts {first[:80]!r}{hint or ''}"
@@ -134,33 +154,38 @@ def _find_header(text: str, columns: list[str], hint: str | None) -> tuple[str, 
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _table_records(text: str, delimiter: str, path: PathLike) -> Iterator[tuple[int, list[str]]]:
+def _table_records(lines: Lines, delimiter: str, path: PathLike) -> Iterator[tuple[int, list[str]]]:
     """Parse the records. If all lines have equally many delimiters, allow for quotes that are plain text."""
-    quoted = csv_records(text, delimiter, skipinitialspace=True)
-    widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
-    if len(widths) > 1 or widths == {0}:
-        return quoted
-    try:
-        records = list(quoted)
-    except InputError:
-        if delimiter != "\t":
-            raise
-        log.warning("%s: a quote does not enclose its cell, so all quotes are read as text", path)
-        return csv_records(text, delimiter, quoting=csv.QUOTE_NONE)  # as Google Sheets writes TSV
-    holds_a_row = re.compile(rf"{re.escape(delimiter)}\S.*\n").search
-    if joined := [line for line, cells in records if any(map(holds_a_row, cells))]:
-        log.warning("%s: line %d: a quoted cell runs over lines that look like rows", path, joined[0])
-    return iter(records)
+    widths = {line.count(delimiter) for line in lines() if line.strip()}
+    if len(widths) == 1 and widths != {0}:
+        holds_a_row = re.compile(rf"{re.escape(delimiter)}\S.*\n").search
+        try:
+            records = csv_records(lines(), delimiter, skipinitialspace=True)
+            joined = [line for line, cells in records if any(map(holds_a_row, cells))]
+        except InputError:
+            if delimiter != "\t":
+                raise
+            log.warning("%s: a quote does not enclose its cell, so all quotes are read as text", path)
+            return csv_records(lines(), delimiter, quoting=csv.QUOTE_NONE)  # as Google Sheets writes TSV
+        if joined:
+            log.warning("%s: line %d: a quoted cell runs over lines that look like rows", path, joined[0])
+    return csv_records(lines(), delimiter, skipinitialspace=True)
 
 
-def _csv_rows(text: str, path: PathLike, columns: list[str], hint: str | None) -> Iterator[Row]:
-    if not text.strip():
+def _csv_rows(file: TextIO, path: PathLike, columns: list[str], hint: str | None) -> Iterator[Row]:
+    file = file if file.seekable() else io.StringIO(file.read())
+
+    def lines(first: int = 1) -> Iterator[str]:
+        """The file from its start again, with the lines before `first` left blank."""
+        file.seek(0)
+        return (line if number >= first else "\n" for number, line in enumerate(file, 1))
+
+    if not any(map(str.strip, lines())):
         return
-    delimiter, header_line = _find_header(text, columns, hint)
-    *above, table = text.split("\n", header_line - 1)
-    if any(line.strip(f' "{delimiter}') for line in above):
+    delimiter, header_line = _find_header(lines, columns, hint)
+    if any(line.strip(f' "\n{delimiter}') for line in islice(lines(), header_line - 1)):
         log.warning("%s: the header is on line %d; what is above it is not read", path, header_line)
-    records = _table_records("\n" * len(above) + table, delimiter, path)
+    records = _table_records(partial(lines, header_line), delimiter, path)
     header = next(cells for _, cells in records if cells)
     with error_context(f"line {header_line}"):
         names = _column_names(header)
@@ -187,16 +212,31 @@ def _csv_rows(text: str, path: PathLike, columns: list[str], hint: str | None) -
         yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=True) if name})
 
 
-def _json_rows(text: str) -> Iterator[Row]:
-    """Yield the rows of JSON objects that follow one another, on any number of lines, or fill arrays."""
-    decoder = json.JSONDecoder()
-    line, counted, end, in_arrays = 1, 0, 0, 0
-    while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
+def _json_values(file: TextIO) -> Iterator[tuple[int, Any]]:
+    """Yield JSON values that follow one another on any number of lines, each with its first line."""
+    decoder, text, line, counted, end = json.JSONDecoder(), "", 1, 0, 0
+    while True:
+        start = blank.end() if (blank := _BLANK.match(text, end)) else end
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"line {line}: truncated, or not JSON ({error})") from None
+            # The value may go on in lines that are not yet read.
+            if more := "".join(file.readlines(max(len(text) - start, JSON_BLOCK))):
+                text, counted, end = text[start:] + more, 0, 0
+                continue
+            if start == len(text):
+                return
+            raise InputError(
+                f"line {line}: truncated, or not JSON ({getattr(error, 'msg', error)})"
+            ) from None
+        yield line, value
+
+
+def _json_rows(file: TextIO) -> Iterator[Row]:
+    """Yield the rows of JSON objects, which may also fill arrays."""
+    in_arrays = 0
+    for line, value in _json_values(file):
         if _holds_columns(value):
             raise InputError(f'line {line}: holds columns, not rows; in pandas, save with orient="records"')
         if isinstance(value, list):
@@ -218,12 +258,15 @@ def _parquet_rows(path: PathLike) -> Iterator[Row]:
     try:
         # Given a name, pyarrow would also follow a URL.
         with Path(path).open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file).read()
-        records = table.rename_columns(_column_names(table.column_names)).to_pylist()
+            table = pyarrow.parquet.ParquetFile(file)
+            names = _column_names(table.schema_arrow.names)
+            parts = (each.rename_columns(names).to_pylist() for each in table.iter_batches(PART_ROWS))
+            yield from (
+                Row(f"row {number}", cells) for number, cells in enumerate(chain.from_iterable(parts), 1)
+            )
     except (OSError, pyarrow.ArrowException) as error:
         cause = getattr(error, "strerror", None) or f"truncated, or not a Parquet file ({error})"
         raise InputError(cause) from None
-    yield from (Row(f"row {number}", cells) for number, cells in enumerate(records, 1))
 
 
 def _row(place: str, value: Any) -> Row:

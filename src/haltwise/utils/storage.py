@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 from uuid import uuid4
@@ -23,7 +24,15 @@ PathLike = str | os.PathLike[str]
 Json = dict[str, Any]
 
 # Raising a version needs a migration in the kind's reader, and a new fixture beside the old one.
-FORMAT_VERSIONS = {"checkpoint": 1, "policy": 1, "record": 1, "run": 1, "summary": 1, "training state": 1}
+FORMAT_VERSIONS = {
+    "checkpoint": 1,
+    "export": 1,
+    "policy": 1,
+    "record": 1,
+    "run": 1,
+    "summary": 1,
+    "training state": 1,
+}
 
 _OPTIONAL = "haltwise optional"
 _FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
@@ -99,7 +108,7 @@ def write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[Any
     # Without the byte-order mark, Excel does not take the file for UTF-8.
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that no semicolon starts a cell
-        for row in (header, *rows):
+        for row in chain([header], rows):
             writer.writerow(
                 f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row
             )

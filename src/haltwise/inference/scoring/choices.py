@@ -1,6 +1,6 @@
 """The runner that answers multiple-choice questions with a language model, with one exit for each."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from haltwise.tasks.multiple_choice.questions import (
     QuestionSet,
     sample,
 )
+from haltwise.tasks.stream import InputFile
 from haltwise.tasks.table import GivenRows
 from haltwise.utils.config import allow_only, given
 from haltwise.utils.devices import dtype_name
@@ -152,8 +153,14 @@ class QuestionRunner(LanguageRunner):
                 )
         return Questions.of(inputs, normalisation)
 
-    def read_file(self, file: Path | None, options: QuestionOptions, policy: Policy | None) -> Questions:
-        if file is None:
+    def read_parts(
+        self, file: Path | None, options: QuestionOptions, policy: Policy | None
+    ) -> Iterator[Dataset]:
+        """All at once: how a file's answers and classes are read depends on all of its rows."""
+        yield self.read_file(file, options, policy)
+
+    def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Questions:
+        if not isinstance(file, Path):
             raise InputError("give a file of questions; haltwise generate continues plain text")
         origin = policy.calibrated_for if policy else Provenance()
         if origin.prompt is None:

@@ -32,7 +32,11 @@ class EncoderTokenizer:
         if self.longest < (least := self.backend.num_special_tokens_to_add(is_pair=True) + 2):
             raise InputError(f"a text must be allowed at least {least} tokens, not {self.longest}")
         self.backend.no_padding()  # some files switch on padding and truncation of their own
-        side = "left" if settings.get("truncation_side") == "left" else "right"
+        is_left = "left" in (
+            settings.get("truncation_side"),
+            (self.backend.truncation or {}).get("direction"),
+        )
+        side = "left" if is_left and settings.get("truncation_side") != "right" else "right"
         self.backend.enable_truncation(self.longest, direction=side)
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = np.array([number for number, token in added.items() if token.special], np.int32)
@@ -51,6 +55,16 @@ class EncoderTokenizer:
         if not all(map(len, tokens)):
             raise InputError("a text gives no tokens, because the tokenizer adds no special ones; remove it")
         return tokens, truncated
+
+    def with_padding(self) -> str:
+        """A tokenizer.json that also pads each batch on the right. Under a mask, any token will do."""
+        copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        token = next(
+            filter(lambda each: copy.token_to_id(each) is not None, ("[PAD]", "<pad>")),
+            str(copy.id_to_token(0)),
+        )
+        copy.enable_padding(pad_id=copy.token_to_id(token), pad_token=token)
+        return str(copy.to_str())
 
 
 def _word_piece(vocabulary: Path, settings: dict) -> tokenizers.Tokenizer:

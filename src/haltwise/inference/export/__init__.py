@@ -1,0 +1,1 @@
+"""An encoder and its policy as one ONNX file: building it, and running it."""

@@ -1,0 +1,188 @@
+"""The runner of an exported folder, whose graph exits early by itself in ONNX Runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+from scipy.special import softmax
+
+from haltwise.core.policy import Policy
+from haltwise.core.record_format import Provenance
+from haltwise.inference.encoder import ClassifierRunner
+from haltwise.inference.engine import Batches, Exits
+from haltwise.inference.runner import Baseline
+from haltwise.inference.sequence import BATCH_VALUES
+from haltwise.inference.timing import Timing, interleave, summarise_timing
+from haltwise.models.encoder import checkpoint
+from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.tokenizer import EncoderTokenizer
+from haltwise.tasks.base import Dataset
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context, import_extra
+from haltwise.utils.progress import progress
+from haltwise.utils.result import Result
+from haltwise.utils.storage import PathLike, read_json
+
+GRAPH, MANIFEST = "model.onnx", "export.json"
+THRESHOLD, PAST_CAP = "threshold", "past_cap"  # the graph's two constants that hold its policy
+
+
+class Manifest(Settings):
+    """An exported folder's export.json."""
+
+    exits: checkpoint.Exits
+    loops: PositiveInt
+    width: PositiveInt
+    int8: bool
+    never: str  # the threshold that no signal reaches: "inf" or "-inf"
+
+
+@dataclass(frozen=True)
+class Export(Result):
+    """What `haltwise.export` wrote."""
+
+    folder: str
+    policy: str
+    certified: bool
+    statement: str
+    int8: bool
+    megabytes: float
+    checked_texts: int  # on which the graph was compared with the model
+
+
+def is_exported(source: PathLike) -> bool:
+    return (Path(source).expanduser() / MANIFEST).is_file()
+
+
+class Session:
+    """A graph in ONNX Runtime, on the CPU and with as many threads as PyTorch has."""
+
+    def __init__(self, graph: Path | bytes) -> None:
+        runtime = import_extra("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        # Otherwise idle threads spin, and take the cores from the tokenizer and from other sessions.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self.session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its exceptions share no narrower class
+            raise InputError(f"ONNX Runtime cannot open the graph ({error}); export it again") from None
+
+    def run(self, batches: Batches) -> list[NDArray]:
+        """Each of the graph's outputs, for all the inputs in their own order."""
+        rows, outputs = zip(
+            *((rows, self.session.run(None, padded(inputs))) for rows, inputs in batches), strict=True
+        )
+        order = np.concatenate(rows).argsort()
+        return [np.concatenate(parts)[order] for parts in zip(*outputs, strict=True)]
+
+
+def padded(texts: Sequence[Tokens]) -> dict[str, NDArray[np.int64]]:
+    lengths = np.array([len(each) for each in texts])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(texts)[:, 0]
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+
+class ExportedRunner(ClassifierRunner):
+    """It predicts and is timed like the classifier that it was made from, always under its own policy."""
+
+    def __init__(self, folder: Path) -> None:
+        stored = read_json(folder / MANIFEST, "export")
+        with error_context(folder / MANIFEST):
+            self.manifest = manifest = Manifest.parse(stored)
+        self.folder, self.own_policy = folder, Policy.load(folder / "policy.json")
+        with error_context(folder / GRAPH):
+            self.session = Session(folder / GRAPH)
+        refuse = self.recording
+        module: Any = SimpleNamespace(
+            loops=manifest.loops, start=refuse, step=refuse, observe=refuse, select=refuse
+        )
+        super().__init__(module, EncoderTokenizer(folder, manifest.exits.longest), manifest.exits)
+        self.batch_tokens = BATCH_VALUES["cpu"] // manifest.width
+
+    @property
+    def fingerprint(self) -> str | None:
+        return None  # it refuses every policy but its own
+
+    def origin(self, data: Dataset, *, with_model: bool = True) -> Provenance:
+        return self.own_policy.calibrated_for if self.own_policy else Provenance()
+
+    def recording(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError(
+            f"{self.folder}: an exported model shows only the depth at which it exits, so it cannot be "
+            "recorded or evaluated; use the run that it was exported from"
+        )
+
+    def exits(self, data: Dataset, policy: Policy | None, batch_size: int | None, force: bool) -> Exits:
+        self._check_is_own(policy)
+        if not len(data):
+            return Exits(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
+        logits, depths = self.session.run(self.batches(data, batch_size))
+        return Exits(logits.argmax(1), depths, softmax(logits, 1).max(1))
+
+    def time(
+        self,
+        data: Dataset,
+        policies: Sequence[Policy],
+        *,
+        batch_size: int | None = None,
+        repeats: int = 5,
+        force: bool = False,
+        baseline: Baseline | None = None,
+    ) -> list[Timing]:
+        """Full depth is the same graph with a threshold that is never met, so it computes the signal too."""
+        for policy in policies:
+            self._check_is_own(policy)
+        if not len(data) or repeats < 1:
+            raise InputError("timing needs at least one input and one repeat")
+        batches = self.batches(data, batch_size)
+        sessions = {
+            "policy": self.session,
+            "first": self._variant(deepest=False),
+            "full": self._variant(deepest=True),
+        }
+        sides: dict[str, Any] = {name: partial(each.run, batches) for name, each in sessions.items()}
+        sides |= {"baseline": partial(baseline, data.inputs)} if baseline else {}
+        (_, depths), (_, first), *_ = [side() for side in sides.values()]  # also the warm-up
+        with progress("timing", repeats * len(sides)) as advance:
+            seconds = interleave(sides, repeats, self.device, advance)
+        saved = 1 - median(seconds["first"]) / median(seconds["full"])
+        looping = saved * self.loops / max(self.loops - first.mean(), 1)
+        timing = summarise_timing(
+            seconds["full"],
+            seconds["policy"],
+            seconds.get("baseline"),
+            looping=float(np.clip(looping, 0, 1)),
+            work=np.arange(1, self.loops + 1),
+            depths=depths,
+            tokens=batches.tokens,
+            device=self.device,
+        )
+        return [timing] * len(policies)
+
+    def _variant(self, *, deepest: bool) -> Session:
+        """The graph with every row running to full depth, or else stopping as soon as it can."""
+        onnx = import_extra("onnx", "onnx")
+        model = onnx.load(self.folder / GRAPH, load_external_data=False)
+        threshold = float(self.manifest.never) * (1 if deepest else -1)
+        values = {THRESHOLD: np.array(threshold, np.float32), PAST_CAP: np.array(deepest)}
+        for constant in filter(lambda each: each.name in values, model.graph.initializer):
+            constant.CopyFrom(onnx.numpy_helper.from_array(values[constant.name], constant.name))
+        return Session(model.SerializeToString())
+
+    def _check_is_own(self, policy: Policy | None) -> None:
+        if policy not in (None, self.own_policy):
+            raise InputError(
+                f"{self.folder} always runs the policy that it was exported with, {self.own_policy}; leave "
+                "the policy out, or export again with another"
+            )
