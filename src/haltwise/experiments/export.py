@@ -51,6 +51,7 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 tokenizer = Tokenizer.from_file("tokenizer.json")
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # for tokenizers 1.0
 session = onnxruntime.InferenceSession("model.onnx")
 classes = json.loads(session.get_modelmeta().custom_metadata_map["class_names"])
 batch = tokenizer.encode_batch([$example])
