@@ -1,7 +1,7 @@
 """Time and peak memory of the `compare` command, start-up included, at two sizes and from both formats.
 
 Both files have the stated number of rows, 6 loops, 5 choices, hidden states of width 8 and a gate, so
-all twelve readouts are compared. Peak memory needs a Unix.
+all readouts are compared. Peak memory needs a Unix.
 
     python benchmarks/analysis.py [--rows 250000 1000000] [--repeats 3]
 """

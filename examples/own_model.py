@@ -1,4 +1,4 @@
-"""Adapt a looped model that is not a Transformer, then record, diagnose, calibrate and exit early.
+"""Adapt a looped model that is not a Transformer, then train, record, diagnose, calibrate and exit early.
 
 The model is a recurrent convolution. It is shown a line of cells with walls and a spring, and says
 whether water reaches the first cell. Each loop looks one cell further, so near cases need few loops.
@@ -52,24 +52,10 @@ def lines(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return cells.scatter(1, distance, WALL + wet), wet[:, 0], distance[:, 0]
 
 
-def train(module: Flood) -> None:
-    """A loss at every loop: the uniform prior."""
-    optimiser = torch.optim.Adam(module.parameters(), lr=0.01)
-    for _ in range(200):
-        inputs, labels, _ = lines(128)
-        state, loss = module.start(inputs), 0
-        for loop in range(1, module.loops + 1):
-            state = module.step(state, loop)
-            loss += nn.functional.cross_entropy(module.observe(state, ("logits",))["logits"], labels)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-
-
 torch.manual_seed(0)
 module = Flood()
-train(module)
-module.eval()
+inputs, labels, _ = lines(10_000)
+print(hw.train(module, inputs, labels, steps=200, batch_size=128, lr=0.01))  # a loss at every loop
 print(hw.check_adapter(module, lines(16)[0]))
 
 model = hw.Model(module)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from helpers import toy
 from helpers.made_up import write_arc, write_questions
 from helpers.tiny_lm import write_checkpoint
 
@@ -195,3 +197,27 @@ def test_the_reproductions_summary_is_of_the_whole_laptop_recipe():
 def test_the_page_on_deployment_quotes_an_exported_readme():
     (code,) = (code for language, code in blocks("deploy.md") if language == "python")
     assert code in README.safe_substitute(example='"A first text", "Another"')
+
+
+def test_the_page_on_training(tmp_path, monkeypatch):
+    inputs = toy.inputs(200)
+    given = {"module": toy.Toy(), "inputs": inputs, "labels": inputs[:, :4].argmax(1)}
+    names = run(
+        "training.md", tmp_path, monkeypatch, lambda code: code.replace("steps=200", "steps=3"), **given
+    )
+    assert names["log"].step == (3,) and names["logits"].grad.any()
+
+
+@pytest.mark.slow
+def test_the_equilibrium_example_reaches_torchdeqs_fixed_point():
+    torchdeq = pytest.importorskip("torchdeq")
+    example = runpy.run_path(ROOT / "examples" / "equilibrium.py")
+    module, (points, _) = example["module"], example["rings"](200)
+    solver = torchdeq.get_deq(f_solver="broyden", f_max_iter=100, f_tol=1e-6).eval()
+    with torch.no_grad():
+        injected, start = module.start(points)
+        (*_, theirs), _ = solver(lambda z: module.step((injected, z), 0)[1], start)
+    module.loops = 150
+    record = hw.Model(module).record(points)
+    np.testing.assert_allclose(record.hidden[:, -1], theirs, atol=1e-3)
+    assert record.signal("residual")[:, -1].max() < 1e-4

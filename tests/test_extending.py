@@ -89,3 +89,20 @@ def test_no_module_uses_the_private_names_of_another():
         if (names := private_names_of_others(ast.parse(file.read_text(encoding="utf-8"))) - of_libraries)
     }
     assert found == {}
+
+
+@pytest.mark.slow
+def test_a_study_compares_every_objective_that_has_labels(tmp_path):
+    (recipe := tmp_path / "all.toml").write_text(
+        'task = {name = "mano", modulus = 5, difficulty = [1, 2], harder = [3, 3], validation_examples = 60, '
+        "test_examples = 60}\nmodel = {layers = 1, width = 8, loops = 3}\ntrain = {steps = 3, batch = 16}\n"
+        "analysis.fit_gates = false\nobjective.sampling = 0.7\n"
+        '[[grid]]\nobjective.kind = ["fixed", "last", "halt"]\n'
+        '[[grid]]\nobjective.kind = "act"\nobjective.tau = [0.01, 0.1]\n',
+        encoding="utf-8",
+    )
+    summary = hw.study(recipe, out=tmp_path / "out", workers=1, device="cpu")
+    assert [run.error for run in summary.runs] == [None] * 5
+    readouts = {variant.name: variant.readout for variant in summary.experiments[0].variants}
+    assert (readouts["halt-linear-uniform"], readouts["act-linear-tau0.1"]) == ("halt", "act")
+    assert isinstance(hw.load(tmp_path / "out" / "act-linear-tau0.1-seed0").module, hw.losses.ACT)

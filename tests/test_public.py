@@ -46,7 +46,7 @@ def members(thing):
 def test_the_packages_names():
     assert members(hw) == (
         "InputError LoopedModel Model Policy Trajectories audit calibrate check_adapter compare diagnose "
-        "evaluate evidence export finetune fit_gate load readout report study"
+        "evaluate evidence export finetune fit_gate load losses readout report study train"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 
@@ -88,7 +88,7 @@ def test_the_public_members_of_readouts():
 def test_a_commands_flags(cli, line):
     command, *released = line.split()
     flags = sorted([*released, *ADDED_FLAGS.get(command, "").split()])
-    assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z-]*)", cli(command, "--help").out, re.M)) == flags
+    assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z0-9-]*)", cli(command, "--help").out, re.M)) == flags
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from haltwise.utils.errors import InputError
 from haltwise.version import __version__
 
 if TYPE_CHECKING:
+    from haltwise import losses
     from haltwise.analysis.audit import audit
     from haltwise.analysis.calibrate import calibrate
     from haltwise.analysis.compare import compare
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from haltwise.inference.check import check_adapter
     from haltwise.inference.loading import load
     from haltwise.inference.model import Model
+    from haltwise.training.in_place import train
 
 _HOMES = {
     "LoopedModel": "core.protocols",
@@ -45,6 +47,7 @@ _HOMES = {
     "readout": "core.readouts",
     "report": "api",
     "study": "api",
+    "train": "training.in_place",
 }
 
 __all__ = [
@@ -65,13 +68,17 @@ __all__ = [
     "finetune",
     "fit_gate",
     "load",
+    "losses",
     "readout",
     "report",
     "study",
+    "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return import_module("haltwise.losses")
     if name not in _HOMES:
         raise AttributeError(f"module 'haltwise' has no attribute {name!r}")
     return getattr(import_module(f"haltwise.{_HOMES[name]}"), name)

@@ -12,7 +12,7 @@ from haltwise.core.protocols import LoopedModel
 from haltwise.core.readouts import Readout, check_readouts
 from haltwise.core.trajectories import Trajectories, load_for_analysis
 from haltwise.experiments.evaluation import EvaluationJob
-from haltwise.experiments.folder import RUN, RunFolder, check_summary, locked
+from haltwise.experiments.folder import RUN, RunFolder, check_summary
 from haltwise.experiments.launch import run_alone, run_study, train_alone, training_job
 from haltwise.experiments.pipeline import RunOptions
 from haltwise.experiments.plan import (
@@ -44,7 +44,7 @@ from haltwise.paper.annotate import annotate
 from haltwise.reporting.page import page_of, write_page
 from haltwise.utils.errors import InputError, error_context, import_extra, log, unknown
 from haltwise.utils.result import convert
-from haltwise.utils.storage import Json, PathLike, check_out
+from haltwise.utils.storage import Json, PathLike, check_out, locked
 
 Record = Trajectories | PathLike
 Pair = tuple[Record, Record]
@@ -269,7 +269,7 @@ def export(
     )
 
 
-def train(
+def train_run(
     recipe: str, *, out: Path | None, overrides: Overrides, run: str | None, device: str, dtype: str
 ) -> tuple[str, RunFolder] | None:
     """Train and record one of a recipe's runs. Returns its name and folder, in the main process."""

@@ -354,3 +354,8 @@ def test_an_audit_says_when_full_depth_itself_has_collapsed():
     same, harder = (audit(policy, planted(1, ceiling=ceiling)) for ceiling in (1, 0.5))
     assert "Warning" not in same.statement
     assert harder.verdict == "holds" and "at calibration, full depth scored 100.0%" in harder.statement
+
+
+def test_an_audit_says_when_the_best_depth_has_collapsed():
+    policy, new = calibrate(shaped(0, "overthinking"), against="best"), shaped(1, "last loop only")
+    assert "at calibration, the reference scored" in audit(policy, new).statement

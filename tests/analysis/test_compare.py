@@ -114,7 +114,11 @@ def test_a_constant_signal_is_flagged_and_keeps_never_exit():
     arrays = [planted_arrays(seed, 200) for seed in range(2)]
     val, test = (Trajectories.from_arrays(**a | {"gate_logits": np.zeros((200, 6))}) for a in arrays)
     found = compare(val, test)
-    assert [name for name, frontier in found.frontiers.items() if frontier.constant] == ["gate", "halt"]
+    assert [name for name, frontier in found.frontiers.items() if frontier.constant] == [
+        "gate",
+        "halt",
+        "act",
+    ]
     assert [point.threshold for point in found.frontiers["halt"].points] == [0.5, None]
     assert "Constant" in str(found)
 

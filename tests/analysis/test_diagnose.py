@@ -250,3 +250,16 @@ def test_class_shares_that_clearly_differ_are_warned_of(caplog):
     found = diagnose(val, test.take((test.labels != 3) | (test.ids % 4 == 0)))
     assert "class shares (3 is" in caplog.text
     assert "class shares" in " ".join(found.findings)
+
+
+def test_a_policy_with_another_promise_does_not_hide_a_model_that_cannot_stop():
+    val, test = (shaped(seed, "last loop only") for seed in (0, 1))
+    policy = calibrate(val, against=Trajectories.from_arrays(val.logits[:, :2]))
+    assert policy.calibration["certified"] and policy.calibration["depth"] < 3
+    assert diagnose(val, test, policy=policy).bottleneck == "trajectory"
+
+
+def test_a_target_that_is_met_early_is_pointed_out_though_the_best_accuracy_takes_every_loop():
+    val, test = split(0, latest=6, telling=False, gate=None)
+    found = diagnose(val, test, target=0.3)
+    assert found.cannot_stop and "Your target needs a mean depth of only" in " ".join(found.next_steps)

@@ -91,3 +91,13 @@ def test_a_pipe_gets_each_answer_while_the_input_is_open(model):
             assert process.stdout.readline().startswith(f"{text}\t")
         assert process.communicate() == ("", None)
     assert process.returncode == 0
+
+
+def test_a_row_without_a_label_or_a_text_affects_no_other_in_any_part(model, cli, tmp_path, monkeypatch):
+    rows = [{"text": text, "label": label} for text, label in ROWS[:16]] + [{"label": "no"}]
+    rows[2]["label"], rows[9]["label"] = "", "perhaps"
+    (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    whole = cli("predict", model, file, "--json").json
+    monkeypatch.setattr(stream, "PART_ROWS", 8)
+    assert cli("predict", model, file, "--json").json == whole
+    assert [row for row, each in enumerate(whole) if each["correct"] is None] == [2, 9]

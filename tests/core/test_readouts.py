@@ -36,6 +36,8 @@ def by_definition(name, z, r, g, t):
         "patience": (2, lambda: len(list(takewhile(lambda answer: answer == answers[0], answers))) - 1),
         "acceleration": (3, lambda: norm(r[t] - 2 * r[t - 1] + r[t - 2])),
         "gate": (1, lambda: 1 if t == len(e) - 1 else sum(e[s] * np.prod(1 - e[:s]) for s in range(t + 1))),
+        "act": (1, lambda: sum(e[: t + 1])),
+        "residual": (2, lambda: norm(r[t] - r[t - 1]) / norm(r[t])),
         "halt": (1, lambda: e[t]),
     }[name]
     return value() if t + 1 >= first_loop else np.nan
@@ -48,7 +50,7 @@ def test_each_signal_equals_its_definition(name):
     expected = [[by_definition(name, *row, loop) for loop in range(5)] for row in rows]
     record = Trajectories.from_arrays(**given)
     np.testing.assert_allclose(record.signal(name), expected, rtol=1e-4, atol=1e-5)
-    above = name in ("top1", "margin", "patience", "gate", "halt")
+    above = name in ("top1", "margin", "patience", "gate", "halt", "act")
     assert record.stops(name) == ("above" if above else "below")
 
 
@@ -106,7 +108,7 @@ def test_saturated_values_give_finite_signals_and_a_gate_threshold_of_one_runs_e
     assert (Policy("gate", 1).depths(record) == 5).all()
 
 
-@pytest.mark.parametrize(("loops", "count"), [(1, 0), (2, 5), (3, 11), (4, 12)])
+@pytest.mark.parametrize(("loops", "count"), [(1, 0), (2, 6), (3, 13), (4, 14)])
 def test_readouts_that_cannot_fire_before_the_last_loop_are_left_out(loops, count):
     assert len(Trajectories.from_arrays(**arrays(0, loops=loops)).readouts) == count
 

@@ -186,7 +186,7 @@ def test_a_damaged_file_is_named_and_its_fix_works(cli, folders, questions, tmp_
 def test_a_folder_that_is_busy_or_not_an_evaluation_is_refused(
     cli, folders, questions, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("haltwise.experiments.folder.LOCK_PATIENCE", 0)
+    monkeypatch.setattr("haltwise.utils.storage.LOCK_PATIENCE", 0)
     command = "evaluate", folders["ouro"], "--task", questions, "--out"
     with FileLock(tmp_path / ".lock"):
         assert "another process" in cli(*command, tmp_path).err

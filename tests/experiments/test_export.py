@@ -251,3 +251,16 @@ def test_without_the_extra_it_says_how_to_install_it(run, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(hw.InputError, match=r"haltwise\[onnx\]"):
         hw.export(run, out=tmp_path)
+
+
+def test_a_model_of_single_texts_refuses_pairs(exported):
+    with pytest.raises(hw.InputError, match="cannot read pairs"):
+        hw.load(exported).predict([("a cat", "a saw")])
+
+
+def test_int8_keeps_a_policy_that_promises_nothing(run, tmp_path):
+    made = hw.export(run, out=tmp_path, policy=hw.Policy.fixed(2), int8=True)
+    assert (made.policy, made.certified) == ("fixed depth 2", False)
+    assert hw.load(tmp_path).predict(TEXTS[:2]).depths.tolist() == [2, 2]
+    with pytest.raises(hw.InputError, match="for another model"):
+        hw.export(run, out=tmp_path, policy=tmp_path / "policy.json")

@@ -349,5 +349,19 @@ def test_a_classifier_keeps_its_classes_and_each_depth_its_head(cli, no_pages):
     whole, cut = (hw.load("out", loops=loops, device="cpu").record(texts) for loops in (None, 2))
     assert whole.class_names == CLASSES and np.array_equal(cut.logits, whole.logits[:, :2])
     outcome = cli("predict", "out", "test.csv", "--json")
-    assert "correct" not in outcome.json[0] and "unknown label" in outcome.err
+    assert outcome.json[0]["correct"] is None and "not one of the model's classes" in outcome.err
     assert cli("record", "out", "--task", "test.csv", "--out", "r.safetensors").code == 2
+
+
+@pytest.mark.parametrize("kind", ["halt", "act"])
+def test_an_encoder_trains_with_the_other_halting_objectives(kind):
+    hw.finetune(
+        "albert", "train.csv", out="out", overrides=LEARN | {"train.steps": 4, "objective.kind": kind}
+    )
+    model = hw.load("out", device="cpu")
+    record, policy = model.record([text for text, _ in NEW]), hw.Policy(kind, 0.99)
+    assert (
+        model.predict([text for text, _ in NEW], policy=policy).depths.tolist()
+        == policy.depths(record).tolist()
+    )
+    assert isinstance(model.module, hw.losses.ACT) == (kind == "act")

@@ -188,7 +188,7 @@ def test_predict_marks_its_answers_where_there_are_targets(cli, study, tmp_path)
     (tmp_path / "a.csv").write_text("input,target\n+ 1 1,0\n+ 1 1,1.0\n+ 1 1,2\n", encoding="utf-8")
     rows = cli("predict", study / RUNS[0], tmp_path / "a.csv", "--json").json
     assert [row["correct"] for row in rows] == [str(rows[0]["answer"]) == target for target in "012"]
-    assert "33.3% are right" in cli("predict", study / RUNS[0], tmp_path / "a.csv").out
+    assert "33.3% are right" in cli("predict", study / RUNS[0], tmp_path / "a.csv").err
 
 
 def test_a_policy_from_arrays_is_used_with_a_warning(cli, study, tmp_path):
@@ -197,7 +197,7 @@ def test_a_policy_from_arrays_is_used_with_a_warning(cli, study, tmp_path):
     hw.calibrate(arrays).save(tmp_path / "policy.json")
     command = "predict", study / RUNS[0], tmp_path / "a.txt", "--policy"
     outcome = cli(*command, tmp_path / "policy.json")
-    assert "names no model" in outcome.err and "+       1 1" in outcome.out
+    assert "names no model" in outcome.err and "+\\t1 1\t" in outcome.out
     assert "names no model" not in cli(*command, study / RUNS[0] / "policy.json").err
 
 

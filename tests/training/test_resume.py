@@ -14,7 +14,6 @@ from helpers import tiny
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.experiments import folder
 from haltwise.training.trainer import Step, read_log
 from haltwise.utils.storage import read_tensors
 
@@ -131,7 +130,7 @@ def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
 
 
 def test_two_processes_cannot_work_on_one_run(cli, recipe, monkeypatch):
-    monkeypatch.setattr(folder, "LOCK_PATIENCE", 0)
+    monkeypatch.setattr("haltwise.utils.storage.LOCK_PATIENCE", 0)
     with FileLock(recipe.parent / "run" / ".lock"):
         assert "another process is working here" in cli(*arguments(recipe, "run")).err
 

@@ -10,8 +10,11 @@ from helpers import toy
 
 from haltwise.core import losses
 from haltwise.inference.engine import unroll
-from haltwise.training.batching import RowBatch, RowBatches
-from haltwise.training.loss_modules import LoopedLossModule
+from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
+from haltwise.models.registry import SequenceNetwork, Transformer
+from haltwise.tasks.mano import Mano
+from haltwise.training.batching import PackedBatches, RowBatch, RowBatches, window_batch
+from haltwise.training.loss_modules import LoopedLossModule, LossModule
 from haltwise.training.objectives import Distillation, FixedPrior, LastLoop, LearnedGate
 from haltwise.utils.distributed import Distributed
 
@@ -39,9 +42,7 @@ def by_loop(module, targets=LABELS, **options):
 
 def test_each_objective_equals_its_formula():
     module, teacher = toy.Toy(), torch.rand(8, 4).softmax(-1)
-    module.gate = losses.Gate("linear", 6, 0)
-    gate_logits = torch.stack([module.gate(seen["hidden"]) for seen in unroll(module, INPUTS, ["hidden"])], 1)
-    module.observe = lambda state, fields: {"logits": 5 * module.head(state[1]), "hidden": state[1]}
+    gate_logits = torch.stack([seen["gate_logits"] for seen in unroll(module, INPUTS)], 1)
     heavy, uniform = torch.tensor([0.1, 0.1, 0.1, 0.1, 0.6]), torch.full((5,), 0.2)
     for objective, wanted in [
         (LastLoop(), by_loop(module)[:, -1]),
@@ -76,10 +77,47 @@ def test_rows_that_are_not_sampled_are_not_run():
 def test_an_epoch_has_every_row_once_and_shards_make_up_the_batch():
     def batches(rank=0, world_size=1):
         shard = Distributed("cpu", rank, world_size)
-        return RowBatches(range(30), np.arange(30), 6, 1, shard, lambda row, rng: (row, rng.random()))
+        return RowBatches(list(range(30)), np.arange(30), 6, 1, shard, lambda row, rng: (row, rng.random()))
 
     epochs = np.concatenate([batches()(step).labels for step in range(10)]).reshape(2, 30)
     assert (np.sort(epochs) == np.arange(30)).all() and (epochs[0] != epochs[1]).any()
     whole, halves = batches()(7), [batches(rank, 2)(7) for rank in (0, 1)]
     assert [each.inputs for each in halves] == [whole.inputs[::2], whole.inputs[1::2]]
     assert torch.equal(halves[1].draws, whole.draws[1::2]) and halves[1].weight == whole.weight == 1 / 6
+
+
+def packed_networks():
+    torch.manual_seed(0)
+    sizes = {"loops": 4, "layers": 1, "heads": 2, "width": 8, "positions": "rope", "inject": True}
+    config = OuroConfig(
+        vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    return [
+        Transformer(**sizes).build(vocabulary=9, classes=9, gate=None),
+        TrainableOuro(Ouro(config).initialise(), gated=False),
+        SequenceNetwork(torch.nn.Linear(8, 8), Transformer(**sizes), vocabulary=9, classes=9, gate=None),
+    ]
+
+
+@pytest.mark.parametrize("network", packed_networks(), ids=lambda each: type(each).__name__)
+def test_packed_rows_have_the_full_gradient_on_average(network):
+    """Over all the rotations of a batch, each row takes each place once."""
+    windows, weights = np.random.default_rng(0).integers(9, size=(7, 6)), list(network.layers.parameters())
+    sampled = LossModule(network, FixedPrior(prior=0.4, sampling=1), 4)
+    mean = sum(sampled(window_batch(np.roll(windows, shift, 0)))[0] for shift in range(7)) / 7
+    full = LossModule(network, FixedPrior(prior=0.4), 4)(window_batch(windows))[0]
+    assert sampled(window_batch(windows))[0] != full
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (mean, full)))
+
+
+def test_shuffling_moves_whole_rows_and_keeps_the_loss():
+    stream = Mano(modulus=5, difficulty=(1, 4), harder=(5, 6)).stream(40, 0)
+    plain, shuffled = (
+        PackedBatches(stream, gpu=False, static_shapes=False, shuffle=each)(3) for each in (False, True)
+    )
+    assert sorted(plain.tokens.tolist()) == sorted(shuffled.tokens.tolist()) != shuffled.tokens.tolist()
+    assert not torch.equal(plain.tokens, shuffled.tokens)
+    module = LossModule(
+        Transformer(layers=1, width=8).build(vocabulary=16, classes=5, gate=None), FixedPrior(), 6
+    )
+    torch.testing.assert_close(module(plain), module(shuffled))

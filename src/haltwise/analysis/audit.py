@@ -80,6 +80,7 @@ class _Claim(Settings):
     labelled: bool = False
     changed_rate: float = Field(0.0, ge=0, le=1 + ROUNDING)
     full_depth_accuracy: float | None = Field(None, ge=0, le=1 + ROUNDING)
+    reference_accuracy: float | None = Field(None, ge=0, le=1 + ROUNDING)
     n: PositiveInt = 1
     loops: PositiveInt | None = None
     test: Test = "harmful exits"
@@ -155,6 +156,8 @@ def audit(
         verdict, reason = _judge(
             claim, seen, p_holds, p_broken, excess, Groups(record.groups).interval(lost).low
         )
+    if verdict == "inconclusive" and (doubtful := limits[p_values[:, 0].argmax()])[0] is not None:
+        reason += f" The class in most doubt is {doubtful[0]}, with {doubtful[2].sum():,} rows."
     here = (
         f"Here {policy} ran {seen.depth:.2f} of {record.loops} {record.origin.step}s on average, and "
         f"{counted_exits(seen, record.origin, net=test == 'net drop')}."
@@ -166,12 +169,15 @@ def audit(
 
 
 def _shift(claim: _Claim, seen: Calibration) -> Iterator[str]:
-    """A policy can keep up with a full depth that has itself collapsed."""
-    before, now = claim.full_depth_accuracy, seen.full_depth_accuracy
+    """A policy can keep up with a reference that has itself collapsed."""
     noise = 1.5 * math.sqrt(1 / claim.n + 1 / seen.n)  # at least three standard errors of their difference
-    is_comparable = claim.by_position == bool(seen.by_position)
-    if is_comparable and before is not None and now is not None and before - now > noise + seen.max_drop:
-        yield f"Warning: at calibration, full depth scored {before:.1%}, so this data is unlike that."
+    for name, before, now in (
+        ("full depth", claim.full_depth_accuracy, seen.full_depth_accuracy),
+        ("the reference", claim.reference_accuracy, seen.reference_accuracy),
+    ):
+        is_comparable = claim.by_position == bool(seen.by_position)
+        if is_comparable and before is not None and now is not None and before - now > noise + seen.max_drop:
+            yield f"Warning: at calibration, {name} scored {before:.1%}, so this data is unlike that."
 
 
 def _with_reference(
@@ -225,7 +231,13 @@ def _judge(
         return "holds", f"The policy holds. {sure}, it loses at most {limit} on data like this."
     if p_broken > level:
         fewest = fewest_units(seen.max_drop, level)
-        more = f"at least {fewest:,} are needed" if seen.n < fewest else "the rate is too near the limit"
+        more = (
+            f"at least {fewest:,} are needed"
+            if seen.n < fewest
+            else "a class has too few rows, or a rate is too near its limit"
+            if seen.max_class_drop
+            else "the rate is too near the limit"
+        )
         return "inconclusive", f"Too few {seen.units} to tell whether it loses at most {limit}: {more}."
     if claim.labelled and not seen.labelled:
         # Changing a wrong answer does no harm, so such a policy was never held to this rate.

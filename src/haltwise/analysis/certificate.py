@@ -269,7 +269,7 @@ def _claim(found: Calibration, origin: Provenance) -> Iterator[str | None]:
         )
     elif found.method == "drifted":
         yield f"Uncertified: not even {fallback} could be certified against {reference}, for {promise}."
-        if origin.labels_from and not found.against:
+        if origin.labels_from and not found.against and found.fixed_depth:  # it was tested, and failed
             yield "Training changed the model's answers; --heads-only would keep them."
     elif found.p_value is None:
         yield (

@@ -74,7 +74,12 @@ def diagnose(
     if budget is None:
         budget = min(HEADROOM * (rival or tuner).least_depth(tolerance), float(val.loops))
     least_depth = tuner.least_depth(tolerance, gate=True)
-    if certificate and certificate.certified and certificate.max_drop <= tolerance:
+    if (
+        certificate
+        and certificate.certified
+        and not certificate.better_depth
+        and certificate.max_drop <= tolerance
+    ):
         least_depth = min(least_depth, certificate.depth)
     cannot_stop = least_depth > WORTHWHILE * val.loops
 
@@ -159,14 +164,18 @@ def _certificate(
     val: Trajectories, policy: Policy | None, tolerance: float, by_position: bool
 ) -> Calibration | None:
     """What came of trying to certify a policy, if that was tried or can be."""
+    if policy is not None:
+        check_is_policy(policy)
+        depth_cap(policy, val.loops, val.origin, force=False)
+        claim = policy.calibration or {}
+        if claim.get("against") == "record" or bool(claim.get("by_position")) != by_position:
+            policy = None  # it promises something else than this diagnosis measures
     if policy is None:
         if not tolerance:
             return None
         policy = calibrate(val, max_drop=tolerance, by_position=by_position)
         if (policy.calibration or {}).get("better_depth"):
             policy = calibrate(val, max_drop=tolerance, by_position=by_position, against="best")
-    check_is_policy(policy)
-    depth_cap(policy, val.loops, val.origin, force=False)
     if not policy.calibration or policy.calibration.get("method") in ("uncertified", "mean depth"):
         return None
     with error_context("the policy's calibration"):

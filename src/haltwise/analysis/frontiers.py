@@ -204,8 +204,10 @@ class Tuner:
         indices = np.arange(sweep.depth.size).reshape(sweep.depth.shape)
         if readout is FIXED or not len(sweep.thresholds):
             return _mix(sweep, budget, indices[:, 0] if readout is FIXED else indices[-1])
-        # The strictest of the percentages is full depth by definition.
-        return _mix(sweep, budget, indices[-1, 1 + (readout.grid == "percentages") :])
+        # A probability never reaches 1 before the last loop, so that threshold is full depth by definition.
+        return _mix(
+            sweep, budget, indices[-1, 1 + (readout.grid == "percentages" and readout.is_probability) :]
+        )
 
     def best(self, budget: float) -> RandomizedPolicy:
         def winner(sweeps: dict[Readout, Sweep]) -> RandomizedPolicy:

@@ -8,7 +8,7 @@ import numpy as np
 
 from haltwise.analysis.certificate import Calibration, percent
 from haltwise.analysis.evidence import Evidence
-from haltwise.analysis.frontiers import WORTHWHILE
+from haltwise.analysis.frontiers import TOLERANCE, WORTHWHILE
 from haltwise.analysis.probe import Probe
 from haltwise.analysis.scores import BY_POSITION
 from haltwise.analysis.statistics import Interval
@@ -315,7 +315,7 @@ class Narrator:
                 f"{likeliest}."
             )
         yield from self._about_the_certificate()
-        if not found.cannot_stop and self.depth_for_target < WORTHWHILE * found.budget:
+        if self.depth_for_target < WORTHWHILE * found.budget:
             yield (
                 f"Your target needs a mean depth of only {self.depth_for_target:.2f} on validation data; "
                 "haltwise calibrate --mean-depth gives such a policy, uncertified."
@@ -330,13 +330,17 @@ class Narrator:
             )
         elif certificate and certificate.certified and certificate.depth <= WORTHWHILE * found.loops:
             command = "haltwise calibrate" + " --against best" * (certificate.against == "best")
+            command += f" --max-drop {certificate.max_drop:g}" * (certificate.max_drop != TOLERANCE)
             yield (
                 f"For a guarantee, stop with {certificate.policy}, which {command} certifies for a drop of "
                 f"at most {percent(certificate.max_drop)}. It runs {certificate.depth:.2f} {step}s on "
                 "average."
             )
         elif found.cannot_stop:
-            yield f"Until then, expect to run nearly every {step}. More data would not change that."
+            yield (
+                f"Until then, keeping its best accuracy takes nearly every {step}. More data would not "
+                "change that."
+            )
         elif certificate:
             needed = f"A certificate needs {certificate.examples_needed:,} validation {certificate.units}."
             reasons = filter(
@@ -353,7 +357,9 @@ class Narrator:
         if self.origin.unit in ("question", "token") and not heads_only:
             return "For a model in Ouro's format, haltwise study text --set start=MODEL does that."
         command = f"haltwise finetune MODEL --task TRAIN{' --heads-only' * heads_only}"
-        in_a_study = "" if heads_only else "; in a study, --set objective.kind=fixed"
+        in_a_study = (
+            "" if heads_only else "; in a study, --set objective.kind=fixed; for your own model, hw.train"
+        )
         return f"For an encoder such as BERT, the command is {command}{in_a_study}."
 
     @property

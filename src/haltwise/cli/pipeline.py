@@ -137,7 +137,9 @@ def train(
     from haltwise.analysis.evidence import forced_exits
     from haltwise.experiments.analyse import with_labels
 
-    if not (trained := api.train(recipe, out=out, overrides=overrides, run=run, device=device, dtype=dtype)):
+    if not (
+        trained := api.train_run(recipe, out=out, overrides=overrides, run=run, device=device, dtype=dtype)
+    ):
         return
     name, folder = trained
     exits = forced_exits(with_labels(folder.records())[0])

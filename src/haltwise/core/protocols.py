@@ -1,15 +1,18 @@
 """The protocols through which haltwise runs and trains a model.
 
-`LoopedModel` is all that recording, early exit and timing need. `Trainable` is what the trainer needs.
+`LoopedModel` is all that recording, early exit, timing and training need. `Trainable` is a faster way to
+train on packed sequences.
 A language model has a third contract for its key-value cache, `models.lm.network.Network`.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from haltwise.utils.errors import InputError
 
 State = TypeVar("State")
 
@@ -58,14 +61,37 @@ class Trainable(Protocol):
     layers: Any  # the shared block, a module: Muon takes its matrices
     gate: Any  # a module from hidden states to exit logits, or None
 
-    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
-        """Hidden states [M, T, D] at M flat indices into tokens [rows, L]."""
+    def unroll(
+        self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()
+    ) -> Tensor:
+        """Hidden states [M, T, D] at M flat indices into tokens [rows, L].
+
+        Under sampled depth, `rows` has the number of rows, from the first, that run each loop. The states of
+        the others may be anything finite.
+        """
 
     def head(self, hidden: Tensor) -> Tensor:
         """Hidden states [..., D] to logits [..., C]."""
 
     def compile_loop(self) -> None:
         """Compile one pass through the block, which every loop then uses."""
+
+
+def at_targets(x: Tensor, target_indices: Tensor) -> Tensor:
+    """[rows, L, D] to [M, D], for `Trainable.unroll`. Targets beyond these rows get the last token."""
+    return x.flatten(0, 1).index_select(0, target_indices.clamp(max=x.shape[0] * x.shape[1] - 1))
+
+
+def check_protocol(module: object) -> None:
+    if lacking := [
+        name for name in ("loops", "start", "step", "observe", "select") if not hasattr(module, name)
+    ]:
+        raise InputError(f"{type(module).__name__} lacks {', '.join(lacking)}: see haltwise.LoopedModel")
+
+
+def modules_of(adapter: object) -> list[nn.Module]:
+    parts = [adapter] if isinstance(adapter, nn.Module) else getattr(adapter, "__dict__", {}).values()
+    return [part for part in parts if isinstance(part, nn.Module)]
 
 
 def optional_method(model: object, name: str) -> Callable[[Any], Any] | None:

@@ -26,7 +26,7 @@ from haltwise.utils.storage import Json
 Field = Literal["logits", "hidden", "gate_logits"]
 Direction = Literal["below", "above"]
 Family = Literal["fixed", "confidence", "convergence", "gate", "fitted", "other"]
-Signal = Callable[..., Tensor]
+Signal = Callable[..., Any]  # gives a tensor, with its next state if it keeps one
 
 # One loop's outputs: logits [N, C], hidden [N, D], gate_logits [N]. With many positions per row,
 # logits are [N, P, C], the others may have P too, and "mask" [N, P] marks the positions that count.
@@ -44,6 +44,7 @@ class Readout:
     first_loop: int = 1
     _: KW_ONLY
     reads_all_loops: bool = False  # otherwise the function gets only the last `first_loop` loops
+    has_state: bool = False  # the function also takes `state`, and returns the next one with its signal
     keep: Callable[[Tensor, Tensor | None], Tensor] | None = None  # from (field, mask) to its argument
     at_last_loop: float | None = None  # where the definition fixes the value at loop T
     family: Family = "other"
@@ -64,6 +65,7 @@ class SignalTracker:
 
     readout: Readout
     history: tuple[Tensor, ...] = ()
+    state: Tensor | None = None
 
     def update(self, observation: Observation) -> Tensor | None:
         """Take in the next loop. Returns the signal [N], or None while it is not yet defined."""
@@ -73,19 +75,28 @@ class SignalTracker:
         if len(loops) < readout.first_loop:
             self._remember(loops)
             return None
-        signal = readout.function(*loops)
+        signal: Any = readout.function(*loops, **{"state": self.state} if readout.has_state else {})
+        if readout.has_state and isinstance(signal, tuple):
+            signal, state = signal
+            if not isinstance(state, Tensor) or state.shape[:1] != value.shape[:1]:
+                raise InputError(f"the state of the signal {readout.name} must be a tensor with rows first")
+            self.state = state.clone()
         self._remember(loops if readout.reads_all_loops else loops[1:])
         if not isinstance(signal, Tensor) or signal.ndim > 2 or signal.shape[:1] != value.shape[:1]:
             raise InputError(f"the signal {readout.name} must return a tensor with one number for each row")
         return worst_position(signal.float(), mask, readout.stops)
 
     def select(self, rows: Tensor) -> "SignalTracker":
-        return SignalTracker(self.readout, tuple(past.index_select(0, rows) for past in self.history))
+        state = None if self.state is None else self.state.index_select(0, rows)
+        return SignalTracker(self.readout, tuple(past.index_select(0, rows) for past in self.history), state)
 
     @staticmethod
     def merge(trackers: Sequence["SignalTracker"]) -> "SignalTracker":
         loops = zip(*(tracker.history for tracker in trackers), strict=True)
-        return SignalTracker(trackers[0].readout, tuple(torch.cat(parts) for parts in loops))
+        states = [tracker.state for tracker in trackers if tracker.state is not None]
+        return SignalTracker(
+            trackers[0].readout, tuple(map(torch.cat, loops)), torch.cat(states) if states else None
+        )
 
     def _remember(self, loops: tuple[Tensor, ...]) -> None:
         # The newest is copied, because a model may update its state in place.
@@ -109,7 +120,8 @@ def readout(*, stops: Direction, reads: Field = "logits") -> Callable[[Signal], 
     """Turn a function into a readout named `module:function`.
 
     The function takes one argument per loop that it compares, oldest first, and returns one number
-    per row. `stops` says on which side of the threshold a row exits.
+    per row. `stops` says on which side of the threshold a row exits. With a keyword-only argument
+    `state`, which is None at first, it returns its signal and a tensor to be given as `state` next time.
 
         @hw.readout(stops="below")
         def gini(logits):
@@ -180,7 +192,11 @@ def _from_signature(name: str, function: Signal, reads: Field, stops: Direction,
     """Each required argument is a loop that must have run; *arguments take all the loops so far."""
     arguments = inspect.getfullargspec(function)
     first_loop = max(1, len(arguments.args) - len(arguments.defaults or ()))
-    return Readout(name, reads, stops, function, first_loop, reads_all_loops=bool(arguments.varargs), **more)
+    more |= {
+        "reads_all_loops": bool(arguments.varargs),
+        "has_state": "state" in arguments.kwonlyargs and not (arguments.kwonlydefaults or {}).get("state"),
+    }
+    return Readout(name, reads, stops, function, first_loop, **more)
 
 
 def no_signal(*_: Tensor) -> Tensor:
@@ -250,6 +266,12 @@ def acceleration(older: Tensor, previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous - older, hidden - previous)
 
 
+@register_readout("hidden", "below", family="convergence")
+def residual(previous: Tensor, hidden: Tensor) -> Tensor:
+    """The relative residual, by which a deep equilibrium model's solver stops."""
+    return hidden_l2(previous, hidden) / torch.linalg.vector_norm(hidden, dim=-1).clamp(min=1e-12)
+
+
 _CUMULATIVE: Json = {"grid": "percentages", "is_probability": True, "at_last_loop": 1.0}
 
 
@@ -263,6 +285,13 @@ def gate(*gate_logits: Tensor) -> Tensor:
 @register_readout("gate_logits", "above", family="gate", is_probability=True)
 def halt(gate_logits: Tensor) -> Tensor:
     return gate_logits.sigmoid().clamp(max=_JUST_UNDER_ONE)
+
+
+@register_readout("gate_logits", "above", family="gate", grid="percentages")
+def act(gate_logits: Tensor, *, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The running sum of the halting probabilities. ACT itself halts at 0.99."""
+    total = gate_logits.sigmoid() if state is None else state + gate_logits.sigmoid()
+    return total, total
 
 
 class FittedGate(Readout):

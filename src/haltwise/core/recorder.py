@@ -103,7 +103,8 @@ class Recorder:
         if not self.directions:
             self.class_names = self.labels.names_for(observation["logits"].shape[-1])
             self.directions = {name: readout.stops for name, readout in readouts.items()}
-        return [SignalTracker(readout) for readout in readouts.values()]
+        # A resumed recording keeps to the signals that it began with, though this release may know more.
+        return [SignalTracker(each) for name, each in readouts.items() if name in self.directions]
 
     def _measure(
         self, observation: Observation, trackers: list[SignalTracker], labels: Tensor | None

@@ -15,7 +15,7 @@ from haltwise.analysis.splits import rows_for_validation
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates, live_readout
 from haltwise.core.trajectories import Trajectories
 from haltwise.experiments.finetuning import FinetuningJob
-from haltwise.experiments.folder import RunFolder, locked
+from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.pipeline import RunOptions
 from haltwise.experiments.plan import stored_settings
 from haltwise.inference.encoder import EncoderRunner
@@ -26,7 +26,7 @@ from haltwise.inference.loading import is_encoder_source, load_for_policy
 from haltwise.inference.options import LoadOptions
 from haltwise.tasks.base import Dataset
 from haltwise.utils.errors import InputError, log
-from haltwise.utils.storage import atomic, check_out, digest, write_json, write_text
+from haltwise.utils.storage import atomic, check_out, digest, locked, write_json, write_text
 
 CHECKED_TEXTS, CHECKED_ALONE = 96, 16
 ROUNDING = 1e-3  # of the largest logit, or of a signal's spread
@@ -77,8 +77,12 @@ def export(run: str, out: Path, policy: Policy | None, *, int8: bool) -> Export:
     if policy is None and not folder.policy.exists():
         raise InputError(f"{run}: has no policy.json; give one with --policy")
     check_is_policy(policy := policy or Policy.load(folder.policy))
-    runner = load_for_policy(run, LoadOptions(), policy, force=False, device="cpu", dtype="float32")
+    runner = load_for_policy(run, LoadOptions(), policy, force=True, device="cpu", dtype="float32")
     assert isinstance(runner, EncoderRunner)
+    if policy.calibrated_for.model not in (None, runner.fingerprint):
+        raise InputError(f"this policy was calibrated for another model than {run}; give one of its own")
+    if runner.checkpoint.exits and runner.checkpoint.exits.act:
+        raise InputError(f"{run}: a model that was trained with the objective act cannot be exported")
     live = _resolve(runner, policy)
     data = _validation_rows(folder, required=int8)
     if int8:
@@ -180,6 +184,9 @@ def _certified_again(
     )
     record = replace(record, origin=floats.origin.model_copy(update={"model": digest(graph)}))
     record = record.with_signals([readout] if readout else [])
+    if claim.get("method") in (None, "uncertified", "mean depth"):  # there is no promise to renew
+        said = f"Uncertified: the policy is {policy}, which was chosen before the model was quantised."
+        return replace(policy, calibrated_for=record.origin, calibration={"statement": said}), record
     # A fitted gate knows its own rows only in the float model's record.
     rows = np.isin(floats.ids, rows_for_validation(floats, gates).ids)
     assert floats.logits is not None
@@ -194,7 +201,12 @@ def _certified_again(
         gates=gates,
     )
     found = certified.calibration or {}
-    said = found["statement"].replace("the other model", "the float model")
+    depth = claim.get("reference_depth")
+    said = found["statement"].replace(
+        "the other model", f"the float model{f' at depth {depth}' if depth else ''}"
+    )
+    if claim.get("against") == "record":
+        said += " The float model's own certificate, against another model, does not carry over."
     return replace(certified, calibration=found | {"statement": f"After quantising to int8: {said}"}), record
 
 

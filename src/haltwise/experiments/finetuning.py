@@ -196,7 +196,7 @@ class FinetuningJob(TrainingJob):
         tokens, size = tokenise(checkpoint.tokenizer, data.inputs), settings.train.batch
         if self.model.frozen:
             exits = CachedExits(network.to(distributed.device), tokens)
-            batches = RowBatches(range(len(data)), labels, size, settings.seed, distributed)
+            batches = RowBatches(list(range(len(data))), labels, size, settings.seed, distributed)
             return LoopedLossModule(exits, settings.objective, exits.last_probabilities), batches
         perturb = partial(_drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
         batches = RowBatches(tokens, labels, size, settings.seed, distributed, perturb)
@@ -235,6 +235,7 @@ class FinetuningJob(TrainingJob):
             gate=objective.gate_kind,
             longest=checkpoint.tokenizer.longest,
             columns=self.texts.columns,
+            act=objective.mixes_loops,
         )
         return checkpoint
 
@@ -282,7 +283,8 @@ class CachedExits(nn.Module):
         rows, depth = state
         hidden = self.hidden[rows, depth - 1]
         logits = self.heads[depth - 1](hidden).float() if depth <= len(self.heads) else self.last_logits[rows]
-        return {"hidden": hidden, "logits": logits}
+        seen = {"hidden": hidden, "logits": logits}
+        return seen if self.gate is None else seen | {"gate_logits": self.gate(hidden).float()}
 
     def select(self, state: tuple[Tensor, int], rows: Tensor) -> tuple[Tensor, int]:
         return state[0][rows], state[1]

@@ -6,15 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from haltwise.core.trajectories import Trajectories
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json, read_json, read_text, write_text
 
 # The two names of a manifest, which says what a folder's results are of.
 RUN, EVALUATION = "run.json", "evaluation.json"
-LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 DELETE = "delete that file to have it made again"
 
 
@@ -65,22 +62,6 @@ class RunFolder:
                 write_text(self.error, note)
             except OSError:
                 raise error from None  # a full disk must not hide what failed first
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out. The system frees the lock when its holder dies, however it dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=LOCK_PATIENCE)
-    except Timeout:
-        raise InputError(
-            f"{folder}: another process is working here; wait for it, or use another --out"
-        ) from None
-    with lock:
-        for temporary in folder.glob(".*.draft"):  # left by a process that was killed while writing
-            temporary.unlink()
-        yield
 
 
 def check_summary(folder: Path, kind: str) -> None:

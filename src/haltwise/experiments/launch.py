@@ -19,7 +19,7 @@ import torch
 from haltwise.core.readouts import import_readout
 from haltwise.experiments.evaluation import EvaluationJob
 from haltwise.experiments.finetuning import FinetuningJob
-from haltwise.experiments.folder import RunFolder, locked
+from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.pipeline import (
     Job,
     RunOptions,
@@ -38,7 +38,7 @@ from haltwise.utils.distributed import Distributed, init_distributed, world_size
 from haltwise.utils.errors import InputError, import_extra, log
 from haltwise.utils.imports import EXTENSIONS, import_object, reference_to
 from haltwise.utils.progress import progress, progress_hidden
-from haltwise.utils.storage import Json, write_text
+from haltwise.utils.storage import Json, locked, write_text
 
 POLL_SECONDS = 0.25
 SLURM_MINUTES = 240

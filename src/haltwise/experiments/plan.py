@@ -20,7 +20,7 @@ from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.registry import TASKS
 from haltwise.tasks.text import Text
-from haltwise.training.objectives import OBJECTIVES, FixedPrior, Objective, slug
+from haltwise.training.objectives import AnyObjective, FixedPrior, slug
 from haltwise.training.optimisers import TrainSettings
 from haltwise.utils.config import SettingError, Settings, omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
@@ -62,22 +62,18 @@ class RunSettings(Settings):
     task: Annotated[Task, TASKS]
     start: str | None = None  # a checkpoint in Ouro's format, which training on text goes on from
     model: AnyModel = Transformer()
-    objective: Annotated[Objective, OBJECTIVES] = FixedPrior()
+    objective: AnyObjective = FixedPrior()
     train: TrainSettings = TrainSettings()
     analysis: AnalysisSettings = AnalysisSettings()
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        prior, loops = self.objective.prior, self.model.loops
-        if isinstance(prior, tuple) and len(prior) != loops:
-            raise ValueError(f"objective.prior lists {len(prior)} weights, but model.loops is {loops}")
-        if self.objective.needs_gate and loops == 1:
-            raise ValueError('a gate has nothing to decide with one loop; set objective.kind = "fixed"')
+        self.objective.check_loops(self.model.loops)
         if self.start and not isinstance(self.task, Text):
             raise ValueError('start applies only to task.name = "text"')
         if isinstance(self.task, Classification) != isinstance(self.model, Pretrained):
             raise ValueError('task.name = "classification" and model.name = "encoder" go together')
-        only = {"objective.sampling": self.objective.sampling, "train.head_lr": self.train.head_lr}
+        only = {"train.head_lr": self.train.head_lr}
         only |= {
             "train.epochs": self.train.epochs,
             f"the objective {self.objective.kind}": self.objective.distils,
@@ -124,7 +120,7 @@ class _FinetuningPoint(Settings):
     seed: int = 0
     task: Classification
     model: Pretrained
-    objective: Annotated[Objective, OBJECTIVES] = FixedPrior()
+    objective: AnyObjective = FixedPrior()
     train: TrainSettings = TrainSettings()
     analysis: AnalysisSettings = AnalysisSettings()
 
@@ -249,7 +245,7 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
     in_slug = {
         "seed",
-        *(f"objective.{key}" for key in ("kind", "prior", "last", "gate", "beta", *objective.ignored)),
+        *(f"objective.{key}" for key in ("kind", "prior", "last", "gate", "beta", "tau", *objective.ignored)),
     }
     others = {
         key: f"{key.rpartition('.')[2]}{slug(value)}"

@@ -242,7 +242,7 @@ def _variant(variant: Variant, targets: Sequence[float], *, best: bool) -> Varia
         kind=variant.kind,
         objective=variant.label,
         prior=variant.prior,
-        beta=objective.beta if objective and objective.needs_gate else None,
+        beta=objective.beta if objective and "beta" not in objective.ignored else None,
         best=best,
         steps=settings.train.steps if settings else None,
         batch=settings.train.batch if settings else None,

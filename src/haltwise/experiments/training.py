@@ -14,6 +14,7 @@ import torch
 
 from haltwise.analysis.compare import operating_policy
 from haltwise.analysis.evidence import Evidence, evidence
+from haltwise.core.losses import reach
 from haltwise.core.policy import Policy
 from haltwise.core.readouts import FIXED, READOUTS
 from haltwise.core.trajectories import Trajectories, concatenate, without
@@ -279,6 +280,7 @@ class SequenceJob(TrainingJob):
             vocabulary=len(vocabulary.symbols),
             classes=vocabulary.classes,
             gate=settings.objective.gate_kind,
+            act=settings.objective.mixes_loops,
         )
         network = architecture.build()
         batches = PackedBatches(
@@ -288,6 +290,7 @@ class SequenceJob(TrainingJob):
             rank=distributed.rank,
             world_size=distributed.world_size,
             pack=settings.model.packs_sequences,
+            shuffle=bool(settings.objective.sampling),
         )
         about = TaskMetadata(task=self.task, alphabet=vocabulary, seed=settings.seed).model_dump()
         module = LossModule(network, settings.objective, settings.model.loops)
@@ -324,7 +327,8 @@ def estimated_cost(settings: RunSettings, tokens_per_example: float, flops_per_s
     """The cost of training a model from its size alone."""
     model, train = settings.model, settings.train
     parameters, tokens = _block_parameters(model), round(train.steps * train.batch * tokens_per_example)
-    flops = 6.0 * parameters * model.loops * tokens  # two for each weight forwards, and four backwards
+    loops = float(reach(settings.objective.prior_over(model.loops), settings.objective.sampling).sum())
+    flops = 6.0 * parameters * round(loops, 4) * tokens  # two for each weight forwards, and four backwards
     seconds = flops / flops_per_second * (1 + BALANCED_WIDTH / model.width)
     return {"parameters": parameters, "tokens": tokens, "flops": flops, "seconds": seconds}
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from haltwise.core.act import ACT
 from haltwise.core.policy import Policy
 from haltwise.core.protocols import LoopedModel
 from haltwise.core.record_format import Provenance
@@ -22,7 +23,7 @@ from haltwise.tasks.arrays import split_dataset
 from haltwise.tasks.base import Dataset, check_indexable
 from haltwise.tasks.classification import COLUMNS, Text, Texts, is_empty, read_texts, text_hashes
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
-from haltwise.tasks.stream import InputFile
+from haltwise.tasks.stream import PART_ROWS, InputFile
 from haltwise.utils.config import allow_only
 from haltwise.utils.errors import InputError, log
 
@@ -44,13 +45,17 @@ class ClassifierRunner(Runner):
         )
 
     def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
-        """For `predict`, which can do without the labels."""
-        texts = self._texts(file, options)
-        try:
-            data = self._labelled(texts)
-        except InputError as error:
-            log.warning(f"{error}, so no labels are read")
-            data = self._labelled(replace(texts, labels=[""] * len(texts.labels)))
+        """For `predict`, which marks the rows whose label it knows. The others get the class -1."""
+        texts, names = self._texts(file, options), self.answer_names or ()
+        data = self._labelled(replace(texts, labels=[""] * len(texts.labels)))
+        if "answer_column" in texts.columns:
+            numbers = texts.numbers(names, numbered=self.numbered)
+            if unknown := [row for row in np.flatnonzero(numbers < 0) if texts.labels[row]]:
+                log.warning(
+                    f"{file}: {texts.places[unknown[0]]}: the label {texts.labels[unknown[0]]!r:.80} is not "
+                    "one of the model's classes, so such rows are not marked right or wrong"
+                )
+            data = replace(data, labels=replace(data.labels, numbers=numbers))
         return data.sample(options.limit, options.seed)
 
     def read(
@@ -68,7 +73,11 @@ class ClassifierRunner(Runner):
             log.warning(f"empty texts, whose answers mean nothing: {len(empty):,}, the first at {first}")
         if "pair_column" in self.columns and any(isinstance(text, str) for text in data.inputs):
             self.warn_once("this model was trained on pairs of texts, and is being given single ones")
-        tokens = tokenise(self.tokenizer, data.inputs)
+        tokens = tokenise(
+            self.tokenizer,
+            data.inputs,
+            data.ids[0] if len(data) == PART_ROWS and data.source.get("task") else None,
+        )
         lengths = np.array([len(each) for each in tokens], np.int64)
         return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
 
@@ -91,7 +100,9 @@ class EncoderRunner(ClassifierRunner):
         network = checkpoint.network.requires_grad_(False).to(device)
         for part in (network.embeddings, network.layers):  # the heads stay in float32
             part.to(dtype)
-        super().__init__(network, checkpoint.tokenizer, checkpoint.exits)
+        super().__init__(
+            ACT(network) if checkpoint.exits.act else network, checkpoint.tokenizer, checkpoint.exits
+        )
         self.checkpoint = checkpoint
         self.batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
 
@@ -121,12 +132,13 @@ class EncoderRunner(ClassifierRunner):
         return np.isin(text_hashes(data.inputs), self.checkpoint.trained_on)
 
 
-def tokenise(tokenizer: EncoderTokenizer, texts: list[Text]) -> list[Tokens]:
+def tokenise(tokenizer: EncoderTokenizer, texts: list[Text], start: str | None = None) -> list[Tokens]:
+    """`start` is the first row's place, where these are one part of a file."""
     tokens, truncated = tokenizer.encode(texts)
     if truncated:
         log.warning(
-            f"{truncated:,} of {len(texts):,} texts were truncated to the model's "
-            f"{tokenizer.longest:,} tokens"
+            f"{truncated:,} of {len(texts):,} texts{f' from {start}' if start else ''} were truncated to "
+            f"the model's {tokenizer.longest:,} tokens"
         )
     return tokens
 

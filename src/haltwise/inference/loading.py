@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from haltwise.core.policy import Policy
+from haltwise.core.protocols import modules_of
 from haltwise.inference.encoder import EncoderRunner
 from haltwise.inference.export.runner import ExportedRunner, is_exported
 from haltwise.inference.language import LanguageModel
 from haltwise.inference.model import Model, runner_of
 from haltwise.inference.options import LoadOptions
-from haltwise.inference.runner import Runner, modules_of
+from haltwise.inference.puzzles import PuzzleRunner
+from haltwise.inference.runner import Runner
 from haltwise.inference.sequence import SequenceRunner
-from haltwise.models import checkpoint, hub
+from haltwise.models import checkpoint, hub, trm
 from haltwise.models.encoder.checkpoint import locate_encoder, read_encoder
 from haltwise.models.encoder.config import is_encoder
 from haltwise.models.lm.checkpoint import locate, read_checkpoint
@@ -116,7 +118,7 @@ def locate_language_model(source: PathLike, revision: str | None) -> Path:
 
 
 def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile: bool) -> Model:
-    if compile and (is_reference(source) or _is_pretrained(source)):
+    if compile and (is_reference(source) or _is_pretrained(source) or _is_puzzle_solver(source)):
         raise InputError(f"{source}: compile applies only to models trained on a sequence task")
     if is_reference(source):
         with error_context(source):
@@ -135,6 +137,14 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
         return Model(ExportedRunner(Path(source).expanduser()))
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
+    if _is_puzzle_solver(source):
+        with error_context(source):
+            allow_only(loading := LoadOptions.parse(options), ["loops"], "to a TRM or an HRM")
+        solver = trm.read_checkpoint(Path(source).expanduser()).to(device, dtype)
+        if loading.loops is not None and not 1 <= loading.loops <= hub.MAX_LOOPS:
+            raise InputError(f"loops must be from 1 to {hub.MAX_LOOPS}, not {loading.loops}")
+        solver.loops = loading.loops or solver.loops
+        return Model(PuzzleRunner(solver))
     if _is_pretrained(source) and _is_encoder(source, options.get("revision")):
         with error_context(source):
             allow_only(loading := LoadOptions.parse(options), ["revision", "loops"], "to an encoder")
@@ -153,7 +163,12 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
 
 def _is_pretrained(source: PathLike) -> bool:
     """Whether a source can only be a checkpoint in Hugging Face's format."""
-    return not is_reference(source) and not (hub.model_folder(source) / checkpoint.CONFIG).is_file()
+    is_ours = (hub.model_folder(source) / checkpoint.CONFIG).is_file()
+    return not (is_reference(source) or is_ours or _is_puzzle_solver(source))
+
+
+def _is_puzzle_solver(source: PathLike) -> bool:
+    return (Path(source).expanduser() / trm.CONFIG).is_file()
 
 
 def _is_encoder(source: PathLike, revision: str | None) -> bool:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from haltwise.core.arrays import describe_rows
 from haltwise.core.labels import Labels, as_numbers, check_class_names, whole_numbers
 from haltwise.core.policy import Policy, check_is_policy, depth_cap, live_readout
-from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.core.protocols import LoopedModel, check_protocol, modules_of, optional_method
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import HIDDEN_BYTES, Recorder
@@ -83,11 +83,7 @@ class Runner:
     timed_rows: int | None = 256  # what `bench` and `evaluate` time, unless they are told otherwise
 
     def __init__(self, module: LoopedModel, class_names: Sequence[str] | None = None) -> None:
-        lacking = [
-            name for name in ("loops", "start", "step", "observe", "select") if not hasattr(module, name)
-        ]
-        if lacking:
-            raise InputError(f"{type(module).__name__} lacks {', '.join(lacking)}: see haltwise.LoopedModel")
+        check_protocol(module)
         self.module: Any = module
         self.answer_names = check_class_names(class_names)  # with these, `predict` answers by name
         self._fingerprint = _Fingerprint()
@@ -239,7 +235,8 @@ class Runner:
             rows.append({"input": data.text(row), "answer": named, "depth": depth})
             if labels is not None:
                 right = answer == labels[row]
-                rows[-1]["correct"] = bool(np.all(right if mask is None else right[mask]))
+                is_right = bool(np.all(right if mask is None else right[mask]))
+                rows[-1]["correct"] = None if not answer.ndim and labels[row] < 0 else is_right
         return rows
 
     def recording(
@@ -336,11 +333,6 @@ def _checked_mask(mask: Any) -> NDArray[np.bool_]:
 def _weights(module: object) -> Iterator[Tensor]:
     """The parameters of a module, or of the modules that an adapter holds."""
     return chain.from_iterable(part.parameters() for part in modules_of(module))
-
-
-def modules_of(adapter: object) -> list[nn.Module]:
-    parts = [adapter] if isinstance(adapter, nn.Module) else getattr(adapter, "__dict__", {}).values()
-    return [part for part in parts if isinstance(part, nn.Module)]
 
 
 class _Fingerprint:

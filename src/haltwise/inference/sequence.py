@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
+from haltwise.core.act import ACT
 from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
 from haltwise.core.trajectories import Trajectories
@@ -51,7 +52,10 @@ class SequenceRunner(Runner):
                 raise InputError(f"{about.task.name} is not a sequence task")
         self.folder, self.task, self.vocabulary = folder, about.task, about.alphabet
         module = self.config.model.for_inference(network.to(device), dtype, compile=compile)
-        super().__init__(module, self.vocabulary.class_names if self.task.named_answers else None)
+        super().__init__(
+            ACT(module) if self.config.act else module,
+            self.vocabulary.class_names if self.task.named_answers else None,
+        )
         self.placement = device, dtype
         self.batch_tokens = BATCH_VALUES[device.type] // self.config.model.width
 

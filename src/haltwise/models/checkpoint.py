@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 
 from haltwise.core.losses import GateKind
 from haltwise.models.registry import AnyModel
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import Json, digest, read_json, read_tensors, write_json, write_tensors
 
@@ -18,12 +18,13 @@ WEIGHTS = "model.safetensors"
 
 
 class Architecture(Settings):
-    """All that decides the shapes of a network's weights."""
+    """All that decides the shapes of a network's weights, and how it is run."""
 
     model: AnyModel
     vocabulary: PositiveInt
     classes: PositiveInt
     gate: GateKind | None
+    act: bool = omitted(False)  # whether its answers are ACT's mix of its loops
 
     def build(self) -> Any:
         return self.model.build(vocabulary=self.vocabulary, classes=self.classes, gate=self.gate)

@@ -1,7 +1,7 @@
 """The model families that a recipe can name as model.name, and a base class for a new family's network."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from haltwise.core.losses import Gate, GateKind
-from haltwise.core.protocols import LoopedModel
+from haltwise.core.protocols import LoopedModel, at_targets
 from haltwise.models.encoder.network import Heads
 from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
 from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
@@ -114,11 +114,13 @@ class SequenceNetwork(nn.Module):
     def compile_loop(self) -> None:
         self.layers.compile(dynamic=False)
 
-    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
+    def unroll(
+        self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()
+    ) -> Tensor:
         x, states = self.embedding(tokens), []
-        for _ in range(self.loops):
-            x = self.layers(x)
-            states.append(x.flatten(0, 1)[target_indices])
+        for count in rows or [len(x)] * self.loops:
+            x = self.layers(x[:count])
+            states.append(at_targets(x, target_indices))
         return self.norm(torch.stack(states, 1))
 
     def start(self, inputs: PaddedBatch) -> State:

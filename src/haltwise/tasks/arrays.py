@@ -31,13 +31,18 @@ _GROUP = "group"
 _FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes")
 
 
-def read_dataset(file: InputFile, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
-    """Every row of a file, or of standard input. `class_names` are the model's own, if it has any."""
+def read_dataset(
+    file: InputFile, options: QuestionOptions, class_names: Sequence[str] | None, usual: Json | None = None
+) -> Dataset:
+    """Every row of a file, or of standard input. `class_names` are the model's own, if it has any.
+
+    `usual` replaces some of the `COLUMNS`.
+    """
     suffix, names = file.suffix.lower() if file else "", options.classes or class_names
     if suffix in TABLES:
         assert file
         allow_only(options, [*_FOR_ANY_FILE, *COLUMNS], "to your own model")
-        data = _from_table(file, options, names)
+        data = _from_table(file, options, names, COLUMNS | (usual or {}))
     else:
         allow_only(options, _FOR_ANY_FILE, f"to {file or 'standard input'}, which has no columns")
         if file and suffix == ".npz":
@@ -89,10 +94,12 @@ def _from_arrays(arrays: Json, given_names: Sequence[str], own_names: Sequence[s
     return Dataset(inputs=inputs, labels=labels, **arrays)
 
 
-def _from_table(file: Path | Stream, options: QuestionOptions, class_names: Sequence[str] | None) -> Dataset:
+def _from_table(
+    file: Path | Stream, options: QuestionOptions, class_names: Sequence[str] | None, columns: Json
+) -> Dataset:
     wanted = {
         key: [column_name(name)] if (name := getattr(options, key)) else usual
-        for key, usual in COLUMNS.items()
+        for key, usual in columns.items()
     }
     with_header = [name for names in wanted.values() for name in names]
     rows = read_table(file, columns=with_header)
@@ -108,8 +115,8 @@ def _from_table(file: Path | Stream, options: QuestionOptions, class_names: Sequ
             found[key] = next(iter(matches), None)
         if found["text_column"] is None:
             raise InputError(
-                f"has no column named input or text, only {', '.join(present):.200}; name the inputs' column "
-                "with --text-column"
+                f"has no column named {' or '.join(wanted['text_column'])}, only {', '.join(present):.200}; "
+                "name the inputs' column with --text-column"
             )
         unread = [name for name in present if name not in (*found.values(), _GROUP)]
         if unread and found["answer_column"] is None:

@@ -90,11 +90,16 @@ class Texts:
     def numbered(self) -> bool:
         return any(label.isdecimal() for label in self.labels)
 
+    def numbers(self, class_names: Sequence[str], *, numbered: bool) -> NDArray[np.int64]:
+        """Each row's class, or -1 where its label is none of them."""
+        number_of = class_numbers(class_names, numbered=numbered)
+        return np.array([number_of.get(each, number_of.get(fold(each), -1)) for each in self.labels])
+
     def dataset(self, class_names: Sequence[str], *, numbered: bool, whose: str = "the model's") -> Dataset:
         """With its labels, if every row has one. With `numbered`, a label may be its class's number."""
-        number_of, numbers = class_numbers(class_names, numbered=numbered), None
+        numbers = None
         if all(self.labels):
-            numbers = np.array([number_of.get(each, number_of.get(fold(each), -1)) for each in self.labels])
+            numbers = self.numbers(class_names, numbered=numbered)
             if len(unseen := np.flatnonzero(numbers < 0)):
                 problem = unknown("label", self.labels[unseen[0]][:80], [*class_names[:100]])
                 raise InputError(

@@ -71,8 +71,16 @@ def read_table(path: Source | Stream, *, columns: Collection[str], hint: str | N
     if isinstance(path, GivenRows):
         return list(path.rows())
     if isinstance(path, Stream):
-        return path.next_part(lambda: in_parts(_rows(str(path), columns, hint)))
+        return path.next_part(lambda: _with_same_columns(in_parts(_rows(str(path), columns, hint))))
     return list(_rows(path, columns, hint))
+
+
+def _with_same_columns(parts: Iterator[list[Row]]) -> Iterator[list[Row]]:
+    """A JSON row has only its own keys, so a short last part might otherwise seem to lack a column."""
+    known: dict[str, None] = {}
+    for part in parts:
+        known |= dict.fromkeys(name for row in part for name in row.cells)
+        yield [Row(part[0].place, known | part[0].cells), *part[1:]]
 
 
 def _rows(path: PathLike, columns: Collection[str], hint: str | None) -> Iterator[Row]:

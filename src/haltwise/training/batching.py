@@ -1,6 +1,6 @@
 """Training batches. Each follows from its step's number alone, and has almost no padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from haltwise.tasks.base import pick
 from haltwise.tasks.sequence import NO_TARGET, Examples
 from haltwise.utils.distributed import Distributed
 
@@ -33,10 +34,10 @@ class Batch(NamedTuple):
 
 
 class RowBatch(NamedTuple):
-    """A batch for a model that trains through `LoopedModel`'s methods, with one target for each row."""
+    """A batch for a model that trains through `LoopedModel`'s methods."""
 
     inputs: Any  # as the model's `start` takes them
-    labels: Tensor | None  # [N]
+    labels: Tensor | None  # [N] or [N, P]
     draws: Tensor  # [N], uniform in (0, 1): a row with a small one runs many loops under sampled depth
     weight: float  # each row's share of the loss; the rows of all processes sum to 1
     seed: int  # of the dropout
@@ -54,12 +55,12 @@ class RowBatches:
 
     def __init__(
         self,
-        inputs: Sequence[Any],
+        inputs: Any,
         labels: NDArray[np.int64] | None,
         size: int,
         seed: int,
         distributed: Distributed,
-        perturb: Callable[[Any, np.random.Generator], Any] = lambda given, _: given,
+        perturb: Callable[[Any, np.random.Generator], Any] | None = None,
     ) -> None:
         self.inputs, self.labels, self.size, self.seed, self.perturb = inputs, labels, size, seed, perturb
         self.shard = slice(distributed.rank, None, distributed.world_size)
@@ -71,7 +72,8 @@ class RowBatches:
         rng = np.random.default_rng([self.seed, step, 1])
         # Evenly spread, so that every batch has nearly the same number of rows at each depth.
         draws = torch.from_numpy((rng.permutation(self.size) + rng.random()) / self.size).float()
-        inputs = [self.perturb(self.inputs[row], rng) for row in rows]
+        inputs = pick(self.inputs, rows)
+        inputs = [self.perturb(each, rng) for each in inputs] if self.perturb else inputs
         labels = None if self.labels is None else torch.from_numpy(self.labels[rows[self.shard]])
         seed = int(rng.integers(2**62)) + self.shard.start
         return RowBatch(inputs[self.shard], labels, draws[self.shard], 1 / self.size, seed)
@@ -93,7 +95,10 @@ class PackedBatches:
         rank: int = 0,
         world_size: int = 1,
         pack: bool = True,
+        shuffle: bool = False,
     ) -> None:
+        """With `shuffle` the rows are in a random order, since sampled depth keeps the first ones."""
+        self.shuffle = shuffle
         self.stream, self.shard, self.pack = stream, slice(rank, None, world_size), pack
         self.gpu, self.rows, self.targets = gpu, 0, 0
         lengths = stream(0).lengths
@@ -110,9 +115,14 @@ class PackedBatches:
         length = max(self.row_length, int(examples.lengths.max()))
         length += -length % GPU_ROW if self.gpu else 0
         starts = first_fit(examples.lengths, length) if self.pack else np.arange(len(examples)) * length
+        rows = max(self.rows, starts.max() // length + 1)
+        if self.shuffle:
+            starts = (
+                np.random.default_rng(step).permutation(rows)[starts // length] * length + starts % length
+            )
         example, position = np.nonzero(np.arange(examples.tokens.shape[1]) < examples.lengths[:, None])
         indices = starts[example] + position
-        tokens, positions = np.zeros((2, max(self.rows, indices.max() // length + 1) * length), np.int64)
+        tokens, positions = np.zeros((2, rows * length), np.int64)
         tokens[indices], positions[indices] = examples.tokens[example, position], position
 
         targets = examples.targets[example, position].astype(np.int64)

@@ -1,5 +1,6 @@
 """A network with its objective, as one module from a batch to the loss."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,22 +24,29 @@ class LossModule(nn.Module):
         super().__init__()
         self.network, self.objective = network, objective
         self.register_buffer("prior", objective.prior_over(loops), persistent=False)
+        sampling = 0 if "sampling" in objective.ignored else objective.sampling
+        self.reach: list[float] = losses.reach(self.prior, sampling).tolist()
+        self.is_sampled = min(self.reach) < 1
 
     def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The loss, and for the log [3, T]: each loop's cross-entropy, accuracy and exit mass."""
-        hidden = self.network.unroll(batch.tokens, batch.positions, batch.target_indices)  # [M, T, D]
+        # Under sampled depth, the first rows of a batch in random order run each loop.
+        count, length = batch.tokens.shape
+        rows = [[max(math.ceil(count * share), 1) for share in self.reach]] if self.is_sampled else []
+        hidden = self.network.unroll(batch.tokens, batch.positions, batch.target_indices, *rows)  # [M, T, D]
         logits = self.network.head(hidden)
         targets = batch.targets[:, None].expand(hidden.shape[:2])
-        flat = self.cross_entropy(logits.flatten(0, 1), targets.flatten())
-        outputs = Outputs(flat.view_as(targets), logits, targets, self._gate_logits(hidden), self.prior)
-        loss, exit_mass = self.objective.loss(outputs)
+        each = self.cross_entropy(logits.flatten(0, 1), targets.flatten()).view_as(targets)
+        accuracy = correct = logits.argmax(-1) == targets
+        if rows:
+            inverse = torch.stack([(batch.target_indices < n * length) * (count / n) for n in rows[0]], 1)
+            each, accuracy = each * inverse, correct * inverse
+        loss, exit_mass = self.objective.loss(
+            Outputs(each, logits, targets, self._gate_logits(hidden), self.prior, correct)
+        )
         with torch.no_grad():
             weights, answers = batch.weights[:, None], batch.answers[:, None]
-            measures = (
-                outputs.losses * weights,
-                (logits.argmax(-1) == targets) * answers,
-                exit_mass * answers,
-            )
+            measures = each * weights, accuracy * answers, exit_mass * answers
         return (loss * batch.weights).sum(), torch.stack(measures).sum(1)
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -77,30 +85,41 @@ class LoopedLossModule(LossModule):
     ) -> None:
         super().__init__(network, objective, network.loops)
         self.teacher = teacher
-        self.reach: list[float] = losses.reach(self.prior, objective.sampling).tolist()
 
     def forward(self, batch: RowBatch) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng([self.prior.device] if self.prior.is_cuda else []):
             torch.manual_seed(batch.seed)
             seen, reached = self._unroll(batch)
-        logits, targets = seen["logits"], batch.labels  # [N, T, C], and [N] or [N, C]
-        if self.objective.distils:
-            targets = self.teacher and self.teacher(batch.inputs)
+        targets = (self.teacher and self.teacher(batch.inputs)) if self.objective.distils else batch.labels
         assert targets is not None
-        answers = (targets if targets.ndim == 1 else targets.argmax(-1))[:, None].expand_as(reached)
-        inverse = reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12)  # [N, T]
-        each = torch.stack([self.cross_entropy(at, targets) for at in logits.unbind(1)], 1) * inverse
-        gate_logits = self._gate_logits(seen["hidden"]) if "hidden" in seen else each.new_empty(0)
-        loss, exit_mass = self.objective.loss(Outputs(each, logits, answers, gate_logits, self.prior))
-        measures = each, (logits.argmax(-1) == answers) * inverse, exit_mass.expand_as(each)
-        return loss.sum() * batch.weight, torch.stack(measures).detach().sum(1) * batch.weight
+        labels = targets.argmax(-1) if self.objective.distils else targets
+        mask = seen["mask"][:, 0].bool() if "mask" in seen and labels.ndim == 2 else None
+        correct = losses.is_correct(seen["logits"], labels, mask)
+        # Every position that counts is a target, and a row's targets share its weight.
+        counted = labels != losses.NO_LABEL if mask is None else mask & (labels != losses.NO_LABEL)
+        rows = (places := counted.nonzero(as_tuple=True))[0]
+        weights = batch.weight / counted.reshape(len(counted), -1).sum(1)[rows]
+        logits = seen["logits"].movedim(1, -2)[places]  # [M, T, C]
+        inverse = (reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12))[rows]
+        each = torch.stack([self.cross_entropy(at, targets[places]) for at in logits.unbind(1)], 1) * inverse
+        gates = self._gate_logits(seen["hidden"]) if self.objective.detach_gate else seen.get("gate_logits")
+        gate_logits = (
+            each.new_empty(0) if gates is None else gates.movedim(1, -1)[places[: gates.ndim - 1]].float()
+        )
+        answers = labels[places][:, None].expand_as(each)
+        loss, exit_mass = self.objective.loss(
+            Outputs(each, logits, answers, gate_logits, self.prior, correct[rows])
+        )
+        measures = torch.stack([each, correct[rows] * inverse, exit_mass.expand_as(each)]).detach()
+        return (loss * weights).sum(), (measures * weights[:, None]).sum(1)
 
     def new_parameters(self) -> list[nn.Parameter]:
         return [*self.network.heads.parameters(), *(self.network.gate or nn.Identity()).parameters()]
 
     def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
         """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""
-        network, fields = self.network, ("logits", "hidden") if self.objective.needs_gate else ("logits",)
+        network, gate_input = self.network, "hidden" if self.objective.detach_gate else "gate_logits"
+        fields = ("logits", gate_input) if self.objective.needs_gate else ("logits",)
         reached = batch.draws[:, None] < batch.draws.new_tensor(self.reach)
         reached[:, 0] = True
         state, rows = network.start(batch.inputs), torch.arange(len(reached), device=reached.device)
@@ -112,6 +131,8 @@ class LoopedLossModule(LossModule):
             if len(rows := rows[going]):
                 state = network.step(state, loop)
                 shown = network.observe(state, fields)
+            if loop == 1 and "mask" in shown:
+                seen["mask"] = []
             for field, loops in seen.items():
                 values = shown[field][: len(rows)]
                 loops.append(values.new_zeros(len(reached), *values.shape[1:]).index_copy(0, rows, values))

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import NonNegativeFloat, field_validator, model_validator
@@ -11,6 +11,7 @@ from torch import Tensor
 from haltwise.core import losses
 from haltwise.core.losses import GateKind
 from haltwise.utils.config import Registry, Settings, omitted
+from haltwise.utils.errors import InputError
 
 
 class Outputs(NamedTuple):
@@ -21,6 +22,7 @@ class Outputs(NamedTuple):
     targets: Tensor  # [M, T], the same at every loop
     gate_logits: Tensor  # [M, T]; empty unless the objective needs a gate
     prior: Tensor  # [T]
+    correct: Tensor  # [M, T]: whether the whole answer that the target belongs to is right
 
 
 class Objective(Settings):
@@ -32,6 +34,7 @@ class Objective(Settings):
     is_baseline: ClassVar[bool] = False  # other objectives' runs are compared with this one's
     has_early_losses: ClassVar[bool] = True
     distils: ClassVar[bool] = False  # its targets are a teacher's probabilities, so it needs no labels
+    mixes_loops: ClassVar[bool] = False  # the model that it trains answers with ACT's mix of its loops
 
     kind: str
     prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"  # a number is a geometric prior's λ
@@ -50,6 +53,12 @@ class Objective(Settings):
         prior = losses.prior(self.prior, loops) * (1 - self.last)
         prior[-1] += self.last
         return prior
+
+    def check_loops(self, loops: int) -> None:
+        if isinstance(self.prior, tuple) and len(self.prior) != loops:
+            raise InputError(f"objective.prior lists {len(self.prior)} weights, but model.loops is {loops}")
+        if self.needs_gate and loops == 1:
+            raise InputError('a gate has nothing to decide with one loop; set objective.kind = "fixed"')
 
     @property
     def ignored(self) -> set[str]:
@@ -186,6 +195,64 @@ class DetachedGate(LearnedGate):
         return f"detached-{self.gate_slug}"
 
 
+class Halt(Objective):
+    """The fixed prior, with a gate that learns to say whether the answer is right, as in TRM."""
+
+    needs_gate: ClassVar[bool] = True
+    own_readout: ClassVar[str | None] = "halt"
+
+    kind: str = "halt"
+
+    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        return losses.halt_loss(
+            outputs.losses, outputs.gate_logits, outputs.correct, outputs.prior
+        ), outputs.prior
+
+    @property
+    def ignored(self) -> set[str]:
+        return super().ignored | {"beta"}
+
+    @property
+    def phrase(self) -> str:
+        return "the halting-head model"
+
+    @property
+    def slug(self) -> str:
+        return f"halt-{self.gate}-{self.prior_slug}"
+
+
+class Act(Objective):
+    """Adaptive Computation Time (Graves, 2016), as in the Universal Transformer. `tau` prices a loop."""
+
+    needs_gate: ClassVar[bool] = True
+    mixes_loops: ClassVar[bool] = True
+    own_readout: ClassVar[str | None] = "act"
+
+    kind: str = "act"
+    tau: NonNegativeFloat = 0.01
+
+    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        _, logits, targets, gate_logits, *_ = outputs
+        loss = losses.act_loss(logits, gate_logits, targets[:, 0], self.tau, smoothing=self.smoothing)
+        return loss, losses.act_weights(gate_logits.detach())[0]
+
+    @property
+    def ignored(self) -> set[str]:
+        return super().ignored | {"beta", "prior", "last"}
+
+    @property
+    def label(self) -> str:
+        return f"ACT, {self.gate_label}, τ = {self.tau:g}"
+
+    @property
+    def phrase(self) -> str:
+        return "the ACT model"
+
+    @property
+    def slug(self) -> str:
+        return f"act-{self.gate}-tau{self.tau:g}"
+
+
 class LastLoop(Objective):
     """Only the last loop has a loss, as in ordinary training."""
 
@@ -236,8 +303,9 @@ class Distillation(Objective):
 
 
 OBJECTIVES = Registry[Objective](
-    "kind", [FixedPrior, LearnedGate, DetachedGate, LastLoop, Distillation], default="fixed"
+    "kind", [FixedPrior, LearnedGate, DetachedGate, Halt, Act, LastLoop, Distillation], default="fixed"
 )
+AnyObjective = Annotated[Objective, OBJECTIVES]
 
 
 def slug(value: Any) -> str:

@@ -38,8 +38,10 @@ MEASURES = ("loss", "accuracy", "exit_mass")
 class Log:
     """The training log, a JSON line at intervals. A resumed run starts it again from its saved `entries`."""
 
-    def __init__(self, path: Path, entries: list[Entry], *, tensorboard: bool) -> None:
+    def __init__(self, path: Path | None, entries: list[Entry], *, tensorboard: bool) -> None:
         self.path, self.entries, self.board = path, entries, None
+        if path is None:
+            return
         write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries))
         if tensorboard:
             import_extra("tensorboard", "tensorboard")
@@ -51,6 +53,8 @@ class Log:
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
+        if self.path is None:
+            return
         try:
             with self.path.open("a", encoding="utf-8", newline="\n") as file:
                 file.write(json.dumps(entry) + "\n")
@@ -133,15 +137,23 @@ class TrainProgress(Settings):
 
 
 def save_state(path: Path, step: Step, progress: TrainProgress) -> None:
-    weights = {_WEIGHTS + name: tensor for name, tensor in step.module.named_parameters()}
+    weights = {_WEIGHTS + name: tensor for name, tensor in _learnt(step.module).items()}
     optimiser = {_OPTIMISER + name: tensor for name, tensor in step.optimiser.tensors().items()}
     write_tensors(path, "training state", weights | optimiser, progress.model_dump())
+
+
+def _learnt(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters, and the buffers that a checkpoint would hold, such as a batch norm's statistics."""
+    stored = module.state_dict()
+    return dict(module.named_parameters()) | {
+        name: each for name, each in module.named_buffers() if name in stored
+    }
 
 
 def restore_state(path: Path, step: Step) -> TrainProgress:
     tensors, header = read_tensors(path, "training state")
     with error_context(path):
-        for name, parameter in step.module.named_parameters():
+        for name, parameter in _learnt(step.module).items():
             if _WEIGHTS + name not in tensors or tensors[_WEIGHTS + name].shape != parameter.shape:
                 raise InputError(f"the tensor {name} does not fit this run's model")
             parameter.data.copy_(tensors[_WEIGHTS + name])
@@ -154,21 +166,21 @@ def train(
     batches: Callable[[int], Batch | RowBatch],
     settings: TrainSettings,
     *,
-    state_file: Path,
-    log_file: Path,
+    state_file: Path | None,
+    log_file: Path | None,
     distributed: Distributed,
     dtype: torch.dtype,
     advance: Advance = lambda steps: None,
-) -> None:
-    """Train in place. Ctrl-C or SIGTERM saves the state, then raises KeyboardInterrupt."""
+) -> list[Entry]:
+    """Train in place, and return the log. Ctrl-C or SIGTERM saves the state and raises KeyboardInterrupt."""
     step = Step(module.to(distributed.device), settings, dtype, world_size=distributed.world_size)
     progress = (
         restore_state(state_file, step)
-        if state_file.exists()
+        if state_file and state_file.exists()
         else TrainProgress(threads=torch.get_num_threads())
     )
     torch.set_num_threads(min(progress.threads, cores()))
-    log = Log(log_file, list(progress.log), tensorboard=settings.tensorboard) if distributed.is_main else None
+    log = Log(log_file if distributed.is_main else None, list(progress.log), tensorboard=settings.tensorboard)
     advance(progress.step)
     saved_at = time.monotonic()
     began = saved_at - progress.seconds
@@ -183,25 +195,27 @@ def train(
             if last or done % settings.log_every == 0:
                 means = (distributed.all_reduce(measures) / summed).cpu()
                 if not (means.isfinite().all() and _finite(module)):
-                    kept = f"; {state_file} keeps the last good state" if state_file.exists() else ""
-                    raise InputError(f"the loss turned NaN by step {done:,}: lower train.lr{kept}")
-                if log:
-                    entry = {"step": done, "seconds": round(time.monotonic() - began, 2)}
-                    entry["lr"] = settings.lr * schedule(settings, done - 1)
-                    log.add(
-                        entry | dict(zip(MEASURES, means.double().round(decimals=5).tolist(), strict=True))
+                    kept = (
+                        f"; {state_file} keeps the last good state"
+                        if state_file and state_file.exists()
+                        else ""
                     )
+                    raise InputError(f"the loss turned NaN by step {done:,}: lower train.lr{kept}")
+                entry = {"step": done, "seconds": round(time.monotonic() - began, 2)}
+                entry["lr"] = settings.lr * schedule(settings, done - 1)
+                log.add(entry | dict(zip(MEASURES, means.double().round(decimals=5).tolist(), strict=True)))
                 measures.zero_()
                 summed = 0
             stopping = stop.is_set()
             due = last or stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds
-            if log and due and measures.isfinite().all() and _finite(module):
+            if state_file and distributed.is_main and due and measures.isfinite().all() and _finite(module):
                 now = {"step": done, "seconds": time.monotonic() - began, "log": tuple(log.entries)}
                 save_state(state_file, step, progress.model_copy(update=now))
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
             advance(1)
+    return log.entries
 
 
 def _finite(module: LossModule) -> bool:

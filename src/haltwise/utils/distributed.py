@@ -42,6 +42,9 @@ def world_size() -> int:
 @contextmanager
 def init_distributed(device: torch.device) -> Iterator[Distributed]:
     """Join the process group that `torchrun` started, if any, and leave it on exit."""
+    if dist.is_available() and dist.is_initialized():  # the user's own program has joined it
+        yield Distributed(device, dist.get_rank(), dist.get_world_size())
+        return
     if world_size() == 1:
         yield Distributed(device)
         return

@@ -34,6 +34,7 @@ FORMAT_VERSIONS = {
     "training state": 1,
 }
 
+LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 _OPTIONAL = "haltwise optional"
 _FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
@@ -54,6 +55,24 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out. The system frees the lock when its holder dies, however it dies."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=LOCK_PATIENCE)
+    except Timeout:
+        raise InputError(
+            f"{folder}: another process is working here; wait for it, or use another --out"
+        ) from None
+    with lock:
+        for temporary in folder.glob(".*.draft"):  # left by a process that was killed while writing
+            temporary.unlink()
+        yield
 
 
 def check_out(out: Path, *inputs: PathLike | None, suffix: str = "", folder: bool = False) -> None:

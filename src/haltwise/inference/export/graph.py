@@ -8,6 +8,7 @@ weights only within a graph.
 
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.readouts import Readout
+from haltwise.core.readouts import Readout, SignalTracker
 from haltwise.inference.engine import LivePolicy
 from haltwise.inference.export.builder import (
     FLOAT,
@@ -74,7 +75,7 @@ class _Encoder:
     def __init__(self, checkpoint: EncoderCheckpoint, int8: bool) -> None:
         assert checkpoint.exits
         self.g, self.network, self.int8 = Builder(), checkpoint.network, int8
-        self.classes, self.columns = len(checkpoint.exits.class_names), checkpoint.exits.columns
+        self.classes, self.takes_pairs = len(checkpoint.exits.class_names), checkpoint.exits.takes_pairs
         self.tokenizer, self.products = checkpoint.tokenizer, list[Value]()  # the layers' matrix products
 
     def embed(self) -> tuple[Value, _Packing]:
@@ -182,8 +183,7 @@ class _Encoder:
     def _separator(self) -> int | None:
         """The token after which a pair's second text begins, since the graph is given no token types."""
         ids, types = self.tokenizer.encode([("a", "b")])[0][0].T
-        takes_pairs = "pair_column" in self.columns or not self.columns
-        return int(ids[types.argmax() - 1]) if takes_pairs and types.any() else None
+        return int(ids[types.argmax() - 1]) if self.takes_pairs and types.any() else None
 
 
 class _Exits:
@@ -220,7 +220,10 @@ class _Exits:
         rows = g.Reshape(g.NonZero(g.Not(stops)), [-1])
 
         def deeper() -> Sequence[Value]:
-            past = [g.Gather(each, rows) for each in history[0 if readout.reads_all_loops else 1 :]]
+            past = [
+                g.Gather(each, rows)
+                for each in history[0 if readout.reads_all_loops or readout.has_state else 1 :]
+            ]
             found = self.from_depth(depth + 1, *encoder.select(x, packing, rows), past)
             return [
                 g.ScatterND(old, g.Unsqueeze(rows, [1]), new) for old, new in zip(here, found, strict=True)
@@ -249,10 +252,20 @@ class _Exits:
         try:
             if not loops:
                 return trace(keep, [field])
-            return trace(lambda *kept: readout.function(*kept).float(), [keep(field)] * loops)
+            return trace(partial(_signal, readout), [keep(field)] * loops)
         except torch.onnx.errors.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(f"the signal {readout.name} cannot be exported to ONNX ({cause:.200})") from None
+
+
+def _signal(readout: Readout, *kept: Tensor) -> Tensor:
+    """The signal after these loops. A running state is worked out again from the first of them."""
+    if not readout.has_state:
+        return readout.function(*kept).float()
+    tracker = SignalTracker(replace(readout, keep=None))
+    *_, signal = (tracker.update({readout.reads: each}) for each in kept)
+    assert signal is not None
+    return signal
 
 
 def _keep(readout: Readout, gate: nn.Module | None, field: Tensor) -> Tensor:

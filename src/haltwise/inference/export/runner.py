@@ -123,6 +123,11 @@ class ExportedRunner(ClassifierRunner):
             "recorded or evaluated; use the run that it was exported from"
         )
 
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        if not self.manifest.exits.takes_pairs and not all(isinstance(text, str) for text in data.inputs):
+            raise InputError(f"{self.folder}: was trained on single texts, so its graph cannot read pairs")
+        return super().batches(data, batch_size)
+
     def exits(self, data: Dataset, policy: Policy | None, batch_size: int | None, force: bool) -> Exits:
         self._check_is_own(policy)
         if not len(data):

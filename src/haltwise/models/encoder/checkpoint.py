@@ -21,7 +21,7 @@ from haltwise.models import hub
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.encoder.network import Encoder, Heads
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import (
     Json,
@@ -51,6 +51,12 @@ class Exits(Settings):
         bool  # whether a file may give a class by its number, which an alphabetical order does not allow
     )
     columns: dict[str, str]  # the names of the training file's columns, by the option that gives each
+    act: bool = omitted(False)  # whether its answers are ACT's mix of its depths
+
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether it may have been trained on pairs of texts."""
+        return "pair_column" in self.columns or not self.columns
 
 
 @dataclass

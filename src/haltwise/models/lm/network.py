@@ -4,7 +4,7 @@ Submodules are named as in the checkpoints, so a state dict loads without renami
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 import torch
@@ -166,12 +166,15 @@ class Network(nn.Module, ABC):
         """Return the redundant tensors that a checkpoint may hold, with their values (None for any)."""
         return {}
 
-    def forward(self, ids: Tensor) -> list[Tensor]:
-        """Return the state after each loop, computed with gradients and without a cache."""
+    def forward(self, ids: Tensor, rows: Sequence[int] = ()) -> list[Tensor]:
+        """Return the state after each loop, computed with gradients and without a cache.
+
+        `rows` has the number of rows, from the first, that run each loop. By default, all do.
+        """
         backend = CausalAttention(self.rotary, ids, self.embeddings.dtype)
         states = [self.embed(ids, backend)]
         for loop in range(1, self.loops + 1):
-            states.append(self.loop(states[-1], loop, backend))
+            states.append(self.loop(states[-1][: rows[loop - 1] if rows else None], loop, backend))
         return states[1:]
 
 

@@ -1,11 +1,13 @@
 """Ouro (Zhu et al. 2025, arXiv:2510.25741), which loops its whole stack and has a learned exit gate."""
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from haltwise.core.losses import Gate
+from haltwise.core.protocols import at_targets
 from haltwise.models.hub import Count
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.config import DecoderConfig
@@ -99,8 +101,10 @@ class TrainableOuro(nn.Module):
             self.gate = Gate("linear", ouro.config.hidden_size, 0)
             self.gate[0] = ouro.model.early_exit_gate
 
-    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
-        return torch.stack(self.ouro(tokens), 2).flatten(0, 1).index_select(0, target_indices)
+    def unroll(
+        self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()
+    ) -> Tensor:
+        return torch.stack([at_targets(x, target_indices) for x in self.ouro(tokens, rows)], 1)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.ouro.head(hidden)

@@ -4,7 +4,7 @@ The default settings are the paper's.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, Self, cast
 
 import torch
@@ -13,6 +13,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from haltwise.core.losses import Gate, GateKind
+from haltwise.core.protocols import at_targets
 from haltwise.utils.config import Settings
 
 
@@ -129,7 +130,9 @@ class LoopedTransformer(nn.Module):
     def head(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, (self.unembedding or self.embedding).weight[: self.classes])
 
-    def unroll(self, tokens: Tensor, positions: Tensor, target_indices: Tensor) -> Tensor:
+    def unroll(
+        self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()
+    ) -> Tensor:
         """Return hidden states [M, T, D] at M flat indices, for sequences packed into rows [rows, L].
 
         A position of 0 starts a new sequence, which sees nothing of those before it in its row.
@@ -139,8 +142,11 @@ class LoopedTransformer(nn.Module):
         mask = _packed_mask(positions)
         states = []
         for loop in range(self.settings.loops):
+            if rows:
+                x, embedded, mask = (each[: rows[loop]] for each in (x, embedded, mask))
+                rope_cos_sin = None if rope_cos_sin is None else rope_cos_sin[: rows[loop]]
             x = self.loop(x + embedded if loop and self.settings.inject else x, rope_cos_sin, mask)
-            states.append(x.flatten(0, 1).index_select(0, target_indices))
+            states.append(at_targets(x, target_indices))
         return self.hidden(torch.stack(states, 1))
 
     def _initialise(self) -> None:

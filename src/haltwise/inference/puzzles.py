@@ -1,0 +1,165 @@
+"""The runner of a TRM or an HRM, whose inputs are puzzles: arrays of tokens, or Sudoku strings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.core.labels import Labels, name_answer, whole_numbers
+from haltwise.core.losses import NO_LABEL
+from haltwise.core.policy import Policy
+from haltwise.inference.runner import Runner
+from haltwise.models.hub import read_object
+from haltwise.models.trm import SUDOKU, RecursiveModel
+from haltwise.tasks.arrays import read_dataset, split_dataset
+from haltwise.tasks.base import Dataset, check_indexable
+from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.stream import PART_ROWS, InputFile
+from haltwise.utils.config import allow_only
+from haltwise.utils.errors import InputError, error_context
+from haltwise.utils.storage import digest
+
+COLUMNS = {
+    "text_column": ("puzzle", "question", "input", "text"),
+    "answer_column": ("solution", "answer", "label", "target"),
+    "difficulty_column": ("rating", "difficulty"),
+}
+_ARRAYS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
+
+
+class Puzzles(Dataset):
+    """Its inputs are [N, 1 + P]: each puzzle's identifier, and then its tokens."""
+
+    def text(self, row: int) -> str:
+        return name_answer(self.inputs[row, 1:].numpy(), self.labels.class_names)
+
+
+class PuzzleRunner(Runner):
+    """Runs a recursive model on `Puzzles`."""
+
+    module: RecursiveModel
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(
+            super().fingerprint, self.module.config.model_dump(exclude={"halt_max_steps"}), self.loops
+        )
+
+    def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
+        check_indexable(inputs)
+        return self._encoded(super().dataset(inputs, labels=labels, **columns))
+
+    def read_parts(
+        self, file: Path | None, options: QuestionOptions, policy: Policy | None
+    ) -> Iterator[Dataset]:
+        if file and file.is_dir():
+            return self.read_file(file, options, policy).parts(PART_ROWS)
+        return super().read_parts(file, options, policy)
+
+    def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
+        return self._read(file, options).sample(options.limit, options.seed)
+
+    def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
+        return split_dataset(self._read(Path(task), options), options)
+
+    def plain_inputs(self, data: Dataset) -> Any:
+        return data.inputs[:, 1:]
+
+    def _read(self, file: InputFile, options: QuestionOptions) -> Dataset:
+        identifiers = None
+        if isinstance(file, Path) and file.is_dir():
+            allow_only(options, ["limit", "seed", "validation_fraction"], "to a folder of arrays")
+            data, identifiers = _from_folder(file, self.class_names)
+        else:
+            data = read_dataset(file, options, self.class_names, COLUMNS)
+        with error_context(file or "standard input"):
+            return self._encoded(data, identifiers)
+
+    def _encoded(self, data: Dataset, identifiers: NDArray | None = None) -> Dataset:
+        model = self.module
+        if len(data) and isinstance(data.inputs[0], str):
+            tokens = _sudoku_tokens(data.inputs, self.class_names)
+        else:
+            tokens = whole_numbers("inputs", data.inputs).reshape(
+                len(data), -1 if len(data) else model.positions or 1
+            )
+        if tokens.shape[1] != (model.positions or tokens.shape[1]):
+            raise InputError(
+                f"each input has {tokens.shape[1]} tokens, but this model takes {model.positions}"
+            )
+        if identifiers is None and model.identifiers > 1:
+            raise InputError(
+                "this model has an embedding for each puzzle, as for ARC; give its own data folder, which "
+                "has the puzzles' identifiers"
+            )
+        identifiers = (
+            np.zeros(len(tokens), np.int64) if identifiers is None or not model.puzzle_emb else identifiers
+        )
+        limits = {
+            "token": (tokens, model.lm_head.out_features),
+            "puzzle identifier": (identifiers, model.identifiers),
+        }
+        for what, (values, limit) in limits.items():
+            if len(outside := values[(values < 0) | (values >= limit)]):
+                raise InputError(f"the {what} {outside[0]} is out of range, since this model has {limit}")
+        labels, mask = data.labels.numbers, data.mask
+        if labels is not None and labels.size == tokens.size:
+            labels = labels.reshape(tokens.shape)
+            if (ignored := labels == NO_LABEL).any():
+                labels, mask = labels * ~ignored, ~ignored if mask is None else ~ignored & mask.astype(bool)
+        inputs = torch.from_numpy(np.concatenate([identifiers[:, None], tokens], 1, dtype=np.int32))
+        return replace(
+            Puzzles(**vars(data)), inputs=inputs, labels=replace(data.labels, numbers=labels), mask=mask
+        )
+
+
+def _sudoku_tokens(puzzles: Any, class_names: tuple[str, ...] | None) -> NDArray[np.int64]:
+    if class_names != SUDOKU:
+        raise InputError("this model's tokens are not Sudoku's, so give its inputs as arrays of tokens")
+    digits = [str(puzzle).replace(".", "0") for puzzle in puzzles]
+    for puzzle in digits:
+        if not (puzzle.isascii() and puzzle.isdigit() and len(puzzle) == len(digits[0])):
+            raise InputError(
+                f"a puzzle must be {len(digits[0])} digits, with 0 or . for a blank, not {puzzle!r:.100}"
+            )
+    return (
+        np.frombuffer("".join(digits).encode(), np.uint8).reshape(len(digits), -1).astype(np.int64)
+        - ord("0")
+        + 1
+    )
+
+
+def _from_folder(folder: Path, class_names: tuple[str, ...] | None) -> tuple[Dataset, NDArray]:
+    """A folder that the authors' scripts made, or its test split; and each row's puzzle identifier."""
+    folder = folder / "test" if (folder / "test").is_dir() else folder
+    sets = sorted(path.name.removesuffix("__inputs.npy") for path in folder.glob("*__inputs.npy"))
+    if len(sets) != 1:
+        raise InputError(f"{folder}: must hold one set of arrays, such as all__inputs.npy, not {len(sets)}")
+    arrays = {}
+    for name in _ARRAYS:
+        try:
+            arrays[name] = np.load(file := folder / f"{sets[0]}__{name}.npy", allow_pickle=False)
+        except (OSError, EOFError, ValueError) as error:
+            raise InputError(f"{file}: is missing, truncated, or not a plain array ({error})") from None
+    inputs, labels, identifiers, puzzle_starts, group_starts = arrays.values()
+    if (
+        labels.shape != inputs.shape
+        or puzzle_starts[-1] != len(inputs)
+        or len(puzzle_starts) != len(identifiers) + 1
+    ):
+        raise InputError(f"{folder}: its arrays do not fit each other; make it again")
+    # A puzzle has one or more rows, and a group is a puzzle with its augmented copies.
+    puzzle = puzzle_starts.searchsorted(np.arange(len(inputs)), side="right") - 1
+    ignored = read_object(folder / "dataset.json").get("ignore_label_id")
+    data = Dataset(
+        inputs=inputs,
+        labels=Labels(np.where(labels == ignored, NO_LABEL, labels.astype(np.int64)), class_names),
+        ids=np.arange(len(inputs)),
+        groups=group_starts.searchsorted(puzzle, side="right") - 1,
+        source={"task": folder.resolve().parent.name if folder.name == "test" else folder.resolve().name},
+    )
+    return data, identifiers[puzzle]
