@@ -76,12 +76,17 @@ def analyse_records(
 
 
 def diagnose_records(
-    records: Records, settings: AnalysisSettings, policy: Policy | None, reference: Records | None = None
+    records: Records,
+    settings: AnalysisSettings,
+    policy: Policy | None,
+    reference: Records | None = None,
+    readout: str | None = None,
 ) -> StoredDiagnosis:
     by_position = use_positions(records[0], settings.by_position)
     diagnosis = diagnose(
         *with_labels(records),
         reference=reference,
+        readout=readout,
         policy=policy,
         refit=settings.fit_gates,
         by_position=by_position,

@@ -20,6 +20,7 @@ from haltwise.core.readouts import import_readout
 from haltwise.experiments.evaluation import EvaluationJob
 from haltwise.experiments.finetuning import FinetuningJob
 from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.own_model import OwnModelJob
 from haltwise.experiments.pipeline import (
     Job,
     RunOptions,
@@ -31,6 +32,7 @@ from haltwise.experiments.pipeline import (
 from haltwise.experiments.plan import EvaluationSettings, RunSettings
 from haltwise.experiments.text import TextJob
 from haltwise.experiments.training import SequenceJob, TrainingJob
+from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.text import Text
 from haltwise.utils.devices import choose_device
@@ -51,7 +53,7 @@ def training_job(
     settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
 ) -> TrainingJob:
     """The job for a run, which its kind of task decides."""
-    kinds: dict[type, type[TrainingJob]] = {Text: TextJob, Classification: FinetuningJob}
+    kinds: dict[type, type[TrainingJob]] = {Text: TextJob, Classification: FinetuningJob, Arrays: OwnModelJob}
     return kinds.get(type(settings.task), SequenceJob)(settings, path, options, recipe)
 
 

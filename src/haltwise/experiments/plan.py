@@ -10,10 +10,12 @@ from pydantic import Field, model_validator
 from haltwise.experiments import finetune_settings
 from haltwise.experiments.folder import RunFolder, differences
 from haltwise.experiments.recipe import PATHS, Point, Recipe
+from haltwise.inference.loading import new_module
 from haltwise.inference.options import LoadOptions
 from haltwise.models.encoder.checkpoint import locate_encoder
 from haltwise.models.encoder.config import EncoderConfig
-from haltwise.models.registry import AnyModel, Pretrained, Transformer
+from haltwise.models.registry import AnyModel, OwnModel, Pretrained, Transformer
+from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.base import Task
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
@@ -73,6 +75,8 @@ class RunSettings(Settings):
             raise ValueError('start applies only to task.name = "text"')
         if isinstance(self.task, Classification) != isinstance(self.model, Pretrained):
             raise ValueError('task.name = "classification" and model.name = "encoder" go together')
+        if isinstance(self.task, Arrays) != isinstance(self.model, OwnModel):
+            raise ValueError('task.name = "arrays" and model.name = "own" go together')
         only = {"train.head_lr": self.train.head_lr}
         only |= {
             "train.epochs": self.train.epochs,
@@ -172,7 +176,13 @@ def with_stored_settings(
         if folder.manifest.exists():
             stored, began = stored_settings(folder), read_json(folder.manifest, "run").get("recipe")
             changes = changed_training(stored.model_dump(mode="json"), run.settings.model_dump(mode="json"))
-            if began != recipe.fingerprint and changes and not changes.keys() & recipe.overridden:
+            is_alike = stored.model.name == run.settings.model.name  # a stored file must never name the code
+            if (
+                is_alike
+                and began != recipe.fingerprint
+                and changes
+                and not changes.keys() & recipe.overridden
+            ):
                 log.warning(
                     f"{recipe.name} differs from the settings stored in these runs' folders, which are kept"
                 )
@@ -236,12 +246,17 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
         and task.get("name") == Classification.model_fields["name"].default
     ):
         given = _for_finetuning(given, recipe.folder)
+    if (
+        isinstance(model := given.get("model"), dict)
+        and model.get("name") == OwnModel.model_fields["name"].default
+    ):
+        given = given | {"model": _for_own_model(model, recipe.folder)}
     settings = RunSettings.parse(given)
     if isinstance(settings.task, Text):
         settings = _for_text(settings, recipe.folder)
     objective, task = settings.objective, settings.task
     objective = objective.parse(objective.model_dump(exclude=objective.ignored))
-    paths = {key: path for key in ("path", "tokenizer") if (path := getattr(task, key, None))}
+    paths = {key: path for key in ("path", "test", "tokenizer") if (path := getattr(task, key, None))}
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
     in_slug = {
         "seed",
@@ -285,6 +300,16 @@ def _for_finetuning(given: Json, folder: Path) -> Json:
     whole["model"] |= {"layers": config.inner_group_num, "width": config.hidden_size}
     whole["model"] |= {"source": source, "looped": config.is_looped}
     return whole
+
+
+def _for_own_model(given: Json, folder: Path) -> Json:
+    """The [model] table, by default with the model's own number of loops. This imports its code."""
+    if decided := given.keys() & {"layers", "width", "block"}:
+        raise InputError(f"model.{min(decided)} is decided by your model's function; leave it out")
+    with error_context("model"):
+        source = OwnModel.parse(given).source
+    source = str(folder / source) if ".py:" in source else source
+    return {"loops": new_module(source, None, 0).loops} | given | {"source": source}
 
 
 def _for_text(settings: RunSettings, folder: Path) -> RunSettings:

@@ -140,7 +140,7 @@ def _points(
 
 def _is_path(key: str, value: Path) -> bool:
     """Whether a value names a file. A benchmark's name does not, though its data's folder may share it."""
-    if key == "evaluate.model" and ".py:" in value.name:
+    if key in ("evaluate.model", "model.source") and ".py:" in value.name:
         return True
     if key == "evaluate.task":
         return value.is_file()

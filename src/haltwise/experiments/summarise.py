@@ -14,7 +14,7 @@ from haltwise.analysis.scores import BY_POSITION
 from haltwise.analysis.splits import check_record
 from haltwise.analysis.statistics import Spread, spread
 from haltwise.core.policy import Policy
-from haltwise.core.readouts import READOUTS
+from haltwise.core.readouts import FIXED, READOUTS
 from haltwise.experiments.analyse import Records, analyse_records, diagnose_records, is_labelled
 from haltwise.experiments.folder import DELETE, EVALUATION, RUN, RunFolder
 from haltwise.experiments.plan import AnalysisSettings, Run, RunSettings
@@ -174,8 +174,13 @@ def _diagnosis(
     try:
         if not file.exists() or (kept := read_result(file, KeptDiagnosis)).inputs != inputs:
             assert run.settings
+            readout = (
+                run.settings.objective.own_readout or FIXED.name
+            )  # a gate that it never trained is not it
             own, *others = (folder.records() for folder in folders)
-            found = diagnose_records(own, run.settings.analysis, Policy.load(folders[0].policy), *others)
+            found = diagnose_records(
+                own, run.settings.analysis, Policy.load(folders[0].policy), next(iter(others), None), readout
+            )
             write_result(file, kept := KeptDiagnosis(inputs=inputs, diagnosis=found))
     except InputError as error:
         log.warning("%s is not diagnosed: %s", run.name, error)

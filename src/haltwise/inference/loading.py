@@ -29,6 +29,8 @@ from haltwise.utils.storage import Json, PathLike
 Device = str | torch.device
 Dtype = str | torch.dtype
 
+OWN_WEIGHTS = "weights.safetensors"  # all that a study keeps of the user's own model
+
 
 def load(
     source: PathLike,
@@ -92,6 +94,19 @@ def load_for_policy(
     return runner
 
 
+def new_module(reference: str, loops: int | None, seed: int) -> Any:
+    """The user's own model for a study to train, with the first weights that this seed gives."""
+    if not is_reference(reference):
+        raise InputError(f"name your model's function as FILE.py:NAME or module:NAME, not {reference!r}")
+    with torch.random.fork_rng(devices=[]):
+        import_object(reference, "model")  # a file may set a seed of its own as it is imported
+        torch.default_generator.manual_seed(seed)
+        module = _own_model(reference, None, "auto", "auto").module
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{reference}: a study saves the weights that it trains, so it needs an nn.Module")
+    return _with_loops(module, reference, None if loops == module.loops else loops)
+
+
 def is_language_model(source: PathLike, revision: str | None = None) -> bool:
     """Whether a source can only be a language model, which is known without fetching its weights."""
     return _is_pretrained(source) and not is_exported(source) and not _is_encoder(source, revision)
@@ -125,6 +140,13 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
             loading = LoadOptions.parse(options)
             allow_only(loading, ["loops"], "to your own model")
         return _own_model(str(source), loading.loops, device, dtype)
+    if (weights := hub.model_folder(source) / OWN_WEIGHTS).is_file() and weights.parent != Path(
+        source
+    ).expanduser():
+        raise InputError(
+            f"{source}: is a run of your own model, whose code a stored file never brings in. Make the "
+            f"model, and fill it with safetensors.torch.load_model(module, {str(weights)!r})"
+        )
     if is_exported(source):
         if (
             options
@@ -195,14 +217,19 @@ def _own_model(reference: str, loops: int | None, device: Device, dtype: Dtype) 
             module.to(choose_device(device))
         if dtype != "auto":
             module.to(choose_dtype(dtype, runner_of(model).device))
+    _with_loops(model.module, reference, loops)
+    return model
+
+
+def _with_loops(module: Any, reference: str, loops: int | None) -> Any:
     if loops is not None:
         if loops < 1:
             raise InputError(f"loops must be a whole number of at least 1, not {loops!r}")
         try:
-            model.module.loops = loops
+            module.loops = loops
         except AttributeError:
             raise InputError(f"{reference}: its loops cannot be set; make loops a plain attribute") from None
-    return model
+    return module
 
 
 def _loaded_as(policy: Policy | None, source: object) -> Json:

@@ -86,7 +86,21 @@ class Pretrained(ModelFamily):
         raise InputError('an encoder is fine-tuned on texts; set task.name = "classification"')
 
 
-MODELS = Registry[ModelFamily]("name", [Transformer, Pretrained], default="transformer")
+class OwnModel(ModelFamily):
+    """The user's own `LoopedModel`. Its function decides all but its number of loops."""
+
+    name: str = "own"
+    source: str  # FILE.py:NAME or module:NAME
+
+    @property
+    def size(self) -> tuple[Any, ...]:
+        return self.source, self.loops
+
+    def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
+        raise InputError('your own model trains on your own data; set task.name = "arrays"')
+
+
+MODELS = Registry[ModelFamily]("name", [Transformer, Pretrained, OwnModel], default="transformer")
 AnyModel = Annotated[ModelFamily, MODELS]
 
 State = tuple[Tensor, Tensor]  # activations [N, L, D], and each row's last position [N]

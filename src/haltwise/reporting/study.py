@@ -144,7 +144,9 @@ def _facts(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[s
         f"{_count(model.get('layers', 1), 'layer')} of width {model.get('width')}, "
         f"{_count(experiment.loops, 'loop')}"
     )
-    if "source" in model:
+    if "source" in model and "looped" not in model:  # the user's own, whose sizes are unknown
+        sizes = f"{model['source']}, {_count(experiment.loops, 'loop')}"
+    elif "source" in model:
         depths = _count(experiment.loops, "loop" if model.get("looped") else "layer")
         sizes = (
             f"{model['source']}, {depths} of width "

@@ -1,16 +1,17 @@
 """The data for a user's own model: a table, an .npz file of arrays, or a file with one input on each line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import NonNegativeInt
 
 from haltwise.core.arrays import read_npz
 from haltwise.core.labels import Labels
-from haltwise.tasks.base import Dataset, seeded_order
+from haltwise.tasks.base import Dataset, Task, seeded_order
 from haltwise.tasks.file_task import TABLES, read_inputs
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.stream import InputFile, Stream
@@ -27,8 +28,48 @@ COLUMNS = {
     "difficulty_column": ("difficulty",),
     "id_column": ("id",),
 }
+HELD_OUT = 0.15
 _GROUP = "group"
 _FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes")
+
+
+class Arrays(Task):
+    """A recipe's data for the user's own model. 15% is held out for validation, and as much for the test."""
+
+    name: str = "arrays"
+    path: str
+    test: str | None = None  # a file of test rows, in place of held-out ones
+    text_column: str | None = None
+    answer_column: str | None = None
+    seed: NonNegativeInt = 0
+
+    def __str__(self) -> str:
+        return Path(self.path).name
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(each) for each in (self.path, self.test) if each]
+
+    def dataset(self, split: str) -> Dataset:
+        return self.splits(None)[split]
+
+    def splits(self, class_names: Sequence[str] | None) -> dict[str, Dataset]:
+        options = QuestionOptions.parse(
+            self.model_dump(include={"text_column", "answer_column", "seed"}, exclude_none=True)
+        )
+        read = [read_dataset(self.files[0], options, class_names)]
+        read += [read_dataset(file, options, read[0].labels.class_names) for file in self.files[1:]]
+        for file, data in zip(self.files, read, strict=True):
+            if data.labels.numbers is None:
+                raise InputError(f"{file}: has no labels, and a study needs them")
+
+        def held_out(data: Dataset, fraction: float) -> Iterable[Dataset]:
+            return split_dataset(data, options.model_copy(update={"validation_fraction": fraction})).values()
+
+        test, rest = read[::-1] if self.test else held_out(read[0], HELD_OUT)
+        validation, train = held_out(rest, HELD_OUT if self.test else HELD_OUT / (1 - HELD_OUT))
+        splits = {"train": train, "validation": validation, "test": test}
+        return {name: replace(data, source=data.source | {"split": name}) for name, data in splits.items()}
 
 
 def read_dataset(

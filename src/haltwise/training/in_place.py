@@ -1,13 +1,14 @@
 """`haltwise.train`, which trains the user's own `LoopedModel` in place with the package's trainer."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from haltwise.core.labels import Labels, as_numbers
@@ -21,7 +22,7 @@ from haltwise.training.objectives import AnyObjective, Objective
 from haltwise.training.optimisers import TrainSettings
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import choose_dtype
-from haltwise.utils.distributed import init_distributed
+from haltwise.utils.distributed import Distributed, init_distributed
 from haltwise.utils.errors import InputError
 from haltwise.utils.progress import progress, progress_hidden
 from haltwise.utils.result import Result, data_frame
@@ -95,34 +96,48 @@ def train(
     usual = {"warmup": steps // 20 if isinstance(steps, int) else 0, "weight_decay": 0.01, "compile": False}
     options = usual | options | {"steps": steps, "batch": batch_size, "lr": lr}
     settings = _Settings.parse({"seed": seed, "objective": given, "train": options})
-    data, network = _dataset(module, inputs, labels, mask), _Trainable(module)
-    _check(network, data, settings.objective, settings.train)
-    folder, device = None if out is None else Path(out), next(network.parameters()).device
+    check_indexable(inputs)
+    data = Dataset(inputs=inputs, labels=Labels.read(labels, getattr(module, "class_names", None)), mask=mask)
+    parts, folder = nn.ModuleList(modules_of(module)), None if out is None else Path(out)
+    device = next(parts.parameters(), torch.empty(0)).device
     precision = choose_dtype(dtype, device)
     if precision == torch.float16:
         raise InputError("training in float16 would need loss scaling; use the dtype bfloat16 or float32")
-    with (
-        init_distributed(device) as distributed,
-        _claimed(folder, settings, data) if folder and distributed.is_main else nullcontext(),
-        progress("training", steps) if distributed.is_main else progress_hidden() as advance,
-    ):
+    with init_distributed(device) as distributed, ExitStack() as stack:
         if batch_size < distributed.world_size:
             raise InputError(f"a batch of {batch_size} is too small for {distributed.world_size} processes")
+        stack.callback(parts.eval)
+        training = prepare_training(module, data, settings.objective, settings.train, seed, distributed)
+        if not distributed.is_main:
+            stack.enter_context(progress_hidden())
+        elif folder:
+            stack.enter_context(_claimed(folder, settings, data))
         distributed.barrier()
-        try:
-            entries = trainer.train(
-                LoopedLossModule(network.train(), settings.objective),
-                RowBatches(data.inputs, data.labels.numbers, batch_size, seed, distributed),
-                settings.train,
-                state_file=folder and folder / "state.safetensors",
-                log_file=folder and folder / "log.jsonl",
-                distributed=distributed,
-                dtype=precision,
-                advance=advance or (lambda steps: None),
-            )
-        finally:
-            network.eval()
+        entries = trainer.train(
+            *training,
+            settings.train,
+            state_file=folder and folder / "state.safetensors",
+            log_file=folder and folder / "log.jsonl",
+            distributed=distributed,
+            dtype=precision,
+            advance=stack.enter_context(progress("training", steps)),
+        )
     return TrainingLog(**{name: tuple(entry[name] for entry in entries) for name in entries[0]})
+
+
+def prepare_training(
+    module: LoopedModel,
+    data: Dataset,
+    objective: Objective,
+    settings: TrainSettings,
+    seed: int,
+    distributed: Distributed,
+) -> tuple[LoopedLossModule, RowBatches]:
+    """What the trainer takes, after checking that this model can be trained so."""
+    network, labels = _Trainable(module), _labels(data)
+    _check(network, data.inputs, labels, objective, settings)
+    batches = RowBatches(data.inputs, labels, settings.batch, seed, distributed)
+    return LoopedLossModule(network.train(), objective), batches
 
 
 class _Trainable(nn.Module):
@@ -151,10 +166,9 @@ class _Trainable(nn.Module):
         self.step = torch.compile(self.step, dynamic=True)
 
 
-def _dataset(module: LoopedModel, inputs: Any, labels: Any, mask: Any) -> Dataset:
+def _labels(data: Dataset) -> NDArray[np.int64]:
     """Positions that the mask leaves out get no label."""
-    check_indexable(inputs)
-    numbers = Labels.read(labels, getattr(module, "class_names", None)).numbers
+    inputs, numbers, mask = data.inputs, data.labels.numbers, data.mask
     if numbers is None or numbers.shape[:1] != (len(inputs),) or not len(inputs):
         raise InputError(
             f"training needs a label for each of the {len(inputs):,} inputs, and at least one input"
@@ -165,10 +179,12 @@ def _dataset(module: LoopedModel, inputs: Any, labels: Any, mask: Any) -> Datase
                 f"the mask has the shape {list(mask.shape)}, but the labels have {list(numbers.shape)}"
             )
         numbers = np.where(mask, numbers, NO_LABEL)
-    return Dataset(inputs=inputs, labels=Labels(numbers))
+    return numbers
 
 
-def _check(network: _Trainable, data: Dataset, objective: Objective, settings: TrainSettings) -> None:
+def _check(
+    network: _Trainable, inputs: Any, labels: NDArray, objective: Objective, settings: TrainSettings
+) -> None:
     """Refuse what would fail later, from one loop on two rows."""
     if not any(weight.requires_grad for weight in network.parameters()):
         raise InputError(
@@ -185,13 +201,13 @@ def _check(network: _Trainable, data: Dataset, objective: Objective, settings: T
         )
     objective.check_loops(network.loops)
     with torch.no_grad():
-        state = network.eval().start(pick(data.inputs, np.arange(min(len(data), 2))))
+        state = network.eval().start(pick(inputs, np.arange(min(len(inputs), 2))))
         seen = network.observe(network.step(state, 1), ("logits", "hidden", "gate_logits"))
-    _check_observation(seen, data, objective, network.gate)
+    _check_observation(seen, labels, objective, network.gate)
 
 
 def _check_observation(
-    seen: Mapping[str, Tensor], data: Dataset, objective: Objective, gate: nn.Module | None
+    seen: Mapping[str, Tensor], labels: NDArray, objective: Objective, gate: nn.Module | None
 ) -> None:
     if "logits" not in seen:
         raise InputError('the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter')
@@ -205,8 +221,7 @@ def _check_observation(
             "the objective detached applies the gate itself, so the model must have a module called gate, "
             'and give its input as "hidden"'
         )
-    logits, labels = seen["logits"], data.labels.numbers
-    assert labels is not None
+    logits = seen["logits"]
     if labels.shape[1:] != logits.shape[1:-1]:
         raise InputError(
             f"each label has shape {list(labels.shape[1:])}, but answers have {list(logits.shape[1:-1])}"
