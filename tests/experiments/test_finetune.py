@@ -189,7 +189,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(cli, no_pages, monkeypatc
 
     def interrupted(self, number, batch):
         if number == 1:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)  # a shell makes its background jobs ignore SIGINT
         return step(self, number, batch)
 
     monkeypatch.setattr(Step, "__call__", interrupted)
