@@ -41,8 +41,8 @@ def main(
             )
             depths = hw.calibrate(val).depths(val)
             print(
-                f"{name}, sampling {exponent:g}: {last['step']:,} steps in {last['seconds']:.0f} s; full depth "
-                f"{val.correct[:, -1].mean():.1%}; certified policy "
+                f"{name}, sampling {exponent:g}: {last['step']:,} steps in {last['seconds']:.0f} s; "
+                f"full depth {val.correct[:, -1].mean():.1%}; certified policy "
                 f"{val.correct[np.arange(len(val)), depths - 1].mean():.1%} at {depths.mean():.2f}",
                 flush=True,
             )
