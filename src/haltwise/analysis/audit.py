@@ -144,7 +144,7 @@ def audit(
     p_values = np.array([_p_values(record, lost, rows, limit, test) for _, limit, rows in limits])
     # It holds if every limit does. Any one limit can break it, so those tests share the level.
     p_holds, p_broken = float(p_values[:, 0].max()), min(float(p_values[:, 1].min()) * len(limits), 1)
-    if is_reference and promise.against != "record" and not record.origin.labels_from:
+    if is_reference and promise.is_own(record.origin):
         runs = "is the reference itself" if promise.against else "runs every loop"
         verdict, reason = "holds", f"The policy holds: it {runs}."
     else:
@@ -153,9 +153,7 @@ def audit(
         excess = (
             f"{'harms' if test == 'harmful exits' else 'loses'} {excess}{f' in class {name}' if name else ''}"
         )
-        verdict, reason = _judge(
-            claim, seen, p_holds, p_broken, excess, Groups(record.groups).interval(lost).low
-        )
+        verdict, reason = _judge(claim, seen, p_holds, p_broken, excess, record, lost)
     if verdict == "inconclusive" and (doubtful := limits[p_values[:, 0].argmax()])[0] is not None:
         reason += f" The class in most doubt is {doubtful[0]}, with {doubtful[2].sum():,} rows."
     here = (
@@ -218,7 +216,13 @@ def _p_values(
 
 
 def _judge(
-    claim: _Claim, seen: Calibration, p_holds: float, p_broken: float, excess: str, least_drop: float
+    claim: _Claim,
+    seen: Calibration,
+    p_holds: float,
+    p_broken: float,
+    excess: str,
+    record: Trajectories,
+    lost: NDArray,
 ) -> tuple[Verdict, str]:
     level, limit, sure = (
         1 - seen.confidence,
@@ -253,7 +257,7 @@ def _judge(
             f"This needs labels to tell. Over {percent(seen.max_drop)} of answers change, but not clearly "
             f"more than {usual}, where labels showed which changes did no harm."
         )
-    if seen.labelled and not claim.certified and least_drop <= seen.max_drop:
+    if seen.labelled and not claim.certified and Groups(record.groups).interval(lost).low <= seen.max_drop:
         return "inconclusive", (
             f"Over {percent(seen.max_drop)} of rows lose a right answer, but others gain one: the net drop "
             "may be within it."

@@ -149,8 +149,7 @@ def _certified(
     val: Trajectories, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
 ) -> tuple[Policy, Calibration]:
     needed, units = examples_needed(promise.max_drop, promise.confidence), len(Groups(val.groups))
-    # Where the reference is a depth of this model, that depth loses nothing and needs no test.
-    is_own = promise.against != "record" and not val.origin.labels_from
+    is_own = promise.is_own(val.origin)
     fallback = Policy.fixed(depth := promise.reference_depth or val.loops)
     if units < needed:
         found = replace(describe(fallback, val, "too few", promise), examples_needed=needed)

@@ -47,6 +47,10 @@ class Promise:
     against: Reference | None = None  # None is the last loop
     reference_depth: int | None = None  # the best fixed depth, where that is the reference
 
+    def is_own(self, origin: Provenance) -> bool:
+        """Whether the reference is a depth of this model, which then loses nothing and needs no test."""
+        return self.against != "record" and not origin.labels_from
+
     def limits(self, record: Trajectories) -> Iterator[tuple[str | None, float, NDArray[np.bool_]]]:
         """The limit for all rows, then any for each class: the class's name, the limit, and its rows."""
         yield None, self.max_drop, np.ones(len(record), bool)

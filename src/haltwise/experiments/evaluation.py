@@ -153,12 +153,8 @@ class EvaluationJob(Job):
         analysis, policy = analyse_records(records, unfitted, data=data, mean_depth=settings.mean_depth)
         assert policy
         validation, scored_test = (scored(each, bool(analysis.by_position)) for each in with_labels(records))
-        metric = (
-            METRICS.get(scored_test.origin.normalisation or "", "accuracy")
-            if is_labelled(records)
-            else "agreement"
-        )
         test, labelled, dtype = records[1], is_labelled(records), dtype_name(self.runner.dtype)
+        metric = METRICS.get(test.origin.normalisation or "", "accuracy") if labelled else "agreement"
         self._save_policy(policy, {"dtype": dtype} | ({} if self.model else {"loaded_as": self._loaded_as()}))
         task, unit = data.source["task"], self._unit
         results = convert(

@@ -23,7 +23,7 @@ from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.registry import TASKS
 from haltwise.tasks.text import Text
 from haltwise.training.objectives import AnyObjective, FixedPrior, slug
-from haltwise.training.optimisers import TrainSettings
+from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
 from haltwise.utils.config import SettingError, Settings, omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.imports import is_reference
@@ -38,8 +38,6 @@ RESULTS = (
     "test.safetensors",
     "analysis.json",
 )  # of training
-# These say how a run is watched and sped up, not what it learns, so they may change between invocations.
-_FREE_TO_CHANGE = ("train.compile", "train.log_every", "train.checkpoint_seconds", "train.tensorboard")
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
@@ -214,7 +212,7 @@ def stored_settings(folder: RunFolder) -> RunSettings:
 
 def changed_training(old: Json, new: Json) -> dict[str, str]:
     """The settings that differ and decide what a run learns. A file may move: its contents are compared."""
-    free = (*_FREE_TO_CHANGE, *PATHS)
+    free = (*(f"train.{key}" for key in FREE_TO_CHANGE), *PATHS)
     return {
         key: text
         for key, text in differences(old, new)

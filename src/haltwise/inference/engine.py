@@ -105,6 +105,10 @@ class Exits(NamedTuple):
     confidence: NDArray[np.float32]  # the top probability; NaN where the logits have a NaN
     mask: NDArray[np.bool_] | None = None
 
+    @classmethod
+    def empty(cls) -> "Exits":
+        return cls(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
+
 
 @torch.inference_mode()
 def run(model: LoopedModel, batches: Batches, policy: LivePolicy) -> Exits:
@@ -142,7 +146,7 @@ class _Engine:
         while self.waiting:
             self._release(min(self.waiting))
         if not self.finished:
-            return Exits(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
+            return Exits.empty()
         indices, depths, outputs = zip(*self.finished, strict=True)
         order = np.concatenate(indices).argsort()
         answers, *others = (torch.cat(parts).numpy(force=True)[order] for parts in zip(*outputs, strict=True))

@@ -93,6 +93,11 @@ def interleave(
     return seconds
 
 
+def check_timing(rows: int, repeats: int) -> None:
+    if not rows or repeats < 1:
+        raise InputError("timing needs at least one input and one repeat")
+
+
 def time_policies(
     model: LoopedModel,
     batches: Batches,
@@ -104,8 +109,7 @@ def time_policies(
     baseline: Callable[[], object] | None = None,
 ) -> list[Timing]:
     """Time policies in turns with full depth and any `baseline`. `work` is a depth's, where loops differ."""
-    if not len(batches) or repeats < 1:
-        raise InputError("timing needs at least one input and one repeat")
+    check_timing(len(batches), repeats)
     full_depth = LivePolicy.fixed(model.loops)
     runs = [partial(run, model, batches, each) for each in (full_depth, *policies)]
     # The first run of each side is its warm-up. The fraction of time inside the loops comes from a run

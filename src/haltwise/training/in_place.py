@@ -19,7 +19,7 @@ from haltwise.training import trainer
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.training.objectives import AnyObjective, Objective
-from haltwise.training.optimisers import TrainSettings
+from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import choose_dtype
 from haltwise.utils.distributed import Distributed, init_distributed
@@ -238,7 +238,7 @@ def _check_observation(
 def _claimed(folder: Path, settings: _Settings, data: Dataset) -> Iterator[None]:
     """Lock the folder, and refuse one whose saved state is of other settings or data."""
     check_out(folder, folder=True)
-    free = {"train": {"compile", "log_every", "checkpoint_seconds", "tensorboard"}}
+    free = {"train": set(FREE_TO_CHANGE)}
     manifest = {"settings": settings.model_dump(mode="json", exclude=free), "data": data.fingerprint()}
     with locked(folder):
         if not (file := folder / MANIFEST).exists():

@@ -32,14 +32,14 @@ class LossModule(nn.Module):
         """The loss, and for the log [3, T]: each loop's cross-entropy, accuracy and exit mass."""
         # Under sampled depth, the first rows of a batch in random order run each loop.
         count, length = batch.tokens.shape
-        rows = [[max(math.ceil(count * share), 1) for share in self.reach]] if self.is_sampled else []
-        hidden = self.network.unroll(batch.tokens, batch.positions, batch.target_indices, *rows)  # [M, T, D]
+        rows = [max(math.ceil(count * share), 1) for share in self.reach] if self.is_sampled else []
+        hidden = self.network.unroll(batch.tokens, batch.positions, batch.target_indices, rows)  # [M, T, D]
         logits = self.network.head(hidden)
         targets = batch.targets[:, None].expand(hidden.shape[:2])
         each = self.cross_entropy(logits.flatten(0, 1), targets.flatten()).view_as(targets)
         accuracy = correct = logits.argmax(-1) == targets
         if rows:
-            inverse = torch.stack([(batch.target_indices < n * length) * (count / n) for n in rows[0]], 1)
+            inverse = torch.stack([(batch.target_indices < n * length) * (count / n) for n in rows], 1)
             each, accuracy = each * inverse, correct * inverse
         loss, exit_mass = self.objective.loss(
             Outputs(each, logits, targets, self._gate_logits(hidden), self.prior, correct)

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from haltwise.utils.config import Settings, omitted
 
+# These say how a run is watched and sped up, not what it learns, so they may change between invocations.
+FREE_TO_CHANGE = ("compile", "log_every", "checkpoint_seconds", "tensorboard")
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

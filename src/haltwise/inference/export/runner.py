@@ -15,12 +15,11 @@ from pydantic import PositiveInt
 from scipy.special import softmax
 
 from haltwise.core.policy import Policy
-from haltwise.core.record_format import Provenance
 from haltwise.inference.encoder import ClassifierRunner
 from haltwise.inference.engine import Batches, Exits
 from haltwise.inference.runner import Baseline
 from haltwise.inference.sequence import BATCH_VALUES
-from haltwise.inference.timing import Timing, interleave, summarise_timing
+from haltwise.inference.timing import Timing, check_timing, interleave, summarise_timing
 from haltwise.models.encoder import checkpoint
 from haltwise.models.encoder.network import Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
@@ -114,9 +113,6 @@ class ExportedRunner(ClassifierRunner):
     def fingerprint(self) -> str | None:
         return None  # it refuses every policy but its own
 
-    def origin(self, data: Dataset, *, with_model: bool = True) -> Provenance:
-        return self.own_policy.calibrated_for if self.own_policy else Provenance()
-
     def recording(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError(
             f"{self.folder}: an exported model shows only the depth at which it exits, so it cannot be "
@@ -131,7 +127,7 @@ class ExportedRunner(ClassifierRunner):
     def exits(self, data: Dataset, policy: Policy | None, batch_size: int | None, force: bool) -> Exits:
         self._check_is_own(policy)
         if not len(data):
-            return Exits(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
+            return Exits.empty()
         logits, depths = self.session.run(self.batches(data, batch_size))
         return Exits(logits.argmax(1), depths, softmax(logits, 1).max(1))
 
@@ -148,8 +144,7 @@ class ExportedRunner(ClassifierRunner):
         """Full depth is the same graph with a threshold that is never met, so it computes the signal too."""
         for policy in policies:
             self._check_is_own(policy)
-        if not len(data) or repeats < 1:
-            raise InputError("timing needs at least one input and one repeat")
+        check_timing(len(data), repeats)
         batches = self.batches(data, batch_size)
         sessions = {
             "policy": self.session,
