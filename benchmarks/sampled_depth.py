@@ -1,51 +1,89 @@
-"""Training time and validation quality of a recipe's fixed-prior run, with and without sampled depth.
+"""Time to equal quality with sampled depth, for a recipe's fixed-prior run.
 
-    python benchmarks/sampled_depth.py quick fixed-uniform runs/sampled
-    python benchmarks/sampled_depth.py laptop mano-fixed-lambda0.3 runs/sampled
+    python benchmarks/sampled_depth.py quick uniform runs/small
+    python benchmarks/sampled_depth.py laptop 0.3 runs/small
 
-Each run trains on one thread. The same command again resumes.
+The exact run sets the quality: its validation accuracy at full depth, less one point. The sampled run gets
+more and more steps until it reaches that. A run's time is its steps times the time of a step, and those are
+measured first, with the plain baseline's, taking turns on one thread. The same command again resumes.
 """
 
+import copy
+import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import plain
 import torch
 import tyro
+from ratios import ratio, trained, untrained
 
 import haltwise as hw
-from haltwise import api
-from haltwise.training.trainer import read_log
+from haltwise.inference.timing import interleave
+from haltwise.training.batching import PackedBatches
+from haltwise.training.loss_modules import LossModule
+from haltwise.training.trainer import Step
+
+TOLERANCE = 0.01
+
+
+def step_seconds(recipe: str, prior: str | float, sampling: float) -> dict[str, list[float]]:
+    """The time of five steps on each side, in each of several turns."""
+
+    def stepping(exponent: float, is_plain: bool = False) -> Callable[[], object]:
+        settings, network = untrained(recipe, f"objective.prior={prior}", f"objective.sampling={exponent}")
+        stream, numbers, network.gate = settings.task.stream(settings.train.batch, 0), itertools.count(), None
+        if is_plain:
+            baseline = plain.Trainer(copy.deepcopy(network), settings.train)
+            return lambda: [baseline.step(stream(n)) for n in itertools.islice(numbers, 5)]
+        batches = PackedBatches(stream, gpu=False, static_shapes=False, shuffle=bool(exponent))
+        step = Step(
+            LossModule(network, settings.objective, settings.model.loops), settings.train, torch.float32
+        )
+        return lambda: [step(n, batches(n)) for n in itertools.islice(numbers, 5)]
+
+    sides = {"plain": stepping(0, is_plain=True), "exact": stepping(0), "sampled": stepping(sampling)}
+    return interleave(sides, 15, torch.device("cpu"))
 
 
 def main(
     recipe: str,
-    variant: str,
+    prior: float | str,
     out: Path,
     /,
     *,
     seeds: tuple[int, ...] = (0, 1, 2),
-    sampling: tuple[float, ...] = (0, 0.7),
-    steps: int | None = None,
+    sampling: float = 0.7,
+    lengths: tuple[float, ...] = (1, 1.5),
 ) -> None:
+    """`lengths` are the sampled runs' steps, as multiples of the recipe's."""
     torch.set_num_threads(1)
+    seconds = step_seconds(recipe, prior, sampling)
+    for side in ("exact", "sampled"):
+        print(f"a step, {side} against plain: {ratio(seconds['plain'], seconds[side])}")
+    per_step = np.median(np.divide(seconds["plain"], seconds["sampled"]))
+    usual = untrained(recipe)[0].train.steps
+
+    def accuracy(seed: int, exponent: float, length: float) -> float:
+        changes = {
+            "objective.prior": prior,
+            "objective.sampling": exponent,
+            "train.steps": round(usual * length),
+        }
+        val = hw.Trajectories.load(trained(recipe, out, seed, changes) / "validation.safetensors")
+        return val.correct[:, -1].mean()
+
     for seed in seeds:
-        for exponent in sampling:
-            overrides = {"seed": seed, "objective.sampling": exponent} | (
-                {"train.steps": steps} if steps else {}
-            )
-            name, folder = f"{variant}-seed{seed}", out / f"{recipe}-{exponent:g}-{steps or 'usual'}-{seed}"
-            api.train_run(recipe, out=folder, overrides=overrides, run=name, device="cpu", dtype="float32")
-            val, last = (
-                hw.Trajectories.load(folder / "validation.safetensors"),
-                read_log(folder / "log.jsonl")[-1],
-            )
-            depths = hw.calibrate(val).depths(val)
+        exact = accuracy(seed, 0, 1)
+        print(f"seed {seed}, exact: {exact:.1%}")
+        for length in lengths:
+            reached = accuracy(seed, sampling, length)
             print(
-                f"{name}, sampling {exponent:g}: {last['step']:,} steps in {last['seconds']:.0f} s; "
-                f"full depth {val.correct[:, -1].mean():.1%}; certified policy "
-                f"{val.correct[np.arange(len(val)), depths - 1].mean():.1%} at {depths.mean():.2f}",
-                flush=True,
+                f"  sampled, {length:g}× the steps: {reached:.1%}, {per_step / length:.2f}× plain", flush=True
             )
+            if reached >= exact - TOLERANCE:
+                break
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class Sotaku(nn.Module):
         super().__init__()
         self.input_proj, self.output_head = nn.Linear(10 + 9, WIDTH), nn.Linear(WIDTH, 9)
         self.row_embed, self.col_embed, self.box_embed = (nn.Embedding(9, WIDTH) for _ in range(3))
-        layer = nn.TransformerEncoderLayer(WIDTH, 4, 512, batch_first=True, norm_first=True)
+        layer = nn.TransformerEncoderLayer(WIDTH, 4, 512, dropout=0.0, batch_first=True, norm_first=True)
         self.transformer = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
 
     def start(self, puzzles: list[str]) -> tuple:
