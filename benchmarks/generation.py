@@ -1,21 +1,28 @@
 """Tokens per second in generation, in float32 and with no early stop.
 
 python benchmarks/generation.py transformers
-python benchmarks/generation.py exits MODEL POLICY TEXTS
+python benchmarks/generation.py exits MODEL TEXTS --readout gate --threshold 0.5
+python benchmarks/generation.py ouro-shaped
 """
 
 import statistics
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import scipy.optimize
+import tokenizers
 import torch
 import tyro
 
 import haltwise as hw
 from haltwise.cli.output import show
-from haltwise.inference.model import runner_of
+from haltwise.inference.language import LanguageModel, text_runner
 from haltwise.inference.timing import interleave
+from haltwise.models.lm.checkpoint import Checkpoint
+from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.reporting.pieces import Table
 from haltwise.utils.devices import choose_device, describe
 from haltwise.utils.storage import read_text
@@ -73,11 +80,12 @@ def transformers(
 
 def exits(
     model: str,
-    policy: Path,
     texts: Path,
     /,
     *,
-    prompts: int = 16,
+    readout: str,
+    threshold: float,
+    prompts: int = 64,
     new_tokens: int = 64,
     draft_tokens: int = 4,
     window: int | None = None,
@@ -86,47 +94,110 @@ def exits(
     device: str = "auto",
 ) -> None:
     """Full depth, exits and lossless mode, with the quality of each, on a sample of a file's long lines."""
-    loaded, rule = hw.load(model, device=device, dtype="float32"), hw.Policy.load(policy)
+    loaded, rule = hw.load(model, device=device, dtype="float32"), hw.Policy(readout, threshold)
     lines = [line for line in read_text(texts).split("\n") if len(line.split()) >= 2 * PROMPT_TOKENS]
-    sample = (
-        runner_of(loaded)
-        .for_plain_text(window)
-        .texts([lines[at] for at in np.random.default_rng(0).permutation(len(lines))[:prompts]])
-    )
+    chosen = np.random.default_rng(0).permutation(len(lines))[:prompts]
+    sample = text_runner(loaded).texts([lines[at] for at in chosen])
     starts, options = [ids[:PROMPT_TOKENS] for ids in sample], {"max_new_tokens": new_tokens}
     cost = loaded.measure_exits(sample, policy=rule, window=window, prompt_tokens=PROMPT_TOKENS, **options)
     drafting = {"policy": rule, "lossless": True, "draft_tokens": draft_tokens}
     full, verified = (loaded.generate(starts, stop_tokens=(), **options, **mode) for mode in ({}, drafting))
     exact = np.mean([(a.token_ids == b.token_ids).all() for a, b in zip(full, verified, strict=True)])
-    rows = []
-    for size in batches:
-        early, lossless = (
-            loaded.bench_generation(starts, batch_size=size, repeats=repeats, **options, **mode)
-            for mode in ({"policy": rule}, drafting)
-        )
-        rows.append(
-            [size, "full depth", f"{early.full_tokens_per_second:.0f}", "1.00×", loaded.loops, None, None]
-        )
-        for name, timing in {"exits": early, "lossless": lossless}.items():
-            rows.append(
-                [
-                    *(size, name, f"{timing.policy_tokens_per_second:.0f}", f"{timing.speedup:.2f}×"),
-                    f"{timing.mean_cost:.2f}",
-                    timing.ceiling and f"{timing.ceiling:.2f}×",
-                    timing.realised_saving and f"{timing.realised_saving:.0%}",
-                ]
-            )
-    header = ("batch", "mode", "tokens a second", "speed-up", "cost in loops", "ceiling", "realised saving")
     show(
-        Table(f"{model}, {rule}, {early.hardware}", header, rows),
+        speeds(
+            model,
+            loaded,
+            rule,
+            {size: starts[: 4 * size] for size in batches},
+            repeats,
+            draft_tokens,
+            new_tokens,
+        ),
         f"On {cost.tokens:,} tokens of {cost.texts} texts, and continuations of their beginnings:",
         f"Full depth: perplexity {cost.full_perplexity:.2f}.",
         f"Exits: perplexity {cost.real_perplexity:.2f} at depth {cost.real_depth:.2f}, where the record "
         f"predicts {cost.recorded_perplexity:.2f} at {cost.recorded_depth:.2f}. Full depth agrees with "
         f"{cost.token_agreement:.1%} of the generated tokens; {cost.identical:.0%} of texts are identical.",
-        f"Lossless: {lossless.acceptance_rate:.1%} of drafts accepted; {exact:.0%} of texts are identical.",
+        f"Lossless: {exact:.0%} of texts are identical.",
     )
 
 
+def ouro_shaped(
+    *,
+    width: int = 768,
+    layers: int = 2,
+    vocabulary: int = 1536,
+    depth: float = 2.0,
+    new_tokens: int = 24,
+    batches: tuple[int, ...] = (1, 16, 64),
+    queue: int = 6,
+    repeats: int = 3,
+    device: str = "auto",
+) -> None:
+    """Ouro's architecture with random weights, whose gate's threshold is set to give a mean `depth` of 4.
+
+    With the default vocabulary, the head has 8% of the block's weights, as in Ouro-1.4B. Each batch size gets
+    `queue` times as many prompts, of 8 random tokens each.
+    """
+    sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_attention_heads": width // 128}
+    torch.manual_seed(0)
+    network = Ouro(OuroConfig(vocab_size=vocabulary, num_hidden_layers=layers, **sizes)).initialise()
+    torch.nn.init.normal_(network.model.early_exit_gate.weight, std=width**-0.5)
+    words = tokenizers.models.WordLevel({f"w{index}": index for index in range(vocabulary)})
+    tokenizer = Tokenizer(tokenizers.Tokenizer(words))
+    model = LanguageModel(Checkpoint(network.to(choose_device(device)), tokenizer, "random"))
+    prompts = list(np.random.default_rng(0).integers(vocabulary, size=(max(queue * max(batches), 16), 8)))
+
+    def excess_depth(threshold: float) -> float:
+        made = model.generate(prompts[:16], max_new_tokens=6, policy=hw.Policy("gate", threshold))
+        return np.mean([one.depths[1:] for one in made]) - depth
+
+    policy = hw.Policy("gate", scipy.optimize.bisect(excess_depth, 0, 1, xtol=0.02))
+    groups = {size: prompts[: queue * size] for size in batches}
+    show(speeds("Random weights", model, policy, groups, repeats, 0, new_tokens))
+
+
+def speeds(
+    title: str,
+    model: LanguageModel,
+    policy: hw.Policy,
+    prompts: dict[int, list],
+    repeats: int,
+    draft_tokens: int,
+    new_tokens: int,
+) -> Table:
+    """A row for exits at each batch size, and one for lossless mode if there are `draft_tokens`."""
+    modes = {"exits": {}} | (
+        {"lossless": {"lossless": True, "draft_tokens": draft_tokens}} if draft_tokens else {}
+    )
+    rows = []
+    for (size, group), (mode, options) in product(prompts.items(), modes.items()):
+        timed = model.bench_generation(
+            group, policy=policy, max_new_tokens=new_tokens, batch_size=size, repeats=repeats, **options
+        )
+        rows.append(
+            [
+                *(size, mode, f"{timed.full_tokens_per_second:.0f}", f"{timed.mean_depth:.2f}"),
+                "{:.2f}× ({:.2f} to {:.2f})".format(timed.speedup, *timed.speedup_range),
+                timed.ceiling and f"{timed.ceiling:.2f}×",
+                timed.realised_saving and f"{timed.realised_saving:.0%}",
+                timed.acceptance_rate and f"{timed.acceptance_rate:.0%}",
+            ]
+        )
+    header = (
+        "batch",
+        "mode",
+        "full depth's tokens/s",
+        "depth",
+        "speed-up",
+        "ceiling",
+        "realised",
+        "accepted",
+    )
+    return Table(f"{title}, {policy}, {timed.hardware}", header, rows)
+
+
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"transformers": transformers, "exits": exits}, description=__doc__)
+    tyro.extras.subcommand_cli_from_dict(
+        {"transformers": transformers, "exits": exits, "ouro-shaped": ouro_shaped}, description=__doc__
+    )

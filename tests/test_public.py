@@ -22,7 +22,11 @@ ADDED_FLAGS = {
     "--workers",
     "export": "--import --int8 --json --out --policy --signal",
     "record": "--import",
-    "predict": "--import --show-confidence",
+    "predict": "--import --readout --show-confidence --threshold",
+    "generate": "--readout --threshold",
+    "calibrate-generation": "--batch-size --chat --confidence --device --difference --dtype --exits --file "
+    "--json --loops --max-difference --max-new-tokens --out --readout --revision --signal --state-seed "
+    "--stop --system --thinking",
     "bench": "--baseline --import",
     "compare": "--by-position",
     "diagnose": "--by-position --no-refit --policy",
@@ -45,8 +49,8 @@ def members(thing):
 
 def test_the_packages_names():
     assert members(hw) == (
-        "InputError LoopedModel Model Policy Trajectories audit calibrate check_adapter compare diagnose "
-        "evaluate evidence export finetune fit_gate load losses readout report study train"
+        "InputError LoopedModel Model Policy Trajectories audit calibrate calibrate_generation check_adapter "
+        "compare diagnose evaluate evidence export finetune fit_gate load losses readout report study train"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 
@@ -83,7 +87,9 @@ def test_the_public_members_of_readouts():
 
 
 @pytest.mark.parametrize(
-    "line", [*FLAGS.splitlines(), "export", "finetune"], ids=lambda line: line.split()[0]
+    "line",
+    [*FLAGS.splitlines(), "calibrate-generation", "export", "finetune"],
+    ids=lambda line: line.split()[0],
 )
 def test_a_commands_flags(cli, line):
     command, *released = line.split()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from haltwise.core.protocols import LoopedModel
     from haltwise.core.readouts import readout
     from haltwise.core.trajectories import Trajectories
+    from haltwise.experiments.generation import calibrate_generation
     from haltwise.inference.check import check_adapter
     from haltwise.inference.loading import load
     from haltwise.inference.model import Model
@@ -35,6 +36,7 @@ _HOMES = {
     "Trajectories": "core.trajectories",
     "audit": "analysis.audit",
     "calibrate": "analysis.calibrate",
+    "calibrate_generation": "experiments.generation",
     "check_adapter": "inference.check",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
@@ -59,6 +61,7 @@ __all__ = [
     "__version__",
     "audit",
     "calibrate",
+    "calibrate_generation",
     "check_adapter",
     "compare",
     "diagnose",

@@ -37,11 +37,13 @@ from haltwise.experiments.summary import (
 )
 from haltwise.experiments.training import TrainingJob, estimate_training
 from haltwise.inference.export.runner import Export
+from haltwise.inference.loading import is_decoder_source
 from haltwise.inference.model import Model
 from haltwise.inference.runner import Baseline
 from haltwise.paper import claims, ouro
 from haltwise.paper.annotate import annotate
 from haltwise.reporting.page import page_of, write_page
+from haltwise.utils.config import flag
 from haltwise.utils.errors import InputError, error_context, import_extra, log, unknown
 from haltwise.utils.result import convert
 from haltwise.utils.storage import Json, PathLike, check_out, locked
@@ -151,6 +153,9 @@ def finetune(
     it. `overrides` change or sweep settings, as in `study`; a grid's runs each get a folder in `out`.
     The other `options` are `text_column`, `pair_column`, `answer_column`, `classes` and `revision`.
 
+    With `heads_only`, `model` may also be a Llama-style language model, and `task` a text file or a folder of
+    them. Each exit then gets a lens: a small map in front of the shared head, distilled from the last layer.
+
     Under torchrun, the main process returns the summary, and the others None.
     """
     read = finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
@@ -190,15 +195,25 @@ def finetuning(
     options = {key: value for key, value in options.items() if value is not None}
     if len(classes := options.pop("classes", ())):
         options["classes"] = check_class_names(classes)
+    source = {"source": str(model), "revision": options.pop("revision", None)}
+    parts = {
+        "model": {"name": "encoder", "frozen": heads_only, **source},
+        "task": {"name": "classification", "path": str(task), "test": test and str(test), **options},
+    }
+    if is_decoder_source(model, source["revision"]):
+        if not heads_only:
+            raise InputError(
+                f"{model} is a language model, not an encoder. Add --heads-only to train its exits on a text "
+                f"file"
+            )
+        if unused := [*options, *(["test"] if test else [])]:
+            raise InputError(
+                f"{flag(unused[0])} does not apply to a language model, which trains on plain text"
+            )
+        parts = {"model": {"name": "decoder", **source}, "task": {"name": "text", "path": str(task)}}
     content = {
         "description": f"{model} fine-tuned on {Path(task).name}.",
-        "model": {
-            "name": "encoder",
-            "source": str(model),
-            "frozen": heads_only,
-            "revision": options.pop("revision", None),
-        },
-        "task": {"name": "classification", "path": str(task), "test": test and str(test), **options},
+        **parts,
         "analysis": AnalysisSettings.parse({"max_drop": max_drop, "confidence": confidence}).model_dump(
             exclude_unset=True
         ),

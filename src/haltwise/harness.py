@@ -8,11 +8,10 @@ import numpy as np
 
 from haltwise.core.policy import Policy
 from haltwise.inference.generation.measure import teacher_force
-from haltwise.inference.language import LanguageModel
+from haltwise.inference.language import LanguageModel, text_runner
 from haltwise.inference.loading import load
-from haltwise.inference.model import runner_of
 from haltwise.inference.scoring.questions import Encoded
-from haltwise.inference.scoring.texts import Span, TextRunner
+from haltwise.inference.scoring.texts import Span
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.progress import progress
 from haltwise.utils.storage import PathLike
@@ -62,8 +61,7 @@ class HaltwiseLM(TemplateLM):
         model = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
         if not isinstance(model, LanguageModel):
             raise InputError(f"{pretrained} is not a language model")
-        runner = runner_of(model).for_plain_text(None)
-        assert isinstance(runner, TextRunner)
+        runner = text_runner(model)
         self.model, self.force, self._runner, self._device = model, force, runner, runner.device
         self.depth = model.loops if depth is None else depth
         self.adaptive = policy is not None

@@ -44,9 +44,11 @@ class OneByOne:
                 break
         return seen["logits"][0], depth
 
-    def attend(self, cache_index, queries, keys, values):
+    def attend(self, cache_index, queries, keys, values, window=None):
         self.tokens[-1][cache_index] = (keys, values)
-        cached = zip(*(self.cached_kv(token, cache_index) for token in self.tokens), strict=True)
+        cached = zip(
+            *(self.cached_kv(token, cache_index) for token in self.tokens[-(window or 0) :]), strict=True
+        )
         repeats = queries.shape[2] // keys.shape[2]
         keys, values = (torch.cat(part, 1)[0].repeat_interleave(repeats, 1) for part in cached)
         weights = (torch.einsum("hd,shd->hs", queries[0, 0], keys) / keys.shape[-1] ** 0.5).softmax(-1)
@@ -57,7 +59,7 @@ class OneByOne:
             return token[cache_index]
         if isinstance(self.network, Llama):
             layer = self.network.model.layers[cache_index]
-            x, attention = layer.input_layernorm(token["state"]), layer.self_attn
+            x, attention = layer.input_layernorm(token["state"][..., : self.network.width]), layer.self_attn
             shape = (1, 1, *self.network.kv_shape)
             return token["rotate"](attention.k_proj(x).view(shape)), attention.v_proj(x).view(shape)
         layers = self.network.layers_per_loop

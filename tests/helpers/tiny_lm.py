@@ -45,6 +45,20 @@ CONFIGS = {
         "mean_recurrence": 4,
         "block_size": 512,
     },
+    "dory": DECODER
+    | {
+        "model_type": "dory",
+        "num_hidden_layers": 4,
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+        "n_recurrent_loops": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"],
+        "sliding_window": 5,
+        "initializer_range": 0.2,
+        "ngpt_alpha_init": 0.4,
+    },
 }
 
 

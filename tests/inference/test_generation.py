@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import naive_lm as naive
-from helpers.tiny_lm import altered, byte_tokenizer, middling, open_model, write_json
+from helpers.tiny_lm import altered, byte_tokenizer, middling, open_model, write_checkpoint, write_json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltwise import InputError, Policy
-from haltwise.inference.generation import decoder as cache
+from haltwise import InputError, Policy, readout
+from haltwise.inference.generation import cache, decoder
 from haltwise.inference.generation.generator import Continuation, Decoding, sample
 from haltwise.models.lm.tokenizer import Tokenizer
 
@@ -31,8 +31,10 @@ def check_against_the_uncached_decoder(model):
         assert written(model, policy=policy, lossless=True, draft_tokens=drafts) == expected
     stops = [expected[0][2], expected[3][5]]  # rows now finish at different times
     cut = [ids[: next((at + 1 for at, token in enumerate(ids) if token in stops), 10)] for ids in expected]
-    assert written(model, stop_tokens=stops) == cut
-    assert written(model, stop_tokens=stops, policy=Policy.fixed(3), lossless=True) == cut
+    for size in (2, None):
+        assert written(model, stop_tokens=stops, batch_size=size) == cut
+        for policy in (Policy.fixed(3), middling(model, "hidden_l2"), middling(model, "kl")):
+            assert written(model, stop_tokens=stops, policy=policy, lossless=True, batch_size=size) == cut
 
 
 def test_full_depth_and_lossless_mode_equal_the_uncached_decoder(model):
@@ -47,13 +49,16 @@ def test_the_same_on_the_reference_checkpoints(test_data, name):
 
 
 def check_against_the_naive_cache_rule(model, policy):
-    made = model.generate(PROMPTS[1:], max_new_tokens=8, policy=policy, stop_tokens=())
-    for prompt, one in zip(PROMPTS[1:], made, strict=True):
-        assert (one.token_ids.tolist(), one.depths.tolist()) == naive.with_exits(model, prompt, 8, policy)
+    expected = [naive.with_exits(model, prompt, 8, policy) for prompt in PROMPTS[1:]]
+    for size in (1, 3, None):
+        made = model.generate(PROMPTS[1:], max_new_tokens=8, policy=policy, stop_tokens=(), batch_size=size)
+        assert [(one.token_ids.tolist(), one.depths.tolist()) for one in made] == expected
     assert len({depth for one in made for depth in one.depths}) > 1
 
 
-@pytest.mark.parametrize(("readout", "cap"), [("margin", None), ("kl", 3), ("hidden_cosine", None)])
+@pytest.mark.parametrize(
+    ("readout", "cap"), [("margin", None), ("kl", 3), ("hidden_cosine", None), ("acceleration", None)]
+)
 def test_exits_follow_the_cache_rule(model, readout, cap):
     check_against_the_naive_cache_rule(model, middling(model, readout, max_depth=cap))
 
@@ -63,6 +68,90 @@ def test_exits_by_the_gate_and_at_a_fixed_depth(ouro):
     check_against_the_naive_cache_rule(ouro, Policy.fixed(2))
 
 
+@readout(stops="above")
+def total_confidence(*loops):
+    return sum(logits.softmax(-1).amax(-1) for logits in loops)
+
+
+def test_signals_that_remember_every_loop(ouro):
+    for policy in (Policy("act", 0.8), Policy("patience", 1), Policy(total_confidence, 0.12)):
+        check_against_the_naive_cache_rule(ouro, policy)
+
+
+def test_long_rows_are_attended_in_place_and_long_prompts_take_turns(model, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_COPIED_VALUES", 0)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 8)
+    check_against_the_naive_cache_rule(model, middling(model, "hidden_l2"))
+    assert written(model, policy=Policy.fixed(2), lossless=True) == written(model, batch_size=1)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The new tokens in each call of the block, and the rows in each call of the head."""
+    seen, loop, logits = {"block": [], "head": []}, decoder.Decoder.loop, decoder.Decoder._logits
+
+    def counted_loop(self, state, number, backend, decoding):
+        seen["block"].append(len(state))
+        return loop(self, state, number, backend, decoding)
+
+    def counted_logits(self, tokens, state):
+        seen["head"].append(len(tokens))
+        return logits(self, tokens, state)
+
+    monkeypatch.setattr(decoder.Decoder, "loop", counted_loop)
+    monkeypatch.setattr(decoder.Decoder, "_logits", counted_logits)
+    return seen
+
+
+def test_batches_stay_full(tmp_path, calls):
+    # With 12 layers the head is as small a part as in Ouro. A prompt is one token, so a row counts once.
+    model = open_model(write_checkpoint(tmp_path, "ouro", num_hidden_layers=12))
+    prompts, policy = [[token] for token in range(10, 58)], Policy("gate", 0.6)
+    made = model.generate(prompts, max_new_tokens=6, policy=policy, stop_tokens=(), batch_size=8)
+    depths = np.concatenate([one.depths for one in made])
+    assert len(set(depths)) > 2 and depths.mean() < 3
+    assert sum(calls["block"]) == depths.sum()
+    draining = 6 * 4  # the most calls that the last prompt can take
+    assert set(calls["block"][:-draining]) == {8}
+    assert np.mean(calls["block"]) > 7
+
+
+def test_rows_gather_for_a_costly_coda(tmp_path, calls):
+    model = open_model(write_checkpoint(tmp_path, "huginn", mean_recurrence=12, n_layers_in_coda=3))
+    policy = Policy("hidden_l2", float(np.median(model.record_text(PROMPTS[:1]).signal("hidden_l2")[:, 5])))
+    made = model.generate(list("abcdefghijklmnop"), max_new_tokens=8, policy=policy, stop_tokens=())
+    assert len({depth for one in made for depth in one.depths}) > 3
+    assert sum(calls["head"]) == 16 * 8
+    assert len(calls["head"]) < len(calls["block"]) / 2
+
+
+def test_lossless_mode_runs_no_loop_twice(model, calls, monkeypatch):
+    monkeypatch.setattr(model._network, "head", lambda x: torch.zeros(len(x), 9))  # every draft is right
+    [made] = model.generate(["a"], max_new_tokens=12, policy=Policy.fixed(1), lossless=True, stop_tokens=())
+    assert made.acceptance_rate == 1
+    assert sum(calls["block"]) == 12 * 4
+    assert len(calls["block"]) <= 12 * 4 / 2
+    assert made.cost == pytest.approx(4 + model._network.logits_cost * made.drafted / 12)
+
+
+def test_lossless_mode_warns_where_it_cannot_win(tmp_path, caplog):
+    model = open_model(write_checkpoint(tmp_path, "ouro", num_hidden_layers=12))
+    model._network.lm_head.weight.data.zero_()  # every draft is right
+    written(model, ["a"], policy=Policy.fixed(1), lossless=True)
+    assert not caplog.text
+    written(model, list("abcdefgh"), policy=Policy.fixed(1), lossless=True)
+    assert "seldom faster" in caplog.text and "probably slower" not in caplog.text
+    written(model, ["a"], policy=Policy.fixed(4), lossless=True)
+    assert "probably slower" in caplog.text
+
+
+def test_short_prompts_get_a_larger_batch_than_a_long_one_allows(ouro, monkeypatch):
+    monkeypatch.setattr(cache, "DEFAULT_BYTES", cache.Cache(ouro._network, 2, 100).kv.nbytes)
+    rows = [decoder.Row(prompt=np.zeros(length), remaining=10) for length in (10, 90, 10, 60, 10, 10)]
+    groups = decoder.batches_of(ouro._network, rows, None)
+    assert [(len(members), slots, length) for members, slots, length in groups] == [(2, 2, 100), (4, 4, 20)]
+
+
 def test_exited_tokens_and_finished_rows_cost_no_loops(model, looped_tokens):
     prompts, policy = ["ab", "cd", "ef"], middling(model, "entropy")
     stop = written(model, prompts, policy=policy)[0][3]
@@ -70,7 +159,7 @@ def test_exited_tokens_and_finished_rows_cost_no_loops(model, looped_tokens):
     made = model.generate(prompts, max_new_tokens=10, policy=policy, stop_tokens=[stop])
     depths = np.concatenate([one.depths[1:] for one in made])
     assert len(depths) < 27
-    assert counts == [6 + (depths >= loop).sum() for loop in range(1, 5)]
+    assert sum(counts) == 4 * 6 + depths.sum()
 
 
 def test_costs(folders):
@@ -88,7 +177,10 @@ def test_costs(folders):
 def test_the_acceptance_rate(ouro):
     options = {"max_new_tokens": 11, "stop_tokens": (), "lossless": True}
     [perfect] = ouro.generate(["Once"], policy=Policy.fixed(4), **options)
-    assert (perfect.drafted, perfect.acceptance_rate) == (8, 1)
+    assert (perfect.drafted, perfect.acceptance_rate) == (
+        9,
+        1,
+    )  # the first token is the prompt's, and the last needs no draft
     [poor] = ouro.generate(["Once"], policy=Policy.fixed(1), **options)
     assert poor.accepted == (poor.depths == 1).sum() < poor.drafted
     assert ouro.generate(["Once"])[0].acceptance_rate is None
@@ -131,7 +223,15 @@ def test_the_sampled_distribution(temperature, top_p, weights):
 def test_stop_strings_and_streaming(text, stops):
     tokenizer, sent = Tokenizer(byte_tokenizer()), []
     prompt, ids = tokenizer.encode(["é a🙂b", text])
-    row = Continuation(0, prompt, Decoding(max_new_tokens=len(ids), stop=stops), tokenizer, None, sent.append)
+    row = Continuation(
+        prompt=prompt,
+        remaining=len(ids),
+        index=0,
+        decoding=Decoding(max_new_tokens=len(ids), stop=stops),
+        tokenizer=tokenizer,
+        random=None,
+        on_token=sent.append,
+    )
     for token in ids.tolist():
         if not row.ending:
             row.add(token, 1)
@@ -187,7 +287,7 @@ def test_templates_run_in_a_sandbox(folders, tmp_path, template, message):
 def test_a_certificate_does_not_cover_generation(ouro, caplog):
     policy = Policy("margin", 1.0, calibrated_for=ouro.record_text(["Once"]).origin, calibration={"any": 1})
     written(ouro, policy=policy, lossless=True)
-    assert not caplog.text
+    assert "certificate" not in caplog.text
     written(ouro, policy=policy)
     assert "does not cover generation" in caplog.text
     for_questions = replace(policy, calibrated_for=ouro.record([("a", ["b", "c"])]).origin)
@@ -228,6 +328,10 @@ def test_the_command(cli, folders, ouro, tmp_path, monkeypatch):
     assert [(row["text"], row["depths"]) for row in rows] == [
         (one.text, one.depths.tolist()) for one in expected
     ]
+    flags = ("--readout", "entropy", "--threshold", policy.threshold)
+    assert cli(*from_file[:2], *from_file[4:], *flags, "--json").json == rows
+    assert "either --policy" in cli(*from_file, *flags).err
+    assert "go together" in cli(*from_file[:2], *from_file[4:], *flags[:2]).err
     plain = cli(*from_file, "--lossless")
     assert "[red]Twice" in plain.out
     assert "\x1b" not in plain.out

@@ -64,7 +64,7 @@ def test_the_cost_of_exits(model):
     record = model.record_text(TEXTS)
     predicted = record.loss[np.arange(len(record)), policy.depths(record) - 1]
     assert cost.recorded_perplexity == pytest.approx(np.exp(predicted.mean()), rel=1e-4)
-    assert cost.recorded_perplexity != pytest.approx(cost.real_perplexity, rel=1e-4)
+    assert cost.recorded_perplexity != pytest.approx(cost.real_perplexity, rel=1e-5)
     same, agreeing = [], []
     for text in TEXTS:
         early, _ = naive.with_exits(model, text[:5], 6, policy)

@@ -155,8 +155,9 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
     assert open_model(tmp_path, dtype=torch.bfloat16)._questions.fingerprint == model._questions.fingerprint
 
 
-@pytest.mark.parametrize("shape", [(), (1, 1), (2,), (16, 1), (3, 5), (65,)])
-def test_the_product_for_few_rows_equals_the_plain_one(shape):
+@pytest.mark.parametrize("shape", [(), (1, 1), (2,), (16, 1), (3, 5), (65,), (0,)])
+def test_the_product_for_inference_equals_the_plain_one(shape):
     torch.manual_seed(0)
-    x, weight = torch.randn(*shape, 256), torch.randn(300, 256)
-    torch.testing.assert_close(fast_linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)
+    x, weight = torch.randn(*shape, 512)[..., :256], torch.randn(1100, 256)
+    with torch.inference_mode():
+        torch.testing.assert_close(fast_linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)

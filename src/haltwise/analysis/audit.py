@@ -109,6 +109,11 @@ def audit(
     check_is_policy(policy)
     check_record(record, "record", labels=False)
     stored = policy.calibration or {}
+    if "generation" in stored:
+        raise InputError(
+            "this policy was certified on generated text, which a record does not show; to check it on new "
+            "prompts, use haltwise generate --measure, or certify again"
+        )
     with error_context("the policy's calibration"):
         claim = _Claim.parse({name: stored[name] for name in _Claim.model_fields if name in stored})
     max_drop = claim.max_drop if max_drop is None else max_drop

@@ -176,7 +176,11 @@ def _certificate(
         policy = calibrate(val, max_drop=tolerance, by_position=by_position)
         if (policy.calibration or {}).get("better_depth"):
             policy = calibrate(val, max_drop=tolerance, by_position=by_position, against="best")
-    if not policy.calibration or policy.calibration.get("method") in ("uncertified", "mean depth"):
+    if not policy.calibration or policy.calibration.get("method") in (
+        "uncertified",
+        "mean depth",
+        "generation",
+    ):
         return None
     with error_context("the policy's calibration"):
         return from_json(Calibration, policy.calibration)

@@ -23,6 +23,7 @@ COMMANDS = {
     "audit": ("analysis", "Check on a new record whether a policy still holds"),
     "predict": ("inference", "Answer inputs under a policy"),
     "generate": ("generate", "Generate text, with a depth for each token"),
+    "calibrate-generation": ("generate", "Certify a policy for generation, from a file of prompts"),
     "bench": ("inference", "Measure a policy's time against full depth"),
     "export": ("pipeline", "Write a classifier and its policy as one ONNX file"),
     "report": ("pipeline", "Write a report for any records, or a study's again"),
@@ -64,13 +65,13 @@ def _run(name: str, arguments: list[str]) -> int:
         raise unknown("command", name, COMMANDS)
     import tyro
 
-    command = getattr(import_module(f"haltwise.cli.{COMMANDS[name][0]}"), name)
+    command = getattr(import_module(f"haltwise.cli.{COMMANDS[name][0]}"), name.replace("-", "_"))
     style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     return tyro.cli(command, prog=f"haltwise {name}", args=arguments, config=style) or 0
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10} {job}" for name, (_, job) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<21} {job}" for name, (_, job) in COMMANDS.items())
     return (
         "usage: haltwise COMMAND [OPTIONS]\n\nAdaptive depth for looped Transformers.\n\n"
         f"{commands}\n\nStart with: haltwise study quick\nEach command has its own --help."

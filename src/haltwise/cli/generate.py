@@ -1,9 +1,10 @@
-"""The command that generates text."""
+"""The commands that generate text, and that certify a policy for doing so."""
 
+import shlex
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rich.console import Console
 from rich.style import Style
@@ -13,10 +14,11 @@ from haltwise.cli import options as flags
 from haltwise.cli.output import print_json, show
 from haltwise.reporting.pieces import Table
 from haltwise.utils.errors import InputError, escape_control_characters, log
-from haltwise.utils.storage import read_text
+from haltwise.utils.storage import check_out, check_replaceable, read_text
 
 if TYPE_CHECKING:
     from haltwise.inference.generation.generator import Generation
+    from haltwise.inference.language import LanguageModel
 
 # From shallow to deep, among the terminal's 256 colours that read well on light and on dark.
 COLOURS = (33, 38, 36, 70, 142, 172, 166, 160)
@@ -31,6 +33,8 @@ def generate(
     prompts: Annotated[tuple[str, ...], UseAppendAction, arg(name="prompt", metavar="TEXT")] = (),
     file: Path | None = None,
     policy: Path | None = None,
+    readout: flags.ReadoutName = None,
+    threshold: flags.Threshold = None,
     max_new_tokens: int = 64,
     lossless: bool = False,
     draft_tokens: int = DRAFT_TOKENS,
@@ -59,7 +63,7 @@ def generate(
         policy: A policy.json. Without one, every loop runs.
         max_new_tokens: The most tokens to add to each prompt.
         lossless: Self-speculative decoding: draft under the policy, and verify at full depth.
-        draft_tokens: The tokens drafted before each verification.
+        draft_tokens: The most drafted tokens that wait to be verified.
         temperature: Sample at this temperature; 0 is greedy.
         top_p: Sample among the likeliest tokens that reach this probability.
         seed: The seed for sampling.
@@ -70,13 +74,10 @@ def generate(
         measure: Print no text, but what the policy costs and saves. The prompts are then sample texts.
         batch_size: Prompts in a batch. By default as many as fit, up to 64.
     """
-    from haltwise import Policy
-    from haltwise.inference.language import LanguageModel, beginnings
-    from haltwise.inference.loading import load_with
+    from haltwise.inference.language import text_runner
 
-    if (system or thinking) and not chat:
-        raise InputError("--system and --thinking apply only to a chat; add --chat")
-    if measure and (not policy or chat or temperature or top_p != 1 or stop):
+    as_chat = _Chat(chat, system, thinking)
+    if measure and (not (policy or readout) or chat or temperature or top_p != 1 or stop):
         raise InputError("--measure needs a --policy, and takes no options for chat, sampling or stopping")
     if seed and not temperature:
         log.warning("--seed does nothing without a --temperature; Huginn's first state takes --state-seed")
@@ -84,10 +85,8 @@ def generate(
         log.warning("--draft-tokens does nothing without --lossless")
     texts = _read_prompts(prompts, file)
     flags.import_code(signals)
-    loaded_policy = Policy.load(policy) if policy else None
-    loaded = load_with(model, loading, device=device, dtype=dtype)
-    if not isinstance(loaded, LanguageModel):
-        raise InputError(f"{model} is not a language model; use haltwise predict")
+    loaded_policy = flags.chosen_policy(policy, readout, threshold)
+    loaded = _load(model, loading, like=loaded_policy, device=device, dtype=dtype)
     common: dict[str, Any] = {
         "policy": loaded_policy,
         "max_new_tokens": max_new_tokens,
@@ -99,25 +98,20 @@ def generate(
         quality = (
             {} if lossless else asdict(loaded.measure_exits(texts, prompt_tokens=MEASURED_PROMPT, **common))
         )
-        _print_measures(
-            quality,
-            asdict(loaded.bench_generation(beginnings(loaded, texts, MEASURED_PROMPT), **common, **drafting)),
-            json,
-        )
+        beginnings = [ids[:MEASURED_PROMPT] for ids in text_runner(loaded).texts(texts)]
+        _print_measures(quality, asdict(loaded.bench_generation(beginnings, **common, **drafting)), json)
         return
     colours, streaming = DepthColours(loaded.loops), len(texts) == 1 and not json
-    opening = [{"role": "system", "content": system}] if system else []
     made = loaded.generate(
-        [[*opening, {"role": "user", "content": text}] for text in texts] if chat else texts,
+        as_chat.prompts(texts),
         temperature=temperature,
         top_p=top_p,
         seed=seed,
         stop=stop,
-        chat=chat,
-        chat_options={"enable_thinking": True} if thinking else None,
         on_token=(lambda token: print(colours.paint(token.text, token.depth), end="", flush=True))
         if streaming
         else None,
+        **as_chat.options,
         **common,
         **drafting,
     )
@@ -132,6 +126,107 @@ def generate(
             print(escape_control_characters(text), painted, sep="\n" if chat else "", end="\n\n")
     sys.stdout.flush()
     print(_summary(made, loaded.loops) + colours.legend(), file=sys.stderr)
+
+
+def calibrate_generation(
+    model: str,
+    /,
+    *,
+    file: Path,
+    out: Path,
+    max_difference: float = 0.1,
+    confidence: float = 0.95,
+    difference: Literal["any", "f1"] = "any",
+    readouts: Annotated[tuple[str, ...], UseAppendAction, arg(name="readout", metavar="NAME")] = (),
+    max_new_tokens: int = 64,
+    stop: Annotated[tuple[str, ...], UseAppendAction, arg(metavar="TEXT")] = (),
+    chat: bool = False,
+    system: str | None = None,
+    thinking: bool = False,
+    batch_size: int | None = None,
+    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    signals: flags.Signals = (),
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Choose the cheapest threshold whose text is certified to stay close to full depth's.
+
+    Args:
+        model: A hub name, a checkpoint folder or a run's folder.
+        file: A text file with a prompt on each line. They should be like those that you will serve.
+        out: Save the policy in this JSON file.
+        max_difference: The mean difference from full depth's text that is allowed, from 0 to 1.
+        confidence: How sure the certificate must be.
+        difference: any counts a continuation that differs at all as 1. f1 counts 1 minus its token F1.
+        readouts: Try only this readout. May be repeated.
+        max_new_tokens: The most tokens to add to each prompt.
+        stop: Stop before this text. May be repeated.
+        chat: Each prompt is a user's message, put through the checkpoint's chat template.
+        system: The system message of a chat.
+        thinking: Ask the chat template for reasoning first.
+        batch_size: Prompts in a batch. By default as many as fit, up to 64.
+    """
+    as_chat, texts = _Chat(chat, system, thinking), _read_prompts((), file)
+    check_out(out, file)
+    own = flags.import_code(signals)
+    import haltwise as hw
+
+    check_replaceable(out, hw.Policy.load)
+    policy = hw.calibrate_generation(
+        _load(model, loading, device=device, dtype=dtype),
+        as_chat.prompts(texts),
+        max_difference=max_difference,
+        confidence=confidence,
+        difference=difference,
+        readouts=[*readouts, *own] or None,
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        batch_size=batch_size,
+        **as_chat.options,
+    )
+    found: dict[str, Any] = (policy.calibration or {}) | {
+        "loaded_as": {"source": model, **loading.model_dump(mode="json")}
+    }
+    replace(policy, calibration=found).save(out)
+    same = ["--max-new-tokens", str(max_new_tokens), *(part for text in stop for part in ("--stop", text))]
+    command = shlex.join(["haltwise", "generate", model, "--policy", str(out), *same, *as_chat.flags])
+    print_json(found) if json else show(found["statement"], f"Next: {command} --prompt TEXT")
+
+
+@dataclass(frozen=True)
+class _Chat:
+    """The flags that make each prompt a user's message."""
+
+    chat: bool
+    system: str | None
+    thinking: bool
+
+    def __post_init__(self) -> None:
+        if (self.system or self.thinking) and not self.chat:
+            raise InputError("--system and --thinking apply only to a chat; add --chat")
+
+    def prompts(self, texts: list[str]) -> list[Any]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        return [[*opening, {"role": "user", "content": text}] if self.chat else text for text in texts]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"chat": self.chat, "chat_options": {"enable_thinking": True} if self.thinking else None}
+
+    @property
+    def flags(self) -> list[str]:
+        switches = [f"--{name}" for name in ("chat", "thinking") if getattr(self, name)]
+        return [*switches, "--system", self.system] if self.system else switches
+
+
+def _load(source: str, loading: flags.LoadFlags, **options: Any) -> "LanguageModel":
+    from haltwise.inference.language import LanguageModel
+    from haltwise.inference.loading import load_with
+
+    if not isinstance(model := load_with(source, loading, **options), LanguageModel):
+        raise InputError(f"{source} is not a language model; use haltwise predict")
+    return model
 
 
 class DepthColours:

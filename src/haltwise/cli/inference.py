@@ -77,6 +77,8 @@ def predict(
     /,
     *,
     policy: Path | None = None,
+    readout: flags.ReadoutName = None,
+    threshold: flags.Threshold = None,
     out: Path | None = None,
     show_confidence: bool = False,
     reading: flags.ReadFlags = flags.DEFAULT_READ,
@@ -104,11 +106,10 @@ def predict(
     if out:
         check_out(out, file, policy, suffix=".csv")
     flags.import_code(signals, imports)
-    from haltwise import Policy
     from haltwise.inference.loading import load_for_policy
     from haltwise.utils.result import as_json
 
-    rule = Policy.load(policy) if policy else None
+    rule = flags.chosen_policy(policy, readout, threshold)
     runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
     totals = Counter[str]()
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from tyro.conf import UseAppendAction, arg
 
@@ -13,6 +14,7 @@ from haltwise.utils.errors import InputError
 from haltwise.utils.imports import import_object, import_source
 
 if TYPE_CHECKING:
+    from haltwise.core.policy import Policy
     from haltwise.core.readouts import Readout
 
 
@@ -39,6 +41,16 @@ Baseline = Annotated[
         metavar="FILE.py:NAME",
         help="A function of the inputs, such as your own loop, to time beside the policy.",
     ),
+]
+ReadoutName = Annotated[
+    str | None,
+    arg(
+        metavar="NAME",
+        help="In place of a policy: exit on this readout, such as top1 or gate, at --threshold.",
+    ),
+]
+Threshold = Annotated[
+    float | None, arg(metavar="X", help="The value of --readout that stops a row; for fixed, the depth.")
 ]
 Overrides = Annotated[
     tuple[str, ...],
@@ -95,6 +107,21 @@ def import_code(signals: tuple[str, ...], imports: tuple[str, ...] = ()) -> list
     from haltwise.core.readouts import import_readout
 
     return [import_readout(name) for name in signals]
+
+
+def chosen_policy(file: Path | None, readout: str | None, threshold: float | None) -> "Policy | None":
+    """The policy of --policy, or that of --readout and --threshold."""
+    from haltwise.core.policy import Policy
+
+    if readout is None and threshold is None:
+        return Policy.load(file) if file else None
+    if file:
+        raise InputError("give either --policy, or --readout with --threshold")
+    if readout is None or threshold is None:
+        raise InputError("--readout and --threshold go together, as in --readout top1 --threshold 0.9")
+    if readout == "fixed":
+        return Policy.fixed(cast(int, int(threshold) if threshold.is_integer() else threshold))
+    return Policy(import_code((readout,))[0] if ":" in readout else readout, threshold)
 
 
 def import_baseline(reference: str | None) -> Any:

@@ -78,8 +78,10 @@ def finetune(
     """Fine-tune an encoder so that it can exit early, then certify, time and report. Run it again to resume.
 
     Args:
-        model: A hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT, bare or already a classifier.
+        model: A hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT, bare or already a classifier. With
+            --heads-only, also a Llama-style language model.
         task: A table of texts and labels. Without labels, a classifier is distilled into its earlier exits.
+            For a language model, a text file or a folder of them.
         test: A table of test rows. Without it, a tenth of the task's rows are held out.
         out: The run's folder; runs/MODEL-TASK by default.
         heads_only: Train only the heads, and leave the model's own weights as they are.

@@ -46,6 +46,7 @@ class Readout:
     reads_all_loops: bool = False  # otherwise the function gets only the last `first_loop` loops
     has_state: bool = False  # the function also takes `state`, and returns the next one with its signal
     keep: Callable[[Tensor, Tensor | None], Tensor] | None = None  # from (field, mask) to its argument
+    padding: float | None = None  # with `reads_all_loops`: an earlier argument that changes nothing
     at_last_loop: float | None = None  # where the definition fixes the value at loop T
     family: Family = "other"
     grid: Literal["quantiles", "percentages", "counts", "none"] = "quantiles"  # the thresholds that are tried
@@ -255,7 +256,9 @@ def hidden_cosine(previous: Tensor, direction: Tensor) -> Tensor:
     return (direction - previous).square().sum(-1) / 2
 
 
-@register_readout("logits", "above", family="convergence", grid="counts", keep=lambda z, _: z.argmax(-1))
+@register_readout(
+    "logits", "above", family="convergence", grid="counts", keep=lambda z, _: z.argmax(-1), padding=-1
+)
 def patience(first: Tensor, second: Tensor, *later: Tensor) -> Tensor:
     newest_first = torch.stack([first, second, *later][::-1])
     return ((newest_first[1:] != newest_first[0]).long().cumsum(0) == 0).sum(0)
@@ -272,7 +275,7 @@ def residual(previous: Tensor, hidden: Tensor) -> Tensor:
     return hidden_l2(previous, hidden) / torch.linalg.vector_norm(hidden, dim=-1).clamp(min=1e-12)
 
 
-_CUMULATIVE: Json = {"grid": "percentages", "is_probability": True, "at_last_loop": 1.0}
+_CUMULATIVE: Json = {"grid": "percentages", "is_probability": True, "at_last_loop": 1.0, "padding": -math.inf}
 
 
 @register_readout("gate_logits", "above", family="gate", in_paper=True, featured=True, **_CUMULATIVE)

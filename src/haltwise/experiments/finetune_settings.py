@@ -4,9 +4,12 @@ import math
 from pathlib import Path
 
 from haltwise.analysis.calibrate import examples_needed
+from haltwise.inference.loading import locate_language_model
 from haltwise.models.encoder.checkpoint import class_names_of, longest_of
 from haltwise.models.encoder.config import EncoderConfig
-from haltwise.models.registry import Pretrained
+from haltwise.models.lm.checkpoint import build
+from haltwise.models.lm.llama import Llama
+from haltwise.models.registry import Pretrained, PretrainedDecoder
 from haltwise.tasks.classification import Classification, Texts, class_numbers
 from haltwise.tasks.table import fold
 from haltwise.training.objectives import OBJECTIVES
@@ -60,6 +63,32 @@ def defaults(
         "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
         "train": _train(train, config.hidden_size, loops, max(rows, 1), model.frozen),
+    }
+
+
+def lens_defaults(model: PretrainedDecoder) -> dict[str, Json]:
+    """The default settings by table, for the lenses of a language model."""
+    config = locate_language_model(model.source, model.revision) / "config.json"
+    if not isinstance(network := build(config), Llama):
+        raise InputError(
+            f"{model.source} is a {type(network).__name__}, whose loops already share one trained head; only "
+            f"a Llama-style model needs lenses. Use haltwise evaluate on it as it is"
+        )
+    network = build(config, exits=model.exits)
+    if network.loops < 2 or model.block > network.context_length:
+        raise InputError(
+            f"lenses need an exit before the last layer, and a model.block of at most "
+            f"{network.context_length:,}"
+        )
+    sizes = {"loops": network.loops, "exits": network.depths, "width": network.embeddings.shape[1]}
+    rates = {"optimiser": "muon", "muon_lr": 0.03, "lr": 0.003, "weight_decay": 0.0, "warmup": 5}
+    schedule = {"decay": "linear", "final_lr_share": 0.0, "compile": False, "log_every": 10}
+    return {
+        "task": {"held_out_texts": 32},
+        "model": sizes | {"block": min(128, network.context_length)},
+        "objective": {"kind": "distil"},
+        "train": {"steps": 200, "batch": 2} | rates | schedule,
+        "analysis": {"fit_gates": False},
     }
 
 

@@ -20,6 +20,7 @@ from haltwise.core.readouts import import_readout
 from haltwise.experiments.evaluation import EvaluationJob
 from haltwise.experiments.finetuning import FinetuningJob
 from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.lenses import LensJob
 from haltwise.experiments.own_model import OwnModelJob
 from haltwise.experiments.pipeline import (
     Job,
@@ -32,6 +33,7 @@ from haltwise.experiments.pipeline import (
 from haltwise.experiments.plan import EvaluationSettings, RunSettings
 from haltwise.experiments.text import TextJob
 from haltwise.experiments.training import SequenceJob, TrainingJob
+from haltwise.models.registry import PretrainedDecoder
 from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.text import Text
@@ -52,9 +54,15 @@ Tick = Callable[[], None]
 def training_job(
     settings: RunSettings, path: Path, options: RunOptions, recipe: str | None = None
 ) -> TrainingJob:
-    """The job for a run, which its kind of task decides."""
-    kinds: dict[type, type[TrainingJob]] = {Text: TextJob, Classification: FinetuningJob, Arrays: OwnModelJob}
-    return kinds.get(type(settings.task), SequenceJob)(settings, path, options, recipe)
+    """The job for a run, which its kinds of model and task decide."""
+    kinds: dict[type, type[TrainingJob]] = {
+        PretrainedDecoder: LensJob,
+        Text: TextJob,
+        Classification: FinetuningJob,
+        Arrays: OwnModelJob,
+    }
+    kind = kinds.get(type(settings.model)) or kinds.get(type(settings.task), SequenceJob)
+    return kind(settings, path, options, recipe)
 
 
 def run_study(jobs: Sequence[Job], out: Path, options: RunOptions) -> None:

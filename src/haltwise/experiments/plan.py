@@ -14,7 +14,7 @@ from haltwise.inference.loading import new_module
 from haltwise.inference.options import LoadOptions
 from haltwise.models.encoder.checkpoint import locate_encoder
 from haltwise.models.encoder.config import EncoderConfig
-from haltwise.models.registry import AnyModel, OwnModel, Pretrained, Transformer
+from haltwise.models.registry import AnyModel, OwnModel, Pretrained, PretrainedDecoder, Transformer
 from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.base import Task
 from haltwise.tasks.classification import Classification
@@ -75,15 +75,19 @@ class RunSettings(Settings):
             raise ValueError('task.name = "classification" and model.name = "encoder" go together')
         if isinstance(self.task, Arrays) != isinstance(self.model, OwnModel):
             raise ValueError('task.name = "arrays" and model.name = "own" go together')
-        only = {"train.head_lr": self.train.head_lr}
-        only |= {
-            "train.epochs": self.train.epochs,
-            f"the objective {self.objective.kind}": self.objective.distils,
-        }
-        if (given := [key for key, value in only.items() if value]) and not isinstance(
-            self.model, Pretrained
-        ):
-            raise ValueError(f"{given[0]} applies only to fine-tuning an encoder")
+        if isinstance(self.model, PretrainedDecoder):
+            if not isinstance(self.task, Text) or not self.objective.distils or self.start:
+                raise ValueError(
+                    "a language model's lenses are distilled on text: leave the task's and the objective's "
+                    "kinds out"
+                )
+        elif self.objective.distils and not isinstance(self.model, Pretrained):
+            raise ValueError(
+                f"the objective {self.objective.kind} applies only to fine-tuning a pretrained model"
+            )
+        given = [key for key in ("head_lr", "epochs") if getattr(self.train, key)]
+        if given and not isinstance(self.model, Pretrained):
+            raise ValueError(f"train.{given[0]} applies only to fine-tuning an encoder")
         return self
 
 
@@ -239,18 +243,14 @@ def list_evaluations(runs: Sequence[Run[EvaluationSettings]]) -> Json:
 
 def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     given = point.settings
-    if (
-        isinstance(task := given.get("task"), dict)
-        and task.get("name") == Classification.model_fields["name"].default
-    ):
+    if _names(given, "task", Classification):
         given = _for_finetuning(given, recipe.folder)
-    if (
-        isinstance(model := given.get("model"), dict)
-        and model.get("name") == OwnModel.model_fields["name"].default
-    ):
-        given = given | {"model": _for_own_model(model, recipe.folder)}
+    if _names(given, "model", OwnModel):
+        given = given | {"model": _for_own_model(given["model"], recipe.folder)}
+    if _names(given, "model", PretrainedDecoder):
+        given = _for_lenses(given, recipe.folder)
     settings = RunSettings.parse(given)
-    if isinstance(settings.task, Text):
+    if isinstance(settings.task, Text) and not isinstance(settings.model, PretrainedDecoder):
         settings = _for_text(settings, recipe.folder)
     objective, task = settings.objective, settings.task
     objective = objective.parse(objective.model_dump(exclude=objective.ignored))
@@ -270,6 +270,31 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     variant = "-".join(filter(None, [experiment, objective.slug, *own]))
     settings = settings.model_copy(update={"objective": objective, "task": task})
     return Run(f"{variant}-seed{settings.seed}", experiment, variant, settings, recipe.fingerprint)
+
+
+def _names(given: Json, table: str, kind: type[Settings]) -> bool:
+    """Whether a table of settings, which is still unchecked, names this class."""
+    return (
+        isinstance(values := given.get(table), dict)
+        and values.get("name") == kind.model_fields["name"].default
+    )
+
+
+def _for_lenses(given: Json, folder: Path) -> Json:
+    """All the settings for training a language model's lenses. This fetches the model."""
+    with error_context("model"):
+        model = PretrainedDecoder.parse(given["model"])
+    decided = [f"model.{key}" for key in model.model_fields_set & {"loops", "layers", "width"}]
+    decided += [f"task.{key}" for key in ("tokenizer", "vocabulary") if key in given.get("task", ())]
+    decided += [f"objective.{key}" for key in ("sampling", "smoothing") if key in given.get("objective", ())]
+    if decided:
+        raise InputError(f"{min(decided)} does not apply to a pretrained language model; leave it out")
+    local = folder / Path(model.source).expanduser()
+    source = str(local) if local.exists() else model.source  # else a hub name
+    defaults = finetune_settings.lens_defaults(model.model_copy(update={"source": source}))
+    whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
+    whole["model"] |= {"source": source, "exits": defaults["model"]["exits"]}
+    return whole
 
 
 def _for_finetuning(given: Json, folder: Path) -> Json:

@@ -1,5 +1,7 @@
 """The job that trains a model of Ouro's architecture on the user's text."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.models.registry import Transformer
 from haltwise.tasks.text import Text, train_tokenizer, windows, write_tokens
-from haltwise.training.batching import window_batch
+from haltwise.training.batching import Batch, window_batch
 from haltwise.training.loss_modules import LossModule
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError
@@ -67,23 +69,28 @@ class TextJob(TrainingJob):
                 )
 
     def setup(self, distributed: Distributed) -> Setup:
+        settings, batches = self.settings, self.batches(distributed)
+        ouro, tokenizer = self._starting_point(Tokenizer.load(self.folder.scratch))
+        return (
+            LossModule(
+                TrainableOuro(ouro, gated=settings.objective.needs_gate), settings.objective, ouro.loops
+            ),
+            batches,
+            partial(save_ouro, ouro, tokenizer, provenance={"task": str(self.task), "seed": settings.seed}),
+        )
+
+    def batches(self, distributed: Distributed) -> Callable[[int], Batch]:
+        """Each step's windows. The main process first tokenises the text, and saves the tokenizer."""
         settings, scratch = self.settings, self.folder.scratch
         if distributed.is_main and not (scratch / "tokens.bin").exists():
-            tokenizer = self._tokenizer()
+            tokenizer = self.tokenizer()
             tokenizer.save(scratch)
             write_tokens(
                 scratch / "tokens.bin", self.task.training_texts(), tokenizer.encode, tokenizer.eos[:1]
             )
         distributed.barrier()
-        ouro, tokenizer = self._starting_point(Tokenizer.load(scratch))
         at = windows(scratch / "tokens.bin", settings.model.block, settings.train.batch, settings.seed)
-        return (
-            LossModule(
-                TrainableOuro(ouro, gated=settings.objective.needs_gate), settings.objective, ouro.loops
-            ),
-            lambda step: window_batch(at(step), rank=distributed.rank, world_size=distributed.world_size),
-            partial(save_ouro, ouro, tokenizer, provenance={"task": str(self.task), "seed": settings.seed}),
-        )
+        return lambda step: window_batch(at(step), rank=distributed.rank, world_size=distributed.world_size)
 
     def measure(self) -> RunTiming:
         """Generation at batch 1. What its exits cost, and some samples, go in a file of their own."""
@@ -91,6 +98,8 @@ class TextJob(TrainingJob):
         texts, lead = self.task.split("test")[:MEASURED_TEXTS], block // 4
         options: Json = {"policy": Policy.load(self.folder.policy), "max_new_tokens": min(64, block // 2)}
         prompts = [ids[:lead] for ids in self.runner.texts(texts[:TIMED_PROMPTS])]
+        # These measure what the certificate leaves out, so they need no warning of that.
+        options["policy"] = replace(options["policy"], calibration=None)
         cost = model.measure_exits(texts, window=block, prompt_tokens=lead, **options)
         samples = tuple(
             TextSample(
@@ -117,7 +126,7 @@ class TextJob(TrainingJob):
             raise InputError(f"{given}: a tokenizer's file must be named tokenizer.json")
         return given.parent if given.name == "tokenizer.json" else given
 
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         if self.settings.start:
             return Tokenizer.load(locate(self.settings.start))
         if self.task.tokenizer:

@@ -28,11 +28,12 @@ from haltwise.inference.scoring.questions import Encoder, as_questions
 from haltwise.inference.scoring.texts import TextRunner
 from haltwise.inference.timing import Timing
 from haltwise.models.lm.checkpoint import Checkpoint
-from haltwise.models.lm.tokenizer import Ids
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.multiple_choice.questions import Normalisation
+from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError
 from haltwise.utils.progress import Advance
+from haltwise.utils.storage import Json
 
 
 class LanguageModel(Model):
@@ -146,8 +147,6 @@ class LanguageModel(Model):
         """
         if stop_tokens is None:
             stop_tokens = self._tokenizer.chat_eos if chat else self._tokenizer.eos
-        if chat_options and not chat:
-            raise InputError("chat options apply only to a chat (chat=True, --chat)")
         generator = self._generator(
             policy,
             force,
@@ -161,6 +160,8 @@ class LanguageModel(Model):
             stop_tokens=stop_tokens,
             batch_size=batch_size,
         )
+        if policy and not lossless:
+            self._check_conditions(policy, chat, generator.decoding)
         return generator.run(
             self._texts.prompts(prompts, max_new_tokens, chat=chat, options=chat_options), on_token
         )
@@ -250,14 +251,47 @@ class LanguageModel(Model):
             raise InputError("lossless mode needs a policy to draft with, and is greedy: give no temperature")
         if decoding.top_p < 1 and not decoding.temperature:
             raise InputError("top_p applies only to sampling; give a temperature above 0")
-        if policy and policy.calibration and not decoding.lossless:
+        return Generator(self._network, self._tokenizer, decoding, live, self._texts.warn_once)
+
+    def _check_conditions(self, policy: Policy, chat: bool, decoding: Decoding) -> None:
+        """Warn where a policy's certificate does not cover this call."""
+        if not policy.calibration or policy == Policy.fixed(self.loops):
+            return
+        if not isinstance(certified := policy.calibration.get("generation"), dict):
             self._texts.warn_once(
                 "this policy's certificate comes from a record at full depth, and does not cover generation; "
-                "measure what it costs there (measure_exits, --measure), or use lossless mode"
+                "haltwise calibrate-generation gives one that does, and lossless mode needs none"
             )
-        return Generator(self._network, self._tokenizer, decoding, live)
+            return
+        used = conditions(self, chat=chat, **decoding.model_dump())
+        for name in (name for name in used if used[name] != certified.get(name)):
+            self._texts.warn_once(
+                f"this policy was certified with {name} = {certified.get(name)}, so its guarantee does not "
+                f"cover {used[name]}"
+            )
 
 
-def beginnings(model: LanguageModel, texts: Sequence[Any], tokens: int) -> list[Ids]:
-    """The first tokens of each text, as prompts."""
-    return [ids[:tokens] for ids in model._texts.texts(texts)]
+def conditions(
+    model: LanguageModel,
+    *,
+    chat: bool,
+    max_new_tokens: int,
+    stop: str | Sequence[str],
+    stop_tokens: Sequence[int],
+    temperature: float = 0.0,
+    **_: Any,
+) -> Json:
+    """The options that change what a policy generates, as a certificate stores them."""
+    return {
+        "max_new_tokens": max_new_tokens,
+        "chat": chat,
+        "stop": [stop] if isinstance(stop, str) else sorted(stop),
+        "stop_tokens": sorted(set(stop_tokens)),
+        "temperature": temperature,
+        "dtype": dtype_name(model._texts.dtype),
+    }
+
+
+def text_runner(model: LanguageModel) -> TextRunner:
+    """The runner that tokenises a model's texts and prompts."""
+    return model._texts

@@ -19,7 +19,7 @@ from haltwise.inference.sequence import SequenceRunner
 from haltwise.models import checkpoint, hub, trm
 from haltwise.models.encoder.checkpoint import locate_encoder, read_encoder
 from haltwise.models.encoder.config import is_encoder
-from haltwise.models.lm.checkpoint import locate, read_checkpoint
+from haltwise.models.lm.checkpoint import FAMILIES, locate, read_checkpoint
 from haltwise.utils.config import allow_only, flag, given
 from haltwise.utils.devices import choose_device, choose_dtype
 from haltwise.utils.errors import InputError, error_context, log
@@ -116,6 +116,11 @@ def is_encoder_source(source: PathLike) -> bool:
     return _is_pretrained(source) and _is_encoder(source, None)
 
 
+def is_decoder_source(source: PathLike, revision: str | None) -> bool:
+    """Whether a source's config names one of the families of language models."""
+    return _is_pretrained(source) and _config(source, revision).get("model_type") in [*FAMILIES]
+
+
 def locate_language_model(source: PathLike, revision: str | None) -> Path:
     """The folder of a language model's checkpoint, downloaded if need be."""
     path, folder = Path(source).expanduser(), hub.model_folder(source)
@@ -194,11 +199,15 @@ def _is_puzzle_solver(source: PathLike) -> bool:
 
 
 def _is_encoder(source: PathLike, revision: str | None) -> bool:
+    return is_encoder(_config(source, revision))
+
+
+def _config(source: PathLike, revision: str | None) -> Json:
     folder = hub.model_folder(source)
     try:
-        return is_encoder(hub.read_object(hub.locate_config(folder if folder.is_dir() else source, revision)))
+        return hub.read_object(hub.locate_config(folder if folder.is_dir() else source, revision))
     except InputError:
-        return False  # locating it as a language model then says what is wrong
+        return {}  # locating the checkpoint then says what is wrong
 
 
 def _own_model(reference: str, loops: int | None, device: Device, dtype: Dtype) -> Model:

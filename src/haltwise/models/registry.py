@@ -86,6 +86,22 @@ class Pretrained(ModelFamily):
         raise InputError('an encoder is fine-tuned on texts; set task.name = "classification"')
 
 
+class PretrainedDecoder(ModelFamily):
+    """A pretrained Llama-style model, which stays frozen while a lens is trained for each of its exits."""
+
+    name: str = "decoder"
+    source: str  # a hub name or a folder
+    revision: str | None = None
+    exits: tuple[int, ...] | None = None  # the layers after which it may exit
+
+    @property
+    def size(self) -> tuple[Any, ...]:
+        return self.source, self.exits
+
+    def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
+        raise InputError('a language model is fine-tuned on text; set task.name = "text"')
+
+
 class OwnModel(ModelFamily):
     """The user's own `LoopedModel`. Its function decides all but its number of loops."""
 
@@ -100,7 +116,9 @@ class OwnModel(ModelFamily):
         raise InputError('your own model trains on your own data; set task.name = "arrays"')
 
 
-MODELS = Registry[ModelFamily]("name", [Transformer, Pretrained, OwnModel], default="transformer")
+MODELS = Registry[ModelFamily](
+    "name", [Transformer, Pretrained, PretrainedDecoder, OwnModel], default="transformer"
+)
 AnyModel = Annotated[ModelFamily, MODELS]
 
 State = tuple[Tensor, Tensor]  # activations [N, L, D], and each row's last position [N]

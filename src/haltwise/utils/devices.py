@@ -61,6 +61,12 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {threads} {'threads' if threads > 1 else 'thread'}"
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes of a CUDA device that this process can use, including those that PyTorch has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for the work queued on the device, so that a clock reading includes it."""
     if device.type != "cpu":

@@ -27,6 +27,7 @@ Json = dict[str, Any]
 FORMAT_VERSIONS = {
     "checkpoint": 1,
     "export": 1,
+    "lenses": 1,
     "policy": 1,
     "record": 1,
     "run": 1,

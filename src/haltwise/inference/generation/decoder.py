@@ -1,168 +1,340 @@
-"""The KV cache, and a decoder that runs each token through it only as deep as the policy asks."""
+"""Continuous depth batching: a decoder in which no token waits for another's loops.
 
-import math
-from collections.abc import Sequence
+Every loop has the same weights, so one call of the block serves tokens that are at different loops, and new
+prompts too. A token that exits waits until a call of the head is worth its weights, and its row then starts
+the next token. A finished row's slot goes to the next prompt.
+
+In speculative decoding an exit only drafts the next token. The token that made the draft stays in the batch,
+a few loops ahead of its successor, and checks the draft at full depth. So every loop reads exact keys and
+values, and no token runs a loop twice.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from haltwise.core.readouts import SignalTracker, should_stop
 from haltwise.inference.engine import LivePolicy
-from haltwise.models.lm.attention import Rotation, additive_mask, attention
+from haltwise.inference.generation.cache import (
+    Cache,
+    JointAttention,
+    PromptAttention,
+    TokenAttention,
+    rows_that_fit,
+)
+from haltwise.inference.generation.signals import ExitRule
+from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.tokenizer import Ids
 
-DEFAULT_ROWS = 64
-DEFAULT_BYTES = 2**31  # on a CUDA device, half of what is free
-PREFILL_TOKENS = 2048  # the most that are prefilled at once, including padding
+PREFILL_TOKENS = 2048  # the most of the prompts' tokens that are read at once, unless one prompt has more
 
 
-def rows_that_fit(network: Network, length: int) -> int:
-    """Return the default batch size for sequences of this length, which the cache's memory limits."""
-    weights = network.embeddings
-    budget = torch.cuda.mem_get_info(weights.device)[0] // 2 if weights.is_cuda else DEFAULT_BYTES
-    row_bytes = network.cache_layers * 2 * length * math.prod(network.kv_shape) * weights.element_size()
-    return min(DEFAULT_ROWS, max(1, budget // row_bytes))
+@dataclass(eq=False, kw_only=True)
+class Row:
+    """A sequence for the decoder to continue. A subclass decides what it keeps, and when it is finished."""
+
+    prompt: Ids
+    remaining: int  # the most tokens that it will still take; 0 once it is finished
+    work: float = 0.0  # in loops
+    drafted: int = 0
+    accepted: int = 0
+
+    def add(self, token: int, depth: int) -> None:
+        self.remaining -= 1
 
 
-class Cache:
-    """A preallocated KV cache with keys and values for every layer in every loop.
-
-    `kv` is [cache layers, 2, rows, length, heads, head size]. The token at position p is in column p,
-    so nothing is padded on the left.
-    """
-
-    def __init__(self, network: Network, rows: int, length: int) -> None:
-        self.rotary = network.rotary
-        # It starts as zeros, because attention multiplies even masked values, and NaN would spread.
-        self.kv = network.embeddings.new_zeros(network.cache_layers, 2, rows, length, *network.kv_shape)
-        self.layers = [layer.unbind() for layer in self.kv]
-
-    def move(self, source: int, target: int, length: int) -> None:
-        self.kv[:, :, target, :length] = self.kv[:, :, source, :length]
+Choose = Callable[[Tensor, list[Any]], list[int]]  # from logits [n, V] and their rows to the next tokens
 
 
-class CachedAttention:
-    """The attention backend for `width` new tokens in each of `rows`, from the positions `starts`.
+@dataclass(eq=False, slots=True)
+class _Token:
+    """A token on its way through the network, which will give the token after it."""
 
-    A token attends to its row's columns up to its own. Whatever lies beyond, such as padding or a rejected
-    draft token, is overwritten before any token reaches it.
-    """
-
-    def __init__(self, cache: Cache, rows: Ids, starts: Ids, width: int = 1) -> None:
-        self.cache, self.rows, self.starts = cache, rows, starts
-        device, dtype = cache.kv.device, cache.kv.dtype
-        self.positions = torch.from_numpy(starts[:, None] + np.arange(width)).to(device)
-        self.rotate = Rotation(cache.rotary, self.positions, dtype)
-        first, end = int(starts.min()), int(starts.max()) + width
-        # Whether all rows start at the same position, and whether they are neighbours in the cache.
-        aligned, contiguous = first + width == end, rows[-1] - rows[0] + 1 == len(rows)
-        # Slices are used where possible, because indexing with tensors copies.
-        self.visible = (slice(rows[0], rows[-1] + 1), slice(end))
-        self.new: tuple = (self.visible[0], slice(first, end))
-        if not (aligned and contiguous):
-            self.new = (torch.from_numpy(rows[:, None]).to(device), self.positions)
-        self.row_indices = None if contiguous else torch.from_numpy(rows - rows[0]).to(device)
-        self.causal, self.mask = end == width > 1, None
-        if not (self.causal or (aligned and width == 1)):
-            columns = torch.arange(end, device=device)
-            self.mask = additive_mask(columns <= self.positions[:, None, :, None], dtype)
-
-    def select(self, chosen: Ids) -> "CachedAttention":
-        return CachedAttention(self.cache, self.rows[chosen], self.starts[chosen])
-
-    def write_kv(self, cache_index: int, keys: Tensor, values: Tensor) -> None:
-        all_keys, all_values = self.cache.layers[cache_index]
-        all_keys[self.new], all_values[self.new] = keys, values
-
-    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self.write_kv(cache_index, keys, values)
-        keys, values = (cached[self.visible] for cached in self.cache.layers[cache_index])
-        if self.row_indices is not None:
-            keys, values = keys.index_select(0, self.row_indices), values.index_select(0, self.row_indices)
-        return attention(queries, keys, values, self.mask, causal=self.causal)
-
-    def copy_kv(self, source: slice, targets: slice) -> None:
-        kv, every = self.cache.kv, slice(None)
-        deepest = kv[source, every, *self.new]
-        kv[targets].unflatten(0, (-1, len(deepest)))[every, every, every, *self.new] = deepest
+    id: int
+    slot: int
+    position: int
+    lane: int  # its place in the tensors of states and of the signal's history
+    may_exit: bool
+    stage: Literal["new", "in prompt", "looping", "at head", "gone"] = "new"
+    loops: int = 0  # those that it has run
+    heads: int = 0  # the times that its logits were computed
+    draft: tuple[int, int] | None = None  # the token that it drafted, and the depth at which it did
 
 
+@dataclass(eq=False)
+class _Prefill:
+    """Prompts that were admitted together. `tokens` has the last token of each."""
+
+    tokens: list[_Token]
+    backend: PromptAttention
+    state: Tensor
+    loops: int = 0
+
+
+@dataclass(eq=False)
 class Decoder:
-    """A network with its KV cache. A call with n rows of tokens works on the cache's first n rows."""
+    """Continues rows of up to `length` tokens, `slots` of them at a time. Prompts are read at full depth.
 
-    def __init__(self, network: Network, rows: int, length: int) -> None:
-        self.network, self.cache = network, Cache(network, rows, length)
-        self.device = network.embeddings.device
+    With `drafts`, decoding is speculative, and a row has up to that many unchecked tokens. Without
+    `prefills`, a prompt is one token, which exits like any other.
+    """
 
-    def prefill(self, prompts: Sequence[Ids]) -> Tensor:
-        """Run prompts, sorted longest first, at full depth, and return their next-token logits [n, V]."""
-        features, start = [], 0
-        while start < len(prompts):
-            width = len(prompts[start])
-            group = prompts[start : start + max(1, PREFILL_TOKENS // width)]
-            group = [prompt for prompt in group if 2 * len(prompt) > width]  # to limit the padding
-            rows, lengths = np.arange(len(group)), np.array([len(prompt) for prompt in group])
-            ids = pad_sequence([torch.from_numpy(prompt) for prompt in group], batch_first=True)
-            backend = CachedAttention(self.cache, start + rows, np.zeros_like(rows), width)
-            features.append(self._at_full_depth(ids.to(self.device), backend)[rows, lengths - 1])
-            start += len(group)
-        return self.network.head(torch.cat(features))
+    network: Network
+    policy: LivePolicy
+    choose: Choose
+    slots: int
+    length: int
+    drafts: int = 0
+    prefills: bool = True
+    passes: float = field(default=0.0, init=False)  # the weights read for tokens after the prompts, in loops
 
-    def verify(self, ids: Tensor, starts: Ids) -> Tensor:
-        """Run draft tokens [n, k] at full depth, replacing their cached KV, and return logits [n, k, V]."""
-        backend = CachedAttention(self.cache, np.arange(len(ids)), starts, ids.shape[1])
-        return self.network.head(self._at_full_depth(ids, backend))
+    def __post_init__(self) -> None:
+        network, readout, lanes = self.network, self.policy.readout, self.slots * (self.drafts + 1)
+        self.cache, self.head_cost = Cache(network, self.slots, self.length), network.head_cost
+        self.rule = ExitRule(readout, self.policy, lanes) if readout else None
+        self.costs = [0.0, *map(network.cost, range(1, network.loops + 1))]
+        self.states: Tensor | None = None  # [lanes, 1, ...]
+        self.rows: dict[int, Row] = {}  # by slot, as are their tokens, which are in order of position
+        self.tokens: list[list[_Token]] = [[] for _ in range(self.slots)]
+        self.reading: list[_Prefill] = []
+        self.skipping: list[_Token] = []  # they have exited, and the cache still lacks their later loops
 
-    def step(self, ids: Tensor, positions: Ids, policy: LivePolicy) -> tuple[Tensor, Ids]:
-        """Decode one token [n] for each row with early exit, and return logits [n, V] and depths [n]."""
-        network, readout = self.network, policy.readout
-        all_rows = backend = CachedAttention(self.cache, np.arange(len(ids)), positions)
-        state, tracker = network.embed(ids[:, None], backend), SignalTracker(readout) if readout else None
-        # Each exit keeps its rows, their logits (or states, if the readout needs no logits) and its depth.
-        exits: list[tuple[Ids, Tensor, int]] = []
-        for loop in range(1, policy.cap + 1):
-            state = self.loop(state, loop, backend)
-            result = self._logits(state, backend) if policy.reads_logits else state
-            if tracker is None or loop == policy.cap or (signal := self._signal(tracker, result)) is None:
-                continue
-            stop = should_stop(signal.numpy(force=True), tracker.readout.stops, policy.threshold)
-            stopping = np.count_nonzero(stop)
-            if stopping == len(stop):
-                break
-            if stopping:
-                done, running = stop.nonzero()[0], (~stop).nonzero()[0]
-                network.fill_skipped_kv(state[done], loop, backend.select(done))
-                exits.append((backend.rows[done], result[done], loop))
-                state, backend = state[running], backend.select(running)
-                tracker = tracker.select(torch.from_numpy(running).to(self.device))
-        if loop < network.loops:
-            network.fill_skipped_kv(state, loop, backend)
-        depths = np.full(len(ids), loop)
-        if exits:
-            exits.append((backend.rows, result, loop))
-            result = result.new_empty(len(ids), *result.shape[1:])
-            for rows, part, depth in exits:
-                result[rows], depths[rows] = part, depth
-        return result if policy.reads_logits else self._logits(result, all_rows), depths
+    @torch.inference_mode()
+    def run(self, rows: Iterable[Row]) -> None:
+        network, queue = self.network, deque(rows)
+        # What it costs to start new tokens, in loops. They wait until their waiting has cost as much.
+        restart = network.embed_cost + (
+            0 if self.policy.reads_logits else network.logits_cost + self.head_cost
+        )
+        while queue or self.rows:
+            if waiting := self._at("at head"):
+                self._emit(waiting, self._logits(waiting, self._states_of(waiting)))
+            self._fill_skipped_kv()
+            self._admit(queue)
+            self._embed(self._at("new"))
+            idle = 0.0
+            while any(batch := self._next_batch()):
+                self._run_loops(*batch)
+                free = min(len(queue), self.slots - len(self.rows))
+                idle += (free + len(self._at("at head", "new"))) / (free + len(self.rows) or 1)
+                if network.is_looped and idle > restart:
+                    break
 
-    def loop(self, state: Tensor, loop: int, backend: CachedAttention) -> Tensor:
-        """Run one loop of `step`. An exit saves these calls, so timing measures them separately."""
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend, decoding: int) -> Tensor:
+        """Run one loop, in which the first tokens are `decoding`. Timing measures these calls."""
         return self.network.loop(state, loop, backend)
 
-    def _signal(self, tracker: SignalTracker, result: Tensor) -> Tensor | None:
-        reads = tracker.readout.reads
-        if reads != "logits":
-            result = self.network.hidden(result[:, 0])
-        return tracker.update({reads: self.network.gate(result) if reads == "gate_logits" else result})
+    def _at(self, *stages: str) -> list[_Token]:
+        return [token for tokens in self.tokens for token in tokens if token.stage in stages]
 
-    def _logits(self, state: Tensor, backend: CachedAttention) -> Tensor:
-        return self.network.head(self.network.features(state, backend)[:, 0])
+    def _admit(self, queue: deque[Row]) -> None:
+        """Give the free slots to the next rows."""
+        tokens, room = list[_Token](), PREFILL_TOKENS - sum(len(each.state) for each in self.reading)
+        for slot in range(self.slots) if queue else ():
+            if slot in self.rows:
+                continue
+            if not queue or (len(queue[0].prompt) > room and (tokens or self.reading)):
+                break
+            row = self.rows[slot] = queue.popleft()
+            tokens.append(self._start(slot, len(row.prompt) - 1, int(row.prompt[-1])))
+            room -= len(row.prompt)
+        if tokens and self.prefills:
+            slots = [token.slot for token in tokens]
+            backend = PromptAttention(self.cache, slots, [self.rows[slot].prompt for slot in slots])
+            self.reading.append(_Prefill(tokens, backend, self.network.embed(backend.ids, backend)))
+            for token in tokens:
+                token.stage, token.may_exit = "in prompt", False
 
-    def _at_full_depth(self, ids: Tensor, backend: CachedAttention) -> Tensor:
-        state = self.network.embed(ids, backend)
-        for loop in range(1, self.network.loops + 1):
-            state = self.network.loop(state, loop, backend)
-        return self.network.features(state, backend)
+    def _start(self, slot: int, position: int, id_: int) -> _Token:
+        tokens, lanes = self.tokens[slot], self.drafts + 1
+        # A draft needs a lane, and the row must still want the token that would follow it.
+        may_exit = not self.drafts or len(tokens) < min(self.drafts, self.rows[slot].remaining - 1)
+        tokens.append(token := _Token(id_, slot, position, slot * lanes + position % lanes, may_exit))
+        return token
+
+    def _embed(self, tokens: list[_Token]) -> None:
+        if not tokens:
+            return
+        ids, lanes = self.cache.tensor(np.array([[token.id] for token in tokens])), self._lanes(tokens)
+        self._keep(lanes, self.network.embed(ids, self._backend(tokens)))
+        self.passes += self.network.embed_cost
+        if self.rule:
+            self.rule.begin(lanes)
+        for token in tokens:
+            token.stage = "looping"
+
+    def _next_batch(self) -> tuple[list[_Token], list[_Prefill]]:
+        tokens = self._at("looping")
+        if self.network.is_looped:
+            return tokens, self.reading
+        # Each loop has its own weights, so the shallowest goes first. A token that has drafted only joins in.
+        pressing = [token.loops for token in tokens if not token.draft] + [
+            each.loops for each in self.reading
+        ]
+        loops = min(pressing, default=None)
+        return [each for each in tokens if each.loops == loops], [e for e in self.reading if e.loops == loops]
+
+    def _run_loops(self, tokens: list[_Token], prefills: list[_Prefill]) -> None:
+        """Run one loop on all of these, and more while no token leaves and none is waiting to join."""
+        members: list[_Token | _Prefill] = [*tokens, *prefills]
+        done, count, lanes = min(each.loops for each in members), len(tokens), self._lanes(tokens)
+        state, backend = self._batch(tokens, lanes, prefills, done)
+        is_everyone = sum(map(len, self.tokens)) == count + sum(len(each.tokens) for each in prefills)
+        while True:
+            state = self.loop(state, done := done + 1, backend, count)
+            self.passes += bool(tokens)
+            for member in members:
+                member.loops += 1
+            own = state[:count] if prefills else state
+            leaving, logits = self._leaving(tokens, lanes, own) if tokens else ([], None)
+            if leaving or not is_everyone or any(each.loops == self.network.loops for each in prefills):
+                break
+        if tokens:
+            self._keep(lanes, own)
+        for prefill in prefills:
+            prefill.state, count = state[count : count + len(prefill.state)], count + len(prefill.state)
+        if prefills:
+            self._finish_prompts()
+        for token in leaving:
+            token.stage = "at head"
+        if logits is not None:
+            self._emit(leaving, logits)
+
+    def _batch(
+        self, tokens: list[_Token], lanes: Tensor, prefills: list[_Prefill], done: int
+    ) -> tuple[Tensor, AttentionBackend]:
+        """The states of all of these as one batch, with a backend for a call after `done` loops."""
+        states, parts = [], list[tuple[TokenAttention | PromptAttention, int]]()
+        if tokens:
+            states.append(self._states_of(lanes))
+            parts.append((self._backend(tokens, np.array([token.loops - done for token in tokens])), 0))
+        for prefill in prefills:
+            states.append(prefill.state)
+            ahead = prefill.loops - done
+            parts.append((prefill.backend, ahead and ahead * self.network.layers_per_loop))
+        if len(parts) == 1:
+            return states[0], parts[0][0]
+        return torch.cat(states), JointAttention(self.cache, parts)
+
+    def _leaving(
+        self, tokens: list[_Token], lanes: Tensor, state: Tensor
+    ) -> tuple[list[_Token], Tensor | None]:
+        """The tokens that go to the head now, with their logits if the readout has computed those."""
+        network, last, logits = self.network, self.network.loops, None
+        stops = [False] * len(tokens)
+        if self.rule and any(token.may_exit and token.loops < self.policy.cap for token in tokens):
+            if self.policy.reads_logits:
+                read = [index for index, token in enumerate(tokens) if token.may_exit or token.loops == last]
+                if len(read) < len(tokens):
+                    tokens, lanes, state = [tokens[index] for index in read], lanes[read], state[read]
+                values = logits = self._logits(tokens, state)
+            else:
+                values = network.hidden(state[:, 0])
+                values = network.gate(values) if self.rule.readout.reads == "gate_logits" else values
+            stops = self.rule.stops(values, lanes, [token.loops for token in tokens])
+        chosen = [
+            index
+            for index, (token, stop) in enumerate(zip(tokens, stops, strict=True))
+            if token.loops == last or (token.may_exit and (stop or token.loops == self.policy.cap))
+        ]
+        return [tokens[index] for index in chosen], logits[chosen] if logits is not None and chosen else None
+
+    def _finish_prompts(self) -> None:
+        """Send the last token of each prompt that has run every loop to the head."""
+        network = self.network
+        for prefill in [each for each in self.reading if each.loops == network.loops]:
+            self.reading.remove(prefill)
+            if network.logits_cost:
+                network.features(prefill.state, prefill.backend)  # for its keys and values
+            self._keep(self._lanes(prefill.tokens), prefill.state[prefill.backend.ends])
+            for token in prefill.tokens:
+                token.stage, token.loops = "at head", network.loops
+
+    def _logits(self, tokens: list[_Token], state: Tensor) -> Tensor:
+        self.passes += self.network.logits_cost + self.head_cost
+        for token in tokens:
+            token.heads += 1
+        return self.network.head(self.network.features(state, self._backend(tokens))[:, 0])
+
+    def _emit(self, tokens: list[_Token], logits: Tensor) -> None:
+        """Choose the token after each of these, as a draft or for good."""
+        chosen = self.choose(logits, [self.rows[token.slot] for token in tokens])
+        for token, id_ in zip(tokens, chosen, strict=True):
+            if token.stage == "gone":  # it followed a draft that has just been rejected
+                continue
+            if self.drafts and token.loops < self.network.loops:
+                token.stage, token.may_exit, token.draft = "looping", False, (id_, token.loops)
+                self._start(token.slot, token.position + 1, id_)
+            else:
+                self._commit(token, id_)
+
+    def _commit(self, token: _Token, id_: int) -> None:
+        """Add a token's successor to its row. Any later tokens stay only if they came from the same id."""
+        row, tokens = self.rows[token.slot], self.tokens[token.slot]
+        # A policy that never exits has drafted at full depth.
+        draft = token.draft or ((id_, token.loops) if self.drafts and token.may_exit else None)
+        is_accepted = draft is not None and draft[0] == id_
+        row.add(id_, draft[1] if draft and is_accepted else token.loops)
+        row.drafted, row.accepted = row.drafted + (draft is not None), row.accepted + is_accepted
+        row.work += self.costs[token.loops] + self.network.logits_cost * (token.heads - 1)
+        del tokens[0]
+        if not (is_accepted and row.remaining):
+            for dropped in tokens:
+                dropped.stage = "gone"
+                row.drafted += bool(dropped.draft and row.remaining)
+                row.work += dropped.loops and self.network.work(dropped.loops)
+                row.work += self.network.logits_cost * dropped.heads
+            tokens.clear()
+        if not row.remaining:
+            del self.rows[token.slot]
+        elif not tokens:
+            self._start(token.slot, token.position + 1, id_)
+            if token.loops < self.network.loops:
+                self.skipping.append(token)
+
+    def _fill_skipped_kv(self) -> None:
+        tokens, self.skipping = self.skipping, []
+        if tokens and self.network.is_looped:
+            self.cache.copy_to_later_loops(*np.array([(t.slot, t.position, t.loops) for t in tokens]).T)
+        elif tokens:
+            for loop in range(min(token.loops for token in tokens) + 1, self.network.loops + 1):
+                earlier = [token for token in tokens if token.loops < loop]
+                self.network.fill_skipped_kv(self._states_of(earlier), loop, self._backend(earlier))
+
+    def _backend(self, tokens: Sequence[_Token], ahead: Ids | int = 0) -> TokenAttention:
+        slots, positions = np.array([t.slot for t in tokens]), np.array([t.position for t in tokens])
+        return TokenAttention(self.cache, slots, positions, ahead)
+
+    def _lanes(self, tokens: Sequence[_Token]) -> Tensor:
+        return self.cache.tensor(np.array([token.lane for token in tokens], np.int64))
+
+    def _states_of(self, tokens: Sequence[_Token] | Tensor) -> Tensor:
+        assert self.states is not None
+        return self.states.index_select(0, tokens if isinstance(tokens, Tensor) else self._lanes(tokens))
+
+    def _keep(self, lanes: Tensor, state: Tensor) -> None:
+        if self.states is None:
+            self.states = state.new_empty(self.slots * (self.drafts + 1), *state.shape[1:])
+        self.states.index_copy_(0, lanes, state)
+
+
+def batches_of(
+    network: Network, rows: Sequence[Row], batch_size: int | None
+) -> list[tuple[list[Any], int, int]]:
+    """Rows in groups that share a cache, longest first, each with its cache's slots and length.
+
+    Shorter rows get a cache of their own once twice as many of them would fit.
+    """
+    groups: list[tuple[list[Row], int, int]] = []
+    for row in sorted(rows, key=lambda row: -len(row.prompt) - row.remaining):
+        length = len(row.prompt) + row.remaining
+        slots = batch_size or rows_that_fit(network, length)
+        if not groups or slots >= 2 * groups[-1][1]:
+            groups.append(([], slots, length))
+        groups[-1][0].append(row)
+    return [(members, min(slots, len(members)), length) for members, slots, length in groups]

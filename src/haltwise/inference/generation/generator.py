@@ -7,7 +7,6 @@ text is that of greedy decoding at full depth.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
@@ -17,14 +16,19 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from haltwise.inference.engine import LivePolicy
-from haltwise.inference.generation.decoder import Decoder, rows_that_fit
+from haltwise.inference.generation.decoder import Decoder, Row, batches_of
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.tokenizer import Ids, Tokenizer
 from haltwise.utils.config import Settings
+from haltwise.utils.errors import log
 
 Ending = Literal["length", "stop token", "stop string"]
 
 MAX_DRAFT_TOKENS = 64
+# Speculative decoding reads the weights less often, but never saves arithmetic. That is what limits a CPU
+# from about this many rows on.
+CPU_ROWS_FOR_DRAFTS = 8
+WORTHWHILE = 0.95  # of full depth's passes over the weights
 _CONTEXT_TOKENS = 4  # prompt tokens to detokenise again, as a token's text can depend on earlier ones
 
 
@@ -73,40 +77,28 @@ class Generation:
         return self.accepted / self.drafted if self.drafted else None
 
 
-@dataclass
-class Continuation:
+@dataclass(eq=False, kw_only=True)
+class Continuation(Row):
     """One prompt's generation in progress, which detokenises, checks for stops and streams tokens."""
 
     index: int
-    prompt: Ids
     decoding: Decoding
     tokenizer: Tokenizer
     random: np.random.Generator
     on_token: Callable[[Token], object] | None
     ending: Ending | None = None
-    work: float = 0.0
-    drafted: int = 0
-    accepted: int = 0
 
     def __post_init__(self) -> None:
         self.ids: list[int] = []
         self.depths: list[int] = []
         self.pieces: list[str] = []
         self.text = ""
-        self._before: list[int] = self.prompt[-_CONTEXT_TOKENS:].tolist()
+        self._before: list[int] = self._context()
         self._undecoded: list[int] = []
         self._sent = self._sent_length = 0
 
-    @property
-    def position(self) -> int:
-        """The position of the newest token, which the model has not read yet."""
-        return len(self.prompt) + len(self.ids) - 1
-
-    @property
-    def remaining(self) -> int:
-        return self.decoding.max_new_tokens - len(self.ids)
-
     def add(self, token: int, depth: int) -> None:
+        super().add(token, depth)
         self.ids.append(token)
         self.depths.append(depth)
         if token in self.decoding.stop_tokens:
@@ -119,6 +111,8 @@ class Continuation:
         found = (self.text.find(stop, -len(piece) - len(stop)) for stop in self.decoding.stop)
         if (cut := min((start for start in found if start >= 0), default=None)) is not None:
             self._truncate(cut)
+        if self.ending:
+            self.remaining = 0
         if self.on_token:
             self._stream(self.on_token)
 
@@ -129,6 +123,12 @@ class Continuation:
         return Generation(
             self.text, ids, depths, tuple(self.pieces), self.ending, cost, self.drafted, self.accepted
         )
+
+    def _context(self) -> list[int]:
+        """The prompt's last tokens, from the start of a character. A lone byte would spoil the next."""
+        ends = (self.prompt[-count:].tolist() for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS))
+        whole = (ids for ids in ends if not self.tokenizer.decode(ids).startswith("\ufffd"))
+        return next(whole, self.prompt[-_CONTEXT_TOKENS:].tolist())
 
     def _decode(self) -> str:
         """Return the new complete characters. tokenizers' DecodeStream cannot flush the rest at the end."""
@@ -161,15 +161,15 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Generator:
-    """Generates for a list of prompts, in batches of similar length."""
+    """Generates for a list of prompts."""
 
     network: Network
     tokenizer: Tokenizer
     decoding: Decoding
     policy: LivePolicy
-    make_decoder: Callable[[Network, int, int], Decoder] = Decoder
+    warn: Callable[[str], object] = log.warning
+    make_decoder: type[Decoder] = Decoder
 
-    @torch.inference_mode()
     def run(
         self, prompts: Sequence[Ids], on_token: Callable[[Token], object] | None = None
     ) -> list[Generation]:
@@ -179,67 +179,39 @@ class Generator:
             # A prompt's random numbers do not depend on its index, but each repeat of it has its own.
             repeats[prompt.tobytes()] += 1
             seed = [decoding.seed, repeats[prompt.tobytes()], len(prompt), *prompt.tolist()]
-            random = np.random.default_rng(seed)
-            continuations.append(Continuation(index, prompt, decoding, self.tokenizer, random, on_token))
-        waiting = sorted(continuations, key=lambda row: -len(row.prompt))
-        while waiting:
-            lookahead = decoding.draft_tokens if decoding.lossless else 0
-            length = len(waiting[0].prompt) + decoding.max_new_tokens + lookahead
-            size = decoding.batch_size or rows_that_fit(self.network, length)
-            batch, waiting = waiting[:size], waiting[size:]
-            self._run_batch(batch, self.make_decoder(self.network, len(batch), length))
+            continuations.append(
+                Continuation(
+                    prompt=prompt,
+                    remaining=decoding.max_new_tokens,
+                    index=index,
+                    decoding=decoding,
+                    tokenizer=self.tokenizer,
+                    random=np.random.default_rng(seed),
+                    on_token=on_token,
+                )
+            )
+        drafts = decoding.draft_tokens if decoding.lossless else 0
+        for rows, slots, length in batches_of(self.network, continuations, decoding.batch_size):
+            decoder = self.make_decoder(self.network, self.policy, self._choose, slots, length, drafts)
+            decoder.run(rows)
+            if drafts:
+                self._warn_if_drafts_lose(decoder, rows)
         return [row.result() for row in continuations]
 
-    def _run_batch(self, rows: list[Continuation], decoder: Decoder) -> None:
-        loops = self.network.loops
-        logits = decoder.prefill([row.prompt for row in rows])
-        for row, token in zip(rows, self._choose(logits, rows), strict=True):
-            row.work += loops
-            row.add(token, loops)
-        advance = self._speculative_step if self.decoding.lossless else self._step
-        while _drop_finished(rows, decoder):
-            newest = torch.tensor([row.ids[-1] for row in rows], device=decoder.device)
-            advance(rows, decoder, newest, np.array([row.position for row in rows]))
-
-    def _step(self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids) -> None:
-        logits, depths = decoder.step(newest, positions, self.policy)
-        for row, token, depth in zip(rows, self._choose(logits, rows), depths.tolist(), strict=True):
-            row.work += self._costs[depth]
-            row.add(token, depth)
-
-    def _speculative_step(
-        self, rows: list[Continuation], decoder: Decoder, newest: Tensor, positions: Ids
-    ) -> None:
-        """Draft tokens with early exit, keep those that full depth confirms, and add its next token."""
-        loops, count = (
-            self.network.loops,
-            min(self.decoding.draft_tokens, max(row.remaining for row in rows) - 1),
-        )
-        ids, depths = [newest], np.empty((len(rows), count), np.int64)
-        for ahead in range(count):
-            logits, depths[:, ahead] = decoder.step(ids[-1], positions + ahead, self.policy)
-            ids.append(logits.argmax(-1))
-        drafts = torch.stack(ids, 1)
-        verified = decoder.verify(drafts, positions).argmax(-1).tolist()
-        for row, (_, *draft), full_depth, depth in zip(rows, drafts.tolist(), verified, depths, strict=True):
-            row.work += self._costs[depth].sum() + loops * (count + 1)
-            usable = min(count, row.remaining)
-            for ahead, token in enumerate(full_depth):
-                accepted = ahead < count and draft[ahead] == token
-                row.accepted += accepted
-                row.add(token, int(depth[ahead]) if accepted else loops)
-                if row.ending or not accepted:
-                    break
-            row.drafted += min(usable, ahead + 1) if row.ending else usable  # not those past the end
-
-    @cached_property
-    def _costs(self) -> np.ndarray:
-        """A token's work in loops for each depth [T + 1], including earlier head evaluations."""
-        network = self.network
-        head_cost = network.logits_cost if self.policy.reads_logits else 0
-        return np.array(
-            [0, *(network.cost(d) + head_cost * (d - 1) for d in range(1, network.loops + 1))], float
-        )
+    def _warn_if_drafts_lose(self, decoder: Decoder, rows: list[Continuation]) -> None:
+        network, counts = self.network, [len(row.ids) - 1 for row in rows]
+        around_loops = network.embed_cost + network.logits_cost + network.head_cost
+        steps = max(*counts, sum(counts) / decoder.slots)
+        if steps and decoder.passes - around_loops > WORTHWHILE * steps * (network.loops + around_loops):
+            self.warn(
+                "lossless mode read the weights about as often as full depth would have, so it is "
+                "probably slower: too few drafts were early and right. Try another threshold, or no policy"
+            )
+        elif network.embeddings.is_cpu and decoder.slots >= CPU_ROWS_FOR_DRAFTS:
+            self.warn(
+                f"lossless mode saves no arithmetic, so on a CPU it is seldom faster than full depth with "
+                f"{CPU_ROWS_FOR_DRAFTS} prompts or more in a batch"
+            )
 
     def _choose(self, logits: Tensor, rows: list[Continuation]) -> list[int]:
         if not self.decoding.temperature:
@@ -258,14 +230,3 @@ def sample(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) ->
     cumulative = p.cumsum(-1)
     drawn = uniform[:, None].clamp(min=1e-30) * cumulative[:, -1:]
     return (cumulative < drawn).sum(-1)
-
-
-def _drop_finished(rows: list[Continuation], decoder: Decoder) -> bool:
-    """Replace each finished row by the last, so that it costs nothing. Return whether any remain."""
-    for index in reversed(range(len(rows))):
-        if rows[index].ending:
-            last = rows.pop()
-            if index < len(rows):
-                rows[index] = last
-                decoder.cache.move(len(rows), index, last.position)
-    return bool(rows)

@@ -6,22 +6,22 @@ the loops that were skipped.
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.inference.engine import LivePolicy
-from haltwise.inference.generation.decoder import CachedAttention, Decoder, rows_that_fit
+from haltwise.inference.generation.decoder import Decoder, Row, batches_of
 from haltwise.inference.generation.generator import Generation, Generator
 from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.scorer import Scorer
 from haltwise.inference.scoring.texts import Span
 from haltwise.inference.timing import LEAST_POSSIBLE_SAVING, Stopwatch, Timing, interleave, seconds_of
+from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.tokenizer import Ids
 from haltwise.utils.devices import describe
@@ -46,29 +46,37 @@ class ExitCost:
     tokens: int
 
 
-@torch.inference_mode()
+@dataclass(eq=False, kw_only=True)
+class _Forced(Row):
+    """A row whose tokens are given."""
+
+    targets: Ids
+    losses: list[float] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+
+    def add(self, token: int, depth: int) -> None:
+        super().add(token, depth)
+        self.depths.append(depth)
+
+
 def teacher_force(
     network: Network, spans: Sequence[Span], policy: LivePolicy, batch_size: int | None
 ) -> list[tuple[NDArray[np.float32], Ids]]:
     """Return each span's token losses and depths under teacher forcing with actual early exit."""
-    results = {}
-    waiting = sorted(range(len(spans)), key=lambda index: -spans[index].tokens)
-    while waiting:
-        size = batch_size or rows_that_fit(network, spans[waiting[0]].tokens)
-        batch, waiting = waiting[:size], waiting[size:]
-        lengths = np.array([spans[index].tokens for index in batch])
-        decoder = Decoder(network, len(batch), lengths[0])
-        ids = pad_sequence([torch.from_numpy(spans[index].prompt) for index in batch]).to(decoder.device)
-        targets = pad_sequence([torch.from_numpy(spans[index].targets) for index in batch]).to(ids.device)
-        losses, depths = torch.zeros_like(ids, dtype=torch.float32), np.zeros(ids.shape, np.int64)  # [S, n]
-        for position in range(lengths[0]):
-            count = np.count_nonzero(lengths > position)
-            at = (position, slice(count))
-            logits, depths[at] = decoder.step(ids[at], np.full(count, position), policy)
-            losses[at] = F.cross_entropy(logits.float(), targets[at], reduction="none")
-        for row, (index, length) in enumerate(zip(batch, lengths, strict=True)):
-            results[index] = (losses[:length, row].numpy(force=True), depths[:length, row])
-    return [results[index] for index in range(len(spans))]
+
+    def choose(logits: Tensor, rows: list[_Forced]) -> list[int]:
+        targets = [int(row.targets[-row.remaining]) for row in rows]
+        losses = F.cross_entropy(
+            logits.float(), torch.tensor(targets, device=logits.device), reduction="none"
+        )
+        for row, loss in zip(rows, losses.tolist(), strict=True):
+            row.losses.append(loss)
+        return targets
+
+    forced = [_Forced(prompt=span.prompt[:1], remaining=span.tokens, targets=span.targets) for span in spans]
+    for rows, slots, length in batches_of(network, forced, batch_size):
+        Decoder(network, policy, choose, slots, length, prefills=False).run(rows)
+    return [(np.array(row.losses, np.float32), np.array(row.depths, np.int64)) for row in forced]
 
 
 def agreement(
@@ -134,8 +142,10 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     in_loops = Stopwatch(device)
 
     class Clocked(Decoder):
-        def loop(self, state: Tensor, loop: int, backend: CachedAttention) -> Tensor:
-            return in_loops.run(super().loop, state, loop, backend)
+        def loop(self, state: Tensor, loop: int, backend: AttentionBackend, decoding: int) -> Tensor:
+            result = (call := Stopwatch(device)).run(super().loop, state, loop, backend, decoding)
+            in_loops.seconds += call.seconds * decoding / len(state)  # without the prompts' share
+            return result
 
     # The first run of each side is its warm-up. Timing each loop stalls a GPU, so that has its own run.
     generated = early.run(prompts)

@@ -110,6 +110,8 @@ class TextRunner(LanguageRunner):
         self, prompts: Any, new_tokens: int, *, chat: bool = False, options: Mapping[str, Any] | None = None
     ) -> list[Ids]:
         """Each prompt's token ids, which must leave room in the context for `new_tokens`."""
+        if options and not chat:
+            raise InputError("chat options apply only to a chat (chat=True, --chat)")
         read, context = [], self.network.context_length
         for index, prompt in enumerate(_listed(prompts, "prompts"), start=1):
             with error_context(f"prompt {index}"):

@@ -60,10 +60,15 @@ class Tree:
     def tensor(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(
+        self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None = None
+    ) -> Tensor:
         attended = [
             attention(
-                queries[:, block], keys.index_select(1, visible), values.index_select(1, visible), mask()
+                queries[:, block],
+                keys.index_select(1, visible),
+                values.index_select(1, visible),
+                mask(window),
             )
             for block, visible, mask in self.blocks
         ]
@@ -76,7 +81,9 @@ class Tree:
             stop = min(start + step, len(ends))
             visible = np.flatnonzero(ends[:stop] > start)
             nodes = torch.arange(start, stop, device=self.device)[:, None]
-            mask = BlockMask(nodes, self.tensor(visible), self.tensor(ends[visible]), dtype)
+            mask = BlockMask(
+                nodes, self.tensor(visible), self.tensor(ends[visible]), self.positions[0], dtype
+            )
             yield slice(start, stop), mask.visible, mask
 
 
@@ -85,15 +92,28 @@ class BlockMask:
 
     MAX_CACHED_COLUMNS = 4096
 
-    def __init__(self, nodes: Tensor, visible: Tensor, ends: Tensor, dtype: torch.dtype) -> None:
-        self.nodes, self.visible, self.ends, self.dtype = nodes, visible, ends, dtype
-        self.kept = self._make() if len(visible) <= self.MAX_CACHED_COLUMNS else None
+    def __init__(
+        self, nodes: Tensor, visible: Tensor, ends: Tensor, positions: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.nodes, self.visible, self.ends, self.positions, self.dtype = (
+            nodes,
+            visible,
+            ends,
+            positions,
+            dtype,
+        )
+        self.kept: dict[int | None, Tensor] = {}  # by sliding window
 
-    def __call__(self) -> Tensor:
-        return self._make() if self.kept is None else self.kept
-
-    def _make(self) -> Tensor:
-        return additive_mask((self.visible <= self.nodes) & (self.nodes < self.ends), self.dtype)
+    def __call__(self, window: int | None) -> Tensor:
+        if window in self.kept:
+            return self.kept[window]
+        attends = (self.visible <= self.nodes) & (self.nodes < self.ends)
+        if window:
+            attends &= self.positions[self.nodes] - self.positions[self.visible] < window
+        mask = additive_mask(attends, self.dtype)
+        if len(self.visible) <= self.MAX_CACHED_COLUMNS:
+            self.kept[window] = mask
+        return mask
 
 
 @dataclass(frozen=True)

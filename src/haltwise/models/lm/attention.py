@@ -34,6 +34,7 @@ class Rotary:
         self.frequencies, self.adjacent = frequencies, adjacent
         # (a, b) becomes (a cos - b sin, b cos + a sin): the minus is the sine of a negated angle.
         self.signed = torch.stack([-frequencies, frequencies], int(adjacent)).flatten()
+        self.local: Rotary | None = None  # that of the sliding-window layers, where they have their own
 
 
 class Rotation:
@@ -45,6 +46,7 @@ class Rotation:
         self.adjacent, self.cos, self.sin = rotary.adjacent, angles.cos(), angles.sin()
         if not self.adjacent:
             self.cos, self.sin = self.cos.to(dtype), self.sin.to(dtype)
+        self.local = Rotation(rotary.local, positions, dtype) if rotary.local else None
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.adjacent:  # Huginn pairs 2j with 2j + 1, and rotates in float32
@@ -56,13 +58,19 @@ class Rotation:
 class AttentionBackend(Protocol):
     """The positions of a batch's tokens, and the rule for which of them attend to which."""
 
-    positions: Tensor
-    rotate: Rotation
+    @property
+    def positions(self) -> Tensor: ...
 
-    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    @property
+    def rotate(self) -> Rotation: ...
+
+    def attend(
+        self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None = None
+    ) -> Tensor:
         """Return the attention output. It and all three inputs are [B, S, heads, head size].
 
         `cache_index` is the layer's index in a KV cache, where a looped layer has one for every loop.
+        With a sliding `window`, a token attends to that many positions, its own included.
         """
 
 
@@ -72,9 +80,6 @@ class CachedBackend(AttentionBackend, Protocol):
     def write_kv(self, cache_index: int, keys: Tensor, values: Tensor) -> None:
         """Store these tokens' keys and values without attending."""
 
-    def copy_kv(self, source: slice, targets: slice) -> None:
-        """Copy these tokens' keys and values from one loop's cache layers to those of several loops."""
-
 
 class CausalAttention:
     """The backend for whole sequences that start at position 0, with no cache."""
@@ -83,23 +88,41 @@ class CausalAttention:
         self.positions = torch.arange(ids.shape[1], device=ids.device)[None]
         self.rotate = Rotation(rotary, self.positions, dtype)
 
-    def attend(self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return attention(queries, keys, values, causal=True)
+    def attend(
+        self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None = None
+    ) -> Tensor:
+        if window is None:
+            return attention(queries, keys, values, causal=True)
+        distance = self.positions.T - self.positions
+        return attention(queries, keys, values, (distance >= 0) & (distance < window))
 
 
 def attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, causal: bool = False
 ) -> Tensor:
     """Compute attention on tensors [B, S, heads, head size]. Keys and values may have fewer heads."""
-    with sdpa_kernel(CUDA_ATTENTION) if queries.is_cuda else nullcontext():
+    shape, key_heads = queries.shape, keys.shape[2]
+    groups = shape[2] // key_heads
+    if shape[1] == 1 and not causal:  # the heads of a group then stand in for S, and read their keys once
+        by_head = queries.reshape(shape[0], key_heads, groups, shape[3])
+        return _sdpa(by_head, keys, values, mask, False).reshape(shape)
+    if groups > 1 and mask is not None and queries.is_cuda:
+        # Before PyTorch 2.14, no fused CUDA kernel takes grouped queries together with a mask.
+        keys, values = keys.repeat_interleave(groups, 2), values.repeat_interleave(groups, 2)
+    return _sdpa(queries.transpose(1, 2), keys, values, mask, causal).transpose(1, 2)
+
+
+def _sdpa(by_head: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """The queries and the result are [B, heads, S, head size]."""
+    with sdpa_kernel(CUDA_ATTENTION) if by_head.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(
-            queries.transpose(1, 2),
+            by_head,
             keys.transpose(1, 2),
             values.transpose(1, 2),
             mask,
             is_causal=causal,
-            enable_gqa=keys.shape[2] != queries.shape[2],
-        ).transpose(1, 2)
+            enable_gqa=keys.shape[2] != by_head.shape[1],
+        )
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,18 +1,20 @@
 """Find, download and load a language model's checkpoint, and save one in Ouro's format."""
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from haltwise.models import hub
 from haltwise.models.encoder.config import FAMILIES as ENCODERS
 from haltwise.models.hub import MAX_LOOPS, read_object
+from haltwise.models.lm.dory import Dory
 from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
@@ -20,15 +22,25 @@ from haltwise.models.lm.ouro import Ouro
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.storage import PathLike, atomic, digest, read_json, write_json, write_text
+from haltwise.utils.storage import (
+    PathLike,
+    atomic,
+    digest,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+    write_text,
+)
 
 # The registry of families, by the model_type in config.json. All else about a family is in its class.
-FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama}
+FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama, "dory": Dory}
 
 PROVENANCE = "provenance.json"  # only in checkpoints that haltwise wrote
+LENSES = "lenses.safetensors"  # beside a Llama's own weights, after `finetune --heads-only`
 # The files to download, which include no code and no pickles.
 FILES = [
-    *("config.json", "generation_config.json", PROVENANCE, *hub.WEIGHT_FILES),
+    *("config.json", "generation_config.json", PROVENANCE, LENSES, *hub.WEIGHT_FILES),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 ]
 
@@ -83,8 +95,10 @@ def read_checkpoint(
         raise InputError(f"the seed must be a whole number of at least 0, not {seed!r}")
     if (folder / PROVENANCE).is_file():
         read_json(folder / PROVENANCE, "checkpoint")  # refuses a newer format
+    lenses, header = read_tensors(folder / LENSES, "lenses") if (folder / LENSES).is_file() else ({}, {})
+    exits = header.get("exits") if exits is None else exits
     network = build(folder / "config.json", exits=exits, seed=seed, loops=loops)
-    if loops is not None and loops > (trained := build(folder / "config.json").loops):
+    if loops is not None and loops > (trained := build(folder / "config.json").trained_loops):
         log.warning(f"this model was trained with {trained} loops; with {loops} its output may be worse")
     tokenizer = Tokenizer.load(folder)
     if (largest := max(tokenizer.vocabulary.values(), default=0)) >= len(network.embeddings):
@@ -93,6 +107,9 @@ def read_checkpoint(
             f"{len(network.embeddings)}; it belongs to another model"
         )
     weights = load_weights(network, folder, device, dtype)
+    if header:
+        with error_context(folder / LENSES):
+            weights = digest(weights, _add_lenses(network, lenses, header.get("exits")))
     config = network.config.model_dump(exclude_defaults=True)
     fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
     return Checkpoint(network, tokenizer, fingerprint)
@@ -122,6 +139,14 @@ def save_ouro(
     write_text(folder / "config.json", json.dumps(stored, indent=1, sort_keys=True) + "\n")
 
 
+def save_lenses(lenses: nn.Module, exits: Sequence[int], source: Path, folder: Path) -> None:
+    """Write a copy of the checkpoint in `source`, with lenses for its exits."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in {file for pattern in FILES for file in source.glob(pattern)} | {*hub.weight_files(source)}:
+        shutil.copyfile(file, folder / file.name)
+    write_tensors(folder / LENSES, "lenses", lenses.state_dict(), {"exits": list(exits)})
+
+
 def locate(source: PathLike, revision: str | None = None) -> Path:
     """Return a language model's folder, downloaded if need be."""
     return hub.locate(source, revision, FILES, build)
@@ -129,51 +154,85 @@ def locate(source: PathLike, revision: str | None = None) -> Path:
 
 def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
     """Fill a network that was built on the meta device, and return the stored weights' fingerprint."""
-    wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
-    files = _index_tensors(folder, wanted, set(network.optional_tensors()))
+    places = _index_tensors(folder, network)
     weights, samples = {}, []
-    for name in sorted(wanted):
-        # A file is opened anew for each tensor, so that the pages already read do not stay mapped.
-        with hub.open_weights(files[name]) as file:
-            stored = file.get_tensor(name)
-            samples.append(hub.sample(stored).numpy().tobytes())
-            weights[name] = stored.to(device, dtype, copy=True)
-            if not torch.stack(weights[name].aminmax()).isfinite().all():
-                raise InputError(f"the tensor {name} has a NaN, or a value beyond the range of {dtype}")
+    for name in sorted(network.state_dict()):
+        stored = places[name].read()
+        samples.append(hub.sample(stored).numpy().tobytes())
+        with error_context(places[name].file):
+            weights[name] = _finite(name, stored.to(device, dtype, copy=True))
     network.load_state_dict(weights, assign=True)
     for name, values in network.optional_tensors().items():
-        if name in files and values is not None:
-            with hub.open_weights(files[name]) as file:
-                if not _nearly_equal(file.get_tensor(name), values):
-                    raise InputError(
-                        f"the tensor {name} has other values than config.json implies; "
-                        "check that the config belongs to these weights"
-                    )
+        if name in places and values is not None and not _nearly_equal(places[name].read(), values):
+            raise InputError(
+                f"{places[name].file}: the tensor {name} has other values than config.json implies; "
+                "check that the config belongs to these weights"
+            )
     return digest(*samples)
 
 
-def _index_tensors(folder: Path, wanted: dict[str, list[int]], optional: set[str]) -> dict[str, Path]:
-    """Return the file of each tensor. All names and shapes are checked before any weight is read."""
-    files: dict[str, Path] = {}
+class _Place(NamedTuple):
+    """Where a tensor is stored, and under which name."""
+
+    file: Path
+    name: str
+
+    def read(self) -> Tensor:
+        # A file is opened anew for each tensor, so that the pages already read do not stay mapped.
+        with hub.open_weights(self.file) as file:
+            return file.get_tensor(self.name)
+
+
+def _index_tensors(folder: Path, network: Network) -> dict[str, _Place]:
+    """Return the place of each tensor. All names and shapes are checked before any weight is read."""
+    wanted, optional = network.state_dict(keep_vars=True), network.optional_tensors()
+    # Of two tied tensors, a file may hold either one.
+    ties = {other: name for other, values in optional.items() for name in wanted if wanted[name] is values}
+    places: dict[str, _Place] = {}
     for path in hub.weight_files(folder):
         with hub.open_weights(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                shape, kind = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
-                if name in files:
-                    raise InputError(f"the tensor {name} is also in {files[name].name}; keep one copy")
+            for stored in file.keys():  # noqa: SIM118
+                name, part = network.tensor_name(stored), file.get_slice(stored)
+                if name in places:
+                    raise InputError(
+                        f"the tensor {stored} is also in {places[name].file.name}; keep one copy"
+                    )
                 if name not in wanted and name not in optional:
-                    raise InputError(f"unexpected tensor {name}: config.json describes another model")
-                if shape != wanted.get(name, shape):
-                    raise InputError(f"the tensor {name} is {shape}, but config.json implies {wanted[name]}")
-                if kind not in ("BF16", "F16", "F32", "F64"):
-                    raise InputError(f"the tensor {name} is {kind}; quantised weights are not implemented")
-                files[name] = path
-    if missing := sorted(wanted.keys() - files.keys()):
+                    raise InputError(f"unexpected tensor {stored}: config.json describes another model")
+                like = wanted.get(ties.get(name, name))
+                if like is not None and part.get_shape() != list(like.shape):
+                    implied = f"config.json implies {list(like.shape)}"
+                    raise InputError(f"the tensor {stored} is {part.get_shape()}, but {implied}")
+                if (kind := part.get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+                    raise InputError(f"the tensor {stored} is {kind}; quantised weights are not implemented")
+                places[name] = _Place(path, stored)
+    places = {name: places[other] for other, name in ties.items() if other in places} | places
+    if missing := sorted(wanted.keys() - places.keys()):
         others = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise InputError(
             f"{folder}: the weights lack the tensor {missing[0]}{others}, which config.json implies"
         )
-    return files
+    return places
+
+
+def _add_lenses(network: Network, stored: dict[str, Tensor], exits: Any) -> str:
+    """Give a loaded Llama its lenses, and return their fingerprint."""
+    if not isinstance(network, Llama) or list(network.exits) != exits:
+        raise InputError(f"these lenses are for a Llama with the exits {exits!r:.80}; choose no other exits")
+    lenses = network.new_lenses()
+    if {name: each.shape for name, each in lenses.state_dict().items()} != {
+        name: each.shape for name, each in stored.items()
+    }:
+        raise InputError("these lenses do not fit the model in config.json")
+    lenses.load_state_dict({name: _finite(name, each) for name, each in stored.items()})
+    network.lenses = lenses.to(network.embeddings)
+    return digest(*(hub.sample(stored[name]).numpy().tobytes() for name in sorted(stored)))
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    if not torch.stack(tensor.aminmax()).isfinite().all():
+        raise InputError(f"the tensor {name} has a NaN, or a value beyond the range of {tensor.dtype}")
+    return tensor
 
 
 def _nearly_equal(stored: Tensor, values: Tensor) -> bool:

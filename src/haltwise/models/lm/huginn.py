@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from haltwise.models.hub import Config, Count
 from haltwise.models.lm.attention import AttentionBackend, Rotary
-from haltwise.models.lm.network import Linear, Network, RMSNorm, embedding, weight_count
+from haltwise.models.lm.network import Linear, Network, RMSNorm, embedding, run_layers, weight_count
 
 FIRST_STATE_STD = math.sqrt(2 / 5)
 
@@ -107,9 +107,7 @@ class Layers(nn.ModuleList):
         super().__init__(Layer(config) for _ in range(count))
 
     def forward(self, x: Tensor, backend: AttentionBackend, first_cache_index: int) -> Tensor:
-        for cache_index, layer in enumerate(self, first_cache_index):
-            x = layer(x, backend, cache_index)
-        return x
+        return run_layers(self, x, backend, first_cache_index)
 
 
 class Parts(nn.Module):
@@ -142,6 +140,7 @@ class Huginn(Network):
         self.prelude_index = self.loops * self.layers_per_loop
         self.coda_index = self.prelude_index + len(parts.prelude)
         self.cache_layers = self.coda_index + len(parts.coda)
+        self.embed_cost = weight_count(parts.prelude) / self.loop_weights
         self.logits_cost = weight_count(parts.coda) / self.loop_weights
 
     @property
@@ -157,9 +156,7 @@ class Huginn(Network):
         embedded = parts.prelude(parts.wte(ids) * math.sqrt(self.width), backend, self.prelude_index)
         if self.seed is None:
             return F.pad(embedded, (self.width, 0))
-        # Speculative decoding can draft past the context's end; those tokens are discarded.
-        first = self._first_states[backend.positions.clamp(max=self.context_length - 1)]
-        return torch.cat([first.expand_as(embedded), embedded], -1)
+        return torch.cat([self._first_states[backend.positions].expand_as(embedded), embedded], -1)
 
     def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
         parts = self.transformer

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Integral
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.models.lm.attention import AttentionBackend, CachedBackend
 from haltwise.models.lm.config import DecoderConfig
-from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, weight_count
+from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, fast_linear, weight_count
 from haltwise.utils.errors import InputError
 
 DEFAULT_EXITS = 6
@@ -26,10 +28,29 @@ class Layer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Llama(StackNetwork):
-    """The Llama network. All its exits share the model's final norm and head."""
+class Lens(nn.Module):
+    """An affine map from an exit's state to what the last layer would give, as in the tuned lens.
 
-    config_class, options = DecoderConfig, ("exits",)
+    See Belrose et al. 2023, arXiv:2303.08112. It starts as the identity, up to a scale that the final norm
+    removes. Its input is normed, so that one learning rate suits every depth.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(width, width)), nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.rms_norm(x, x.shape[-1:], eps=1e-6)
+        return x + fast_linear(x, self.weight) + self.bias
+
+
+class Llama(StackNetwork):
+    """The Llama network. All its exits share the model's final norm and head.
+
+    With `lenses`, one for each exit but the last, the state is [the residual stream, its lens's output].
+    """
+
+    config_class, options, is_looped = DecoderConfig, ("exits",), False
 
     def __init__(self, config: DecoderConfig, *, exits: Sequence[int] | None = None) -> None:
         self.layers = [Layer(config) for _ in range(config.num_hidden_layers)]
@@ -37,6 +58,10 @@ class Llama(StackNetwork):
         self.exits = _exit_layers(exits, len(self.layers))
         self.spans = [range(*ends) for ends in pairwise((0, *self.exits))]
         self.loops, self.cache_layers = len(self.exits), len(self.layers)
+        self.width, self.lenses = config.hidden_size, nn.ModuleList()
+
+    def new_lenses(self) -> nn.ModuleList:
+        return nn.ModuleList(Lens(self.width) for _ in self.exits[:-1])
 
     @property
     def depths(self) -> tuple[int, ...]:
@@ -47,21 +72,27 @@ class Llama(StackNetwork):
         later = self.spans[1:] or self.spans
         return weight_count(self.layers[0]) * sum(map(len, later)) / len(later)
 
+    def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor:
+        embedded = super().embed(ids, backend)
+        return torch.cat([embedded, embedded], -1) if self.lenses else embedded
+
     def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
+        x = state[..., : self.width]
         for cache_index in self.spans[loop - 1]:
-            state = self.layers[cache_index](state, backend, cache_index)
-        return state
+            x = self.layers[cache_index](x, backend, cache_index)
+        if not self.lenses:
+            return x
+        return torch.cat([x, x if loop == self.loops else self.lenses[loop - 1](x)], -1)
 
     def hidden(self, state: Tensor) -> Tensor:
-        return self.model.norm(state)
+        return self.model.norm(state[..., -self.width :])
 
     def fill_skipped_kv(self, state: Tensor, loop: int, backend: CachedBackend) -> None:
         """Project the exit state to each skipped layer's keys and values, since no weights are shared."""
-        for cache_index in range(self.exits[loop - 1], self.cache_layers):
+        for cache_index in self.spans[loop - 1]:
             layer = self.layers[cache_index]
-            backend.write_kv(
-                cache_index, *layer.self_attn.keys_and_values(layer.input_layernorm(state), backend)
-            )
+            normed = layer.input_layernorm(state[..., : self.width])
+            backend.write_kv(cache_index, *layer.self_attn.keys_and_values(normed, backend))
 
     def work(self, depth: int) -> float:
         return self.exits[depth - 1] * self.loops / self.cache_layers

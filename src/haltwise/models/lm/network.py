@@ -15,13 +15,15 @@ from haltwise.models.hub import Config
 from haltwise.models.lm.attention import AttentionBackend, CachedBackend, CausalAttention, Rotary
 from haltwise.models.lm.config import DecoderConfig
 
-FEW_ROWS, LARGE_WEIGHT = 64, 2**16
+LARGE_WEIGHT = 2**18  # a smaller product does not repay the conversions to oneDNN's tensors and back
+_HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # so on x86
 
 
 def fast_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute x Wᵀ. For the few rows of a decoding step, a CPU is faster at (W xᵀ)ᵀ."""
-    if x.is_cpu and 1 < x.numel() // x.shape[-1] <= FEW_ROWS and weight.numel() >= LARGE_WEIGHT:
-        return (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    """Compute x Wᵀ. In inference on a CPU it uses oneDNN, as MKL is slow for most numbers of rows."""
+    is_large = _HAS_ONEDNN and weight.numel() >= LARGE_WEIGHT and x.is_cpu and x.dtype == torch.float32
+    if is_large and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and x.numel():
+        return F.linear(x.to_mkldnn(), weight).to_dense()
     return F.linear(x, weight)
 
 
@@ -90,7 +92,8 @@ class Network(nn.Module, ABC):
 
     With state_0 = embed(ids) and state_t = loop(state_{t-1}), the logits after loop t are
     head(features(state_t)). Ids are [B, S] and states [B, S, ...]. Tokens interact only in
-    `backend.attend`.
+    `backend.attend`. Where `loop` gets tokens that are at different loops, the backend offsets each one's
+    cache index.
     """
 
     config_class: ClassVar[type[Config]]
@@ -102,8 +105,9 @@ class Network(nn.Module, ABC):
     cache_layers: int  # the layers of a KV cache; those of the loops come first, in order
     layers_per_loop: int
     kv_shape: tuple[int, int]  # (heads, head size) of one token's key or value
-    logits_cost = 0.0  # the work of `features`, in loops
+    embed_cost = logits_cost = 0.0  # the work of `embed` and of `features`, in loops
     has_gate = False
+    is_looped = True  # whether every loop has the same weights, so that one call can serve different loops
 
     @property
     @abstractmethod
@@ -113,6 +117,11 @@ class Network(nn.Module, ABC):
     @property
     def depths(self) -> int | tuple[int, ...]:
         """Where the exits are, as the fingerprint records it: by default, the number of loops."""
+        return self.loops
+
+    @property
+    def trained_loops(self) -> int:
+        """The most loops that the model was trained with, if it was built with its config's number."""
         return self.loops
 
     @abstractmethod
@@ -138,11 +147,11 @@ class Network(nn.Module, ABC):
         raise NotImplementedError
 
     def fill_skipped_kv(self, state: Tensor, loop: int, backend: CachedBackend) -> None:
-        """Fill the deeper loops' cache for tokens that exit after `loop`, with copies from that loop."""
-        done = loop * self.layers_per_loop
-        backend.copy_kv(
-            slice(done - self.layers_per_loop, done), slice(done, self.loops * self.layers_per_loop)
-        )
+        """Write this loop's keys and values for tokens that have exited before it.
+
+        A looped network needs no such method, since the keys and values of a token's last loop are copied.
+        """
+        raise NotImplementedError
 
     def work(self, depth: int) -> float:
         """Return the work of reaching this depth, in loops of the mean size."""
@@ -161,6 +170,10 @@ class Network(nn.Module, ABC):
     def cost(self, depth: int) -> float:
         """Return the work of a generated token that exits at this depth, including `fill_skipped_kv`."""
         return self.work(depth)
+
+    def tensor_name(self, stored: str) -> str:
+        """Return this network's name for a tensor of a checkpoint."""
+        return stored
 
     def optional_tensors(self) -> dict[str, Tensor | None]:
         """Return the redundant tensors that a checkpoint may hold, with their values (None for any)."""
@@ -217,6 +230,13 @@ class StackNetwork(Network):
         layers = range(len(self.model.layers))  # older checkpoints hold a buffer that transformers ignores
         ignored = dict.fromkeys(f"model.layers.{layer}.self_attn.rotary_emb.inv_freq" for layer in layers)
         return ignored | ({"lm_head.weight": self.embeddings} if self.lm_head is None else {})
+
+
+def run_layers(layers: Iterable[nn.Module], x: Tensor, backend: AttentionBackend, first_index: int) -> Tensor:
+    """Apply layers in turn, which have consecutive places in a KV cache."""
+    for cache_index, layer in enumerate(layers, first_index):
+        x = layer(x, backend, cache_index)
+    return x
 
 
 def weight_count(*modules: nn.Module) -> int:

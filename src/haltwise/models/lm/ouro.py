@@ -11,7 +11,7 @@ from haltwise.core.protocols import at_targets
 from haltwise.models.hub import Count
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.config import DecoderConfig
-from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork
+from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, run_layers
 
 INITIAL_STD = 0.02
 
@@ -56,9 +56,9 @@ class Ouro(StackNetwork):
         self.cache_layers = self.loops * self.layers_per_loop
 
     def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
-        for cache_index, layer in enumerate(self.model.layers, (loop - 1) * self.layers_per_loop):
-            state = layer(state, backend, cache_index)
-        return self.model.norm(state)
+        return self.model.norm(
+            run_layers(self.model.layers, state, backend, (loop - 1) * self.layers_per_loop)
+        )
 
     def hidden(self, state: Tensor) -> Tensor:
         return state
@@ -110,4 +110,6 @@ class TrainableOuro(nn.Module):
         return self.ouro.head(hidden)
 
     def compile_loop(self) -> None:
-        self.ouro.loop = torch.compile(self.ouro.loop, dynamic=False)  # type: ignore[method-assign]
+        # Without a cache the loop's number changes nothing, and each number would be compiled anew.
+        compiled = torch.compile(self.ouro.loop, dynamic=False)
+        self.ouro.loop = lambda state, loop, backend: compiled(state, 1, backend)  # type: ignore[method-assign]
