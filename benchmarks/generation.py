@@ -6,9 +6,14 @@ python benchmarks/generation.py ouro-shaped
 """
 
 import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import scipy.optimize
@@ -18,8 +23,9 @@ import tyro
 
 import haltwise as hw
 from haltwise.cli.output import show
+from haltwise.inference.generation.decoder import Decoder
 from haltwise.inference.language import LanguageModel, text_runner
-from haltwise.inference.timing import interleave
+from haltwise.inference.timing import Stopwatch, interleave
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.ouro import Ouro, OuroConfig
 from haltwise.models.lm.tokenizer import Tokenizer
@@ -35,6 +41,7 @@ REQUESTS = (
     "Tell me a story about {}.",
 )
 PROMPT_TOKENS = 16
+STAGES = {"loop": "block", "_leaving": "exit rule", "_fill_skipped_kv": "cache fill"}  # of a Decoder
 
 
 def transformers(
@@ -103,16 +110,10 @@ def exits(
     drafting = {"policy": rule, "lossless": True, "draft_tokens": draft_tokens}
     full, verified = (loaded.generate(starts, stop_tokens=(), **options, **mode) for mode in ({}, drafting))
     exact = np.mean([(a.token_ids == b.token_ids).all() for a, b in zip(full, verified, strict=True)])
+    groups = {size: starts[: 4 * size] for size in batches}
     show(
-        speeds(
-            model,
-            loaded,
-            rule,
-            {size: starts[: 4 * size] for size in batches},
-            repeats,
-            draft_tokens,
-            new_tokens,
-        ),
+        speeds(model, loaded, rule, groups, repeats, draft_tokens, new_tokens),
+        profile(loaded, rule, groups, new_tokens),
         f"On {cost.tokens:,} tokens of {cost.texts} texts, and continuations of their beginnings:",
         f"Full depth: perplexity {cost.full_perplexity:.2f}.",
         f"Exits: perplexity {cost.real_perplexity:.2f} at depth {cost.real_depth:.2f}, where the record "
@@ -154,7 +155,10 @@ def ouro_shaped(
 
     policy = hw.Policy("gate", scipy.optimize.bisect(excess_depth, 0, 1, xtol=0.02))
     groups = {size: prompts[: queue * size] for size in batches}
-    show(speeds("Random weights", model, policy, groups, repeats, 0, new_tokens))
+    show(
+        speeds("Random weights", model, policy, groups, repeats, 0, new_tokens),
+        profile(model, policy, groups, new_tokens),
+    )
 
 
 def speeds(
@@ -195,6 +199,31 @@ def speeds(
         "accepted",
     )
     return Table(f"{title}, {policy}, {timed.hardware}", header, rows)
+
+
+def profile(model: LanguageModel, policy: hw.Policy, prompts: dict[int, list], new_tokens: int) -> Table:
+    """Where a CPU's time goes in one run of each side, and how full the block's batches are."""
+    watches, decoded, rows = defaultdict(partial(Stopwatch, choose_device("cpu"))), [], []
+
+    def timed(name: str, method: Callable) -> Callable:
+        def call(*arguments: Any) -> Any:
+            if name == "loop":
+                decoded.append(arguments[-1])
+            return watches[name].run(method, *arguments)
+
+        return call
+
+    with ExitStack() as patches:
+        for name in [*STAGES, "run"]:
+            patches.enter_context(patch.object(Decoder, name, timed(name, getattr(Decoder, name))))
+        for (size, group), rule in product(prompts.items(), (None, policy)):
+            watches.clear()
+            decoded.clear()
+            model.generate(group, policy=rule, max_new_tokens=new_tokens, batch_size=size, stop_tokens=())
+            parts = [watches[name].seconds for name in STAGES]
+            times = (f"{1000 * each:,.0f}" for each in (*parts, watches["run"].seconds - sum(parts)))
+            rows.append([size, "exits" if rule else "full", len(decoded), f"{np.mean(decoded):.1f}", *times])
+    return Table("Milliseconds", ("batch", "mode", "calls", "rows a call", *STAGES.values(), "other"), rows)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,12 @@ def depth_needed(run: list[hw.Trajectories], readout: str, split: str = "test") 
     return min((point.depth for point in points if point.accuracy >= TARGET), default=math.inf)
 
 
-def main(out: Path, /, *, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+def main(
+    out: Path, /, *, kinds: tuple[str, ...] = tuple(OBJECTIVES), seeds: tuple[int, ...] = (0, 1, 2)
+) -> None:
     torch.set_num_threads(1)
-    for kind, (readout, key, values) in OBJECTIVES.items():
+    for kind in kinds:
+        readout, key, values = OBJECTIVES[kind]
         costs = {}
         for value in values:
             run = records(out, kind, value, seeds[0])

@@ -3,8 +3,8 @@
     python benchmarks/sampled_depth.py quick uniform runs/small
     python benchmarks/sampled_depth.py laptop 0.3 runs/small
 
-The exact run sets the quality: its validation accuracy at full depth, less one point. The sampled run gets
-more and more steps until it reaches that. A run's time is its steps times the time of a step, and those are
+Each seed gets more and more steps, until its validation accuracy at full depth reaches --quality. The exact
+recipes end within a point above that. A run's time is its steps times the time of a step, and those are
 measured first, with the plain baseline's, taking turns on one thread. The same command again resumes.
 """
 
@@ -24,8 +24,6 @@ from haltwise.inference.timing import interleave
 from haltwise.training.batching import PackedBatches
 from haltwise.training.loss_modules import LossModule
 from haltwise.training.trainer import Step
-
-TOLERANCE = 0.01
 
 
 def step_seconds(recipe: str, prior: str | float, sampling: float) -> dict[str, list[float]]:
@@ -55,6 +53,7 @@ def main(
     *,
     seeds: tuple[int, ...] = (0, 1, 2),
     sampling: float = 0.7,
+    quality: float = 0.99,
     lengths: tuple[float, ...] = (1, 1.5),
 ) -> None:
     """`lengths` are the sampled runs' steps, as multiples of the recipe's."""
@@ -65,24 +64,16 @@ def main(
     per_step = np.median(np.divide(seconds["plain"], seconds["sampled"]))
     usual = untrained(recipe)[0].train.steps
 
-    def accuracy(seed: int, exponent: float, length: float) -> float:
-        changes = {
-            "objective.prior": prior,
-            "objective.sampling": exponent,
-            "train.steps": round(usual * length),
-        }
-        val = hw.Trajectories.load(trained(recipe, out, seed, changes) / "validation.safetensors")
-        return val.correct[:, -1].mean()
-
     for seed in seeds:
-        exact = accuracy(seed, 0, 1)
-        print(f"seed {seed}, exact: {exact:.1%}")
         for length in lengths:
-            reached = accuracy(seed, sampling, length)
+            changes = {"objective.prior": prior, "objective.sampling": sampling}
+            folder = trained(recipe, out, seed, changes | {"train.steps": round(usual * length)})
+            reached = hw.Trajectories.load(folder / "validation.safetensors").correct[:, -1].mean()
             print(
-                f"  sampled, {length:g}× the steps: {reached:.1%}, {per_step / length:.2f}× plain", flush=True
+                f"seed {seed}, {length:g}× the steps: {reached:.1%}, {per_step / length:.2f}× plain",
+                flush=True,
             )
-            if reached >= exact - TOLERANCE:
+            if reached >= quality:
                 break
 
 

@@ -50,8 +50,9 @@ class Outcome:
 
 
 @pytest.fixture
-def cli(capsys):
-    """Run a command in this process."""
+def cli(capsys, monkeypatch):
+    """Run a command in this process. Its sentences are not wrapped, so that tests can look for them."""
+    monkeypatch.setattr("haltwise.cli.output.WIDTH", 10_000)
 
     def run(*arguments):
         capsys.readouterr()

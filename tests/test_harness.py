@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import tokenizers
+import torch
 from helpers.tiny_lm import SPECIAL, middling, open_model, write_checkpoint, write_json
 from lm_eval.api.instance import Instance
 
@@ -122,3 +123,37 @@ def test_the_harnesss_command(folders, tmp_path):
     first = json.loads(samples.read_text(encoding="utf-8").splitlines()[0])
     expected = open_model(folders["llama"], exits=[1, 3]).score("0 + 1 =", [" a", " b", " c"])[1]
     np.testing.assert_allclose([float(total) for total, _ in first["filtered_resps"]], expected, atol=1e-3)
+
+
+def test_neutral_arguments_are_accepted_and_others_are_named(ouro):
+    ours = HaltwiseLM(ouro, trust_remote_code=True, parallelize=False, add_bos_token=True)
+    assert ours.tok_encode("a")[0] == ours.eot_token_id
+    plain = {"until": [], "max_gen_toks": 4}
+    texts = ours.generate_until(requests([("Hi", plain), ("Hi", plain | {"num_beams": 1, "top_k": 50})]))
+    assert texts[0] == texts[1]
+    with pytest.raises(InputError, match="num_beams = 4"):
+        ours.generate_until(requests([("Hi", plain | {"num_beams": 4})]))
+    with pytest.raises(InputError, match="peft = 'adapter'"):
+        HaltwiseLM(ouro, peft="adapter")
+
+
+def test_samples_follow_the_harnesss_seed(ouro):
+    def sampled(seed):
+        torch.manual_seed(seed)
+        options = {"until": [], "max_gen_toks": 12, "do_sample": True, "temperature": 1.0}
+        return HaltwiseLM(ouro).generate_until(requests([("Hi", options)] * 2))
+
+    assert sampled(1) == sampled(1)
+    assert len({*sampled(1), *sampled(2)}) == 4
+
+
+def test_every_kind_of_request_feeds_the_harnesss_cache(ouro):
+    ours, cached = HaltwiseLM(ouro), {}
+    ours.cache_hook.add_partial = lambda kind, arguments, result: cached.update({kind: (arguments, result)})
+    asked = {
+        "loglikelihood": ("Two and", " two"),
+        "loglikelihood_rolling": ("Two and two",),
+        "generate_until": ("Two", {"until": ["."], "max_gen_toks": 2}),
+    }
+    results = {kind: (each, getattr(ours, kind)(requests([each]))[0]) for kind, each in asked.items()}
+    assert cached == results

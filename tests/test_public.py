@@ -34,6 +34,11 @@ ADDED_FLAGS = {
     "audit": "--against --by-position",
     "report": "--by-position --confidence --max-drop --out --signal",
 }
+SHARED_FLAGS = {
+    "--verbose": "audit bench calibrate compare diagnose evaluate finetune report study",
+    "--encoding": "bench calibrate-generation evaluate finetune generate predict record",
+    "--shuffle-choices": "bench evaluate predict record",
+}
 VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))
 RECORD = hw.Trajectories.from_arrays(logits=VALUES, labels=np.arange(40) % 4, hidden=VALUES)
 
@@ -93,7 +98,10 @@ def test_the_public_members_of_readouts():
 )
 def test_a_commands_flags(cli, line):
     command, *released = line.split()
-    flags = sorted([*released, *ADDED_FLAGS.get(command, "").split()])
+    flags = [*released, *ADDED_FLAGS.get(command, "").split()]
+    flags = sorted(
+        [*flags, *(flag for flag, commands in SHARED_FLAGS.items() if command in commands.split())]
+    )
     assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z0-9-]*)", cli(command, "--help").out, re.M)) == flags
 
 

@@ -1,7 +1,9 @@
 """`evaluate`, `finetune`, `study` and `report`: a whole pipeline in one call, ending with a page."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,10 +48,12 @@ from haltwise.reporting.page import page_of, write_page
 from haltwise.utils.config import flag
 from haltwise.utils.errors import InputError, error_context, import_extra, log, unknown
 from haltwise.utils.result import convert
-from haltwise.utils.storage import Json, PathLike, check_out, locked
+from haltwise.utils.storage import UTF8, Json, PathLike, check_out, locked
 
 Record = Trajectories | PathLike
 Pair = tuple[Record, Record]
+
+_undrawn = ContextVar[list[Path] | None]("undrawn", default=None)
 
 
 def evaluate(
@@ -151,7 +155,8 @@ def finetune(
     labels. Without labels, a model that is a classifier already is distilled into its earlier exits. With
     `heads_only` its own weights are left as they are. `out` is runs/MODEL-TASK by default, and `load` opens
     it. `overrides` change or sweep settings, as in `study`; a grid's runs each get a folder in `out`.
-    The other `options` are `text_column`, `pair_column`, `answer_column`, `classes` and `revision`.
+    The other `options` are `text_column`, `pair_column`, `answer_column`, `classes`, `encoding` and
+    `revision`.
 
     With `heads_only`, `model` may also be a Llama-style language model, and `task` a text file or a folder of
     them. Each exit then gets a lens: a small map in front of the shared head, distilled from the last layer.
@@ -206,11 +211,15 @@ def finetuning(
                 f"{model} is a language model, not an encoder. Add --heads-only to train its exits on a text "
                 f"file"
             )
+        encoding = {"encoding": options.pop("encoding", UTF8)}
         if unused := [*options, *(["test"] if test else [])]:
             raise InputError(
                 f"{flag(unused[0])} does not apply to a language model, which trains on plain text"
             )
-        parts = {"model": {"name": "decoder", **source}, "task": {"name": "text", "path": str(task)}}
+        parts = {
+            "model": {"name": "decoder", **source},
+            "task": {"name": "text", "path": str(task), **encoding},
+        }
     content = {
         "description": f"{model} fine-tuned on {Path(task).name}.",
         **parts,
@@ -408,7 +417,22 @@ def _evaluation_study(recipe: Recipe, runs: Sequence[Run], jobs: Sequence[Evalua
     )
 
 
+@contextmanager
+def drawing_last() -> Iterator[None]:
+    """Put off the reports that are made inside, so that a command can print its results first."""
+    token = _undrawn.set(folders := list[Path]())
+    try:
+        yield
+    finally:
+        _undrawn.reset(token)
+    for folder in folders:
+        write_report(folder)
+
+
 def _publish(summary: Any, folder: Path) -> Any:
     write_result(folder / "summary.json", summary)
-    write_report(folder)
+    if (later := _undrawn.get()) is None:
+        write_report(folder)
+    else:
+        later.append(folder)
     return summary

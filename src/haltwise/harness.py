@@ -1,10 +1,12 @@
 """A model class for lm-evaluation-harness. `python -m haltwise.harness` is `lm-eval` with it registered."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from haltwise.core.policy import Policy
 from haltwise.inference.generation.measure import teacher_force
@@ -12,6 +14,7 @@ from haltwise.inference.language import LanguageModel, text_runner
 from haltwise.inference.loading import load
 from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.texts import Span
+from haltwise.models.lm.checkpoint import NEUTRAL_DECODING
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.progress import progress
 from haltwise.utils.storage import PathLike
@@ -28,8 +31,21 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-_GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+_GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "seed"}
+# Options that are not implemented, with the values at which they do nothing.
+_NEUTRAL_SAMPLING = {"top_k": (0, -1), "min_p": (0,), "typical_p": (1,)}
+_NEUTRAL = {key: (value,) for key, value in NEUTRAL_DECODING.items()} | {"num_return_sequences": (1,)}
+_NEUTRAL_ARGUMENTS: dict[str, tuple] = {
+    "backend": ("default", "causal"),
+    "truncation": (False,),
+    "parallelize": (False,),
+}
+_NEUTRAL_ARGUMENTS |= dict.fromkeys(
+    ("trust_remote_code", "use_fast_tokenizer", "logits_cache"), (True, False)
+)
+_LOADING = {"revision", "exits", "seed", "loops", "device", "dtype", "compile", "like"}
 _CHOICES_AT_A_TIME = 64
+_PROMPTS_AT_A_TIME = 512  # the harness's cache keeps each such part, if the run is interrupted
 
 
 @register_model("haltwise")
@@ -50,12 +66,15 @@ class HaltwiseLM(TemplateLM):
         max_length: int | None = None,
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
+        add_bos_token: bool | None = None,
         **loading: Any,
     ) -> None:
         """The harness always passes batch sizes. They are unused: batches are sized in tokens and bytes."""
         super().__init__()
         if depth is not None and policy is not None:
             raise InputError("give a depth or a policy, not both")
+        _refuse_others("argument", loading, _LOADING, _NEUTRAL_ARGUMENTS)
+        self.add_bos_token, loading = add_bos_token, {key: loading[key] for key in loading.keys() & _LOADING}
         if isinstance(exits := loading.get("exits"), str | int):
             loading["exits"] = [int(part) if part.isdecimal() else part for part in str(exits).split("+")]
         model = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
@@ -84,7 +103,10 @@ class HaltwiseLM(TemplateLM):
         return self._runner.fingerprint
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._runner.tokenizer.encode([string], special=add_special_tokens is not False)[0].tolist()
+        special = self.add_bos_token if add_special_tokens is None else add_special_tokens
+        ids = self._runner.tokenizer.encode([string], special=special is not False)[0].tolist()
+        is_missing = special and self.add_bos_token and ids[:1] != [self.eot_token_id]
+        return [self.eot_token_id, *ids] if is_missing else ids
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._runner.tokenizer.chat_template if chat_template else None
@@ -92,13 +114,8 @@ class HaltwiseLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        text = self._runner.tokenizer.render_chat(
-            chat_history, {"add_generation_prompt": add_generation_prompt}
-        )
-        if add_generation_prompt:
-            return text
-        last = chat_history[-1]["content"].strip()  # the model continues it, so its turn stays open
-        return text[: text.rindex(last) + len(last)]
+        options = {"continue_final_message": not add_generation_prompt}
+        return self._runner.tokenizer.render_chat(chat_history, options)
 
     def _loglikelihood_tokens(self, requests: Sequence[tuple], **_: Any) -> list[tuple[float, bool]]:
         if self.adaptive:
@@ -130,6 +147,8 @@ class HaltwiseLM(TemplateLM):
                 ):
                     for column, place in enumerate(parts[row][1]):
                         results[place] = (sums[column], not misses[column])
+                        if texts := requests[place][0]:
+                            self.cache_hook.add_partial("loglikelihood", texts, results[place])
                 advance(len(rows))
         return [results[place] for place in range(len(requests))]
 
@@ -153,32 +172,61 @@ class HaltwiseLM(TemplateLM):
             ]
         else:
             sums = [total for total, _ in self._loglikelihood_tokens([(None, *window) for window in windows])]
-        return np.bincount(np.array(owners, np.int64), np.array(sums), len(requests)).tolist()
+        totals = np.bincount(np.array(owners, np.int64), np.array(sums), len(requests)).tolist()
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
 
     def generate_until(self, requests: Sequence[Instance], **_: Any) -> list[str]:
         places_of = defaultdict(list)
         for place, request in enumerate(requests):
             places_of[repr(request.args[1])].append(place)
         texts: dict[int, str] = {}
-        for places in places_of.values():
-            options = normalize_gen_kwargs(requests[places[0]].args[1])
-            if unknown := sorted(options.keys() - _GENERATION_OPTIONS):
-                raise InputError(f"the generation option {unknown[0]} is not implemented")
-            if (room := self.max_length - options["max_gen_toks"]) < 1:
-                raise InputError(f"max_gen_toks must be less than the context of {self.max_length} tokens")
-            temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
-            made = self.model.generate(
-                [self.tok_encode(requests[place].args[0])[-room:] or "" for place in places],
-                max_new_tokens=options["max_gen_toks"],
-                policy=self.policy,
-                temperature=temperature,
-                top_p=options.get("top_p", 1.0) if temperature else 1.0,
-                stop=[stop for stop in options["until"] if stop],
-                stop_tokens=self._runner.tokenizer.chat_eos,
-                force=self.force,
-            )
-            texts |= {place: generation.text for place, generation in zip(places, made, strict=True)}
+        for alike in places_of.values():
+            for start in range(0, len(alike), _PROMPTS_AT_A_TIME):
+                places = alike[start : start + _PROMPTS_AT_A_TIME]
+                made = self._generate(
+                    [requests[place].args[0] for place in places], requests[alike[0]].args[1]
+                )
+                for place, text in zip(places, made, strict=True):
+                    self.cache_hook.add_partial("generate_until", requests[place].args, text)
+                    texts[place] = text
         return [texts[place] for place in range(len(requests))]
+
+    def _generate(self, prompts: list[str], given: dict[str, Any]) -> list[str]:
+        options, tokenizer = normalize_gen_kwargs(given), self._runner.tokenizer
+        temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
+        known = _GENERATION_OPTIONS if temperature else _GENERATION_OPTIONS | _NEUTRAL_SAMPLING.keys()
+        _refuse_others("generation option", options, known, _NEUTRAL | _NEUTRAL_SAMPLING)
+        if (room := self.max_length - options["max_gen_toks"]) < 1:
+            raise InputError(f"max_gen_toks must be less than the context of {self.max_length} tokens")
+        stops = [stop for stop in options["until"] if stop]
+        made = self.model.generate(
+            [self.tok_encode(prompt)[-room:] or "" for prompt in prompts],
+            max_new_tokens=options["max_gen_toks"],
+            policy=self.policy,
+            temperature=temperature,
+            top_p=options.get("top_p", 1.0) if temperature else 1.0,
+            seed=options.get("seed", int(torch.randint(2**31, ()))),  # the harness's --seed seeds PyTorch
+            stop=stops,
+            stop_tokens=tokenizer.chat_eos,
+            force=self.force,
+        )
+        texts = []
+        for one in made:  # the harness's own models decode the new tokens alone, without the special ones
+            ids = one.token_ids[: -1 if one.ending == "stop token" else None].tolist()
+            texts.append(
+                reduce(lambda text, stop: text.partition(stop)[0], stops, tokenizer.backend.decode(ids))
+            )
+        return texts
+
+
+def _refuse_others(
+    what: str, given: Mapping[str, Any], known: Collection[str], neutral: Mapping[str, tuple]
+) -> None:
+    for name, value in given.items():
+        if name not in known and value is not None and value not in neutral.get(name, ()):
+            raise InputError(f"the {what} {name} = {value!r:.60} is not implemented; leave it out")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import haltwise as hw
-from haltwise.tasks.multiple_choice import format_questions, load_task
-from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
+from haltwise.tasks.multiple_choice import load_task
+from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, read_split
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 
 pytestmark = pytest.mark.slow
@@ -40,11 +40,14 @@ def test_prompts_equal_the_harnesss_and_scores_agree(name, models, test_data):
     requests = harness["harness_requests"](task, limit=count)
 
     # The harness takes the file's first questions, which here may lie in either split.
-    test = load_task(name, QuestionOptions(data=data)).test
-    whole = format_questions(
-        data / name / f"{benchmark.scored_split}.jsonl", test.prompt, test.normalisation, data=data
-    )
-    formatted = replace(whole, questions=whole.questions[:count])
+    splits = load_task(name, QuestionOptions(data=data))
+    scored = [
+        *(splits.validation.questions if benchmark.scored_split == "validation" else ()),
+        *splits.test.questions,
+    ]
+    by_id = {question.id: question for question in scored}
+    first = read_split(benchmark, benchmark.scored_split, data)[:count]
+    formatted = replace(splits.test, questions=tuple(by_id[item.id] for item in first))
     assert [[(q.prompt(), choice) for choice in q.choices] for q in formatted.questions] == requests
 
     record = ours.record(formatted)

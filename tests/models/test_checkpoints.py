@@ -192,6 +192,7 @@ def test_only_data_is_downloaded(folders, monkeypatch):
     from huggingface_hub.utils import filter_repo_objects
 
     wanted = ["config.json", "model-00001-of-00002.safetensors", "tokenizer.json", "chat_template.jinja"]
+    wanted += ["additional_chat_templates/tool_use.jinja"]
     offered = [*wanted, "modeling_ouro.py", "pytorch_model.bin", "models/other.safetensors"]
 
     def download(name, *, revision, **patterns):
@@ -201,3 +202,16 @@ def test_only_data_is_downloaded(folders, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: folders["ouro"] / "config.json")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert locate("owner/name") == folders["ouro"]
+
+
+def test_a_failed_download_is_a_message_and_a_publishers_folder_does_not_hide_its_name(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    def fail(*_, **__):
+        raise RuntimeError("Data processing error: CAS service error")
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(InputError, match=r"CAS service error.*HF_HUB_DISABLE_XET"):
+        locate("owner/name")

@@ -156,7 +156,8 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1), (2,), (16, 1), (3, 5), (65,), (0,)])
-def test_the_product_for_inference_equals_the_plain_one(shape):
+def test_the_product_for_inference_equals_the_plain_one(shape, monkeypatch):
+    monkeypatch.setattr("haltwise.models.lm.network.PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
     torch.manual_seed(0)
     x, weight = torch.randn(*shape, 512)[..., :256], torch.randn(1100, 256)
     with torch.inference_mode():

@@ -120,12 +120,10 @@ def test_mmlu_in_the_authors_layout(write, tmp_path):
 
 
 @pytest.mark.parametrize("name", PAPER)
-def test_shots_depend_on_neither_the_limit_nor_the_split_and_formatting_repeats_them(data, name):
+def test_shots_depend_on_neither_the_limit_nor_the_split(data, name):
     whole, some = load(name, data), load(name, data, limit=5, seed=7, validation_fraction=0.5)
-    path = data / name / f"{BENCHMARKS[name].scored_split}.jsonl"
-    formatted = format_questions(path, whole.test.prompt, whole.test.normalisation, data=data).questions
-    assert len({question.id for question in formatted}) == 30
-    assert {*whole.test.questions, *some.test.questions, *some.validation.questions} <= set(formatted)
+    scored = {*whole.test.questions, *whole.validation.questions}
+    assert {*some.test.questions, *some.validation.questions} <= scored
     assert (len(some.test.questions), len(some.validation.questions)) == (5, 5)
     assert some.validation.prompt == whole.test.prompt == {"benchmark": name, "shots": PAPER[name][0]}
     sizes = (6, 24) if name in ("hellaswag", "commonsense_qa") else (30, 30)
@@ -135,7 +133,7 @@ def test_shots_depend_on_neither_the_limit_nor_the_split_and_formatting_repeats_
 def test_a_users_csv_is_formatted_in_a_benchmarks_style(data, write):
     path = write("new.csv", "Question,A,B\nWhy?,so,no\n")
     (question,) = format_questions(
-        path, {"benchmark": "commonsense_qa", "shots": 2}, "none", data=data
+        path, {"benchmark": "commonsense_qa", "shots": 2}, "none", QuestionOptions(data=data)
     ).questions
     assert (question.text, len(question.shots)) == ("Question: Why?\nA. so\nB. no\nAnswer:", 2)
     with pytest.raises(InputError, match="add the column 'subject'"):
@@ -147,7 +145,7 @@ def test_a_benchmarks_style_does_not_settle_how_a_users_answers_are_counted(writ
     prompt = {"benchmark": "arc_easy", "shots": 0}
     with pytest.raises(InputError, match="--answers from-0 or --answers from-1"):
         format_questions(path, prompt, "none")
-    assert format_questions(path, prompt, "none", answers="from-1").questions[0].answer == 0
+    assert format_questions(path, prompt, "none", QuestionOptions(answers="from-1")).questions[0].answer == 0
 
 
 def test_extra_validation_rows_are_never_shots(data):
@@ -156,10 +154,24 @@ def test_extra_validation_rows_are_never_shots(data):
     assert (len(extra), len(splits.validation.questions)) == (12, 42)
     shots = "".join(shot for q in splits.validation.questions + splits.test.questions for shot in q.shots)
     assert not any(question.text in shots for question in extra)
-    formatted = format_questions(
-        data / "arc_easy" / "test.jsonl", splits.test.prompt, "characters", data=data
+    new = format_questions(
+        data / "arc_easy/test.jsonl", splits.test.prompt, "characters", QuestionOptions(data=data)
     )
-    assert formatted.questions == splits.test.questions
+    assert not any(question.text in shot for question in extra for q in new.questions for shot in q.shots)
+
+
+@pytest.mark.parametrize("name", ["arc_easy", "hellaswag"])
+def test_a_new_question_draws_its_own_shots_alone_or_among_others(data, write, name):
+    rows, prompt = invented(name, "new", 6), {"benchmark": name, "shots": 3}
+
+    def shots(some):
+        path = write("new.jsonl", some)
+        return [q.shots for q in format_questions(path, prompt, "none", QuestionOptions(data=data)).questions]
+
+    alone = [shots([row])[0] for row in rows]
+    assert len(set(alone)) == 6
+    assert shots(rows) == alone
+    assert shots(rows[::-1]) == alone[::-1]
 
 
 def test_extra_validation_leaves_out_what_the_test_repeats(data, write):
@@ -190,7 +202,8 @@ def test_a_bad_row_is_named(data, write):
 
 
 def test_the_hub_gives_the_same_questions_as_a_folder(data, write, tmp_path, monkeypatch):
-    def download(repository, *, repo_type, allow_patterns):
+    def download(repository, *, repo_type, revision, allow_patterns):
+        assert len(revision) == 40
         assert (repository, repo_type) == ("allenai/ai2_arc", "dataset")
         rows = invented("arc_easy", Path(allow_patterns).name.partition("-")[0])
         for shard in range(2):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,3 +218,35 @@ def test_a_hosts_own_signal_handler_stays_in_place(cli, recipe, monkeypatch):
     signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
     at_step(monkeypatch, 5, lambda _: signal.raise_signal(signal.SIGINT))
     assert (cli(*arguments(recipe, "run")).code, caught) == (0, [signal.SIGINT])
+
+
+STOPPED_IN_ONE_PROCESS = """
+import os, signal, torch, haltwise as hw
+from helpers import toy
+
+class Stopped(toy.Toy):
+    steps = 0
+
+    def start(self, inputs):
+        self.steps += 1
+        if self.steps == 5 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+        return super().start(inputs)
+
+inputs = toy.inputs(64)
+try:
+    hw.train(module := Stopped(), inputs, inputs[:, :4].argmax(1), steps=50, batch_size=8, out="run")
+except KeyboardInterrupt:
+    print(module.steps, os.path.exists("run/state.safetensors"), flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_torchrun_process_stops_both_at_one_step(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    (tmp_path / "train.py").write_text(STOPPED_IN_ONE_PROCESS, encoding="utf-8")
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = [sys.executable, *torchrun.split(), "--local-addr", "127.0.0.1", "train.py"]
+    said = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, timeout=300)
+    assert said.stdout.replace("\n", "").replace(" ", "") == "5True" * 2

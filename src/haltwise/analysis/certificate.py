@@ -188,7 +188,7 @@ def cautions(found: Calibration, origin: Provenance) -> Iterator[str]:
     elif origin.labels_from:
         yield f"Full depth gives the original classifier's answer to {found.full_depth_accuracy:.1%} of rows."
     else:
-        yield f"Full-depth accuracy is {found.full_depth_accuracy:.1%}."
+        yield f"Full-depth accuracy is {found.full_depth_accuracy:.1%} on those rows."
     if found.chance_warning:
         yield (
             f"Warning: that is no better than always giving the commonest label "
@@ -215,13 +215,13 @@ def cautions(found: Calibration, origin: Provenance) -> Iterator[str]:
             f"accuracy: {', '.join(listed)}. To bound the drop in every class, use --max-class-drop."
         )
     if found.n < found.rows and found.p_value is not None:
-        yield f"The bound is on the mean over groups ({found.n:,} here), each weighing the same."
+        yield f"The rows come in {found.n:,} groups, such as texts or duplicates, and each group counts once."
     if found.rows_left_out:
         yield f"{found.rows_left_out:,} rows were left out: they fitted a gate, or lack hidden states."
     if origin.unit == "token":
         yield (
-            "This does not cover generation: every token here saw a full-depth context, which tokens "
-            "after an actual early exit do not."
+            "This does not cover generation, where an early exit changes what later tokens see; haltwise "
+            "calibrate-generation does."
         )
 
 
@@ -245,8 +245,13 @@ def percent(rate: float) -> str:
     return f"{100 * rate:g}%"
 
 
+def points_of(rate: float) -> str:
+    """A difference between two accuracies."""
+    return f"{100 * rate:g} percentage point{'' if rate == 0.01 else 's'}"
+
+
 def _claim(found: Calibration, origin: Provenance) -> Iterator[str | None]:
-    uses = f"{found.policy} runs {found.depth:.2f} of {found.loops} {origin.step}s on average"
+    uses = f"the policy {found.policy} runs {found.depth:.2f} of {found.loops} {origin.step}s on average"
     promise = f"a drop of at most {percent(found.max_drop)} with {percent(found.confidence)} confidence"
     reference, fallback = (
         reference_name(found, origin),
@@ -282,16 +287,17 @@ def _claim(found: Calibration, origin: Provenance) -> Iterator[str | None]:
             f"try), so the policy is {fallback}."
         )
     else:
-        bound = f"its accuracy is at most {percent(found.max_drop)} below {reference}'s"
+        bound = f"its accuracy is at most {points_of(found.max_drop)} below {reference}'s"
         if origin.labels_from and not found.against:
             bound = f"at most {percent(found.max_drop)} of its answers differ from {reference}'s"
         if found.max_class_drop:
-            bound += f", and at most {percent(found.max_class_drop)} in each class that these rows have"
+            bound += f", and at most {points_of(found.max_class_drop)} in each class that these rows have"
         yield (
-            f"Certified: {uses}. With {percent(found.confidence)} confidence, {bound}, on new {found.units} "
-            f"drawn like these. It {counted_exits(found, origin, net=found.test == 'net drop')} "
-            f"(p = {found.p_value:.2g}). Tested separately, the least certified fixed depth is "
-            f"{found.fixed_depth}."
+            f"Certified: {uses}. With {percent(found.confidence)} confidence, {bound}, on new data drawn "
+            f"like the validation data. In its test, it "
+            f"{counted_exits(found, origin, net=found.test == 'net drop')} (p = {found.p_value:.2g}). "
+            f"Stopping every row at the same depth needs {found.fixed_depth} "
+            f"{origin.step}{'' if found.fixed_depth == 1 else 's'} for that guarantee."
         )
     yield found.obstacle
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from haltwise.utils.result import Result
 
 RESAMPLES = 2000
-FEW_GROUPS = 20
 ROUNDING = 1e-9  # lets a rate that equals its limit count as meeting it
 
 
@@ -77,7 +76,7 @@ class Groups:
         sizes = np.round(kinds / span)
         drawn = np.random.default_rng(0).multinomial(len(self), counts / len(self), RESAMPLES)
         low, high = np.quantile(drawn @ (kinds - sizes * span) / (drawn @ sizes), [0.025, 0.975])
-        # Resampling cannot show what the sample lacks: an event unseen in n draws may have rate 3/n.
-        unseen = 3 / (len(self) if len(self) < FEW_GROUPS else len(values))
+        # Resampling cannot show what the sample lacks: an event unseen in n groups may have rate 3/n.
+        unseen = 3 / len(self)
         mean = float(sums.sum() / len(values))
         return Interval(mean, min(float(low), mean - unseen), max(float(high), mean + unseen))

@@ -131,7 +131,7 @@ class Narrator:
             "none": "There is no bottleneck."
             if gap and not self.is_at_chance
             else "The readout is not a bottleneck.",
-            "inconclusive": f"Inconclusive: {found.test_rows:,} test rows do not settle the question.",
+            "inconclusive": "Inconclusive: there is too little independent test data to settle the question.",
         }[found.bottleneck]
         budget = f"a mean depth of {found.budget:.2f} of {found.loops} {step}s"
         rival = f"the best rule on validation data, {self._best}, reaches {best.accuracy:.1%}"
@@ -159,7 +159,7 @@ class Narrator:
                 f"{_gap_phrase('trajectory', gap)}."
             )
         elif not found.cannot_stop:
-            yield "With neither a target nor a reference, only the readout gap is judged."
+            yield "The trajectory is not judged, since no target accuracy or reference model was given."
         if found.by_position:
             yield BY_POSITION
 
@@ -354,8 +354,12 @@ class Narrator:
             yield "Certify a policy with haltwise calibrate."
 
     def _cure(self, *, heads_only: bool) -> str:
-        if self.origin.unit in ("question", "token") and not heads_only:
-            return "For a model in Ouro's format, haltwise study text --set start=MODEL does that."
+        if self.origin.unit in ("question", "token"):
+            lenses = (
+                "For a Llama-style model, haltwise finetune MODEL --task TEXT --heads-only trains its exits."
+            )
+            ouro = "For a model in Ouro's format, haltwise study text --set start=MODEL does that."
+            return lenses if heads_only else f"{ouro} {lenses}"
         command = f"haltwise finetune MODEL --task TRAIN{' --heads-only' * heads_only}"
         in_a_study = (
             "" if heads_only else "; in a study, --set objective.kind=fixed; for your own model, hw.train"

@@ -1,7 +1,6 @@
 """The command line. It parses and prints, and loads only the command that was asked for."""
 
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,21 +11,21 @@ from haltwise.version import __version__
 
 # Each command is the function of that name, in the module given here.
 COMMANDS = {
-    "study": ("pipeline", "Train, record, compare, diagnose, calibrate, time and report"),
-    "train": ("pipeline", "Train one model"),
-    "finetune": ("pipeline", "Fine-tune a pretrained encoder into a classifier that exits early"),
-    "evaluate": ("pipeline", "Everything but training, for a pretrained model or your own"),
-    "record": ("inference", "Record a model's trajectories"),
-    "compare": ("analysis", "Compare all readouts on a validation and a test record"),
-    "diagnose": ("analysis", "Say whether the readout or the trajectory is at fault"),
-    "calibrate": ("analysis", "Choose and certify a policy"),
-    "audit": ("analysis", "Check on a new record whether a policy still holds"),
-    "predict": ("inference", "Answer inputs under a policy"),
-    "generate": ("generate", "Generate text, with a depth for each token"),
-    "calibrate-generation": ("generate", "Certify a policy for generation, from a file of prompts"),
-    "bench": ("inference", "Measure a policy's time against full depth"),
+    "finetune": ("pipeline", "Train a pretrained model so that it can exit early"),
+    "evaluate": ("pipeline", "Find and certify early exits for a pretrained model or your own"),
+    "study": ("pipeline", "Train models from a recipe, and compare how early they can exit"),
     "export": ("pipeline", "Write a classifier and its policy as one ONNX file"),
-    "report": ("pipeline", "Write a report for any records, or a study's again"),
+    "predict": ("inference", "Answer inputs, stopping early under a policy"),
+    "generate": ("generate", "Generate text, stopping each token early under a policy"),
+    "train": ("pipeline", "Train one model from a recipe"),
+    "record": ("inference", "Save what a model answers after every loop"),
+    "compare": ("analysis", "Compare all the exit rules on two records"),
+    "diagnose": ("analysis", "Say whether the exit rule or the model prevents earlier exits"),
+    "calibrate": ("analysis", "Choose a policy on a record, with a guarantee on its accuracy"),
+    "calibrate-generation": ("generate", "Choose a policy on prompts, with a guarantee on its text"),
+    "audit": ("analysis", "Check on a new record whether a policy's guarantee still holds"),
+    "bench": ("inference", "Measure how much time a policy saves"),
+    "report": ("pipeline", "Write an HTML report for any records, or a folder's again"),
 }
 
 
@@ -36,18 +35,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"haltwise {__version__}" if name == "--version" else _usage())
         return 0
     from haltwise.cli.output import Messages, complain, use_utf8
+    from haltwise.utils.progress import silence
 
     use_utf8()
     log.addHandler(messages := Messages())
     log.setLevel(logging.INFO)
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
-        return _run(name, rest)
+        code = _run(name, rest)
+        sys.stdout.flush()
+        return code
     except InputError as error:
         complain(f"error: {error}")
         return 2
     except BrokenPipeError:  # the reader has what it wants, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
         return 0
     except OSError as error:
         complain(f"error: {error}")
@@ -66,13 +68,18 @@ def _run(name: str, arguments: list[str]) -> int:
     import tyro
 
     command = getattr(import_module(f"haltwise.cli.{COMMANDS[name][0]}"), name.replace("-", "_"))
-    style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    style = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
+    if {"-h", "--help"} & set(arguments):
+        from haltwise.cli.help import grouped
+
+        command, arguments = grouped(command), ["--help"]
     return tyro.cli(command, prog=f"haltwise {name}", args=arguments, config=style) or 0
 
 
 def _usage() -> str:
     commands = "\n".join(f"  {name:<21} {job}" for name, (_, job) in COMMANDS.items())
     return (
-        "usage: haltwise COMMAND [OPTIONS]\n\nAdaptive depth for looped Transformers.\n\n"
+        "usage: haltwise COMMAND [OPTIONS]\n\nEarly exit for Transformers: stop at an earlier loop or layer "
+        "when the answer is already settled.\nA policy is the rule for when to stop.\n\n"
         f"{commands}\n\nStart with: haltwise study quick\nEach command has its own --help."
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import UseAppendAction, arg
 
 from haltwise.cli import options as flags
-from haltwise.cli.output import print_json, show
+from haltwise.cli.output import print_json, show, show_next
 from haltwise.utils.errors import error_context, log
 from haltwise.utils.storage import check_out, check_replaceable
 
@@ -27,14 +27,18 @@ def compare(
     fit_gates: bool = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> None:
-    """Compare all readouts: thresholds from validation data, results on test data.
+    """Compare all the exit rules. Validation data chooses their thresholds, and test data judges them.
+
+    For example: haltwise compare validation.safetensors test.safetensors
 
     Args:
         val: The validation record, or an .npz file of arrays.
         test: The test record, of the same model on other examples.
-        targets: The accuracies for D@X, as fractions; by default a little under the model's own.
+        targets: The accuracies to find the least mean depth for, as fractions. By default they are a little
+            under the model's own.
         max_drop: Each readout's operating point is its cheapest within this drop on validation data.
         fit_gates: Add four gates, fitted on half of the validation record's hidden states.
     """
@@ -47,7 +51,7 @@ def compare(
         comparison = hw.compare(
             *records, gates=gates, targets=targets, max_drop=max_drop, by_position=by_position or None
         )
-    _print(comparison, json)
+    _print(comparison, json, verbose, "calibrate", val, "--out", "policy.json")
 
 
 def diagnose(
@@ -64,9 +68,12 @@ def diagnose(
     refit: Annotated[bool, arg(help_behavior_hint="")] = True,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> None:
-    """Say whether the readout or the trajectory is at fault.
+    """Say what prevents earlier exits: the exit rule (readout), or the early answers (trajectory).
+
+    For example: haltwise diagnose validation.safetensors test.safetensors --target 0.95
 
     Args:
         val: The validation record, or an .npz file of arrays.
@@ -96,7 +103,7 @@ def diagnose(
             refit=refit,
             by_position=by_position or None,
         )
-    _print(diagnosis, json)
+    _print(diagnosis, json, verbose, "calibrate", val, "--out", "policy.json")
 
 
 def calibrate(
@@ -114,9 +121,12 @@ def calibrate(
     fit_gates: bool = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> None:
     """Choose the cheapest policy whose drop in accuracy is certified to stay within a budget.
+
+    For example: haltwise calibrate validation.safetensors --max-drop 0.01 --out policy.json
 
     Args:
         val: The validation record, or an .npz file of arrays. Labels are optional.
@@ -162,7 +172,8 @@ def calibrate(
             {"readout": policy.name, "threshold": threshold, "max_depth": policy.max_depth, **calibration}
         )
     else:
-        _print(from_json(Calibration, calibration), json)
+        use = ("bench", "MODEL", "--policy", out) if out else ()
+        _print(from_json(Calibration, calibration), json, verbose, *use)
     log.info(f"saved the policy in {out}" if out else "the policy is not saved; --out FILE saves it")
 
 
@@ -177,9 +188,12 @@ def audit(
     force: flags.Force = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> int:
     """Check on a new record whether a policy still holds. Exits 1 if it is broken.
+
+    For example: haltwise audit december.safetensors --policy policy.json
 
     Args:
         record: A record, or an .npz file of arrays, of examples that did not calibrate the policy.
@@ -198,7 +212,8 @@ def audit(
     }
     with error_context(f"{policy} on {record}"):
         result = hw.audit(loaded, new, max_drop=max_drop, confidence=confidence, **options)
-    _print(result, json)
+    again = ("calibrate", record, "--out", "new-policy.json") if result.verdict == "broken" else ()
+    _print(result, json, verbose, *again)
     return int(result.verdict == "broken")
 
 
@@ -218,7 +233,12 @@ def _reference(against: str) -> Any:
     return against if against in ("last", "best") else load_records([Path(against)], ())[0]
 
 
-def _print(result: "Result", json: bool) -> None:
+def _print(result: "Result", json: bool, verbose: bool, *next_command: object) -> None:
     from haltwise.reporting.results import pieces_of
 
-    print_json(result.to_json()) if json else show(*pieces_of(result))
+    if json:
+        print_json(result.to_json())
+        return
+    show(*pieces_of(result, verbose=verbose))
+    if next_command or not verbose:
+        show_next(*next_command, more=not verbose)

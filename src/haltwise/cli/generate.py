@@ -1,6 +1,5 @@
 """The commands that generate text, and that certify a policy for doing so."""
 
-import shlex
 import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,10 +10,10 @@ from rich.style import Style
 from tyro.conf import UseAppendAction, arg
 
 from haltwise.cli import options as flags
-from haltwise.cli.output import print_json, show
+from haltwise.cli.output import print_json, show, show_next
 from haltwise.reporting.pieces import Table
 from haltwise.utils.errors import InputError, escape_control_characters, log
-from haltwise.utils.storage import check_out, check_replaceable, read_text
+from haltwise.utils.storage import UTF8, check_out, check_replaceable, codec, read_text, undecodable
 
 if TYPE_CHECKING:
     from haltwise.inference.generation.generator import Generation
@@ -46,6 +45,7 @@ def generate(
     system: str | None = None,
     thinking: bool = False,
     measure: bool = False,
+    encoding: flags.Encoding = UTF8,
     batch_size: int | None = None,
     loading: flags.LoadFlags = flags.DEFAULT_LOAD,
     signals: flags.Signals = (),
@@ -55,6 +55,8 @@ def generate(
     json: flags.Json = False,
 ) -> None:
     """Generate text, with a depth for each token. A terminal shows the depths as colours.
+
+    For example: haltwise generate MODEL --prompt "The tide" --readout top1 --threshold 0.9
 
     Args:
         model: A hub name, a checkpoint folder or a run's folder.
@@ -83,7 +85,7 @@ def generate(
         log.warning("--seed does nothing without a --temperature; Huginn's first state takes --state-seed")
     if draft_tokens != DRAFT_TOKENS and not lossless:
         log.warning("--draft-tokens does nothing without --lossless")
-    texts = _read_prompts(prompts, file)
+    texts = _read_prompts(prompts, file, encoding)
     flags.import_code(signals)
     loaded_policy = flags.chosen_policy(policy, readout, threshold)
     loaded = _load(model, loading, like=loaded_policy, device=device, dtype=dtype)
@@ -143,6 +145,7 @@ def calibrate_generation(
     chat: bool = False,
     system: str | None = None,
     thinking: bool = False,
+    encoding: flags.Encoding = UTF8,
     batch_size: int | None = None,
     loading: flags.LoadFlags = flags.DEFAULT_LOAD,
     signals: flags.Signals = (),
@@ -151,6 +154,8 @@ def calibrate_generation(
     json: flags.Json = False,
 ) -> None:
     """Choose the cheapest threshold whose text is certified to stay close to full depth's.
+
+    For example: haltwise calibrate-generation MODEL --file prompts.txt --out policy.json
 
     Args:
         model: A hub name, a checkpoint folder or a run's folder.
@@ -167,7 +172,7 @@ def calibrate_generation(
         thinking: Ask the chat template for reasoning first.
         batch_size: Prompts in a batch. By default as many as fit, up to 64.
     """
-    as_chat, texts = _Chat(chat, system, thinking), _read_prompts((), file)
+    as_chat, texts = _Chat(chat, system, thinking), _read_prompts((), file, encoding)
     check_out(out, file)
     own = flags.import_code(signals)
     import haltwise as hw
@@ -190,8 +195,11 @@ def calibrate_generation(
     }
     replace(policy, calibration=found).save(out)
     same = ["--max-new-tokens", str(max_new_tokens), *(part for text in stop for part in ("--stop", text))]
-    command = shlex.join(["haltwise", "generate", model, "--policy", str(out), *same, *as_chat.flags])
-    print_json(found) if json else show(found["statement"], f"Next: {command} --prompt TEXT")
+    if json:
+        print_json(found)
+        return
+    show(found["statement"])
+    show_next("generate", model, "--policy", out, *same, *as_chat.flags, "--prompt", "TEXT")
 
 
 @dataclass(frozen=True)
@@ -252,17 +260,17 @@ class DepthColours:
         return f" Depths: {' '.join(depths)}" if self.coloured else ""
 
 
-def _read_prompts(prompts: tuple[str, ...], file: Path | None) -> list[str]:
+def _read_prompts(prompts: tuple[str, ...], file: Path | None, encoding: str) -> list[str]:
     if file:
-        if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
+        if not (lines := [line for line in read_text(file, encoding).split("\n") if line.strip()]):
             raise InputError(f"{file}: has no prompts; write one on each line")
         return [*prompts, *lines]
     if prompts:
         return list(prompts)
     try:
-        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"standard input: not UTF-8 text (byte {error.start})") from None
+        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(codec(encoding))
+    except UnicodeError as error:
+        raise undecodable("standard input", error, encoding) from None
     if not text.strip():
         raise InputError("there is no prompt; give --prompt or --file, or pipe one in")
     return [text.replace("\r\n", "\n").removesuffix("\n")]
@@ -277,7 +285,9 @@ def _summary(made: list["Generation"], loops: int) -> str:
     tokens = sum(len(one.depths) for one in made)
     depth = sum(one.depths.sum() for one in made) / tokens
     cost = sum(one.cost * len(one.depths) for one in made) / tokens
-    line = f"{tokens:,} tokens, with a mean depth of {depth:.2f} and a cost of {cost:.2f} of {loops} loops."
+    line = f"{tokens:,} tokens stopped after {depth:.2f} of {loops} loops on average."
+    if round(cost, 2) != round(depth, 2):
+        line += f" With all other work, each cost {cost:.2f} loops."
     if drafted := sum(one.drafted for one in made):
         line += f" {sum(one.accepted for one in made) / drafted:.0%} of {drafted:,} drafts were accepted."
     return line

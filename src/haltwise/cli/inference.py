@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from haltwise.cli import options as flags
-from haltwise.cli.output import print_json, show, write_rows
+from haltwise.cli.output import print_json, show, show_next, write_rows
+from haltwise.tasks.multiple_choice.questions import PredictionOptions
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json, check_out, check_replaceable
 
@@ -33,6 +34,8 @@ def record(
     json: flags.Json = False,
 ) -> None:
     """Run every loop, and save what the model held after each. Run it again to resume.
+
+    For example: haltwise record my_model.py:load --task data.csv --out data.safetensors
 
     Args:
         model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
@@ -68,7 +71,9 @@ def record(
         print_json({"record": str(out), "rows": len(made), "loops": made.loops, "accuracy": accuracy})
         return
     by_loop = f"\nAccuracy by loop: {', '.join(f'{share:.1%}' for share in accuracy)}" if accuracy else ""
-    show(f"Recorded {len(made):,} rows by {made.loops} loops in {out}.{by_loop}")
+    show(f"Recorded all {made.loops} loops of {len(made):,} rows.{by_loop}")
+    command = ("audit", out, "--policy", policy) if policy else ("calibrate", out, "--out", "policy.json")
+    show_next(*command, record=out)
 
 
 def predict(
@@ -94,6 +99,8 @@ def predict(
 ) -> None:
     """Answer each input, and say how many loops it took. A pipe gets tab-separated rows as they are ready.
 
+    For example: haltwise predict runs/tickets new.csv --policy runs/tickets/policy.json
+
     Args:
         model: A run's or an export's folder, a checkpoint, a hub name, or FILE.py:NAME for your own model.
         file: For a language model, a file of questions. Else a table with an input column, an .npz file for
@@ -114,7 +121,9 @@ def predict(
     totals = Counter[str]()
 
     def answered() -> Iterator[list[Json]]:
-        for data in runner.read_parts(None if str(file) == "-" else file, reading, rule):
+        for data in runner.read_parts(
+            None if str(file) == "-" else file, PredictionOptions(**dict(reading)), rule
+        ):
             exits = runner.exits(data, rule, batch_size, force)
             rows = runner.answer_rows(data, exits)
             if show_confidence:
@@ -152,9 +161,12 @@ def bench(
     compile: flags.Compile = False,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> None:
     """Measure a policy's time against full depth, and against your own code.
+
+    For example: haltwise bench runs/tickets --task test.csv --policy runs/tickets/policy.json
 
     Args:
         model: A run's folder, a checkpoint folder, a hub name, or FILE.py:NAME for your own model.
@@ -170,13 +182,16 @@ def bench(
     from haltwise import Policy
     from haltwise.inference.loading import load_for_policy
     from haltwise.inference.model import policy_to_time
-    from haltwise.reporting.results import timing_table
+    from haltwise.reporting.results import timing_note, timing_table
 
     rule, own = Policy.load(policy) if policy else None, flags.import_baseline(baseline)
     runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
     rule = policy_to_time(runner, rule)
     data = runner.read(
-        task, None, reading.model_copy(update={"limit": reading.limit or runner.timed_rows}), rule
+        task, None, PredictionOptions(**dict(reading) | {"limit": reading.limit or runner.timed_rows}), rule
     )
     (timing,) = runner.time(data, [rule], batch_size=batch_size, repeats=repeats, force=force, baseline=own)
-    print_json(timing.to_json()) if json else show(timing_table(timing, str(rule)))
+    if json:
+        print_json(timing.to_json())
+        return
+    show(timing_note(timing, str(rule)), *([timing_table(timing)] if verbose else []))

@@ -23,6 +23,7 @@ def repeatable(name: str, metavar: str, help: str) -> Any:
 
 
 Json = Annotated[bool, arg(help="Print JSON instead of tables.")]
+Verbose = Annotated[bool, arg(help="Print all the tables and the evidence too.")]
 ByPosition = Annotated[
     bool, arg(help="Score a row with many positions by the fraction that are right, not all or nothing.")
 ]
@@ -31,6 +32,7 @@ Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     arg(help="The model's precision; auto is bfloat16 on a CUDA device that has it, else float32."),
 ]
+Encoding = Annotated[str, arg(help="The encoding of your files, such as UTF-16 or cp1252.")]
 Force = Annotated[bool, arg(help="Use a policy that was calibrated for something else.")]
 BatchSize = Annotated[int | None, arg(help="Rows in a batch. By default batches are sized in tokens.")]
 Compile = Annotated[bool, arg(help="Compile the block first, which pays on long GPU jobs.")]

@@ -3,30 +3,47 @@
 import io
 import json
 import logging
+import shlex
 import sys
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
-
-from rich.console import Console
+from typing import Any, TextIO
 
 from haltwise.reporting.pieces import Note, Piece, Table
-from haltwise.reporting.terminal import UNWRAPPED, print_pieces
+from haltwise.reporting.terminal import print_pieces
 from haltwise.utils.errors import escape_control_characters
+from haltwise.utils.progress import PipeConsole, silence
 from haltwise.utils.storage import Json, write_csv
 
+WIDTH = 100  # columns, unless the terminal is narrower
 MOST_DRAWN_ROWS = 200  # drawing a table takes longer than most models do
 
 
 def show(*pieces: Piece | str) -> None:
     """Print tables, notes and plain paragraphs."""
-    console = Console(highlight=False, force_jupyter=False, width=None if sys.stdout.isatty() else UNWRAPPED)
+    console = PipeConsole(highlight=False, force_jupyter=False)
+    console.width = min(console.width, WIDTH) if sys.stdout.isatty() else WIDTH
     print_pieces((Note(piece) if isinstance(piece, str) else piece for piece in pieces), console)
 
 
+def show_next(*command: object, more: bool = False, **files: Path) -> None:
+    """End a result with its files and the next command, unwrapped so that they can be pasted."""
+    lines = ["", *(f"{name.capitalize()}: {path}" for name, path in files.items())]
+    lines += ["Add --verbose for the details."] if more else []
+    lines += [f"Next: haltwise {shlex.join(map(str, command))}"] if command else []
+    _write(escape_control_characters("\n".join(lines)), sys.stdout)
+
+
 def print_json(content: Any) -> None:
-    print(json.dumps(content, indent=1, allow_nan=False))
+    _write(json.dumps(content, indent=1, allow_nan=False), sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # the command still finishes, and gives its own exit code
+        silence(stream)
 
 
 def write_rows(parts: Iterator[list[Json]], out: Path | None, *, json: bool) -> None:
@@ -68,7 +85,7 @@ def _plain(cell: object) -> str:
 
 
 def complain(message: str) -> None:
-    print(f"haltwise: {escape_control_characters(message)}", file=sys.stderr)
+    _write(f"haltwise: {escape_control_characters(message)}", sys.stderr)
 
 
 class Messages(logging.Handler):

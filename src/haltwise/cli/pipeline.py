@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from haltwise.cli import options as flags
-from haltwise.cli.output import complain, print_json, show
+from haltwise.cli.output import complain, print_json, show, show_next
 from haltwise.experiments.recipe import parse_override, read_recipe
 from haltwise.reporting.pieces import Table
 from haltwise.utils.errors import InputError
@@ -27,9 +27,12 @@ def study(
     imports: flags.Imports = (),
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> int:
-    """Train, record, compare, diagnose, calibrate, time and report. Run it again to resume.
+    """Train a recipe's models, certify their early exits, and write a report. Run it again to resume.
+
+    For example: haltwise study quick --set "grid.seed=[0,1,2]"
 
     Args:
         recipe: A TOML file or a built-in name, such as quick or paper-ouro.
@@ -46,8 +49,12 @@ def study(
         plan = api.plan_study(read, **common)
         print_json(plan) if json else show(*(_evaluations(plan) if read.evaluates else _training(plan)))
         return 0
-    summary = api.study(recipe, overrides=overrides, workers=workers, slurm=on_slurm, **common)
-    return _finish_study(summary, api.study_folder(read, out), json)
+    with api.drawing_last():
+        summary = api.study(recipe, overrides=overrides, workers=workers, slurm=on_slurm, **common)
+        folder = api.study_folder(read, out)
+        run = folder / next((each.name for each in summary.runs if not each.error), "RUN")
+        _print_summary(summary, json, verbose, folder, "compare", *_records(run))
+        return _report_failures(summary, folder)
 
 
 def finetune(
@@ -64,6 +71,7 @@ def finetune(
     pair_column: str | None = None,
     answer_column: str | None = None,
     classes: tuple[str, ...] = (),
+    encoding: flags.Encoding = "UTF-8",
     revision: str | None = None,
     overrides: flags.Overrides = (),
     dry_run: bool = False,
@@ -73,9 +81,12 @@ def finetune(
     imports: flags.Imports = (),
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> int:
-    """Fine-tune an encoder so that it can exit early, then certify, time and report. Run it again to resume.
+    """Fine-tune a model so that it can exit early, and certify its exits. Run it again to resume.
+
+    For example: haltwise finetune albert/albert-base-v2 --task train.csv --out runs/tickets
 
     Args:
         model: A hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT, bare or already a classifier. With
@@ -99,7 +110,7 @@ def finetune(
     flags.import_code((), imports)
     from haltwise import api
 
-    options: dict[str, Any] = {"classes": classes, "revision": revision}
+    options: dict[str, Any] = {"classes": classes, "encoding": encoding, "revision": revision}
     options |= {"text_column": text_column, "pair_column": pair_column, "answer_column": answer_column}
     with flags.naming_flags():
         read = api.finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
@@ -109,10 +120,19 @@ def finetune(
         print_json(plan) if json else show(*_training(plan))
         return 0
     options |= {"test": test, "heads_only": heads_only, "max_drop": max_drop, "confidence": confidence}
-    summary = api.finetune(
-        model, task, overrides=overrides, workers=workers, slurm=on_slurm, **common, **options
-    )
-    return _finish_study(summary, api.study_folder(read, out), json) if summary else 0
+    with api.drawing_last():
+        summary = api.finetune(
+            model, task, overrides=overrides, workers=workers, slurm=on_slurm, **common, **options
+        )
+        if summary is None:
+            return 0
+        folder = api.study_folder(read, out)
+        run = folder / summary.runs[0].name if summary.runs[1:] else folder
+        command: tuple = ("export", run, "--out", f"{folder.name}-onnx")
+        if read.points[0].settings["task"]["name"] == "text":
+            command = ("calibrate-generation", run, "--file", "PROMPTS", "--out", "tokens.json")
+        _print_summary(summary, json, verbose, folder, *command)
+        return _report_failures(summary, folder)
 
 
 def train(
@@ -128,6 +148,8 @@ def train(
     json: flags.Json = False,
 ) -> None:
     """Train one model and record its splits. Run it again to resume, or under torchrun to share it.
+
+    For example: haltwise train quick --set train.steps=1000
 
     Args:
         recipe: A TOML file or a built-in name, such as quick.
@@ -156,8 +178,9 @@ def train(
         return
     rows = [[loop + 1, f"{exits.accuracy[loop]:.1%}", f"{loss:.3f}"] for loop, loss in enumerate(exits.loss)]
     show(
-        Table("Forced exits on validation data", ["loop", "accuracy", "loss"], rows), f"Model: {folder.model}"
+        Table("Validation results when every row stops at the same loop", ["loop", "accuracy", "loss"], rows)
     )
+    show_next("compare", *_records(folder.path), model=folder.model)
 
 
 def evaluate(
@@ -182,9 +205,12 @@ def evaluate(
     batch_size: flags.BatchSize = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> None:
-    """Record, compare, diagnose, calibrate, time and report on a model. Run it again to resume.
+    """Find and certify a model's early exits, time them, and write a report. Run it again to resume.
+
+    For example: haltwise evaluate my_model.py:load --task data.csv --out runs/mine
 
     Args:
         model: A hub name, a checkpoint folder, or FILE.py:NAME for a function that returns your own model.
@@ -219,10 +245,13 @@ def evaluate(
         print_json(plan) if json else show(_estimate(plan))
         return
     folder = job.folder.path
-    summary = api.evaluate(
-        model, task, out=folder, workers=workers, slurm=_slurm(slurm, sbatch), **running, **settings
-    )
-    _print_summary(summary, f"Policy: {folder / 'policy.json'}\nReport: {folder / 'report.html'}", json)
+    with api.drawing_last():
+        summary = api.evaluate(
+            model, task, out=folder, workers=workers, slurm=_slurm(slurm, sbatch), **running, **settings
+        )
+        _print_summary(
+            summary, json, verbose, folder, "predict", model, "FILE", "--policy", folder / "policy.json"
+        )
 
 
 def export(
@@ -238,6 +267,8 @@ def export(
 ) -> None:
     """Write a fine-tuned encoder and its policy as one ONNX graph that exits early by itself.
 
+    For example: haltwise export runs/tickets --out tickets-onnx --int8
+
     Args:
         run: The folder of a fine-tuning; or any encoder classifier, with --policy.
         out: The folder for model.onnx, tokenizer.json, the certificate and a README.
@@ -249,7 +280,11 @@ def export(
     from haltwise.reporting.results import pieces_of
 
     made = api.export(run, out=out, policy=policy, int8=int8)
-    print_json(made.to_json()) if json else show(*pieces_of(made))
+    if json:
+        print_json(made.to_json())
+        return
+    show(*pieces_of(made))
+    show_next("predict", out, "FILE")
 
 
 def report(
@@ -262,9 +297,12 @@ def report(
     confidence: float = 0.95,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
+    verbose: flags.Verbose = False,
     json: flags.Json = False,
 ) -> None:
     """Write a report for any validation and test record, or write a folder's report again.
+
+    For example: haltwise report validation.npz test.npz --out runs/page
 
     Args:
         folder_or_val: The validation record or an .npz file of arrays; or a folder that has a report.
@@ -277,19 +315,16 @@ def report(
     from haltwise.cli.analysis import load_records
 
     source: Any = tuple(load_records([folder_or_val, test], signals)) if test else folder_or_val
-    with flags.naming_flags():
-        summary = api.report(
-            source, out=out, max_drop=max_drop, confidence=confidence, by_position=by_position or None
-        )
     folder = out or folder_or_val
-    if json:
-        print_json({"report": str(folder / "report.html"), "figures": str(folder / "figures")})
-    elif test:
-        _print_summary(
-            summary, f"Policy: {folder / 'model' / 'policy.json'}\nReport: {folder / 'report.html'}", json
-        )
-    else:
-        show(f"Report: {folder / 'report.html'}")
+    with api.drawing_last():
+        with flags.naming_flags():
+            summary = api.report(
+                source, out=out, max_drop=max_drop, confidence=confidence, by_position=by_position or None
+            )
+        if json:
+            print_json({"report": str(folder / "report.html"), "figures": str(folder / "figures")})
+        else:
+            _print_summary(summary, json, verbose, folder)
 
 
 def _slurm(slurm: bool, sbatch: tuple[str, ...]) -> bool | dict[str, Any]:
@@ -298,22 +333,31 @@ def _slurm(slurm: bool, sbatch: tuple[str, ...]) -> bool | dict[str, Any]:
     return dict(map(parse_override, sbatch)) or slurm
 
 
-def _finish_study(summary: "StudySummary | EvaluationStudy", folder: Path, json: bool) -> int:
-    """Print a study's results and failures, and return the exit code."""
-    files = {"Model": folder / "model", "Policy": folder / "policy.json", "Report": folder / "report.html"}
-    shown = (f"{name}: {path}" for name, path in files.items() if name == "Report" or path.exists())
-    _print_summary(summary, "\n".join(shown), json)
+def _records(run: Path) -> tuple[Path, Path]:
+    return run / "validation.safetensors", run / "test.safetensors"
+
+
+def _report_failures(summary: "StudySummary | EvaluationStudy", folder: Path) -> int:
+    """Print each failed run's cause, and return the exit code."""
     failed = [run for run in summary.runs if run.error]
     for run in failed:
         complain(f"{run.name} failed: {run.error} ({folder / run.name / 'error.txt'})")
     return 1 if failed else 0
 
 
-def _print_summary(summary: "Summary", files: str, json: bool) -> None:
+def _print_summary(
+    summary: "Summary", json: bool, verbose: bool, folder: Path, *next_command: object
+) -> None:
     from haltwise.paper.annotate import terminal_tables
     from haltwise.reporting.results import pieces_of
 
-    print_json(summary.to_json()) if json else show(*pieces_of(summary), *terminal_tables(summary), files)
+    if json:
+        print_json(summary.to_json())
+        return
+    show(*pieces_of(summary, verbose=verbose), *terminal_tables(summary))
+    policy = next(filter(Path.exists, (folder / "policy.json", folder / "model" / "policy.json")), None)
+    files = {"policy": policy} if policy else {}
+    show_next(*next_command, more=not verbose, **files, report=folder / "report.html")
 
 
 def _training(plan: dict[str, Any]) -> tuple[Table, str]:

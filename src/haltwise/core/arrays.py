@@ -39,6 +39,12 @@ def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Reco
     fields["labels"] = labels.numbers
     arrays = {name: as_numbers(name, values) for name, values in fields.items() if values is not None}
     check_shapes(arrays)
+    labels, mask = labels.counted(arrays.get("mask"))
+    arrays = {
+        name: each
+        for name, each in (arrays | {"labels": labels.numbers, "mask": mask}).items()
+        if each is not None
+    }
     check_choices_are_last(arrays)
     count = len(arrays["logits"])
     recorder = Recorder(describe_rows(count, given), labels, readouts=readouts, hidden_bytes=np.inf)

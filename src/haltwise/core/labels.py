@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from haltwise.utils.errors import InputError, log, unknown
 
 NOT_COUNTED = "·"  # shown at a position that the mask leaves out
+PLACEHOLDERS = (-1, -100)  # what data sets and training code give where there is no label
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Labels:
             return cls(whole_numbers("labels", values), names)
         texts = values.astype(str)
         distinct = np.unique(texts).tolist()
+        # Beside other labels, "-1" may be one of the classes that no names were given for.
+        absent = {text: int(text) for text in map(str, PLACEHOLDERS) if text not in (names or ())}
+        if names is None and not absent.keys() >= set(distinct):
+            del absent["-1"]
+        distinct = [text for text in distinct if text not in absent]
         if all(map(_is_number, distinct)) and not any(map(_is_number, names or ())):
             return cls(texts.astype(np.int64), names)
         if names is None:
@@ -45,15 +51,32 @@ class Labels:
                 f"({', '.join(distinct):.80}); give class_names if they are not"
             )
         assert names
-        if texts.ndim == 1 and not set(distinct) & set(names):
+        if texts.ndim == 1 and distinct and not set(distinct) & set(names):
             texts = _split_positions(texts, names)
         present, which = np.unique(texts, return_inverse=True)
-        number_of = {name: number for number, name in enumerate(names)}
+        number_of = absent | {name: number for number, name in enumerate(names)}
         for label in present.tolist():
             if label not in number_of:
                 raise unknown("label", label[:80], names if len(names) <= 100 else [*names[:100], "…"])
         numbers = np.array([number_of[label] for label in present.tolist()], np.int64)
         return cls(numbers[which].reshape(texts.shape), names, by_name=True)
+
+    def counted(self, mask: Any) -> tuple[Self, Any]:
+        """These labels, or none if all are placeholders; and `mask` without the positions that have one."""
+        if self.numbers is None or not (absent := np.isin(self.numbers, PLACEHOLDERS)).any():
+            return self, mask
+        if absent.all():
+            return replace(self, numbers=None), mask
+        if absent.ndim == 1:
+            raise InputError(
+                f"row {absent.argmax()} has the label {self.numbers[absent][0]}, which means that it has "
+                f"none, but other rows have labels; leave such rows out, or give no labels. Classes count "
+                f"from 0"
+            )
+        if mask is None:
+            return self, ~absent
+        fits = (mask := as_numbers("mask", mask)).shape == absent.shape  # else it is refused later
+        return self, np.where(absent, False, mask) if fits else mask
 
     def take(self, rows: NDArray[np.int64]) -> Self:
         return self if self.numbers is None else replace(self, numbers=self.numbers[rows])

@@ -361,28 +361,27 @@ def _operating_points(analysis: Analysis) -> dict[str, OperatingPoint | None]:
 
 
 def _finding(run: EvaluationAnalysis) -> str:
-    """An evaluation in two plain sentences."""
-    if run.labelled:
-        metric = "" if run.metric == "accuracy" else f" ({run.metric})"
-        opening = (
-            f"On {run.task}, {run.model.name} scores {run.accuracy:.1%}{metric} with all {run.loops} loops"
-        )
-    else:
-        opening = f"{run.task} has no answers, so early exits are compared with "
-        opening += f"what {run.model.name} answers after all {run.loops} loops"
+    """An evaluation in plain sentences, of which the first can stand alone."""
 
     def reaches(point: OperatingPoint | PolicyOnTest) -> str:
         return (
             f"reaches {point.accuracy:.1%}{'' if run.labelled else ' agreement'} in {point.depth:.2f} loops"
         )
 
-    gate, best, budget = run.table["gate"], run.table["best"], run.policy.calibration.mean_depth_budget
-    points = [f"its gate {reaches(gate)}"] if gate else []
-    points += [f"the best readout, {best.readout}, {reaches(best)}"] if best else []
+    budget, name = run.policy.calibration.mean_depth_budget, run.model.name
+    saves = f"{name} can stop after {run.policy.test.depth:.2f} of its {run.loops} loops on average"
     if budget is not None:
-        policy = f"the policy for a mean depth of {budget:g} {reaches(run.policy.test)}"
+        headline, policy = saves, f" The policy for a mean depth of {budget:g} {reaches(run.policy.test)}."
     elif run.policy.test.depth < run.loops:
-        policy = f"the certified policy {reaches(run.policy.test)}"
+        headline, policy = saves, f" The certified policy {reaches(run.policy.test)}."
     else:
-        policy = "no early exit is certified"
-    return f"{opening}. Uncertified, {' and '.join(points)}; {policy}."
+        headline, policy = f"no early exit is certified for {name}", ""
+    metric = "" if run.metric == "accuracy" else f" ({run.metric})"
+    full = f"It scores {run.accuracy:.1%}{metric} with all {run.loops} loops."
+    if not run.labelled:
+        full = f"The task has no labels, so early exits are compared with the answers of loop {run.loops}."
+    gate, best = run.table["gate"], run.table["best"]
+    points = [f"its gate {reaches(gate)}"] if gate else []
+    points += [f"the best exit rule, {best.readout}, {reaches(best)}"] if best else []
+    uncertified = f" Without a guarantee, {' and '.join(points)}." if points else ""
+    return f"On {run.task}, {headline}. {full}{policy}{uncertified}"

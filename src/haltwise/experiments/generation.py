@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -64,11 +63,12 @@ def calibrate_generation(
     selection, certifying = _split(read, bound)
     stop_tokens = runner.tokenizer.chat_eos if chat else runner.tokenizer.eos
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "stop": stop, "stop_tokens": stop_tokens}
-    generate = partial(model.generate, batch_size=batch_size, **options)
 
     def shown(description: str, prompts: list[Ids], policy: Policy | None = None) -> list[Generation]:
         with progress(description, len(prompts) * max_new_tokens) as advance:
-            return generate(prompts, policy=policy, on_token=lambda _: advance(1))
+            return model.generate(
+                prompts, policy=policy, batch_size=batch_size, on_token=lambda _: advance(1), **options
+            )
 
     chain = []
     if record := _record(model, selection, shown("planning", selection), given):

@@ -4,6 +4,9 @@ A stage whose file exists is skipped, and training and recording go on from thei
 job again resumes it.
 """
 
+import math
+import operator
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +42,18 @@ class RunOptions:
                 raise InputError(f"{name} must be at least 1, not {value}")
         if self.slurm is not None:
             import_extra("submitit", "slurm")
+        if self.slurm and "time" in self.slurm:
+            object.__setattr__(self, "slurm", {**self.slurm, "time": _minutes(self.slurm["time"])})
+
+
+def _minutes(time: object) -> int:
+    """A time limit in any of Slurm's forms, as the minutes that submitit needs to requeue a job."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time), re.ASCII)
+    if found is None:
+        raise InputError(f"Slurm's time must be minutes, or such as 24:00:00 or 2-12, not {time!r:.40}")
+    parts = [int(part) for part in found[2].split(":")]
+    units = (60, 1, 1 / 60) if found[1] or len(parts) == 3 else (1, 1 / 60)
+    return math.ceil(24 * 60 * int(found[1] or 0) + sum(map(operator.mul, parts, units)))
 
 
 class Job(ABC):

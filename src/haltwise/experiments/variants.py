@@ -182,7 +182,7 @@ Side = tuple[Variant, str]  # with a readout
 
 
 def finding(experiment: Experiment) -> tuple[str, tuple[Mark, ...]]:
-    """The sentence, and the points on the frontiers that it quotes."""
+    """A headline and the sentences that support it, and the points on the frontiers that they quote."""
     variants = experiment.leading
     first, seeds = variants[0], len(variants[0].runs)
     marks: tuple[Mark, ...] = ()
@@ -201,9 +201,10 @@ def finding(experiment: Experiment) -> tuple[str, tuple[Mark, ...]]:
         )
     is_uniform = first.prior.startswith("uniform")
     prior = first.prior.replace("uniform", "uniform prior") if is_uniform else f"prior with {first.prior}"
-    over = "one seed" if seeds == 1 else f"means of {seeds} seeds"
-    basis = f" ({prior}, {over})" if first.has_prior else f" ({over})" if first.objective else ""
-    return f"On {experiment.task}, {words}{basis}.", marks
+    over = "from one seed" if seeds == 1 else f"means of {seeds} seeds"
+    weights = f", with a {prior} (the weights of the {first.step_name}s' losses)" if first.has_prior else ""
+    basis = f" These figures are {over}{weights}." if first.objective else ""
+    return f"On {experiment.task}, {words}.{basis}", marks
 
 
 def _unlearnt(variants: Sequence[Variant]) -> str:
@@ -211,7 +212,7 @@ def _unlearnt(variants: Sequence[Variant]) -> str:
     ends = " and ".join(f"{variant.phrase} is {variant.accuracy:.1%} accurate" for variant in variants)
     chance = variants[0].runs[0].analysis.evidence.majority_rate
     return (
-        f"{f'only {learnt[0]} learnt' if learnt else 'little or nothing was learnt'}: at full depth {ends}, "
+        f"{f'only {learnt[0]} learnt' if learnt else 'little or nothing was learnt'}. At full depth {ends}, "
         f"and always giving the commonest answer scores {chance:.1%}"
     )
 
@@ -236,10 +237,14 @@ def _compared(sides: Sequence[Side], accuracy: float, depths: NDArray) -> str:
         if alone
         else f"they score {ours.accuracy:.1%} and {theirs.accuracy:.1%}"
     )
+    rival_needs = (
+        f"Without looking at the input, that takes {other:.2f}"
+        if alone
+        else f"The other model needs {other:.2f}, stopping on {_spoken(rival)}"
+    )
     return (
-        f"{headline}: it reaches {accuracy:.1%} accuracy in {depth:.2f} of {ours.runs[0].analysis.loops} "
-        f"{ours.step_name}s on average, stopping on {_spoken(readout)}, against {other:.2f} on "
-        f"{_spoken(rival)}; at full depth {ends}"
+        f"{headline}. It reaches {accuracy:.1%} accuracy in {depth:.2f} of {ours.runs[0].analysis.loops} "
+        f"{ours.step_name}s on average, stopping on {_spoken(readout)}. {rival_needs}. At full depth {ends}"
     )
 
 
@@ -253,4 +258,10 @@ def _needed(sides: Sequence[Side]) -> tuple[float, NDArray]:
 
 
 def _spoken(readout: str) -> str:
-    return {"fixed": "depth alone", "gate": "the gate", "top1": "the top probability"}.get(readout, readout)
+    return {
+        "fixed": "depth alone",
+        "gate": "the gate",
+        "top1": "the top probability",
+        "margin": "the margin between its top two answers",
+        "entropy": "the entropy of its answer",
+    }.get(readout, readout)

@@ -13,7 +13,7 @@ from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.recorder import are_probabilities, check_observation
 from haltwise.inference.engine import FIELDS
 from haltwise.inference.model import Model, runner_of
-from haltwise.tasks.base import check_indexable, pick
+from haltwise.tasks.base import by_position, pick
 from haltwise.utils.errors import InputError, error_context, unknown
 
 FEWEST_ROWS, MOST_ROWS = 4, 16
@@ -34,7 +34,7 @@ def check_adapter(module: LoopedModel, inputs: Any) -> str:
     if not isinstance(model.loops, int) or model.loops < 1:
         raise InputError(f"loops must be a whole number of at least 1, not {model.loops!r}")
     if not isinstance(inputs, str):
-        check_indexable(inputs)
+        inputs = by_position(inputs)
     if isinstance(inputs, str) or len(inputs) < FEWEST_ROWS:
         raise InputError(f"give at least {FEWEST_ROWS} different inputs, so that rows can be told apart")
     inputs, runner = inputs[:MOST_ROWS], runner_of(model)

@@ -20,7 +20,7 @@ from haltwise.models.encoder.checkpoint import EncoderCheckpoint, Exits
 from haltwise.models.encoder.network import Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.tasks.arrays import split_dataset
-from haltwise.tasks.base import Dataset, check_indexable
+from haltwise.tasks.base import Dataset, by_position
 from haltwise.tasks.classification import COLUMNS, Text, Texts, is_empty, read_texts, text_hashes
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.stream import PART_ROWS, InputFile
@@ -39,9 +39,8 @@ class ClassifierRunner(Runner):
         self.tokenizer, self.columns, self.numbered = tokenizer, exits.columns, exits.numbered
 
     def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
-        check_indexable(inputs)
         return super().dataset(
-            [_as_text(each, row) for row, each in enumerate(inputs)], labels=labels, **columns
+            [_as_text(each, row) for row, each in enumerate(by_position(inputs))], labels=labels, **columns
         )
 
     def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
@@ -85,8 +84,10 @@ class ClassifierRunner(Runner):
         return texts.dataset(self.answer_names or (), numbered=self.numbered)
 
     def _texts(self, file: InputFile, options: QuestionOptions) -> Texts:
-        allow_only(options, ["limit", "seed", "validation_fraction", *COLUMNS], "to a classifier")
-        return read_texts(file, options.model_dump(include=set(COLUMNS)), self.columns)
+        allow_only(options, ["limit", "seed", "validation_fraction", "encoding", *COLUMNS], "to a classifier")
+        named = options.model_dump(include=set(COLUMNS))
+        texts = read_texts(file, named, self.columns, encoding=options.encoding, analysed=options.analysed)
+        return texts.without_placeholders(self.answer_names or ())
 
 
 class EncoderRunner(ClassifierRunner):

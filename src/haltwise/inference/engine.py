@@ -70,6 +70,10 @@ class Batches:
 
     def masked(self, observation: Observation, rows: NDArray[np.int64]) -> Observation:
         """An observation of these rows, in which a position counts only if the data's mask keeps it too."""
+        if "mask" in observation and (own := observation["mask"]).dtype != torch.bool:
+            if not ((own == 0) | (own == 1)).all():
+                raise InputError("observe's mask must be true or 1 where a position counts, and 0 elsewhere")
+            observation = {**observation, "mask": own.bool()}
         if self.mask is None:
             return observation
         mask = torch.from_numpy(self.mask[rows]).to(next(iter(observation.values())).device)

@@ -160,6 +160,10 @@ class LanguageModel(Model):
             stop_tokens=stop_tokens,
             batch_size=batch_size,
         )
+        for name in self._texts.checkpoint.decoding_options:
+            self._texts.warn_once(
+                f"this checkpoint's generation_config.json sets {name}, which is not applied"
+            )
         if policy and not lossless:
             self._check_conditions(policy, chat, generator.decoding)
         return generator.run(

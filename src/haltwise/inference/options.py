@@ -1,10 +1,14 @@
 """The options that say how a model is loaded. They import no PyTorch, so that --help starts quickly."""
 
+from pydantic import ConfigDict
+
 from haltwise.utils.config import Settings
 
 
 class LoadOptions(Settings):
     """How a model is loaded."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)  # they are the flags' help
 
     revision: str | None = None
     """The branch, tag or commit of a hub name."""

@@ -16,7 +16,7 @@ from haltwise.inference.runner import Runner
 from haltwise.models.hub import read_object
 from haltwise.models.trm import SUDOKU, RecursiveModel
 from haltwise.tasks.arrays import read_dataset, split_dataset
-from haltwise.tasks.base import Dataset, check_indexable
+from haltwise.tasks.base import Dataset
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.stream import PART_ROWS, InputFile
 from haltwise.utils.config import allow_only
@@ -50,7 +50,6 @@ class PuzzleRunner(Runner):
         )
 
     def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
-        check_indexable(inputs)
         return self._encoded(super().dataset(inputs, labels=labels, **columns))
 
     def read_parts(

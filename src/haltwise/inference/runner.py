@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from haltwise.core.arrays import describe_rows
-from haltwise.core.labels import Labels, as_numbers, check_class_names, whole_numbers
+from haltwise.core.labels import PLACEHOLDERS, Labels, as_numbers, check_class_names, whole_numbers
 from haltwise.core.policy import Policy, check_is_policy, depth_cap, live_readout
 from haltwise.core.protocols import LoopedModel, check_protocol, modules_of, optional_method
 from haltwise.core.readouts import Readout
@@ -27,7 +27,7 @@ from haltwise.inference.engine import FEWEST_ROWS, Batches, Exits, LivePolicy, r
 from haltwise.inference.recording import Recording
 from haltwise.inference.timing import Timing, time_policies
 from haltwise.tasks.arrays import read_dataset, split_dataset
-from haltwise.tasks.base import Dataset, check_indexable, pick
+from haltwise.tasks.base import Dataset, by_position, pick
 from haltwise.tasks.file_task import TABLES
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.stream import PART_ROWS, InputFile, Stream, StreamEnded
@@ -138,8 +138,7 @@ class Runner:
 
     def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
         """A dataset of a program's inputs. `columns` are its difficulty, ids and groups."""
-        check_indexable(inputs)
-        return Dataset(inputs=inputs, labels=Labels.read(labels, self.class_names), **columns)
+        return Dataset(inputs=by_position(inputs), labels=Labels.read(labels, self.class_names), **columns)
 
     def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
         """The rows of a file, or of standard input, read as they were for the policy where that matters."""
@@ -234,9 +233,8 @@ class Runner:
             named = data.answer(row, answer, mask) if data.labels.class_names or answer.ndim else int(answer)
             rows.append({"input": data.text(row), "answer": named, "depth": depth})
             if labels is not None:
-                right = answer == labels[row]
-                is_right = bool(np.all(right if mask is None else right[mask]))
-                rows[-1]["correct"] = None if not answer.ndim and labels[row] < 0 else is_right
+                counted = ~np.isin(labels[row], PLACEHOLDERS) & (True if mask is None else mask)
+                rows[-1]["correct"] = bool((answer == labels[row])[counted].all()) if counted.any() else None
         return rows
 
     def recording(
@@ -246,6 +244,7 @@ class Runner:
         batch_size: int | None = None,
         hidden_bytes: float = HIDDEN_BYTES,
     ) -> Recording:
+        data = data.without_placeholders()
         batches, labels = self.batches(data, batch_size), data.labels.numbers
         if not len(batches):
             raise InputError("there are no inputs to record")

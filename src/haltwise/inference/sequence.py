@@ -15,12 +15,13 @@ from haltwise.core.trajectories import Trajectories
 from haltwise.inference.engine import Batches
 from haltwise.inference.runner import Runner
 from haltwise.models import checkpoint
-from haltwise.tasks.base import Dataset, check_indexable
+from haltwise.tasks.base import Dataset, check_is_rows
 from haltwise.tasks.file_task import Input, read_inputs, to_examples
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.registry import TASKS
 from haltwise.tasks.sequence import Examples, SequenceTask, Vocabulary
 from haltwise.tasks.stream import InputFile
+from haltwise.tasks.table import placeholders
 from haltwise.utils.config import Settings, allow_only
 from haltwise.utils.errors import InputError, error_context, log
 
@@ -81,15 +82,19 @@ class SequenceRunner(Runner):
                 'model\'s targets; give the targets as text, such as "10"'
             )
         if not isinstance(inputs, Examples):
-            if isinstance(inputs, str):
-                check_indexable(inputs)
+            check_is_rows(inputs, "inputs")
             rows = [Input(f"input {number}", text) for number, text in enumerate(inputs, start=1)]
             columns["texts"] = [row.text for row in rows]
             inputs = to_examples(rows, self._tokens, self.vocabulary)
         return Dataset(inputs=inputs, labels=Labels.read(labels, self.answer_names), **columns)
 
     def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
-        rows = read_inputs(file)[: self._limit(options)]
+        rows = read_inputs(file, options.encoding, analysed=options.analysed)[: self._limit(options)]
+        absent = {None, *placeholders(self.vocabulary.class_names)}
+        if lacking := [row for row in rows if row.target in absent]:
+            if len(lacking) < len(rows):
+                log.warning(f"{file}: {lacking[0].place} has no target, so none are read")
+            rows = [row._replace(target=None) for row in rows]
         with error_context(file or "standard input"):
             examples = to_examples(rows, self._tokens, self.vocabulary)
         data = self.task.as_dataset(examples, self.vocabulary, {"task": file.name if file else None})
@@ -131,7 +136,7 @@ class SequenceRunner(Runner):
         return [data.text(row) for row in range(len(data))]
 
     def _limit(self, options: QuestionOptions) -> int | None:
-        allow_only(options, ["limit"], "to a model trained on a sequence task")
+        allow_only(options, ["limit", "encoding"], "to a model trained on a sequence task")
         return options.limit
 
     def _tokens(self, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from haltwise.core.protocols import LoopedModel
 from haltwise.inference.engine import Batches, LivePolicy, run
-from haltwise.utils.devices import describe, synchronize
+from haltwise.utils.devices import WARM_UP_CALLS, describe, synchronize
 from haltwise.utils.errors import InputError
 from haltwise.utils.progress import Advance, progress
 from haltwise.utils.result import Result, optional
@@ -116,6 +116,8 @@ def time_policies(
     # of its own, because timing each step stalls a GPU.
     _, *depths = (side().depths for side in runs)
     sides: list[Callable[[], object]] = [*runs]
+    for side in sides * (WARM_UP_CALLS if device.type == "cuda" else 0):
+        side()  # a CUDA graph is captured only once its shapes have recurred this often
     if baseline:
         sides.append(torch.inference_mode()(lambda: baseline()))
         sides[-1]()

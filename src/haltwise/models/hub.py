@@ -30,7 +30,8 @@ Count = Annotated[int, Field(ge=1, le=MAX_LOOPS)]  # of layers or loops
 # Bookkeeping, training settings and decoding defaults, which no forward pass reads.
 _IGNORED_KEYS = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|architectures|auto_map|model_type|use_cache"
-    r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*|output_.*"
+    r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*"
+    r"|output_(attentions|hidden_states|past|scores|logits)"
     r"|return_dict.*|id2label|label2id|gradient_checkpointing|tokenizer_class|do_sample|temperature"
     r"|top_[kp]|max_(sequence_)?length"
 )
@@ -90,7 +91,7 @@ def locate_config(source: PathLike, revision: str | None) -> Path:
         return path / "config.json"
     if path.exists():
         raise InputError(f"{source} is a file; give the checkpoint's folder")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
     with _hub(source, revision) as hub:
         return Path(hub.hf_hub_download(source, "config.json", revision=revision))
@@ -106,7 +107,7 @@ def locate(
     check(config)
     with _hub(str(source), revision) as hub:
         return Path(
-            hub.snapshot_download(source, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+            hub.snapshot_download(source, revision=revision, allow_patterns=files, ignore_patterns="model*/*")
         )
 
 
@@ -125,15 +126,18 @@ def _hub(name: str, revision: str | None) -> Iterator[Any]:
         problem = "is gated; accept its terms on the hub, then log in with `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a folder nor a model on the hub; check the spelling, or log in if it is private"
-    except errors.RemoteEntryNotFoundError:
-        problem = "has no config.json on the hub; check the name and the revision"
-    except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+    except InputError:
+        raise
+    # The HTTP library's errors come through, as do Xet's, and their classes vary with the client's version.
+    except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (
             f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
             f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
-            "Files already downloaded are kept"
+            "Files already downloaded are kept. Behind a proxy, HF_HUB_DISABLE_XET=1 may help"
         )
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            problem = "has no config.json on the hub; check the name and the revision"
     raise InputError(f"{name} {problem}")
 
 

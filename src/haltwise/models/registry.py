@@ -14,6 +14,7 @@ from haltwise.models.encoder.network import Heads
 from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
 from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
 from haltwise.utils.config import Registry, Settings
+from haltwise.utils.devices import compiled
 from haltwise.utils.errors import InputError
 
 
@@ -144,7 +145,7 @@ class SequenceNetwork(nn.Module):
         return self.unembedding(hidden)
 
     def compile_loop(self) -> None:
-        self.layers.compile(dynamic=False)
+        self.layers.forward = compiled(self.layers.forward, dynamic=False)
 
     def unroll(
         self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import altair as alt
-import vl_convert
 
 from haltwise.utils.storage import Json
 
@@ -15,7 +14,6 @@ INK, FAINT, GREY = "#1d2433", "#e6e9ef", "#6b7385"
 BLUE, ORANGE, PLUM, GREEN, SKY, GOLD = "#0b62b0", "#dd5f0b", "#b0479a", "#0a8f68", "#58b0e8", "#d9a400"
 SOLID, DASHED, DOTTED = (1, 0), (6, 4), (2, 3)
 PAGE_WIDTH = 1000
-VEGA_LITE = alt.VEGALITE_VERSION.rpartition(".")[0]  # the version that Altair writes
 
 ACCURACY = alt.Axis(format=".1~%", tickCount=6)
 STYLE: Json = {
@@ -37,13 +35,6 @@ class Look(NamedTuple):
 
     colour: str
     dash: tuple[int, int] = SOLID
-
-
-def to_svg(spec: Json) -> str:
-    """A chart as SVG, without the points that are only there to be hovered over."""
-    layers = [layer for layer in spec["spec"]["layer"] if layer["mark"].get("opacity") != 0]
-    still = spec | {"spec": spec["spec"] | {"layer": layers}}
-    return vl_convert.vegalite_to_svg(still, vl_version=VEGA_LITE, allowed_base_urls=[])
 
 
 def curves(

@@ -9,7 +9,7 @@ from haltwise.experiments.summary import EvaluationStudy, EvaluationSummary, Ope
 from haltwise.reporting import charts, tables
 from haltwise.reporting.figures import DEPTH, readout_looks, readout_name
 from haltwise.reporting.pieces import Figure, Note, Part, Piece, Table, cell, interval, number, sentences
-from haltwise.reporting.results import verdict_note
+from haltwise.reporting.results import TERMS, timing_note, verdict_note
 
 Runs = Sequence[EvaluationSummary]
 
@@ -27,10 +27,19 @@ def parts(run: EvaluationSummary) -> list[Part]:
     return [Part("", "", _facts(run), sections)]
 
 
-def terminal(run: EvaluationSummary) -> Iterator[Piece]:
-    yield Note(f"{run.finding}\nAt full depth: {_full_depth(run)}." if run.labelled else run.finding)
-    yield from (_points(run), *_timing([run]))
-    yield from (_diagnosis(run), _policy(run))
+def terminal(run: EvaluationSummary, verbose: bool) -> Iterator[Piece]:
+    yield Note(
+        f"{run.finding}\nAt full depth: {_full_depth(run)}." if run.labelled and verbose else run.finding
+    )
+    if verbose:
+        yield from [_points(run), *_timing([run])]
+        yield from (_diagnosis(run), _policy(run))
+        return
+    timed = run.timing.policy if run.timing.certified else f"{run.timing.policy} (uncertified)"
+    yield timing_note(run.timing, timed)
+    yield Note(run.policy.calibration.statement, "The policy, from validation data")
+    yield replace(_diagnosis(run), title="Diagnosis", lists={"What to try next": run.diagnosis.next_steps})
+    yield Note(TERMS)
 
 
 def study_parts(summary: EvaluationStudy) -> list[Part]:

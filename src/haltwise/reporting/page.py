@@ -4,12 +4,11 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from haltwise.experiments.summary import EvaluationStudy, EvaluationSummary, StudySummary, Summary
 from haltwise.reporting import evaluation, study
-from haltwise.reporting.charts import VEGA_LITE, to_svg
+from haltwise.reporting.drawing import draw
 from haltwise.reporting.figures import notebook_chart
 from haltwise.reporting.pieces import Figure, Note, Page, Piece, Table
 from haltwise.utils.result import Result
@@ -36,13 +35,13 @@ def page_of(summary: Summary) -> Page:
     return Page(summary.type, summary.name, summary.description, summary.finding, parts)
 
 
-def summary_pieces(result: Result) -> Iterator[Piece]:
+def summary_pieces(result: Result, verbose: bool) -> Iterator[Piece]:
     """What a terminal shows of a summary. Any other result is shown as its repr."""
     match result:
         case StudySummary():
-            yield from study.terminal(result)
+            yield from study.terminal(result, verbose)
         case EvaluationSummary():
-            yield from evaluation.terminal(result)
+            yield from evaluation.terminal(result, verbose)
         case EvaluationStudy():
             yield from evaluation.study_terminal(result)
         case _:
@@ -54,24 +53,27 @@ def write_page(page: Page, folder: Path) -> None:
     exported = [
         (part.stem(p), p) for part in page.parts for p in part.pieces() if isinstance(p, Figure | Table)
     ]
-    lead = next((piece for _, piece in exported if isinstance(piece, Figure)), None)
+    figures = [(stem, piece) for stem, piece in exported if isinstance(piece, Figure)]
+    drawn = draw([piece.spec for _, piece in figures], for_page=True)
     for stem, piece in exported:
         if isinstance(piece, Table):
             write_csv(folder / "figures" / f"{stem}.csv", piece.header, piece.rows)
-            continue
-        svg = to_svg(piece.spec)
-        write_text(folder / "figures" / f"{stem}.svg", svg)
-        _write_bytes(folder / "figures" / f"{stem}.pdf", vl_convert.svg_to_pdf(svg))
-        if piece is lead:
-            _write_bytes(folder / "figures" / "lead.png", vl_convert.svg_to_png(svg, scale=2))
-    vega = vl_convert.javascript_bundle(vl_version=VEGA_LITE)  # type: ignore[call-arg]  # a wrong stub
-    html = TEMPLATES.get_template("page.html").render(page=page, version=__version__, vega=vega)
-    write_text(folder / "report.html", html)
+    names = {
+        f"{at}.{kind}": f"{stem}.{kind}" for at, (stem, _) in enumerate(figures) for kind in ("svg", "pdf")
+    }
+    for key, name in (names | {"0.png": "lead.png"}).items():
+        if key in drawn:
+            _write_bytes(folder / "figures" / name, drawn[key])
+    vega = drawn.get("vega.js", b"").decode()
+    write_text(
+        folder / "report.html",
+        TEMPLATES.get_template("page.html").render(page=page, version=__version__, vega=vega),
+    )
 
 
 def notebook_html(result: Result, pieces: Iterable[Piece]) -> str:
     spec = notebook_chart(result)
-    image = spec and b64encode(to_svg(spec).encode()).decode()
+    image = spec and b64encode(draw([spec], for_page=False).get("0.svg", b"")).decode()
     return TEMPLATES.get_template("notebook.html").render(pieces=list(pieces), image=image)
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from haltwise.analysis.audit import Audit
-from haltwise.analysis.certificate import WORST_CLASSES, Calibration
+from haltwise.analysis.certificate import WORST_CLASSES, Calibration, points_of
 from haltwise.analysis.compare import Comparison
 from haltwise.analysis.evidence import Evidence, ForcedExits, Oracles
 from haltwise.analysis.scores import BY_POSITION
@@ -11,20 +13,27 @@ from haltwise.analysis.verdict import Diagnosis, Verdict
 from haltwise.inference.export.runner import Export
 from haltwise.inference.timing import Timing
 from haltwise.reporting import terminal
-from haltwise.reporting.pieces import Note, Piece, Table, cell, interval
+from haltwise.reporting.pieces import Note, Piece, Table, cell, interval, sentences
 from haltwise.utils.result import Result
 
+SHOWN_LOOPS = 8  # as columns, unless all details are asked for
+TERMS = (
+    "The readout is the rule that decides when to stop, and the trajectory is what the model answers after "
+    "each loop. A gap is the accuracy that one of them costs."
+)
 
-def pieces_of(result: Result) -> Iterator[Piece]:
+
+def pieces_of(result: Result, *, verbose: bool = True) -> Iterator[Piece]:
+    """The answer comes first. The details follow only with `verbose`."""
     match result:
         case Comparison():
-            yield from _comparison(result)
+            yield from _comparison(result) if verbose else _cheapest_rules(result)
         case Diagnosis():
-            yield from _diagnosis(result)
+            yield from _diagnosis(result) if verbose else _verdict(result)
         case Evidence():
             yield from _evidence(result)
         case Calibration() | Audit():
-            yield from _certificate(result)
+            yield from _certificate(result) if verbose else [Note(result.statement)]
         case ForcedExits():
             yield _forced_exits(result)
         case Oracles():
@@ -40,7 +49,7 @@ def pieces_of(result: Result) -> Iterator[Piece]:
         case _:
             from haltwise.reporting.page import summary_pieces  # imports the chart library, which is slow
 
-            yield from summary_pieces(result)
+            yield from summary_pieces(result, verbose)
 
 
 def as_text(result: Result) -> str:
@@ -59,6 +68,22 @@ def verdict_note(found: Verdict, title: str = "", *, lists: bool = True) -> Note
         found.verdict,
         title,
         {"Evidence": found.findings, "What to try next": found.next_steps} if lists else {},
+    )
+
+
+def timing_note(timing: Timing, policy: str) -> Note:
+    """A timing in sentences."""
+    least, most = timing.speedup_range
+    saving = timing.realised_saving
+    return Note(
+        sentences(
+            f"Under the policy {policy}, the model is {timing.speedup:.2f} times as fast as at full depth "
+            f"({least:.2f} to {most:.2f} over {timing.repeats} repeats of {timing.rows:,} rows).",
+            f"It runs {timing.mean_depth:.2f} of {timing.loops} loops on average.",
+            saving is not None
+            and f"It saves {saving:.0%} of the time that the skipped loops are estimated to take.",
+            timing.baseline and f"It is {timing.baseline.speedup:.2f} times as fast as your baseline.",
+        )
     )
 
 
@@ -84,6 +109,52 @@ def timing_table(timing: Timing, title: str = "") -> Table:
             ("realised saving over it", cell(baseline.realised_saving, ".0%")),
         ]
     return Table(title, [f"{timing.rows:,} rows", timing.hardware], rows)
+
+
+def _cheapest_rules(found: Comparison) -> Iterator[Piece]:
+    ranked = sorted(found.frontiers.values(), key=lambda each: each.operating_point.validation.cost)
+    points, best = [each.operating_point.test for each in ranked], ranked[0]
+    pays_for_head = any(each.cost > each.depth for each in points)
+    yield Note(
+        sentences(
+            f"On validation data, the cheapest exit rule that loses at most {points_of(found.max_drop)} of "
+            f"accuracy is {best.readout}. On {found.test_rows:,} test rows it is {points[0].accuracy:.1%} "
+            f"accurate after {points[0].depth:.2f} of {found.loops} loops on average, against "
+            f"{found.forced_exits.accuracy[-1]:.1%} at full depth. None of this is certified.",
+            found.by_position and BY_POSITION,
+        )
+    )
+    yield Table.of_columns(
+        "Test results of each rule (readout), at the threshold that validation data chose",
+        {
+            "readout": [each.readout for each in ranked],
+            "threshold": [cell(each.operating_point.threshold, ".4g") for each in ranked],
+            "accuracy": [f"{point.accuracy:.1%}" for point in points],
+            "mean depth": [f"{point.depth:.2f}" for point in points],
+            "with the head's cost": [f"{each.cost:.2f}" for each in points] if pays_for_head else [],
+        },
+    )
+
+
+def _verdict(found: Diagnosis) -> Iterator[Piece]:
+    warnings = [each for each in found.findings if each.startswith("Warning")]
+    yield Note(sentences(found.verdict, *warnings), lists={"What to try next": found.next_steps})
+    yield _by_difficulty(found.evidence, SHOWN_LOOPS)
+    yield Note(TERMS)
+
+
+def _by_difficulty(found: Evidence, most_loops: int) -> Table:
+    overall = found.forced_exits.accuracy
+    shown = np.unique(np.linspace(0, len(overall) - 1, most_loops).round().astype(int))
+    levels = [
+        *((each.label, each.rows, each.accuracy) for each in found.by_difficulty),
+        ("all", found.rows, overall),
+    ]
+    return Table(
+        f"Test accuracy when every row stops at the same loop{', by difficulty' if levels[1:] else ''}",
+        ("difficulty" if levels[1:] else "", "rows", *(f"loop {at + 1}" for at in shown)),
+        [(label, f"{rows:,}", *(f"{accuracy[at]:.1%}" for at in shown)) for label, rows, accuracy in levels],
+    )
 
 
 def _comparison(found: Comparison) -> Iterator[Piece]:
@@ -166,8 +237,7 @@ def _evidence(found: Evidence) -> Iterator[Piece]:
     yield from (_forced_exits(found.forced_exits), _oracles(found.oracles))
     loops = [f"loop {loop}" for loop, _ in enumerate(found.forced_exits.accuracy, 1)]
     if levels := found.by_difficulty:
-        rows = [(level.label, level.rows, *(f"{each:.1%}" for each in level.accuracy)) for level in levels]
-        yield Table("Forced exits by difficulty", ("difficulty", "rows", *loops), rows)
+        yield _by_difficulty(found, len(loops))
     if found.gate:
         masses = {level.label: level.exit_mass or () for level in levels} | {"all": found.gate.exit_mass}
         shares = [(label, *(f"{q:.1%}" for q in mass)) for label, mass in masses.items()]

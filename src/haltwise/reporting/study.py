@@ -28,8 +28,8 @@ def parts(summary: StudySummary) -> list[Part]:
     ]
 
 
-def terminal(summary: StudySummary) -> Iterator[Piece]:
-    """The finding, the runs, the diagnosis and the policies."""
+def terminal(summary: StudySummary, verbose: bool) -> Iterator[Piece]:
+    """The finding, the runs and a policy. With `verbose`, the diagnosis and all the policies."""
     few = len(summary.runs) <= FEW_RUNS
     if not summary.experiments:
         yield Note(summary.finding)
@@ -42,8 +42,12 @@ def terminal(summary: StudySummary) -> Iterator[Piece]:
             f"{experiment.name}: {experiment.finding}" if summary.experiments[1:] else experiment.finding
         )
         yield tables.overview(finished) if few else next(tables.objectives(experiment))
-        yield from _diagnoses(featured[-1:], lists=few)
-        yield from _policies(finished if few else featured[:1])
+        if verbose:
+            yield from _diagnoses(featured[-1:], lists=few)
+            yield from _policies(finished if few else featured[:1])
+        elif few:
+            policies = ((run.name, run.policy) for run in featured[:1] if run.policy)
+            yield from (Note(each.calibration.statement, f"Policy of {name}") for name, each in policies)
     yield from tables.failures(summary)
 
 
@@ -144,7 +148,7 @@ def _facts(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[s
         f"{_count(model.get('layers', 1), 'layer')} of width {model.get('width')}, "
         f"{_count(experiment.loops, 'loop')}"
     )
-    if "source" in model and "looped" not in model:  # the user's own, whose sizes are unknown
+    if "source" in model and "looped" not in model:  # the user's own or a language model, of unknown sizes
         sizes = f"{model['source']}, {_count(experiment.loops, 'loop')}"
     elif "source" in model:
         depths = _count(experiment.loops, "loop" if model.get("looped") else "layer")

@@ -168,15 +168,14 @@ def overview(runs: Sequence[FinishedRun]) -> Table:
     tests = [run.policy and run.policy.test for run in runs]
     columns: dict[str, list] = {
         "Run": [run.name for run in runs],
-        "Depth 1": [f"{run.first_loop_accuracy:.1%}" for run in runs],
-        "Full depth": [f"{run.accuracy:.1%}" for run in runs],
-        "Policy": [test and f"{test.accuracy:.1%}" for test in tests],
-        "Depth": [test and number(test.depth) for test in tests],
-        "Speed-up": [run.timing and number(run.timing.speedup) for run in runs],
+        "At depth 1": [f"{run.first_loop_accuracy:.1%}" for run in runs],
+        "At full depth": [f"{run.accuracy:.1%}" for run in runs],
+        "With policy": [test and f"{test.accuracy:.1%}" for test in tests],
+        "Mean depth": [test and number(test.depth) for test in tests],
+        "Speed-up": [run.timing and f"{run.timing.speedup:.2f}×" for run in runs],
     }
     return Table.of_columns(
-        f"Test accuracy, and the policy's mean depth{' and speed-up' if any(columns['Speed-up']) else ''}",
-        columns,
+        "Test accuracy, and what each run's policy (its rule for stopping early) saves", columns
     )
 
 

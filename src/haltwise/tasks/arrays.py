@@ -10,15 +10,16 @@ import torch
 from pydantic import NonNegativeInt
 
 from haltwise.core.arrays import read_npz
-from haltwise.core.labels import Labels
+from haltwise.core.labels import PLACEHOLDERS, Labels
+from haltwise.core.losses import NO_LABEL
 from haltwise.tasks.base import Dataset, Task, seeded_order
 from haltwise.tasks.file_task import TABLES, read_inputs
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.stream import InputFile, Stream
-from haltwise.tasks.table import Row, as_difficulty, as_label, as_text, column_name, read_table
-from haltwise.utils.config import allow_only, flag
+from haltwise.tasks.table import Row, as_difficulty, as_label, as_text, column_name, placeholders, read_table
+from haltwise.utils.config import allow_only, flag, omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import Json, digest
+from haltwise.utils.storage import UTF8, Json, digest
 
 ARRAYS = ("inputs", "labels", "mask", "difficulty", "groups", "ids", "class_names")
 # For each option that names a column, the names that are looked for without it.
@@ -30,7 +31,7 @@ COLUMNS = {
 }
 HELD_OUT = 0.15
 _GROUP = "group"
-_FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes")
+_FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes", "encoding")
 
 
 class Arrays(Task):
@@ -41,6 +42,7 @@ class Arrays(Task):
     test: str | None = None  # a file of test rows, in place of held-out ones
     text_column: str | None = None
     answer_column: str | None = None
+    encoding: str = omitted(UTF8)
     seed: NonNegativeInt = 0
 
     def __str__(self) -> str:
@@ -55,7 +57,7 @@ class Arrays(Task):
 
     def splits(self, class_names: Sequence[str] | None) -> dict[str, Dataset]:
         options = QuestionOptions.parse(
-            self.model_dump(include={"text_column", "answer_column", "seed"}, exclude_none=True)
+            self.model_dump(include={"text_column", "answer_column", "encoding", "seed"}, exclude_none=True)
         )
         read = [read_dataset(self.files[0], options, class_names)]
         read += [read_dataset(file, options, read[0].labels.class_names) for file in self.files[1:]]
@@ -90,7 +92,12 @@ def read_dataset(
             with error_context(file):
                 data = _from_arrays(read_npz(str(file), ARRAYS), options.classes, class_names)
         else:
-            data = Dataset(inputs=[row.text for row in read_inputs(file)], labels=Labels.read(None, names))
+            data = Dataset(
+                inputs=[row.text for row in read_inputs(file, options.encoding)],
+                labels=Labels.read(None, names),
+            )
+    if data.labels.numbers is not None and np.isin(data.labels.numbers, PLACEHOLDERS).all():
+        data = data.without_placeholders()
     if data.groups is None:  # equal inputs are not independent
         content = data.inputs.numpy() if isinstance(data.inputs, torch.Tensor) else map(repr, data.inputs)
         data = replace(data, groups=[digest(each) for each in content])
@@ -143,7 +150,7 @@ def _from_table(
         for key, usual in columns.items()
     }
     with_header = [name for names in wanted.values() for name in names]
-    rows = read_table(file, columns=with_header)
+    rows = read_table(file, columns=with_header, encoding=options.encoding)
     present = list(dict.fromkeys(name for row in rows for name in row.cells))
     found: dict[str, str | None] = {}
     with error_context(file):
@@ -165,13 +172,29 @@ def _from_table(
                 f"{file}: no labels were read; if one of the columns {', '.join(unread):.200} has them, name "
                 "it with --answer-column"
             )
+        inputs = _column(rows, found["text_column"], lambda cell: cell, required=True)
+        if not options.analysed:
+            return Dataset(inputs=inputs, labels=_marks(rows, found["answer_column"], class_names))
         return Dataset(
-            inputs=_column(rows, found["text_column"], lambda cell: cell, required=True),
+            inputs=inputs,
             labels=Labels.read(_column(rows, found["answer_column"], _labels), class_names),
             difficulty=_column(rows, found["difficulty_column"], as_difficulty),
             ids=_column(rows, found["id_column"], as_text),
             groups=_column(rows, _GROUP, as_text),
         )
+
+
+def _marks(rows: Sequence[Row], name: str | None, class_names: Sequence[str] | None) -> Labels:
+    """Labels that only mark answers as right or wrong, so that a row may lack one."""
+    absent = {"", *placeholders(class_names or ())}
+    cells = [_labels(row.cells.get(name or "")) for row in rows]
+    has_one = np.array([isinstance(cell, list) or cell not in absent for cell in cells])
+    read = Labels.read([cell for cell, has in zip(cells, has_one, strict=True) if has] or None, class_names)
+    if read.numbers is None:
+        return read
+    numbers = np.full((len(rows), *read.numbers.shape[1:]), NO_LABEL)
+    numbers[has_one] = read.numbers
+    return replace(read, numbers=numbers)
 
 
 def _column(rows: Sequence[Row], name: str | None, read: Any, *, required: bool = False) -> list[Any] | None:

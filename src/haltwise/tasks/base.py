@@ -1,7 +1,7 @@
 """What every task gives: a Task is a recipe's settings for one, and a Dataset is rows to run a model on."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -64,6 +64,11 @@ class Dataset:
         taken: Json = {name: pick(values, rows) for name, values in columns.items() if values is not None}
         return replace(self, labels=self.labels.take(rows), **taken)
 
+    def without_placeholders(self) -> Self:
+        """For scoring: a position whose label means "no label" does not count."""
+        labels, mask = self.labels.counted(self.mask)
+        return replace(self, labels=labels, mask=mask)
+
     def parts(self, rows: int) -> Iterator[Self]:
         for start in range(0, len(self), rows):
             yield self if len(self) <= rows else self.take(np.arange(start, min(start + rows, len(self))))
@@ -102,11 +107,32 @@ def pick(inputs: Any, rows: NDArray[np.int64]) -> Any:
     return [inputs[row] for row in rows] if isinstance(inputs, list | tuple) else inputs[rows]
 
 
-def check_indexable(inputs: Any) -> None:
-    if isinstance(inputs, str):
-        raise InputError("give a list of inputs, not one string")
-    if type(inputs) is dict or not hasattr(inputs, "__getitem__"):
+def by_position(inputs: Any) -> Any:
+    """A user's inputs in a container that `pick` reads by position. One that cannot be read so is refused."""
+    check_is_rows(inputs, "inputs", mappings=True)
+    if hasattr(inputs, "iloc"):  # a pandas Series, whose brackets look up its index
+        return inputs.reset_index(drop=True)
+    if hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__"):
+        try:
+            pick(inputs, np.arange(min(len(inputs), 1)).repeat(2))
+        except (TypeError, LookupError, ValueError):
+            if not isinstance(inputs, Mapping):  # it takes one position at a time, as a deque does
+                return [inputs[row] for row in range(len(inputs))]
+        else:
+            if not isinstance(inputs, Mapping) or hasattr(inputs, "batch_size"):  # which a TensorDict has
+                return inputs
+    raise InputError(
+        "inputs must be a list, an array or a tensor with one entry for each row, not a "
+        f"{type(inputs).__name__}; haltwise makes the batches itself"
+    )
+
+
+def check_is_rows(values: Any, what: str, *, mappings: bool = False) -> None:
+    """Refuse a container that gives something other than its rows when it is iterated over."""
+    if isinstance(values, str | bytes):
+        raise InputError(f"give a list of {what}, not one string")
+    if hasattr(values, "columns") or (isinstance(values, Mapping) and not mappings):
         raise InputError(
-            "inputs must be a list, an array or a tensor with one entry for each row, not a "
-            f"{type(inputs).__name__}; haltwise makes the batches itself"
+            f"give a list of {what}, not a {type(values).__name__}; take one of its columns, or make a list "
+            f"of its rows"
         )

@@ -17,16 +17,19 @@ from haltwise.tasks.file_task import MOST_CLASSES, TABLES, read_inputs
 from haltwise.tasks.multiple_choice import parsing
 from haltwise.tasks.stream import InputFile
 from haltwise.tasks.table import (
+    BOOLEANS,
     Row,
     as_difficulty,
     as_label,
     as_text,
     fold,
+    placeholders,
     read_table,
     warn_of_similar_labels,
 )
+from haltwise.utils.config import omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import digest
+from haltwise.utils.storage import UTF8, digest
 
 Text = str | tuple[str, str]
 Columns = Mapping[str, str | None]  # by the option that names each, such as text_column
@@ -55,6 +58,11 @@ class Texts:
     @property
     def labelled(self) -> bool:
         return any(self.labels)
+
+    def without_placeholders(self, classes: Sequence[str]) -> "Texts":
+        """With no label in place of -1 and -100, unless that is one of the `classes`."""
+        absent = placeholders(classes)
+        return replace(self, labels=["" if label in absent else label for label in self.labels])
 
     def complete(self) -> "Texts":
         """Without the rows that lack a text or, in a file with labels, a label."""
@@ -88,7 +96,7 @@ class Texts:
 
     @property
     def numbered(self) -> bool:
-        return any(label.isdecimal() for label in self.labels)
+        return any(label.isdecimal() or fold(label) in BOOLEANS for label in self.labels)
 
     def numbers(self, class_names: Sequence[str], *, numbered: bool) -> NDArray[np.int64]:
         """Each row's class, or -1 where its label is none of them."""
@@ -145,20 +153,29 @@ def is_empty(text: Text) -> bool:
 def class_numbers(names: Sequence[str], *, numbered: bool) -> dict[str, int]:
     """The ways to write each class: its name, in any case, and perhaps its number, if no name is a number."""
     numerals = range(len(names)) if numbered and not any(name.isdecimal() for name in names) else ()
-    ways = {str(number): number for number in numerals} | {fold(name): n for n, name in enumerate(names)}
+    ways = {str(number): number for number in numerals} | (BOOLEANS if len(numerals) == 2 else {})
+    ways |= {fold(name): number for number, name in enumerate(names)}
     return ways | {name: number for number, name in enumerate(names)}
 
 
-def read_texts(file: InputFile, named: Columns, usual: Columns | None = None) -> Texts:
+def read_texts(
+    file: InputFile,
+    named: Columns,
+    usual: Columns | None = None,
+    *,
+    encoding: str = UTF8,
+    analysed: bool = True,
+) -> Texts:
     """A table, or a file or standard input with one text on each line.
 
     `named` columns must be there. `usual` ones, a model's own from its training, are read if they are.
+    Only rows that will be `analysed` need their difficulty.
     """
     if file is None or file.suffix.lower() not in TABLES:
         if any(named.values()):
             raise InputError(f"{file or 'standard input'}: has no columns; a table is a .csv or .jsonl file")
         rows, columns = (
-            [Row(each.place, {"text": each.text}) for each in read_inputs(file)],
+            [Row(each.place, {"text": each.text}) for each in read_inputs(file, encoding)],
             {"text_column": "text"},
         )
     else:
@@ -170,7 +187,7 @@ def read_texts(file: InputFile, named: Columns, usual: Columns | None = None) ->
             *(name for pair in PAIRS for name in pair),
         ]
         hint = "; name its columns with --text-column and --answer-column"
-        rows = read_table(file, columns=dict.fromkeys(names), hint=hint)
+        rows = read_table(file, columns=dict.fromkeys(names), hint=hint, encoding=encoding)
         with error_context(file):
             columns = _find_columns(parsing.column_names(rows), named, usual or {})
 
@@ -192,8 +209,8 @@ def read_texts(file: InputFile, named: Columns, usual: Columns | None = None) ->
             given or f"{file and file.name}: {row.place}"
             for given, row in zip(column("id_column"), rows, strict=True)
         ],
-        difficulty=column("difficulty_column", as_difficulty),
-        given_groups=[""] * len(rows) if "group" in columns.values() else column("group"),
+        difficulty=column("difficulty_column", as_difficulty) if analysed else [None] * len(rows),
+        given_groups=[""] * len(rows) if "group" in columns.values() or not analysed else column("group"),
     )
 
 
@@ -244,6 +261,7 @@ class Classification(Task):
     text_column: str | None = None
     pair_column: str | None = None
     answer_column: str | None = None
+    encoding: str = omitted(UTF8)
     classes: tuple[str, ...] = ()  # in the order of the logits
     validation_examples: PositiveInt | None = None  # different texts, as are the next
     test_examples: PositiveInt | None = None
@@ -266,7 +284,15 @@ class Classification(Task):
 
     def read(self) -> Texts:
         """The training file's rows, before any are held out."""
-        return read_texts(Path(self.path), self.model_dump(include=set(COLUMNS))).complete()
+        texts = read_texts(Path(self.path), self.model_dump(include=set(COLUMNS)), encoding=self.encoding)
+        found = set(texts.labels) - {""}
+        classes = self.classes or (tuple(found) if found == {"-1", "1"} else ())
+        if absent := found & placeholders(classes):
+            log.warning(
+                f"{self.path}: the label {min(absent)} is taken to mean no label; if it is a class, list all "
+                f"the classes with --classes"
+            )
+        return texts.without_placeholders(classes).complete()
 
     def dataset(self, split: str) -> Dataset:
         return self.splits(self.read(), np.empty(0, np.int64))[split]
@@ -282,11 +308,16 @@ class Classification(Task):
             name: whole.take(np.flatnonzero(split_of == name)) for name in ("train", "validation", "test")
         }
         if self.test:
-            given = read_texts(
-                Path(self.test),
-                {"answer_column": None if texts.labelled else self.answer_column},
-                texts.columns,
-            ).complete()
+            given = (
+                read_texts(
+                    Path(self.test),
+                    {"answer_column": None if texts.labelled else self.answer_column},
+                    texts.columns,
+                    encoding=self.encoding,
+                )
+                .without_placeholders(self.classes)
+                .complete()
+            )
             if given.labelled != texts.labelled or ("pair_column" in given.columns) != (
                 "pair_column" in texts.columns
             ):

@@ -15,7 +15,9 @@ from pydantic import Field, NonNegativeInt
 from haltwise.tasks.sequence import Examples, SequenceTask, Vocabulary
 from haltwise.tasks.stream import InputFile, Stream, lines_in_parts
 from haltwise.tasks.table import Row, as_difficulty, read_table, warn_of_similar_labels
+from haltwise.utils.config import omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.utils.storage import UTF8
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 MOST_CLASSES = 10_000
@@ -30,13 +32,16 @@ class Input(NamedTuple):
     difficulty: float | None = None
 
 
-def read_inputs(path: InputFile) -> list[Input]:
-    """The inputs in a file, or on standard input. All or none have a target, and likewise a difficulty."""
+def read_inputs(path: InputFile, encoding: str = UTF8, *, analysed: bool = True) -> list[Input]:
+    """The inputs in a file, or on standard input.
+
+    Of rows that will be `analysed`, all or none have a target, and likewise a difficulty.
+    """
     if path is None or path.suffix.lower() not in TABLES:
         if isinstance(path, Stream):
-            return path.next_part(partial(_lines, path.path))
-        return [each for part in _lines(path) for each in part]
-    rows = read_table(path, columns=("input", "target", "difficulty"))
+            return path.next_part(partial(_lines, path.path, encoding))
+        return [each for part in _lines(path, encoding) for each in part]
+    rows = read_table(path, columns=("input", "target", "difficulty"), encoding=encoding)
     given = {column for row in rows for column, cell in row.cells.items() if cell not in (None, "")}
     with error_context(path):
         if "input" not in given:
@@ -46,17 +51,19 @@ def read_inputs(path: InputFile) -> list[Input]:
             Input(
                 row.place,
                 _cell(row, "input"),
-                _cell(row, "target") if "target" in given else None,
-                _difficulty(row) if "difficulty" in given else None,
+                _cell(row, "target")
+                if "target" in given and (analysed or row.cells.get("target") not in (None, ""))
+                else None,
+                _difficulty(row) if "difficulty" in given and analysed else None,
             )
             for row in rows
         ]
 
 
-def _lines(path: Path | None) -> Iterator[list[Input]]:
+def _lines(path: Path | None, encoding: str) -> Iterator[list[Input]]:
     """The lines that are not blank, a part at a time."""
     name, numbers, is_first = path or "standard input", count(1), True
-    for lines in lines_in_parts(path):
+    for lines in lines_in_parts(path, encoding):
         numbered = zip(lines, numbers, strict=False)
         if inputs := [Input(f"line {number}", line.strip()) for line, number in numbered if line.strip()]:
             if is_first and _HEADER.match(inputs[0].text):
@@ -115,6 +122,7 @@ class FileTask(SequenceTask):
 
     name: Literal["file"] = "file"
     path: str
+    encoding: str = omitted(UTF8)
     symbols: Literal["words", "characters"] = "words"
     held_out: float = Field(0.1, gt=0, lt=0.5)  # the fraction for validation, and again for test
     seed: NonNegativeInt = 42
@@ -167,7 +175,7 @@ class FileTask(SequenceTask):
 
     @cached_property
     def _rows(self) -> list[Input]:
-        rows = read_inputs(Path(self.path))
+        rows = read_inputs(Path(self.path), self.encoding)
         if rows[0].target is None:
             raise InputError(f"{self.path}: there is no column named target")
         if self.symbols == "words" and all(len(row.text.split()) == 1 for row in rows):

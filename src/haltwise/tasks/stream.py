@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from haltwise.utils.storage import open_text
+from haltwise.utils.storage import UTF8, codec, open_text, undecodable
 
 PART_ROWS = 4096
 T = TypeVar("T")
@@ -50,18 +50,19 @@ def in_parts(rows: Iterable[T]) -> Iterator[list[T]]:
         yield part
 
 
-def lines_in_parts(path: Path | None) -> Iterator[list[str]]:
+def lines_in_parts(path: Path | None, encoding: str = UTF8) -> Iterator[list[str]]:
     """A file's lines. A part of standard input is what has arrived, so that a slow writer is answered."""
     if path is not None or not hasattr(sys.stdin, "buffer"):
-        with open_text(path) if path else nullcontext(sys.stdin) as file:
+        with open_text(path, encoding) if path else nullcontext(sys.stdin) as file:
             yield from in_parts(file)
         return
-    decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder("utf-8-sig")("replace"), translate=True
-    )
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec(encoding))(), translate=True)
     stdin: Any = sys.stdin.buffer
     unfinished = ""
-    while arrived := stdin.read1(2**18):
-        *lines, unfinished = (unfinished + decoder.decode(arrived)).split("\n")
-        yield from in_parts(lines)
-    yield (unfinished + decoder.decode(b"", final=True)).split("\n")
+    try:
+        while arrived := stdin.read1(2**18):
+            *lines, unfinished = (unfinished + decoder.decode(arrived)).split("\n")
+            yield from in_parts(lines)
+        yield (unfinished + decoder.decode(b"", final=True)).split("\n")
+    except UnicodeError as error:
+        raise undecodable("standard input", error, encoding) from None

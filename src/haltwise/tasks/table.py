@@ -19,10 +19,11 @@ from unicodedata import normalize
 
 from haltwise.tasks.stream import PART_ROWS, Stream, in_parts
 from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.storage import PathLike, open_text
+from haltwise.utils.storage import UTF8, PathLike, open_text
 
 HEADER_SEARCH_ROWS = 50
 JSON_BLOCK = 2**16  # characters
+BOOLEANS = {"false": 0, "true": 1}  # as labels, they are the numbers of two classes
 _DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
 _BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
 
@@ -60,7 +61,9 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.replace("\ufeff", "").strip().casefold())
 
 
-def read_table(path: Source | Stream, *, columns: Collection[str], hint: str | None = None) -> list[Row]:
+def read_table(
+    path: Source | Stream, *, columns: Collection[str], hint: str | None = None, encoding: str = UTF8
+) -> list[Row]:
     """Read a file's non-blank rows, of which there must be at least one.
 
     A CSV's header is the first row with two of `columns`, or else with one. The caller checks for the
@@ -71,8 +74,8 @@ def read_table(path: Source | Stream, *, columns: Collection[str], hint: str | N
     if isinstance(path, GivenRows):
         return list(path.rows())
     if isinstance(path, Stream):
-        return path.next_part(lambda: _with_same_columns(in_parts(_rows(str(path), columns, hint))))
-    return list(_rows(path, columns, hint))
+        return path.next_part(lambda: _with_same_columns(in_parts(_rows(str(path), columns, hint, encoding))))
+    return list(_rows(path, columns, hint, encoding))
 
 
 def _with_same_columns(parts: Iterator[list[Row]]) -> Iterator[list[Row]]:
@@ -83,11 +86,11 @@ def _with_same_columns(parts: Iterator[list[Row]]) -> Iterator[list[Row]]:
         yield [Row(part[0].place, known | part[0].cells), *part[1:]]
 
 
-def _rows(path: PathLike, columns: Collection[str], hint: str | None) -> Iterator[Row]:
+def _rows(path: PathLike, columns: Collection[str], hint: str | None, encoding: str) -> Iterator[Row]:
     suffix = Path(path).suffix.lower()
     if suffix not in (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"):
         raise InputError(f"{path}: this file type is not supported; save it as .csv, .jsonl or .parquet")
-    with nullcontext() if suffix == ".parquet" else open_text(path) as file, error_context(path):
+    with nullcontext() if suffix == ".parquet" else open_text(path, encoding) as file, error_context(path):
         if file is None:
             rows = _parquet_rows(path)
         elif "json" in suffix:
@@ -297,6 +300,11 @@ def as_label(cell: Any) -> str:
     """A label as text, so that a number reads the same from CSV and JSON. A data frame saves 3 as 3.0."""
     text = as_text(cell)
     return text.removesuffix(".0") if text.removesuffix(".0").lstrip("-").isdigit() else text
+
+
+def placeholders(classes: Iterable[str]) -> set[str]:
+    """The labels that mean "no label", unless they name one of these classes."""
+    return {"-1", "-100"} - set(classes)
 
 
 def as_difficulty(cell: Any) -> float | None:

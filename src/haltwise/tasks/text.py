@@ -5,6 +5,7 @@ Files are read one line at a time and tokens are memory-mapped, so a corpus need
 
 import heapq
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -18,8 +19,9 @@ from pydantic import Field, NonNegativeInt
 
 from haltwise.tasks.base import Dataset, Task
 from haltwise.tasks.table import column_name
+from haltwise.utils.config import omitted
 from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import PathLike, atomic, digest, open_text
+from haltwise.utils.storage import UTF8, PathLike, atomic, digest, open_text
 
 SUFFIXES = (".txt", ".raw", ".jsonl")  # of the files that are read from a folder
 JSON_LINES = (".jsonl", ".ndjson")
@@ -27,6 +29,7 @@ JSON_LINES = (".jsonl", ".ndjson")
 # Plain text is cut at the first line end after this many characters. A text is the unit that splits,
 # intervals and certificates take as independent.
 TEXT_CHARACTERS = 1_000
+LONGEST_LINE = 100_000
 SHORTEST_HELD_OUT = 32  # characters; a shorter text may be a single token, with nothing to predict
 
 END_OF_TEXT = "<|endoftext|>"
@@ -35,15 +38,15 @@ TEXTS_AT_ONCE = 1_000
 TEXTS_TO_LEARN_FROM = 50_000
 
 
-def read_texts(path: PathLike) -> list[str]:
-    return list(each_text(path))
+def read_texts(path: PathLike, encoding: str = UTF8) -> list[str]:
+    return list(each_text(path, encoding))
 
 
-def each_text(path: PathLike) -> Iterator[str]:
+def each_text(path: PathLike, encoding: str = UTF8) -> Iterator[str]:
     """Yield the texts of a file, or of the files in a folder. There must be at least one."""
     found = False
     for file in text_files(path):
-        with open_text(file) as lines, error_context(file):
+        with open_text(file, encoding) as lines, error_context(file):
             for text in _from_jsonl(lines) if file.suffix.lower() in JSON_LINES else _from_plain(lines):
                 found = True
                 yield text
@@ -66,7 +69,7 @@ def text_files(path: PathLike) -> list[Path]:
 def _from_plain(lines: Iterable[str]) -> Iterator[str]:
     """Cut plain text into texts at line ends. A short remainder joins the text before it."""
     ready, growing = "", ""
-    for line in lines:
+    for line in (part for whole in lines for part in _cut(whole)):
         growing += line
         if len(growing) >= TEXT_CHARACTERS and line.strip():
             if ready:
@@ -74,6 +77,13 @@ def _from_plain(lines: Iterable[str]) -> Iterator[str]:
             ready, growing = growing, ""
     if (ready + growing).strip():
         yield ready + growing
+
+
+def _cut(line: str) -> Iterable[str]:
+    """A line, or the parts of one that holds a whole corpus. A part ends with a word, if there are any."""
+    if len(line) <= LONGEST_LINE:
+        return [line]
+    return (found[0] for found in re.finditer(rf".{{1,{TEXT_CHARACTERS}}}\S{{0,100}}", line, re.DOTALL))
 
 
 def _from_jsonl(lines: Iterable[str]) -> Iterator[str]:
@@ -139,6 +149,7 @@ class Text(Task):
 
     name: Literal["text"] = "text"
     path: str  # a plain or JSONL file, or a folder of them
+    encoding: str = omitted(UTF8)
     tokenizer: str | None = None  # a tokenizer.json or its folder; without one, a small one is trained
     vocabulary: int = Field(2048, ge=257, le=1_000_000)  # the size of the trained tokenizer
     held_out_texts: int = Field(200, ge=1, le=100_000)  # for validation, and again for test
@@ -162,7 +173,7 @@ class Text(Task):
         )
 
     def training_texts(self) -> Iterator[str]:
-        return (text for text in each_text(self.path) if self._key(text) not in self._held_out)
+        return (text for text in each_text(self.path, self.encoding) if self._key(text) not in self._held_out)
 
     def _key(self, text: str) -> str:
         return digest(self.seed, text)
@@ -170,11 +181,19 @@ class Text(Task):
     @cached_property
     def _held_out(self) -> dict[str, str]:
         """The texts with the smallest hashes, sorted by hash."""
-        keys = {self._key(text) for text in each_text(self.path) if len(text) >= SHORTEST_HELD_OUT}
+        keys = {
+            self._key(text) for text in each_text(self.path, self.encoding) if len(text) >= SHORTEST_HELD_OUT
+        }
         if len(keys) <= 2 * self.held_out_texts:
             raise InputError(
                 f"{self.path}: has {len(keys):,} different texts, which leaves none to train on after "
                 f"{self.held_out_texts:,} for validation and as many for test; lower task.held_out_texts"
             )
         least = set(heapq.nsmallest(2 * self.held_out_texts, keys))
-        return dict(sorted((key, text) for text in each_text(self.path) if (key := self._key(text)) in least))
+        return dict(
+            sorted(
+                (key, text)
+                for text in each_text(self.path, self.encoding)
+                if (key := self._key(text)) in least
+            )
+        )

@@ -11,17 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from haltwise.core.labels import Labels, as_numbers
+from haltwise.core.labels import PLACEHOLDERS, Labels, as_numbers
 from haltwise.core.losses import NO_LABEL
 from haltwise.core.protocols import LoopedModel, check_protocol, modules_of
-from haltwise.tasks.base import Dataset, check_indexable, pick
+from haltwise.tasks.base import Dataset, by_position, pick
 from haltwise.training import trainer
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.training.objectives import AnyObjective, Objective
 from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
 from haltwise.utils.config import Settings
-from haltwise.utils.devices import choose_dtype
+from haltwise.utils.devices import choose_dtype, compiled
 from haltwise.utils.distributed import Distributed, init_distributed
 from haltwise.utils.errors import InputError
 from haltwise.utils.progress import progress, progress_hidden
@@ -86,9 +86,9 @@ def train(
     """Train any `LoopedModel` in place, on the device that it is on, and leave it in eval mode.
 
     `labels` are [N], or [N, P] for many positions, of which those count that `mask` and the model's own mask
-    keep, and whose label is not -100. The other `options` are a recipe's [objective] and [train] settings,
-    such as `beta`, `sampling` and `weight_decay`. With a folder as `out`, the same call again resumes, or
-    loads the finished weights. Under torchrun, the processes share each batch.
+    keep, and whose label is not -1 or -100. The other `options` are a recipe's [objective] and [train]
+    settings, such as `beta`, `sampling` and `weight_decay`. With a folder as `out`, the same call again
+    resumes, or loads the finished weights. Under torchrun, the processes share each batch.
     """
     check_protocol(module)
     given: Json = {"kind": objective, "prior": prior}
@@ -96,8 +96,11 @@ def train(
     usual = {"warmup": steps // 20 if isinstance(steps, int) else 0, "weight_decay": 0.01, "compile": False}
     options = usual | options | {"steps": steps, "batch": batch_size, "lr": lr}
     settings = _Settings.parse({"seed": seed, "objective": given, "train": options})
-    check_indexable(inputs)
-    data = Dataset(inputs=inputs, labels=Labels.read(labels, getattr(module, "class_names", None)), mask=mask)
+    data = Dataset(
+        inputs=by_position(inputs),
+        labels=Labels.read(labels, getattr(module, "class_names", None)),
+        mask=mask,
+    )
     parts, folder = nn.ModuleList(modules_of(module)), None if out is None else Path(out)
     device = next(parts.parameters(), torch.empty(0)).device
     precision = choose_dtype(dtype, device)
@@ -163,7 +166,7 @@ class _Trainable(nn.Module):
         return each if isinstance(each := self._named["layers"], nn.Module) else nn.Identity()
 
     def compile_loop(self) -> None:
-        self.step = torch.compile(self.step, dynamic=True)
+        self.step = compiled(self.step, dynamic=True)
 
 
 def _labels(data: Dataset) -> NDArray[np.int64]:
@@ -173,6 +176,7 @@ def _labels(data: Dataset) -> NDArray[np.int64]:
         raise InputError(
             f"training needs a label for each of the {len(inputs):,} inputs, and at least one input"
         )
+    numbers = np.where(np.isin(numbers, PLACEHOLDERS), NO_LABEL, numbers)
     if mask is not None:
         if (mask := as_numbers("mask", mask)).shape != numbers.shape:
             raise InputError(

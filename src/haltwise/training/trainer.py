@@ -111,6 +111,7 @@ class Step:
         return self.graphed(*batch) if self.graphed and isinstance(batch, Batch) else self._run(batch)
 
     def _run(self, batch: Batch | RowBatch) -> Tensor:
+        self.module.zero_grad()  # first, since a capture that failed leaves gradients behind
         mixed = self.dtype != torch.float32
         with torch.autocast(
             self.device.type, self.dtype if mixed else None, enabled=mixed, cache_enabled=False
@@ -206,13 +207,14 @@ def train(
                 log.add(entry | dict(zip(MEASURES, means.double().round(decimals=5).tolist(), strict=True)))
                 measures.zero_()
                 summed = 0
-            stopping = stop.is_set()
+            stopping = distributed.any(stop.is_set())  # a signal reaches each process at its own time
             due = last or stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds
             if state_file and distributed.is_main and due and measures.isfinite().all() and _finite(module):
                 now = {"step": done, "seconds": time.monotonic() - began, "log": tuple(log.entries)}
                 save_state(state_file, step, progress.model_copy(update=now))
                 saved_at = time.monotonic()
             if stopping:
+                distributed.barrier()
                 raise KeyboardInterrupt
             advance(1)
     return log.entries

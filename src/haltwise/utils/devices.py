@@ -5,16 +5,20 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Callable
-from typing import Literal, get_args
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from haltwise.utils.errors import InputError, unknown
+from haltwise.utils.errors import InputError, log, unknown
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+
+NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 # The attention kernels for lengths that seldom repeat. cuDNN's is left out, as it plans for every shape.
 CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,12 +28,25 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, present in available.items() if present)
+        if name == "cpu":
+            _warn_of_an_unused_gpu()
     kind = str(name).partition(":")[0]
     if kind not in available:
         raise unknown("device", str(name), get_args(DeviceName))
     if not available[kind]:
         raise InputError(f"PyTorch finds no {kind} device on this machine; use the device auto or cpu")
     return torch.device(name)
+
+
+@cache
+def _warn_of_an_unused_gpu() -> None:
+    if NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        cause = (
+            f"PyTorch, built for CUDA {torch.version.cuda}, cannot use it"
+            if torch.version.cuda
+            else "this PyTorch was built without CUDA"
+        )
+        log.warning(f"running on the CPU: there is an NVIDIA driver, but {cause}. --device cpu silences this")
 
 
 def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
@@ -73,6 +90,28 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def compiled(function: Callable[..., Any], *, dynamic: bool) -> Callable[..., Any]:
+    """`torch.compile`, which goes on with the plain function if compiling fails."""
+    from torch._dynamo.exc import TorchDynamoException  # slow to import, and what torch.compile raises
+
+    current = torch.compile(function, dynamic=dynamic)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*arguments)
+        except TorchDynamoException as error:
+            log.warning(f"compiling failed, so the model runs eagerly: {_first_line(error)}")
+            current = function
+            return function(*arguments)
+
+    return call
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 WARM_UP_CALLS = 3
 
 _Capture = tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]  # with its inputs and its output
@@ -86,18 +125,25 @@ class Graphed:
     """
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
-        self.function, self.device = function, device
+        self.function, self.device, self.has_failed = function, device, False
         self.calls: Counter[tuple[torch.Size, ...]] = Counter()
         self.graphs: dict[tuple[torch.Size, ...], _Capture] = {}
         self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         shapes = tuple(argument.shape for argument in arguments)
+        if self.has_failed:
+            return self.function(*arguments)
         if shapes not in self.graphs:
             self.calls[shapes] += 1
             if self.calls[shapes] <= WARM_UP_CALLS:
                 return self._warm_up(arguments)
-            self.graphs[shapes] = self._capture(arguments)
+            try:
+                self.graphs[shapes] = self._capture(arguments)
+            except RuntimeError as error:
+                log.warning(f"a CUDA graph could not be captured, so none is used: {_first_line(error)}")
+                self.has_failed = True
+                return self.function(*arguments)
         graph, inputs, output = self.graphs[shapes]
         for static, argument in zip(inputs, arguments, strict=True):
             static.copy_(argument)

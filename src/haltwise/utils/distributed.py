@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+LONGEST_WAIT = timedelta(days=1)  # for the main process, which tokenises a corpus alone
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Distributed:
     device: torch.device
     rank: int = 0
     world_size: int = 1
+    # A group on the CPU, for waiting and for flags. NCCL's would time out, and make the GPU synchronise.
+    control: Any = None
 
     @property
     def is_main(self) -> bool:
@@ -31,7 +37,14 @@ class Distributed:
 
     def barrier(self) -> None:
         if self.world_size > 1:
-            dist.barrier()
+            dist.barrier(self.control)
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is true in any process."""
+        if self.world_size == 1:
+            return flag
+        dist.all_reduce(count := torch.tensor(int(flag)), group=self.control)
+        return bool(count)
 
 
 def world_size() -> int:
@@ -43,7 +56,7 @@ def world_size() -> int:
 def init_distributed(device: torch.device) -> Iterator[Distributed]:
     """Join the process group that `torchrun` started, if any, and leave it on exit."""
     if dist.is_available() and dist.is_initialized():  # the user's own program has joined it
-        yield Distributed(device, dist.get_rank(), dist.get_world_size())
+        yield _joined(device)
         return
     if world_size() == 1:
         yield Distributed(device)
@@ -53,6 +66,11 @@ def init_distributed(device: torch.device) -> Iterator[Distributed]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Distributed(device, dist.get_rank(), dist.get_world_size())
+        yield _joined(device)
     finally:
         dist.destroy_process_group()
+
+
+def _joined(device: torch.device) -> Distributed:
+    control = dist.new_group(timeout=LONGEST_WAIT, backend="gloo")
+    return Distributed(device, dist.get_rank(), dist.get_world_size(), control)

@@ -1,10 +1,12 @@
 """Progress with time left, on standard error: a bar in a terminal or notebook, or lines in a log."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from typing import IO
 
 from rich.console import Console
 from rich.markup import escape
@@ -16,6 +18,19 @@ SECONDS_BEFORE_SHOWING = 1
 SECONDS_BETWEEN_LINES = 30
 
 _hidden = ContextVar("hidden", default=False)
+
+
+class PipeConsole(Console):
+    """A console whose reader may leave, as `head` does. The work then goes on in silence."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        silence(self.file)
+
+
+def silence(stream: IO[str]) -> None:
+    """Send all further output nowhere, including what Python flushes on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
@@ -63,7 +78,7 @@ def progress_hidden() -> Iterator[None]:
 
 
 def _start_bar(description: str, total: float, done: float) -> Progress:
-    console = Console(stderr=True)
+    console = PipeConsole(stderr=True)
     bar = Progress(
         console=console,
         transient=True,

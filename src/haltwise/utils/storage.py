@@ -1,12 +1,15 @@
 """Files, written atomically. Stored ones are JSON or safetensors, stamped with a kind and a version."""
 
+import codecs
 import csv
+import glob
 import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -35,27 +38,52 @@ FORMAT_VERSIONS = {
     "training state": 1,
 }
 
+UTF8 = "UTF-8"
 LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 _OPTIONAL = "haltwise optional"
+_WRITING = "lock"  # held by the process that writes a temporary file
 _FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a temporary file to write to. It replaces `path` only once it is whole and on the disk."""
+    from filelock import FileLock
+
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid4().hex[:8]}.draft")
+    _remove_drafts(path.parent, glob.escape(path.name))
+    # It has a folder of its own, since safetensors writes through a private temporary file beside it.
+    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.draft")
     try:
-        yield temporary
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
+        draft.mkdir()
+        with FileLock(draft / _WRITING):
+            (draft / "file").mkdir()
+            (temporary := draft / "file" / path.name).touch()
+            mode = temporary.stat().st_mode  # what the umask allows
+            yield temporary
+            temporary.chmod(mode)
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            temporary.replace(path)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove_drafts(folder: Path, name: str = "*") -> None:
+    """Remove what a process left when it was killed while writing. One that is still writing is spared."""
+    from filelock import FileLock
+
+    for draft in folder.glob(f".{name}.{'[0-9a-f]' * 8}.draft"):
+        with suppress(OSError):  # which includes a lock that is held
+            if draft.is_file():
+                draft.unlink()
+            elif (draft / "file").exists():  # so its writer has had the lock
+                FileLock(draft / _WRITING).acquire(timeout=0).lock.release()
+                shutil.rmtree(draft)
 
 
 @contextmanager
@@ -71,8 +99,7 @@ def locked(folder: Path) -> Iterator[None]:
             f"{folder}: another process is working here; wait for it, or use another --out"
         ) from None
     with lock:
-        for temporary in folder.glob(".*.draft"):  # left by a process that was killed while writing
-            temporary.unlink()
+        _remove_drafts(folder)
         yield
 
 
@@ -100,21 +127,39 @@ def check_replaceable(out: Path, load: Callable[[Path], object]) -> None:
             raise InputError(f"{error}. It would be replaced, so delete it or use another --out") from None
 
 
-@contextmanager
-def open_text(path: PathLike) -> Iterator[TextIO]:
-    """A user's text file, without its byte-order mark and with plain newlines."""
+def codec(encoding: str) -> str:
+    """The codec for an encoding that a user named. That of UTF-8 drops a byte-order mark."""
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
+        "a".encode(encoding)  # unlike a lookup, this refuses codecs that are not for text
+    except LookupError:
+        raise InputError(f"unknown encoding {encoding!r}; give a name such as UTF-16 or cp1252") from None
+    return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+
+
+@contextmanager
+def open_text(path: PathLike, encoding: str | None = None) -> Iterator[TextIO]:
+    """A text file, with plain newlines. It is UTF-8, unless it is data whose `encoding` the user can name."""
+    try:
+        with Path(path).open(encoding=codec(encoding or UTF8)) as file:
             yield file
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise InputError(f"{path}: not UTF-8 text, near {near!r}; save it as UTF-8") from None
+    except UnicodeError as error:
+        raise undecodable(path, error, encoding) from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def read_text(path: PathLike) -> str:
-    with open_text(path) as file:
+def undecodable(place: object, error: UnicodeError, encoding: str | None) -> InputError:
+    near = (
+        f", near {error.object[max(0, error.start - 20) : error.end + 20]!r}"
+        if isinstance(error, UnicodeDecodeError)
+        else ""
+    )
+    option = ", or name its encoding with --encoding, such as UTF-16 or cp1252" if encoding else ""
+    return InputError(f"{place}: not {encoding or UTF8} text{near}; save it as UTF-8{option}")
+
+
+def read_text(path: PathLike, encoding: str | None = None) -> str:
+    with open_text(path, encoding) as file:
         return file.read()
 
 

@@ -48,9 +48,16 @@ class Cache:
         self.sequences = [self.kv[layer:].flatten(0, 1) for layer in range(len(self.kv))]
         self.entries = [sequences.flatten(0, 1) for sequences in self.sequences]
         self.loop_stride = network.layers_per_loop * slots if network.is_looped else 0  # in sequences
+        self._gathered = self.kv.new_empty(0)
 
     def tensor(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(self.kv.device)
+
+    def gather(self, cache_index: int, rows: Tensor, end: int) -> Tensor:
+        """Copy these sequences together, into reused memory. Fresh pages cost a CPU more than the copy."""
+        return torch.index_select(
+            self.sequences[cache_index][:, :end], 0, rows, out=self._gathered.resize_(0)
+        )
 
     def copy_to_later_loops(self, slots: Ids, positions: Ids, depths: Ids) -> None:
         """Give each token the keys and values of its last loop for the loops that it skipped."""
@@ -102,7 +109,7 @@ class TokenAttention:
                     for query, row, stop in each
                 ]
             )
-        kv = sequences[rows, :end] if isinstance(rows, slice) else sequences[:, :end].index_select(0, rows)
+        kv = sequences[rows, :end] if isinstance(rows, slice) else self.cache.gather(cache_index, rows, end)
         if window not in self.masks:
             self.masks[window] = self._mask(end, window)
         keys, values = kv.unbind(2)

@@ -28,6 +28,7 @@ from haltwise.tasks.multiple_choice.files import format_whole_file
 from haltwise.tasks.multiple_choice.questions import (
     LETTERS,
     Normalisation,
+    PredictionOptions,
     Question,
     QuestionOptions,
     QuestionSet,
@@ -40,7 +41,7 @@ from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, error_context, unknown
 from haltwise.utils.storage import Json, digest
 
-_FOR_SPLITS = {"data", "shots", "validation_fraction", "extra_validation"}
+_FOR_SPLITS = {"data", "shuffle_choices", "shots", "validation_fraction", "extra_validation"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,8 @@ class Questions(Dataset):
         # Ids and groups do not depend on a question's index, so a question is recognised in any set.
         ids = [question.id or digest(question.text, question.choices) for question in self.inputs]
         groups = [question.group or id_ for question, id_ in zip(self.inputs, ids, strict=True)]
-        labels = self._own("answer") if self.labels.numbers is None else self.labels.numbers
+        numbers = self.without_placeholders().labels.numbers
+        labels = self._own("answer") if numbers is None else numbers
         classes = tuple((self.source.get("prompt") or {}).get("classes", ()))
         return replace(
             self,
@@ -144,7 +146,9 @@ class QuestionRunner(LanguageRunner):
             if not (inputs := list(inputs)):
                 normalisation = own.normalisation
             elif all(isinstance(row, Mapping) for row in inputs):
-                inputs = format_questions(GivenRows(inputs), own.prompt, own.normalisation or "none")
+                inputs = format_questions(
+                    GivenRows(inputs), own.prompt, own.normalisation or "none", PredictionOptions()
+                )
             elif not force:
                 self.warn_once(
                     "these prompts are scored as they are, but the certificate covers only prompts with "
@@ -168,12 +172,16 @@ class QuestionRunner(LanguageRunner):
             allow_only(options, QuestionOptions.model_fields.keys() - _FOR_SPLITS, reason)
             questions = format_whole_file(file, options)
         else:
-            allowed = ["answers", "limit", "seed", *(["data"] if "benchmark" in origin.prompt else [])]
+            allowed = [
+                "answers",
+                "limit",
+                "seed",
+                "encoding",
+                *(["data"] if "benchmark" in origin.prompt else []),
+            ]
             allow_only(options, allowed, "here, where the policy says how questions are formatted")
             normalisation = origin.normalisation or "none"
-            questions = format_questions(
-                file, origin.prompt, normalisation, data=options.data, answers=options.answers
-            )
+            questions = format_questions(file, origin.prompt, normalisation, options)
         return Questions.of(questions).sample(options.limit, options.seed)
 
     def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.models.lm.tokenizer import Ids, Tokenizer
+from haltwise.tasks.base import check_is_rows
 from haltwise.tasks.multiple_choice.questions import Normalisation, Question, QuestionSet
 from haltwise.utils.errors import InputError, error_context, unknown
 
@@ -41,6 +42,7 @@ def as_questions(inputs: Any) -> Sequence[Question]:
 def refuse_lone_question(inputs: Any) -> None:
     if isinstance(inputs, str | Question | Mapping):
         raise InputError("give a list of questions, not one")
+    check_is_rows(inputs, "questions")
 
 
 def _as_question(item: Any, row: int) -> Question:

@@ -20,7 +20,7 @@ from haltwise.inference.scoring.scorer import LanguageRunner, head_chunks
 from haltwise.inference.scoring.tree import Tree
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.tokenizer import Ids
-from haltwise.tasks.base import Dataset
+from haltwise.tasks.base import Dataset, check_is_rows
 from haltwise.tasks.multiple_choice.questions import QuestionOptions
 from haltwise.tasks.text import read_texts
 from haltwise.utils.config import allow_only
@@ -59,10 +59,10 @@ class TextRunner(LanguageRunner):
             raise InputError(
                 f"{task}: is read as plain text, but the policy is for questions; save them as .csv"
             )
-        allow_only(options, ["limit"], "to plain text")
+        allow_only(options, ["limit", "encoding"], "to plain text")
         log.info(f"{task} is read as plain text, with a row for each token; questions go in a .csv file")
         file = Path(str(task))
-        return Dataset(inputs=read_texts(file)[: options.limit], source={"task": file.name})
+        return Dataset(inputs=read_texts(file, options.encoding)[: options.limit], source={"task": file.name})
 
     def token_policy(self, policy: Policy | None, force: bool) -> LivePolicy:
         """A policy as the decoder follows it, after checking that it is for this model's tokens."""
@@ -116,7 +116,7 @@ class TextRunner(LanguageRunner):
         for index, prompt in enumerate(_listed(prompts, "prompts"), start=1):
             with error_context(f"prompt {index}"):
                 if chat:
-                    prompt = self.tokenizer.render_chat(_messages(prompt), options or {})
+                    prompt = self.tokenizer.render_chat(_messages(prompt), options or {}, self.warn_once)
                 huge = isinstance(prompt, str) and self.tokenizer.surely_exceeds(prompt, context)
                 ids = None if huge else self._ids(prompt, special=not chat)  # a template writes its own BOS
                 if ids is not None and not len(ids):
@@ -150,8 +150,7 @@ class TextRunner(LanguageRunner):
 
 
 def _listed(items: Any, what: str) -> Any:
-    if isinstance(items, str):
-        raise InputError(f"give a list of {what}, not one string")
+    check_is_rows(items, what)
     return items
 
 

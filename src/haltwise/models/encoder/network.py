@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from haltwise.core.losses import Gate, GateKind
 from haltwise.models.encoder.config import EncoderConfig
+from haltwise.utils.devices import compiled
 
 Heads = Literal["shared", "each"]
 Tokens = NDArray[np.int32]  # [L, 2]: one text's token ids and token types
@@ -170,7 +171,7 @@ class Encoder(nn.Module):
 
     def compile_loop(self) -> None:
         for layer in self.layers:
-            layer.compile(dynamic=True)
+            layer.forward = compiled(layer.forward, dynamic=True)
 
     def start(self, inputs: Sequence[Tokens]) -> State:
         packing = Packing(np.array([len(each) for each in inputs]), self.embeddings.words.weight.device)

@@ -19,10 +19,11 @@ from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.ouro import Ouro
-from haltwise.models.lm.tokenizer import Tokenizer
+from haltwise.models.lm.tokenizer import TOOL_TEMPLATE, Tokenizer
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import (
+    Json,
     PathLike,
     atomic,
     digest,
@@ -41,8 +42,18 @@ LENSES = "lenses.safetensors"  # beside a Llama's own weights, after `finetune -
 # The files to download, which include no code and no pickles.
 FILES = [
     *("config.json", "generation_config.json", PROVENANCE, LENSES, *hub.WEIGHT_FILES),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    TOOL_TEMPLATE,
 ]
+
+
+# transformers' options that change even greedy text, with the values at which they do nothing.
+NEUTRAL_DECODING: Json = {
+    **dict.fromkeys(("repetition_penalty", "num_beams"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+    **{key: [] for key in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")},
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ class Checkpoint:
     network: Network
     tokenizer: Tokenizer
     fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
+    decoding_options: tuple[str, ...] = ()  # those that its generation_config.json sets, and are not applied
 
 
 def build(config_path: Path, **options: Any) -> Network:
@@ -112,7 +124,9 @@ def read_checkpoint(
             weights = digest(weights, _add_lenses(network, lenses, header.get("exits")))
     config = network.config.model_dump(exclude_defaults=True)
     fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
-    return Checkpoint(network, tokenizer, fingerprint)
+    defaults = read_object(file) if (file := folder / "generation_config.json").is_file() else {}
+    changed = (key for key, neutral in NEUTRAL_DECODING.items() if defaults.get(key) not in (None, neutral))
+    return Checkpoint(network, tokenizer, fingerprint, tuple(changed))
 
 
 def save_ouro(

@@ -65,13 +65,23 @@ class DecoderConfig(Config):
             del stored["layer_types"]
         if stored.get("use_sliding_window") is False:
             stored.pop("sliding_window", None)
-        # transformers 5 keeps all that concerns RoPE in rope_parameters.
-        rope = stored.pop("rope_parameters", None) or stored.get("rope_scaling")
-        if isinstance(rope, dict):
-            rope = dict(rope)
-            stored |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-            kind = rope.pop("rope_type", rope.pop("type", "default"))
-            if kind not in ("default", "linear", "llama3"):
-                raise InputError(f"RoPE scaling of type {kind!r} is not implemented, only linear and llama3")
-            rope = None if kind == "default" and not rope else {"rope_type": kind, **rope}
-        return stored | {"rope_scaling": rope}
+        # transformers 5 keeps all that concerns RoPE in rope_parameters, and transformers 4 never reads that.
+        newer, older = stored.pop("rope_parameters", None), stored.get("rope_scaling")
+        if newer and older and _rope(newer)["rope_scaling"] != _rope(older)["rope_scaling"]:
+            raise InputError(
+                "rope_scaling and rope_parameters disagree, and versions of transformers read that "
+                "differently; put the scaling in rope_parameters, and remove rope_scaling"
+            )
+        return stored | _rope(newer or older)
+
+
+def _rope(stored: Any) -> dict[str, Any]:
+    """The options of the config that a table of RoPE's parameters stands for."""
+    if not isinstance(stored, dict):
+        return {"rope_scaling": stored}
+    rope = dict(stored)
+    options = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise InputError(f"RoPE scaling of type {kind!r} is not implemented, only linear and llama3")
+    return options | {"rope_scaling": None if kind == "default" and not rope else {"rope_type": kind, **rope}}

@@ -16,12 +16,13 @@ from haltwise.models.lm.attention import AttentionBackend, CachedBackend, Causal
 from haltwise.models.lm.config import DecoderConfig
 
 LARGE_WEIGHT = 2**18  # a smaller product does not repay the conversions to oneDNN's tensors and back
-_HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # so on x86
+# MKL is the quicker library on Intel's CPUs, and slow on AMD's, which alone have the instructions SSE4a.
+PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
 
 
 def fast_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute x Wᵀ. In inference on a CPU it uses oneDNN, as MKL is slow for most numbers of rows."""
-    is_large = _HAS_ONEDNN and weight.numel() >= LARGE_WEIGHT and x.is_cpu and x.dtype == torch.float32
+    """Compute x Wᵀ, through oneDNN where that is quicker: in float32 inference on an AMD CPU."""
+    is_large = PREFERS_ONEDNN and weight.numel() >= LARGE_WEIGHT and x.is_cpu and x.dtype == torch.float32
     if is_large and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and x.numel():
         return F.linear(x.to_mkldnn(), weight).to_dense()
     return F.linear(x, weight)
@@ -225,6 +226,10 @@ class StackNetwork(Network):
 
     def head(self, features: Tensor) -> Tensor:
         return super().head(features) if self.lm_head is None else self.lm_head(features)
+
+    def tensor_name(self, stored: str) -> str:
+        """A model that was saved without its head has no prefix."""
+        return f"model.{stored}" if stored.startswith(("embed_tokens.", "layers.", "norm.")) else stored
 
     def optional_tensors(self) -> dict[str, Tensor | None]:
         layers = range(len(self.model.layers))  # older checkpoints hold a buffer that transformers ignores

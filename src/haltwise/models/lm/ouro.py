@@ -12,6 +12,7 @@ from haltwise.models.hub import Count
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.config import DecoderConfig
 from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, run_layers
+from haltwise.utils.devices import compiled
 
 INITIAL_STD = 0.02
 
@@ -111,5 +112,5 @@ class TrainableOuro(nn.Module):
 
     def compile_loop(self) -> None:
         # Without a cache the loop's number changes nothing, and each number would be compiled anew.
-        compiled = torch.compile(self.ouro.loop, dynamic=False)
-        self.ouro.loop = lambda state, loop, backend: compiled(state, 1, backend)  # type: ignore[method-assign]
+        first_loop = compiled(self.ouro.loop, dynamic=False)
+        self.ouro.loop = lambda state, loop, backend: first_loop(state, 1, backend)  # type: ignore[method-assign]

@@ -1,25 +1,24 @@
 """A checkpoint's tokenizer.json, with its special tokens and its chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
 from haltwise.models.hub import read_object, read_tokenizer
-from haltwise.utils.errors import InputError
+from haltwise.models.lm import chat
+from haltwise.utils.errors import InputError, log
 from haltwise.utils.storage import read_text, write_text
 
 Ids = NDArray[np.int64]
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # A chat stops on these too, where the vocabulary has them: configs often name only one end token.
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|end_turn|>", "<|eot_id|>")
 
@@ -32,6 +31,8 @@ class Tokenizer:
     bos: int | None = None
     eos: tuple[int, ...] = ()
     chat_template: str | None = field(default=None, repr=False)
+    tool_template: str | None = field(default=None, repr=False)  # replaces it in a chat that has tools
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # by name, such as pad_token
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
@@ -43,19 +44,28 @@ class Tokenizer:
         backend = read_tokenizer(folder)
         paths = [folder / f"{name}config.json" for name in ("tokenizer_", "generation_", "")]
         files = {path: read_object(path) if path.is_file() else {} for path in paths}
-        template = files[paths[0]].get("chat_template")
-        if (folder / "chat_template.jinja").is_file():
-            template = read_text(folder / "chat_template.jinja")
-        elif isinstance(template, list):
-            defaults = [each for each in template if isinstance(each, dict) and each.get("name") == "default"]
-            template = defaults[0].get("template") if defaults else None
+        settings = files[paths[0]]
+        older = read_object(file) if (file := folder / "special_tokens_map.json").is_file() else {}
+        # transformers reads that older file only where the newer one has no list of added tokens.
+        settings |= {} if "added_tokens_decoder" in settings else older
+        extra = each if isinstance(each := settings.get("extra_special_tokens"), dict) else {}
+        names = {
+            key: _token_name(value) for key, value in (settings | extra).items() if key.endswith("_token")
+        }
         bos, eos = (_ids_of(kind, backend, files) for kind in ("bos", "eos"))
-        return cls(backend, bos[0] if bos else None, eos, template)
+        templates = _templates(folder, settings.get("chat_template"))
+        special = {key: name for key, name in names.items() if name is not None}
+        return cls(
+            backend, next(iter(bos), None), eos, templates.get("default"), templates.get("tool_use"), special
+        )
 
     def save(self, folder: Path) -> None:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template}
         write_text(folder / "tokenizer.json", self.backend.to_str())
-        write_text(folder / "tokenizer_config.json", json.dumps(settings | self._bos_eos, indent=1) + "\n")
+        write_text(
+            folder / "tokenizer_config.json",
+            json.dumps(settings | self._bos_eos | dict(self.special_tokens), indent=1) + "\n",
+        )
 
     @property
     def prefix(self) -> int | None:
@@ -75,12 +85,21 @@ class Tokenizer:
     def _longest_token(self) -> int:
         return max(map(len, self.vocabulary))
 
+    @cached_property
+    def _appended(self) -> int:
+        """How many special tokens the tokenizer puts after a text."""
+        is_special = self.backend.encode("a").special_tokens_mask
+        return is_special[::-1].index(0) if 0 in is_special else 0
+
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Return whether the text's length alone proves that it has more tokens than this."""
         return len(text) > tokens * self._longest_token
 
     def encode(self, texts: Sequence[str], *, special: bool = True) -> list[Ids]:
-        """Tokenise texts. As in lm-eval, no special tokens are added to one that starts with its own BOS."""
+        """Tokenise texts that the model will continue, so no end token is appended.
+
+        As in lm-eval, no special tokens are added to a text that starts with its own BOS.
+        """
         start = self._token_text(self.prefix)
         adding = special and not (start and any(text.startswith(start) for text in texts))
         if special and not adding and len(texts) > 1:
@@ -89,30 +108,19 @@ class Tokenizer:
             encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=adding)
         except TypeError:
             raise InputError("the text is not valid Unicode; remove its unpaired surrogates") from None
-        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+        end = -self._appended if adding and self._appended else None
+        return [np.array(encoding.ids[:end], np.int64) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+    def render_chat(
+        self, messages: chat.Messages, options: Mapping[str, Any], warn: Callable[[str], object] = log.warning
+    ) -> str:
         """Format a chat as the prompt for the assistant's next turn."""
-        if not self.chat_template:
+        if not (template := (options.get("tools") and self.tool_template) or self.chat_template):
             raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        defaults = {"add_generation_prompt": True} | {key: name or "" for key, name in self._bos_eos.items()}
-        try:
-            return self._template.render({**defaults, **options}, messages=messages)
-        except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
-            raise InputError(f"the checkpoint's chat template failed: {error}") from None
-
-    @cached_property
-    def _template(self) -> Template:
-        """The chat template, with the helpers that transformers offers. It is untrusted, so sandboxed."""
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        helpers = {"raise_exception": _fail, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return sandbox.from_string(self.chat_template or "", helpers)
+        return chat.render(template, messages, self.special_tokens, options, warn)
 
     @property
     def _bos_eos(self) -> dict[str, str | None]:
@@ -122,16 +130,26 @@ class Tokenizer:
         return None if token is None else self.backend.id_to_token(token)
 
 
-def _fail(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _token_name(stored: Any) -> str | None:
+    name = stored.get("content") if isinstance(stored, dict) else stored
+    return name if isinstance(name, str) else None
+
+
+def _templates(folder: Path, stored: Any) -> dict[Any, Any]:
+    """The chat templates by name. Files take the place of those in tokenizer_config.json."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
+    if found := {name: read_text(path) for name, path in files.items() if path.is_file()}:
+        return found
+    if isinstance(stored, list):
+        return {each.get("name"): each.get("template") for each in stored if isinstance(each, dict)}
+    return {"default": stored}
 
 
 def _ids_of(kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]) -> tuple[int, ...]:
     """Return all the ids that the files give for "bos" or "eos", by name or by number."""
     found = []
     for path, content in files.items():
-        name = content.get(f"{kind}_token")
-        name = name.get("content") if isinstance(name, dict) else name
+        name = _token_name(content.get(f"{kind}_token"))
         given = backend.token_to_id(name) if isinstance(name, str) else content.get(f"{kind}_token_id")
         for token in given if isinstance(given, list) else [] if given is None else [given]:
             if not isinstance(token, int) or not 0 <= token < 2**32 or backend.id_to_token(token) is None:

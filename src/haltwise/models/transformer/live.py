@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from haltwise.models.transformer.network import Layer, LoopedTransformer
-from haltwise.utils.devices import CUDA_ATTENTION, Graphed
+from haltwise.utils.devices import CUDA_ATTENTION, Graphed, compiled
 
 
 class PackedLayout:
@@ -105,8 +105,8 @@ class LiveTransformer:
         for module in network.layers.modules():
             if isinstance(module, nn.Linear):
                 module.to(dtype)
-        self.project = torch.compile(Layer.project, dynamic=True) if compile else Layer.project
-        self.finish = torch.compile(Layer.finish, dynamic=True) if compile else Layer.finish
+        self.project = compiled(Layer.project, dynamic=True) if compile else Layer.project
+        self.finish = compiled(Layer.finish, dynamic=True) if compile else Layer.finish
         self.graphed = Graphed(self._loop_on_grid, self.device) if self.device.type == "cuda" else None
         self.few_tokens = FEW_TOKENS[self.device.type]
 

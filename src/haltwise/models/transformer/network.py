@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from haltwise.core.losses import Gate, GateKind
 from haltwise.core.protocols import at_targets
 from haltwise.utils.config import Settings
+from haltwise.utils.devices import compiled
 
 
 class ModelSettings(Settings):
@@ -118,7 +119,7 @@ class LoopedTransformer(nn.Module):
         return self.leave_loop(x)
 
     def compile_loop(self) -> None:
-        self.loop = torch.compile(self.loop, dynamic=False)  # type: ignore[method-assign]
+        self.loop = compiled(self.loop, dynamic=False)  # type: ignore[method-assign]
 
     def leave_loop(self, x: Tensor) -> Tensor:
         return self.norm(x) if self.settings.norm_between else x

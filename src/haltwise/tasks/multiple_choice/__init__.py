@@ -7,7 +7,6 @@ from typing import Any
 from haltwise.tasks.multiple_choice import benchmarks, files
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, BenchmarkPrompt
 from haltwise.tasks.multiple_choice.questions import (
-    AnswerForm,
     Normalisation,
     QuestionOptions,
     QuestionSet,
@@ -42,20 +41,18 @@ def format_questions(
     path: Source,
     prompt: dict[str, Any],
     normalisation: Normalisation,
-    *,
-    data: Path | None = None,
-    answers: AnswerForm = "auto",
+    options: QuestionOptions | None = None,
 ) -> QuestionSet:
     """Format every question of a file, in order, with the stored `prompt` of another question set.
 
-    Any question may lack an answer. `data` is the folder that a benchmark's shots are drawn from.
+    Any question may lack an answer. `options` say only how the file and a benchmark's shots are read.
     """
     with error_context("the policy's prompt"):
         settings = BenchmarkPrompt.parse(prompt) if "benchmark" in prompt else files.FilePrompt.parse(prompt)
     if isinstance(settings, BenchmarkPrompt):
-        questions = benchmarks.format_like_benchmark(path, settings, data, answers)
+        questions = benchmarks.format_like_benchmark(path, settings, options or QuestionOptions())
     else:
-        questions = files.format_file(path, settings, answers)
+        questions = files.format_file(path, settings, options or QuestionOptions())
     return QuestionSet(tuple(questions), Path(str(path)).name, "new", 0, prompt, normalisation)
 
 

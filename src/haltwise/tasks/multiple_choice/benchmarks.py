@@ -17,7 +17,6 @@ from pydantic import Field, NonNegativeInt
 from haltwise.tasks.multiple_choice.parsing import Answer, listed_choices, new_items, read_rows, unnested
 from haltwise.tasks.multiple_choice.questions import (
     MAX_SHOTS,
-    AnswerForm,
     Item,
     Normalisation,
     Question,
@@ -31,7 +30,7 @@ from haltwise.tasks.multiple_choice.questions import (
     sample,
     shuffled,
 )
-from haltwise.tasks.table import Row, Source, as_text, csv_records, read_table
+from haltwise.tasks.table import Row, Source, as_text, csv_records, placeholders, read_table
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import read_text
@@ -71,6 +70,7 @@ class Benchmark:
     name: str
     shots: int
     repository: str  # on the hub
+    revision: str  # its commit, so that the questions cannot change under a policy
     subset: str = "data"  # the repository's folder of Parquet files
     authors_files: dict[str, str]  # each split's pattern
     parse: Callable[[Cells], Parsed] = _labelled_choices
@@ -100,6 +100,7 @@ class Benchmark:
             raise InputError(f"not a row of {self.name}: it has no {error}") from None
         except (TypeError, AttributeError):
             raise InputError(f"not a row of {self.name}: its question and choices must be text") from None
+        given = "" if as_text(given) in placeholders(labels) else given
         answer = Answer(row.place, as_text(given), tuple(choices), tuple(labels))
         position = answer.position("from-0") if answer.given else None
         if answer.given and (position is None or (labels and answer.given not in labels)):
@@ -114,6 +115,7 @@ def _arc(name: str, subset: str, shots: int) -> Benchmark:
         shots=shots,
         template="Question: {question}\nAnswer:",
         repository="allenai/ai2_arc",
+        revision="210d026faf9955653af8916fad021475a3f00453",
         subset=subset,
         authors_files={split: f"{subset}-{theirs}.jsonl" for split, theirs in splits.items()},
     )
@@ -128,6 +130,7 @@ BENCHMARKS = {
             name="openbookqa",
             shots=0,
             repository="allenai/openbookqa",
+            revision="388097ea7776314e93a529163e0fea805b8a6454",
             subset="main",
             authors_files={"train": "train.jsonl", "validation": "dev.jsonl", "test": "test.jsonl"},
         ),
@@ -136,6 +139,7 @@ BENCHMARKS = {
             shots=10,
             parse=_hellaswag,
             repository="Rowan/hellaswag",
+            revision="218ec52e09a7e7462a5400043bb9a69a41d06b76",
             authors_files={"train": "hellaswag_train.jsonl", "validation": "hellaswag_val.jsonl"},
             scored_split="validation",
         ),
@@ -146,6 +150,7 @@ BENCHMARKS = {
             template="Question: {question}\n{choices}\nAnswer:",
             parse=_commonsense_qa,
             repository="tau/commonsense_qa",
+            revision="94630fe30dad47192a8546eb75f094926d47e155",
             authors_files={"train": "train_rand_split.jsonl", "validation": "dev_rand_split.jsonl"},
             scored_split="validation",
         ),
@@ -156,6 +161,7 @@ BENCHMARKS = {
             template="{question}\n{choices}\nAnswer:",
             parse=_mmlu,
             repository="cais/mmlu",
+            revision="c30699e8356da336a370243923dbaf21066bb9fe",
             subset="all",
             authors_files={"dev": "dev/*_dev.csv", "validation": "val/*_val.csv", "test": "test/*_test.csv"},
             by_subject=True,
@@ -179,7 +185,11 @@ def _download(benchmark: Benchmark, split: str) -> Path:
 
     pattern = f"{benchmark.subset}/{split}-*.parquet"
     try:
-        folder = Path(snapshot_download(benchmark.repository, repo_type="dataset", allow_patterns=pattern))
+        folder = Path(
+            snapshot_download(
+                benchmark.repository, repo_type="dataset", revision=benchmark.revision, allow_patterns=pattern
+            )
+        )
     except Exception as error:  # the HTTP library's own errors come through, and it varies with the version
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     else:
@@ -270,26 +280,24 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
     return Splits(validation, question_set("test", [questions[index] for index in test]))
 
 
-def format_like_benchmark(
-    path: Source, prompt: BenchmarkPrompt, data: Path | None, form: AnswerForm
-) -> list[Question]:
+def format_like_benchmark(path: Source, prompt: BenchmarkPrompt, options: QuestionOptions) -> list[Question]:
     """Format a file with a benchmark's prompt. It may have the benchmark's columns or the usual ones."""
     if prompt.benchmark not in BENCHMARKS:
         raise unknown("benchmark", prompt.benchmark, BENCHMARKS)
-    benchmark, options = BENCHMARKS[prompt.benchmark], QuestionOptions(answers=form)
+    benchmark = BENCHMARKS[prompt.benchmark]
     needed = Template("{question}{subject}" if benchmark.by_subject else "{question}")
     rows = read_rows(path, options, needed)
     first = rows[0].cells
     with error_context(path):
         if benchmark.by_subject and "subject" not in first:
             raise InputError(f"{benchmark.name}'s prompt names a subject; add the column 'subject'")
-        if form == "auto" and _is_benchmark_row(first, benchmark):
+        if options.answers == "auto" and _is_benchmark_row(first, benchmark):
             items = benchmark.items(rows)
         else:
             items = new_items(path, rows, options, needed)
-    pool, _ = _training_rows(benchmark, data, prompt.shots, prompt.held_out, prompt.seed)
+    pool, _ = _training_rows(benchmark, options.data, prompt.shots, prompt.held_out, prompt.seed)
     with error_context(path):
-        return _format(benchmark, items, pool, prompt.shots)
+        return _format(benchmark, items, pool, prompt.shots, alone=True)
 
 
 def _is_benchmark_row(cells: Cells, benchmark: Benchmark) -> bool:
@@ -328,8 +336,14 @@ def _unseen(extra: list[Item], scored: list[Item]) -> list[Item]:
     return unseen
 
 
-def _format(benchmark: Benchmark, items: list[Item], pool: list[Item], shots: int) -> list[Question]:
-    """Format items with the shots that lm-evaluation-harness would draw from `pool`."""
+def _format(
+    benchmark: Benchmark, items: list[Item], pool: list[Item], shots: int, *, alone: bool = False
+) -> list[Question]:
+    """Format items with the shots that lm-evaluation-harness would draw from `pool`.
+
+    With `alone`, each question seeds its own draw. Otherwise every call with one question would get the same
+    shots, though its policy was calibrated over many draws.
+    """
     template = Template(benchmark.template)
     solved = defaultdict(list)  # by subject, where there are subjects
     for item in pool:
@@ -345,6 +359,7 @@ def _format(benchmark: Benchmark, items: list[Item], pool: list[Item], shots: in
                 raise unknown("subject", subject, [name for name in solved if solved[name]])
             most = len(candidates) - (drawn - shots)
             raise InputError(f"{subject or benchmark.name} has rows for only {most} shots; lower --shots")
+        random = Random(item.fingerprint()) if alone else random
         chosen = candidates if benchmark.by_subject else random.sample(candidates, drawn)
         header = _SUBJECT_HEADER.format(subject.replace("_", " ")) if benchmark.by_subject else ""
         questions.append(template.format(item, shots=tuple(chosen[:shots]), header=header, group=group))

@@ -1,12 +1,12 @@
 """The user's own file of questions: format its prompts, and split it into validation and test."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from haltwise.tasks.multiple_choice import parsing
 from haltwise.tasks.multiple_choice.questions import (
-    AnswerForm,
     Item,
     Question,
     QuestionOptions,
@@ -20,7 +20,7 @@ from haltwise.tasks.multiple_choice.questions import (
 )
 from haltwise.tasks.table import Source, column_name
 from haltwise.utils.config import Settings
-from haltwise.utils.errors import error_context, log
+from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import PathLike
 
 _QUESTION_TEMPLATE = "Question: {question}\nAnswer:"
@@ -51,6 +51,12 @@ class FilePrompt(Settings):
 def load_file(path: PathLike, options: QuestionOptions) -> Splits:
     """Read a file of questions, take its shots, and split the other questions in two."""
     items, prompt = _read(path, options, partly_labelled=False)
+    if options.shuffle_choices and prompt.classes:
+        raise InputError("--shuffle-choices does not apply to classes, which every row shares; leave it out")
+    if options.shuffle_choices:
+        items = [item.with_choices_shuffled(options.seed) for item in items]
+    elif not prompt.classes:
+        _warn_of_one_place(path, items)
     with error_context(path):
         order, count = shuffled(items, options.seed), options.shots or 0
         validation, test = cut(order[count:], options.validation_fraction or 0.5)
@@ -71,11 +77,11 @@ def format_whole_file(path: PathLike, options: QuestionOptions) -> QuestionSet:
     return _question_set(path, *_read(path, options, partly_labelled=True), options)
 
 
-def format_file(path: Source, prompt: FilePrompt, form: AnswerForm) -> list[Question]:
+def format_file(path: Source, prompt: FilePrompt, options: QuestionOptions) -> list[Question]:
     """Format a file of new questions with a stored prompt."""
     template = Template(prompt.template)
     named = prompt.model_dump(exclude={"template", "header", "shots"})
-    rows = parsing.read_rows(path, QuestionOptions(**named), template)
+    rows = parsing.read_rows(path, options.model_copy(update=named), template)
     # New questions may lack the answers' column, or use the usual names.
     present = parsing.column_names(rows)
     for option in ("text_column", "answer_column", "id_column"):
@@ -84,7 +90,7 @@ def format_file(path: Source, prompt: FilePrompt, form: AnswerForm) -> list[Ques
     if not any(column_name(name) in present for name in prompt.choice_columns):
         named["choice_columns"] = ()
     with error_context(path):
-        return prompt.format(parsing.new_items(path, rows, QuestionOptions(**named, answers=form), template))
+        return prompt.format(parsing.new_items(path, rows, options.model_copy(update=named), template))
 
 
 def _read(
@@ -96,15 +102,31 @@ def _read(
     with error_context(path):
         columns = parsing.find_columns(rows, options)
         if not partly_labelled:
-            parsing.check_labelled_throughout(path, rows, columns)
+            parsing.check_labelled_throughout(path, rows, columns, options.classes)
         classes, form = (
             ((), options.answers) if columns.choices else parsing.find_classes(rows, columns, options)
         )
         template = given or Template(_CLASSIFICATION_TEMPLATE if classes else _QUESTION_TEMPLATE)
         items = parsing.read_items(rows, columns, template, classes, form)
+        parsing.warn_of_unread_text(rows, columns, template, any_prose=given is None)
     header = f"{_unescaped(options.header).strip()}\n\n" if options.header else ""
     named = options.model_dump(include={"text_column", "choice_columns", "answer_column", "id_column"})
     return items, FilePrompt(template=template.text, header=header, classes=classes, **named)
+
+
+def _warn_of_one_place(path: PathLike, items: Sequence[Item]) -> None:
+    """Warn where the right answer is in the same place too often for that to be chance."""
+    chance = math.prod(1 / len(item.choices) for item in items[1:])
+    for places in (
+        {item.answer for item in items},
+        {(item.answer or 0) - len(item.choices) for item in items},
+    ):
+        if items[0].answer is not None and len(places) == 1 and chance < 0.01:
+            log.warning(
+                f"{path}: the right answer is always in the same place, so lettered choices give it away, "
+                f"and always guessing that place scores 100%; add --shuffle-choices"
+            )
+            return
 
 
 def _question_set(

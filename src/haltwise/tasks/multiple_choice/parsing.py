@@ -20,7 +20,17 @@ from haltwise.tasks.multiple_choice.questions import (
     QuestionOptions,
     Template,
 )
-from haltwise.tasks.table import GivenRows, Row, Source, as_text, column_name, fold
+from haltwise.tasks.table import (
+    BOOLEANS,
+    GivenRows,
+    Row,
+    Source,
+    as_label,
+    as_text,
+    column_name,
+    fold,
+    placeholders,
+)
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import PathLike
 
@@ -57,6 +67,7 @@ def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
         case {"text": [*texts], "label": [*labels]} if len(texts) == len(labels):
             return texts, labels
         case dict() if "text" not in cell:
+            _check_keys_are_labels(cell)
             return list(cell.values()), list(cell)
         case [*choices] if all(isinstance(choice, dict) and "text" in choice for choice in choices):
             return [choice["text"] for choice in choices], [choice.get("label") for choice in choices]
@@ -65,6 +76,19 @@ def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
     raise InputError(
         f'the choices must be a list such as ["yes", "no"], not {cell!r:.60}; or give each a column, A, B...'
     )
+
+
+def _check_keys_are_labels(cell: dict[Any, Any]) -> None:
+    """Refuse a layout that maps each choice's text to a score, which would be taken for the choice."""
+    keys = [column_name(str(key)) for key in cell]
+    are_labels = all(
+        _LETTER.fullmatch(key) or _NUMBER.fullmatch(key) or _NUMBERED.fullmatch(key) for key in keys
+    )
+    if not are_labels and all(isinstance(value, int | float) for value in cell.values()):
+        raise InputError(
+            f"the choices seem to be the keys of {cell!r:.60}; give them as a list, and the answer in a "
+            f"column of its own"
+        )
 
 
 @dataclass(frozen=True)
@@ -144,6 +168,7 @@ class Columns:
     answer: str | None
     id: str | None
     difficulty: str | None
+    ids_are_unique: bool
 
 
 def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
@@ -162,7 +187,10 @@ def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
         choices=choices,
         answer=find_column("answer", options.answer_column, answers, present),
         id=find_column("id", options.id_column, ["id"], present),
-        difficulty=find_column("difficulty", options.difficulty_column, ["difficulty"], present),
+        difficulty=find_column("difficulty", options.difficulty_column, ["difficulty"], present)
+        if options.analysed
+        else None,
+        ids_are_unique=options.analysed,
     )
 
 
@@ -227,7 +255,10 @@ def read_rows(path: Source, options: QuestionOptions, template: Template | None)
     """Read a table of questions, whose header is recognised by the given and the usual column names."""
     given = filter(None, [options.text_column, options.answer_column, *options.choice_columns])
     names = dict.fromkeys([*given, *TEXT, *ANSWER, *LISTED, *(template.fields if template else ())])
-    return [Row(row.place, unnested(row.cells)) for row in table.read_table(path, columns=names)]
+    return [
+        Row(row.place, unnested(row.cells))
+        for row in table.read_table(path, columns=names, encoding=options.encoding)
+    ]
 
 
 def new_items(source: Source, rows: list[Row], options: QuestionOptions, template: Template) -> list[Item]:
@@ -237,7 +268,32 @@ def new_items(source: Source, rows: list[Row], options: QuestionOptions, templat
         raise InputError(_no_choices(rows))
     if isinstance(source, GivenRows):  # these rows are only predicted, so their answers are not parsed
         columns = replace(columns, answer=None)
-    return read_items(rows, columns, template, options.classes, options.answers)
+    items = read_items(rows, columns, template, options.classes, options.answers)
+    warn_of_unread_text(rows, columns, template, any_prose=False)
+    return items
+
+
+_PASSAGES = ("passage", "context", "premise", "story", "article", "paragraph", "scenario", "ctx", "document")
+_ABOUT_THE_QUESTION = re.compile(
+    r"expla|rationale|reason|solution|support|fact|subject|topic|source|note|^exp$"
+)
+_PROSE_WORDS = 4
+
+
+def warn_of_unread_text(rows: list[Row], columns: Columns, template: Template, *, any_prose: bool) -> None:
+    """Warn of a column that the question may be about, by its name or, with `any_prose`, by its cells."""
+    present = column_names(rows)
+    read = {*_sources(template, columns, present).values(), *columns.choices, columns.answer, columns.id}
+    for name in (name for name in present if name not in read):
+        cells = [cell for row in rows if (cell := row.cells.get(name))]
+        is_prose = (
+            sum(isinstance(cell, str) and len(cell.split()) >= _PROSE_WORDS for cell in cells) > len(rows) / 2
+        )
+        if (cells and name in _PASSAGES) or (any_prose and is_prose and not _ABOUT_THE_QUESTION.search(name)):
+            log.warning(
+                f"the column {name!r} is not in the prompt. If the model should read it, give a template "
+                f"such as --template '{{{name}}}\\nQuestion: {{question}}\\nAnswer:'"
+            )
 
 
 def read_items(
@@ -248,7 +304,9 @@ def read_items(
     for row in rows:
         with error_context(row.place):
             choices, labels = (classes, ()) if classes else _choices(row.cells, columns.choices)
-            answers.append(Answer(row.place, as_text(_cell(row, columns.answer)), choices, labels))
+            answers.append(Answer(row.place, _answer(row, columns, choices), choices, labels))
+    if len(classes) == 2 and not {*map(fold, classes)} & BOOLEANS.keys():
+        answers, form = _booleans_as_numbers(answers, form)
     _warn_of_letters_out_of_order(answers)
     items: list[Item] = []
     places: dict[str, str] = {}
@@ -260,7 +318,7 @@ def read_items(
                     f"the {' and '.join(sources.values())} is empty; fill it in or delete the row"
                 )
             id_ = as_text(row.cells.get(columns.id)) if columns.id else str(len(items) + 1)
-            if not id_ or id_ in places:
+            if columns.ids_are_unique and (not id_ or id_ in places):
                 fault = f"{id_!r:.60} is also on {places[id_]}" if id_ else "is empty"
                 raise InputError(
                     f"the id {fault}; give each row its own, or rename the column {columns.id!r}"
@@ -271,6 +329,22 @@ def read_items(
                 raise InputError(f"this row and {rows[0].place} must both have a difficulty, or neither")
             items.append(Item(fields, answer.choices, position, id_, difficulty))
     return items
+
+
+def _answer(row: Row, columns: Columns, choices: Sequence[str]) -> str:
+    """A row's answer as text, which is empty where it is missing or a placeholder such as -1."""
+    cell = _cell(row, columns.answer)
+    return "" if as_label(cell) in placeholders(map(as_label, choices)) else as_text(cell)
+
+
+def _booleans_as_numbers(answers: list[Answer], form: AnswerForm) -> tuple[list[Answer], AnswerForm]:
+    """With two classes, false is the first and true the second."""
+    given = [answer for answer in answers if answer.given]
+    if not given or not all(fold(answer.given) in BOOLEANS for answer in given):
+        return answers, form
+    if fold(given[0].choices[0]) == "yes":
+        raise InputError("the answer false is the first of --classes, and true the second; put 'no' first")
+    return [replace(each, given=str(BOOLEANS.get(fold(each.given), ""))) for each in answers], "from-0"
 
 
 def _warn_of_letters_out_of_order(answers: list[Answer]) -> None:
@@ -326,7 +400,7 @@ def find_classes(
         if not all(classes) or len(set(map(fold, classes))) < len(classes):
             raise InputError("--classes must be different words, and none empty")
         return classes, options.answers
-    labels = Counter(as_text(_cell(row, columns.answer)) for row in rows)
+    labels = Counter(_answer(row, columns, ()) for row in rows)
     # A question whose choices were not found must not pass for a text to classify.
     if "" in labels or not (options.template or options.answer_column or columns.answer in LABEL):
         raise InputError(_no_choices(rows))
@@ -347,17 +421,22 @@ def find_classes(
     return classes, "text"
 
 
-def check_labelled_throughout(path: PathLike, rows: list[Row], columns: Columns) -> None:
+def check_labelled_throughout(
+    path: PathLike, rows: list[Row], columns: Columns, classes: Sequence[str]
+) -> None:
     unlabelled = []
     for row in rows:
         with error_context(row.place):
-            if not as_text(_cell(row, columns.answer)):
+            if not _answer(
+                row, columns, _choices(row.cells, columns.choices)[0] if columns.choices else classes
+            ):
                 unlabelled.append(row.place)
     if len(unlabelled) == len(rows):
         log.warning("%s: no answers were found; if it has any, name them with --answer-column", path)
     elif unlabelled:
         raise InputError(
-            f"{unlabelled[0]}: the answer is empty, though other rows have one; give all or none"
+            f"{unlabelled[0]}: the answer is empty or a placeholder, though other rows have one; give all or "
+            f"none"
         )
 
 

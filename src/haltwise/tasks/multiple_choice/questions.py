@@ -7,18 +7,18 @@ Splits and samples are ordered by hashes, so they do not depend on any library's
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from haltwise.tasks.table import column_name, fold
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError
-from haltwise.utils.storage import digest
+from haltwise.utils.storage import UTF8, digest
 
 Normalisation = Literal["none", "characters"]
 AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
@@ -66,16 +66,19 @@ class QuestionSet:
 class QuestionOptions(Settings):
     """Where questions come from, and how they are formatted and split."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)  # they are the flags' help
+    analysed: ClassVar[bool] = True  # whether the rows' ids, groups and difficulties are used, and so checked
+
     data: Path | None = None
     """A folder with the benchmark's files, in the hub's or the authors' layout. Default: the hub."""
     shots: int | None = Field(default=None, ge=0, le=MAX_SHOTS)
     """Solved examples before each question. Default: the paper's number for a benchmark, else 0."""
     limit: int | None = Field(default=None, ge=1)
-    """Keep a seeded sample of this many questions of each split."""
+    """Keep a seeded sample of this many rows of each split."""
     seed: int = 42
     """Decides the split, the sample, and the shots of your own file."""
     validation_fraction: float | None = Field(default=None, gt=0, lt=1)
-    """The fraction of the questions cut off for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
+    """The fraction of the rows that are for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
     CommonsenseQA; the other benchmarks have a validation split of their own, which this replaces."""
     extra_validation: int = Field(default=0, ge=0)
     """Move this many of a benchmark's training rows into validation, where they are no longer shots."""
@@ -100,7 +103,17 @@ class QuestionOptions(Settings):
     id_column: str | None = None
     """The column of unique ids. Default: id, or else the row's number."""
     difficulty_column: str | None = None
-    """The column of a number that says how hard each question is. Default: difficulty."""
+    """The column of a number that says how hard each row is. Default: difficulty."""
+    shuffle_choices: bool = omitted(False)
+    """Shuffle each question's choices, for a file that always has the right one in the same column."""
+    encoding: str = omitted(UTF8)
+    """The encoding of your file, such as UTF-16 or cp1252."""
+
+
+class PredictionOptions(QuestionOptions):
+    """The options for rows that are only answered or timed."""
+
+    analysed: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +133,11 @@ class Item:
         _check_size(len(text))
         if re.search("[\ud800-\udfff]", text):
             raise InputError("holds half of a Unicode surrogate pair, which is not text; remove it")
+
+    def with_choices_shuffled(self, seed: int) -> "Item":
+        order = sorted(range(len(self.choices)), key=lambda at: digest(seed, self.fields, self.choices[at]))
+        answer = None if self.answer is None else order.index(self.answer)
+        return replace(self, choices=tuple(self.choices[at] for at in order), answer=answer)
 
     def fingerprint(self) -> str:
         """Return a hash that duplicates share, whatever their case, spacing and order of choices."""
