@@ -12,6 +12,7 @@ rows = [
     {
         "name": f"{model} {data}",
         "fraction": float(depth) / int(full_depth),
+        "full": 1,
         "depth": words,
         "result": f"{speedup} as fast; accuracy {full} → {early}",
     }
@@ -20,14 +21,14 @@ rows = [
     )
 ]
 base = alt.Chart(alt.Data(values=rows), width=620, height=alt.Step(36)).encode(
-    y=alt.Y("name:N", sort=None, title=None, axis=alt.Axis(labelFontSize=13, ticks=False, domain=False))
+    y=alt.Y("name:N", sort=None, title=None, axis=alt.Axis(labelFontSize=13, labelPadding=8, ticks=False, domain=False))
 )
-x = alt.X("fraction:Q", axis=None, scale=alt.Scale(domain=[0, 1]))
+x, full = (alt.X(f"{key}:Q", axis=None, scale=alt.Scale(domain=[0, 1])) for key in ("fraction", "full"))
 chart = alt.layer(
-    base.mark_bar(color="#e4e7eb").encode(x=alt.datum(1)),
+    base.mark_bar(color="#e4e7eb").encode(x=full),
     base.mark_bar(color="#0072b2").encode(x=x),
     base.mark_text(align="right", dx=-8, color="white", fontSize=13).encode(x=x, text="depth:N"),
-    base.mark_text(align="right", dx=-8, fontSize=13).encode(x=alt.datum(1), text="result:N"),
+    base.mark_text(align="right", dx=-8, fontSize=13).encode(x=full, text="result:N"),
     title=alt.Title("Depth that is run (blue) and skipped (grey), on average", anchor="start", frame="group"),
 )
 chart.configure_view(stroke=None).save(ROOT / "docs/results.png", scale_factor=2)

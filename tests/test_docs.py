@@ -113,16 +113,25 @@ def test_the_readouts_page(tmp_path, monkeypatch):
     assert names["gate"].name in names["comparison"].frontiers
 
 
-@pytest.mark.slow
 def test_the_readmes_snippet(tmp_path, monkeypatch):
-    example = runpy.run_path(ROOT / "examples" / "own_model.py")
-    module, (inputs, labels, _) = example["module"], example["lines"](500)
-    example["test"].save(tmp_path / "test.safetensors")
-    logits = example["model"].record(inputs).logits
     (code,) = (code for language, code in blocks("../README.md") if language == "python")
     monkeypatch.chdir(tmp_path)
-    exec(code, names := {"logits": logits, "labels": labels, "module": module, "inputs": inputs})
+    exec(code, names := {})
     assert names["policy"].calibration["certified"]
+    assert names["policy"].depths(names["test"]).mean() < 4 and names["test"].correct[:, -1].mean() > 0.9
+    assert (tmp_path / "runs/mine/report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_readmes_way_from_a_csv_to_an_exported_classifier(tmp_path, monkeypatch):
+    def only_that_block(code):
+        shortened = code.replace("--out runs/tickets", "--out runs/tickets --set train.steps=20")
+        return shortened + "haltwise predict tickets-onnx tickets.csv > answers" if "tickets" in code else ""
+
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    run("../README.md", tmp_path, monkeypatch, only_that_block)
+    rows, answers = ((tmp_path / name).read_text(encoding="utf-8") for name in ("tickets.csv", "answers"))
+    assert answers.count("\n") == rows.count("\n")
 
 
 def test_both_example_files_of_questions_are_the_same_questions(tmp_path):

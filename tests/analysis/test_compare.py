@@ -188,6 +188,7 @@ def test_intervals_agree_with_scipy_resampling_whole_groups():
 
 def test_a_few_equal_values_do_not_give_certainty():
     assert Groups(np.arange(30)).interval(np.zeros(30)).high == pytest.approx(0.1)
+    assert Groups(np.arange(3000) % 30).interval(np.zeros(3000)).high == pytest.approx(0.1)
     assert Groups(np.zeros(1000, int)).interval(np.zeros(1000)).high > 1
 
 

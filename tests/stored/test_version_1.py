@@ -132,3 +132,14 @@ def test_a_fine_tuned_encoder_and_its_policy():
     exported = hw.load(stored / "export").predict(expected["texts"])
     assert list(exported) == list(out)
     np.testing.assert_allclose(exported.confidence, out.confidence, atol=1e-4)
+
+
+def test_a_llamas_lenses_and_a_certificate_for_generation(caplog):
+    stored = STORED.with_name("version-1-from-0.4.0")
+    expected = json.loads((stored / "expected-generation.json").read_bytes())
+    model = hw.load(stored / "llama-with-lenses", device="cpu")
+    np.testing.assert_allclose(model.score("the moon", [" rises", " sea"]), expected["score"], atol=1e-3)
+    policy = hw.Policy.load(stored / "generation-policy.json")
+    [made] = model.generate(["7 + 7 ="], policy=policy, max_new_tokens=4)
+    assert (made.token_ids.tolist(), made.depths.tolist()) == (expected["token_ids"], expected["depths"])
+    assert not caplog.text  # the certificate covers this call
