@@ -21,7 +21,12 @@ rows = [
     )
 ]
 base = alt.Chart(alt.Data(values=rows), width=620, height=alt.Step(36)).encode(
-    y=alt.Y("name:N", sort=None, title=None, axis=alt.Axis(labelFontSize=13, labelPadding=8, ticks=False, domain=False))
+    y=alt.Y(
+        "name:N",
+        sort=None,
+        title=None,
+        axis=alt.Axis(labelFontSize=13, labelPadding=8, ticks=False, domain=False),
+    )
 )
 x, full = (alt.X(f"{key}:Q", axis=None, scale=alt.Scale(domain=[0, 1])) for key in ("fraction", "full"))
 chart = alt.layer(

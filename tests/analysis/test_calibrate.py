@@ -163,7 +163,7 @@ def test_tokens_are_certified_by_text_and_not_for_generation():
     record = replace(gradual(0, 8000, groups=np.arange(8000) // 10), origin=Provenance(unit="token"))
     found = calibrate(record, max_drop=0.03).calibration
     assert (found["n"], found["rows"]) == (600, 6000)
-    assert found["p_value"] <= 0.05 and "mean over groups (600 here)" in found["statement"]
+    assert found["p_value"] <= 0.05 and "in 600 groups" in found["statement"]
     assert "does not cover generation" in found["statement"]
     assert "399 groups" in calibrate(record.take(slice(3000))).calibration["statement"]
 

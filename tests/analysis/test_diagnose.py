@@ -74,7 +74,7 @@ def test_a_reference_sets_the_budget_and_the_trajectory_gap():
 def test_without_a_target_only_the_readout_is_judged():
     diagnosis = diagnose(*split(0, ceiling=0.5))
     assert (diagnosis.bottleneck, diagnosis.trajectory_gap) == ("none", None)
-    assert "only the readout gap is judged" in diagnosis.verdict
+    assert "The trajectory is not judged" in diagnosis.verdict
     assert json.loads(json.dumps(diagnosis.to_json(), allow_nan=False)) == diagnosis.to_json()
 
 

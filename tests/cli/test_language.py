@@ -108,8 +108,10 @@ def test_a_benchmark_is_recorded_calibrated_and_timed_by_separate_commands(cli, 
     assert "--state-seed" in cli(*command).err
     assert cli(*command, *seed, "--json").json["rows"] == 4  # its benchmark and shots are the policy's
     new = tmp_path / "data" / "arc_easy" / "validation.jsonl"
-    rows = cli("predict", huginn, new, "--policy", policy, *data, *seed, "--json").json
-    assert [row["correct"] for row in rows] == hw.Trajectories.load(file).correct[:, -1].tolist()
+    (last := tmp_path / "last.jsonl").write_bytes(new.read_bytes().splitlines()[-1])
+    command = "predict", huginn, "--policy", policy, *data, *seed, "--show-confidence", "--json"
+    [alone], (*_, among_others) = (cli(*command, each).json for each in (last, new))
+    assert alone["confidence"] == pytest.approx(among_others["confidence"], abs=1e-4)  # so its shots are too
 
 
 def test_predict_needs_no_policy_and_no_second_question(cli, folders, tmp_path):

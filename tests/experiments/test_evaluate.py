@@ -71,7 +71,7 @@ def test_without_labels_agreement_takes_the_place_of_accuracy(cli, folders, tmp_
     assert not test.labelled and summary["accuracy"] is summary["acc"] is summary["table"]["gate"] is None
     assert summary["evidence"]["forced_exits"]["accuracy"] == test.agrees.mean(0).tolist()
     assert not hw.Policy.load(out / "policy.json").calibration["labelled"]
-    assert "Agreement" in done.out and "needs at least 399 examples" in done.out
+    assert "The task has no labels" in done.out and "399" in done.out
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, OSError])

@@ -288,7 +288,7 @@ def test_a_mistake_is_named_and_leaves_no_folder(cli, arguments, message):
 
 
 def test_a_language_model_is_refused_by_name(cli, folders):
-    assert "none of the encoders" in cli("finetune", folders["ouro"], "--task", "train.csv", *BRIEF).err
+    assert "is a language model" in cli("finetune", folders["ouro"], "--task", "train.csv", *BRIEF).err
 
 
 def test_cached_states_train_the_heads_as_the_whole_model_would():

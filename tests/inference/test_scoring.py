@@ -60,7 +60,7 @@ def test_a_tree_has_one_node_for_each_distinct_beginning(folders, sequences):
     for ids, path in zip(sequences, made.paths, strict=True):
         assert made.ids[0, path].tolist() == ids
         assert made.positions[0, path].tolist() == list(range(len(ids)))
-        assert (mask()[path[-1]] == 0).nonzero().flatten().tolist() == path.tolist()
+        assert (mask(None)[path[-1]] == 0).nonzero().flatten().tolist() == path.tolist()
 
 
 def test_trailing_spaces_move_to_the_choice(ouro):

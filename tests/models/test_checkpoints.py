@@ -157,7 +157,7 @@ def test_folders(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     assert locate(str(folders["ouro"])) == folders["ouro"]
-    for mistyped in ("runs/modle", "./a/b", "modle", tmp_path / "a"):
+    for mistyped in ("./runs/modle", "a/b/c", "modle", tmp_path / "a"):
         with pytest.raises(InputError, match="no such folder"):
             locate(mistyped)
     with pytest.raises(InputError, match="give the checkpoint's folder"):

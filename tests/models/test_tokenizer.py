@@ -30,7 +30,7 @@ def both(folder, **settings):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[2], "pad_token": SPECIAL[0]}
     write_json(folder / "tokenizer_config.json", names | settings)
-    return Tokenizer.read(folder), AutoTokenizer.from_pretrained(folder)
+    return Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
 
 
 def assert_same_prompts(ours, theirs, **options):

@@ -178,10 +178,10 @@ def test_readouts_and_beta_are_chosen_on_validation_data():
     [
         (
             [run(), run("gate")],
-            "fixed-prior model exits earlier than the learned-gate model: it reaches 98.0%",
+            "fixed-prior model exits earlier than the learned-gate model. It reaches 98.0% accuracy in 2.00",
         ),
-        ([run(), run("gate")], "in 2.00 of 6 loops on average, stopping on margin, against 4.00 on the gate"),
-        ([run(), run("gate", gate=1.5)], "learned-gate model exits earlier than the fixed-prior model: "),
+        ([run(), run("gate")], "The other model needs 4.00, stopping on the gate"),
+        ([run(), run("gate", gate=1.5)], "learned-gate model exits earlier than the fixed-prior model. "),
         ([run(), run("gate", gate=2.05)], "exits about as early as"),
         ([run(end=0.9), run("gate")], "but ends less accurate"),
         ([run(), run("gate", forced=[0.2] * 6)], "only the fixed-prior model learnt"),

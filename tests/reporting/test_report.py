@@ -62,7 +62,8 @@ def specs(folder):
 
 def test_the_page_leads_with_the_finding_and_names_the_targets(folder, summary):
     page = read(folder / "report.html")
-    assert html.unescape(re.sub("</?b>", "", re.search("<h1>(.*)</h1>", page)[1])) == summary["finding"]
+    headline = html.unescape(re.sub("</?b>", "", re.search("<h1>(.*)</h1>", page)[1]))
+    assert headline == summary["finding"].split(". ")[0] + "."
     assert re.findall(r"<h3>([^<]*)", page)[:6] == [
         "Frontiers",
         "Trajectories",

@@ -42,7 +42,7 @@ def test_choices_that_are_keys_are_refused_but_labelled_numbers_are_read(write):
 
 def test_a_right_answer_in_one_place_warns_until_the_choices_are_shuffled(write, caplog):
     rows = [
-        {"question": f"{n} + 1?", "wrong": "none", "also": "all", "correct": f"is {n + 1}"} for n in range(30)
+        {"question": f"{n} + 1?", "wrong": "none", "also": "all", "correct": f"is {n + 1}"} for n in range(90)
     ]
     path, columns = write("q.jsonl", rows), ("wrong", "also", "correct")
     shuffled = load_task(path, QuestionOptions(choice_columns=columns, shuffle_choices=True)).test.questions
@@ -93,7 +93,7 @@ def test_a_placeholder_is_not_trained_as_a_class_but_minus_one_beside_one_is(wri
 @pytest.mark.parametrize("family", ["ouro", "bert"])
 def test_a_file_in_another_encoding(cli, write, folders, tmp_path, encoding, family):
     model = folders.get(family) or (write_encoder(tmp_path / family) and tmp_path / family)
-    text = "question\tA\tB\r\nIs the café here?\tyes\tno\r\n"
+    text = "question\tA\tB\r\nIs the café here?\tyes\tno\r\n" if family == "ouro" else "text\r\nA café\r\n"
     clean, other = write("clean.tsv", text), write("other.tsv", text.encode(encoding))
     refused = cli("predict", model, other)
     assert refused.code == 2 and "--encoding" in refused.err

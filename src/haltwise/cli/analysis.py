@@ -51,7 +51,7 @@ def compare(
         comparison = hw.compare(
             *records, gates=gates, targets=targets, max_drop=max_drop, by_position=by_position or None
         )
-    _print(comparison, json, verbose, "calibrate", val, "--out", "policy.json")
+    _print(comparison, json, verbose or bool(targets), "calibrate", val, "--out", "policy.json")
 
 
 def diagnose(

@@ -130,6 +130,7 @@ def to_numpy(name: str, values: Any) -> NDArray:
 
 def as_numbers(name: str, values: Any) -> NDArray:
     array = to_numpy(name, values)
+    array = to_numpy(name, array.tolist()) if array.dtype == object else array  # as pandas often has them
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise InputError(f"{name} must hold numbers, not {array.dtype}")
     return array

@@ -377,8 +377,9 @@ def _finding(run: EvaluationAnalysis) -> str:
     else:
         headline, policy = f"no early exit is certified for {name}", ""
     metric = "" if run.metric == "accuracy" else f" ({run.metric})"
-    full = f"It scores {run.accuracy:.1%}{metric} with all {run.loops} loops."
-    if not run.labelled:
+    if run.labelled:
+        full = f"It scores {run.accuracy:.1%}{metric} with all {run.loops} loops."
+    else:
         full = f"The task has no labels, so early exits are compared with the answers of loop {run.loops}."
     gate, best = run.table["gate"], run.table["best"]
     points = [f"its gate {reaches(gate)}"] if gate else []

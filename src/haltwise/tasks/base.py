@@ -112,6 +112,8 @@ def by_position(inputs: Any) -> Any:
     check_is_rows(inputs, "inputs", mappings=True)
     if hasattr(inputs, "iloc"):  # a pandas Series, whose brackets look up its index
         return inputs.reset_index(drop=True)
+    if hasattr(inputs, "to_pylist"):  # an Arrow array, whose brackets give Arrow's own scalars
+        return inputs.to_pylist()
     if hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__"):
         try:
             pick(inputs, np.arange(min(len(inputs), 1)).repeat(2))
