@@ -168,6 +168,16 @@ def test_tokens_are_certified_by_text_and_not_for_generation():
     assert "399 groups" in calibrate(record.take(slice(3000))).calibration["statement"]
 
 
+def test_long_texts_with_steady_harm_get_the_test_that_can_pass():
+    """Counting allows 2 of 150 groups' worth of harm, which is 1.33%. Only a bet certifies 1.5%."""
+    rng = np.random.default_rng(0)
+    labels, is_harmed = rng.integers(4, size=80_000), rng.random(80_000) < 0.015
+    answers = np.stack([(labels + is_harmed) % 4, labels], 1)
+    record = Trajectories.from_arrays(np.eye(4)[answers] * 3, labels=labels, groups=np.arange(80_000) // 400)
+    policy = calibrate(record, max_drop=0.05, readouts=[])
+    assert (policy, policy.calibration["test"]) == (Policy.fixed(1), "net drop")
+
+
 def test_accuracy_at_chance_is_warned_of():
     found = calibrate(planted(0, 500, ceiling=0.15)).calibration
     assert found["chance_warning"]

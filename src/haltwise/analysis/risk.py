@@ -108,7 +108,8 @@ class Bound:
         # An exit that seems to beat the reference is usually lucky, so two standard errors of its lead go.
         rescue -= (rescue - harm).clip(0, 2 * np.sqrt((harm + rescue) / self._planned))
         noise = math.sqrt(1 / self._planned + 1 / count)
-        allowed = (most_harm(count, self.limit, self.level, grouped=self.has_rates) + 0.5) / count / step
+        # The half is a continuity correction, so it is half of one changed answer, not of a whole group.
+        allowed = (most_harm(count, self.limit, self.level, grouped=self.has_rates) / step + 0.5) / count
         counting = (
             2 * (math.sqrt(max(allowed, 0)) - np.sqrt(harm)) / noise
         )  # a count's root has a steady variance
