@@ -301,7 +301,7 @@ class Narrator:
         found, examined, best = self.found, self.found.examined, self.found.best
         if found.readout_gap.status == "present":
             yield (
-                f"Do not rely on {_spoken(examined)}{' alone' * (best.readout == examined.readout)}: "
+                f"Do not rely on {_spoken(examined)}{' alone' if best.readout == examined.readout else ''}: "
                 f"{self._best} does better with no retraining."
             )
             if best.readout in found.refitted_gates:
@@ -329,8 +329,11 @@ class Narrator:
                 f"the last {step}, which is less accurate than {step} {certificate.better_depth}."
             )
         elif certificate and certificate.certified and certificate.depth <= WORTHWHILE * found.loops:
-            command = "haltwise calibrate" + " --against best" * (certificate.against == "best")
-            command += f" --max-drop {certificate.max_drop:g}" * (certificate.max_drop != TOLERANCE)
+            command = "haltwise calibrate"
+            if certificate.against == "best":
+                command += " --against best"
+            if certificate.max_drop != TOLERANCE:
+                command += f" --max-drop {certificate.max_drop:g}"
             yield (
                 f"For a guarantee, stop with {certificate.policy}, which {command} certifies for a drop of "
                 f"at most {percent(certificate.max_drop)}. It runs {certificate.depth:.2f} {step}s on "
@@ -360,7 +363,7 @@ class Narrator:
             )
             ouro = "For a model in Ouro's format, haltwise study text --set start=MODEL does that."
             return lenses if heads_only else f"{ouro} {lenses}"
-        command = f"haltwise finetune MODEL --task TRAIN{' --heads-only' * heads_only}"
+        command = f"haltwise finetune MODEL --task TRAIN{' --heads-only' if heads_only else ''}"
         in_a_study = (
             "" if heads_only else "; in a study, --set objective.kind=fixed; for your own model, hw.train"
         )
@@ -370,7 +373,7 @@ class Narrator:
     def _best(self) -> str:
         best = self.found.best
         is_capped = best.readout == self.found.examined.readout and best != self.found.examined
-        return _spoken(best) + " with a depth cap" * (is_capped and best.readout != "fixed")
+        return f"{_spoken(best)} with a depth cap" if is_capped and best.readout != "fixed" else _spoken(best)
 
     @property
     def _overthinks(self) -> bool:

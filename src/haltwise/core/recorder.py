@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.core.labels import Labels
-from haltwise.core.readouts import READOUTS, Direction, Observation, Readout, SignalTracker, check_readouts
+from haltwise.core.readouts import (
+    READOUTS,
+    Direction,
+    Observation,
+    Readout,
+    SignalTracker,
+    check_has_logits,
+    check_readouts,
+)
 from haltwise.utils.errors import InputError
 
 HIDDEN_BYTES = 2**30
@@ -91,10 +99,7 @@ class Recorder:
         self.columns["hidden"][_as_slice(indices[sampled])] = hidden if sampled.all() else hidden[sampled]
 
     def _start(self, observation: Observation) -> list[SignalTracker]:
-        if "logits" not in observation:
-            raise InputError(
-                'the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter'
-            )
+        check_has_logits(observation)
         for readout in self.extra_readouts:
             if readout.reads not in observation:
                 raise InputError(f"the signal {readout.name} reads {readout.reads}, which is not given")

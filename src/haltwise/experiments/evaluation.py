@@ -13,6 +13,7 @@ from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.analysis.compare import lead_over_gate, operating_policy
 from haltwise.analysis.scores import scored
 from haltwise.core.policy import Policy
+from haltwise.core.readouts import check_has_logits
 from haltwise.core.trajectories import Trajectories, columns_of
 from haltwise.experiments.analyse import analyse_records, diagnose_records, is_labelled, with_labels
 from haltwise.experiments.folder import EVALUATION, RunFolder, check_file, check_summary
@@ -285,10 +286,7 @@ class EvaluationJob(Job):
         ((_, inputs),) = self.runner.batches(self.dataset("test").take(np.arange(1)))
         loops = unroll(self.runner.module, inputs, ("logits",))
         _, seen = next(loops), next(loops)
-        if "logits" not in seen:
-            raise InputError(
-                'the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter'
-            )
+        check_has_logits(seen)
         logits = seen["logits"][seen["mask"].bool()] if "mask" in seen else seen["logits"]
         return logits.float().flatten()[:PROBED_LOGITS].nan_to_num(0, 0, 0).tolist()
 

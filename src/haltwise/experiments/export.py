@@ -13,6 +13,7 @@ import torch
 from haltwise.analysis.calibrate import calibrate
 from haltwise.analysis.splits import rows_for_validation
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates, live_readout
+from haltwise.core.readouts import missing_field
 from haltwise.core.trajectories import Trajectories
 from haltwise.experiments.finetuning import FinetuningJob
 from haltwise.experiments.folder import RunFolder
@@ -123,7 +124,7 @@ def _check_out(out: Path) -> None:
 def _resolve(runner: EncoderRunner, policy: Policy) -> LivePolicy:
     live = runner.resolve(policy, Dataset(inputs=[]), force=True)
     if live.readout and live.readout.reads == "gate_logits" and runner.module.gate is None:
-        raise InputError(f"the readout {live.readout.name} reads gate_logits, which this model lacks")
+        raise missing_field(live.readout)
     return live
 
 

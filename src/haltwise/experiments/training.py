@@ -39,7 +39,7 @@ from haltwise.tasks.base import Dataset
 from haltwise.tasks.sequence import SequenceTask
 from haltwise.training.batching import PackedBatches
 from haltwise.training.loss_modules import LossModule
-from haltwise.training.trainer import read_log, should_compile, train
+from haltwise.training.trainer import check_batch, check_dtype, read_log, should_compile, train
 from haltwise.utils.devices import choose_device, choose_dtype, describe
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, error_context, import_extra, log
@@ -98,8 +98,7 @@ class TrainingJob(Job):
         return self.settings.task.dataset(split)
 
     def check(self) -> None:
-        if self.options.dtype == "float16":
-            raise InputError("training in float16 would need loss scaling; use the dtype bfloat16 or float32")
+        check_dtype(self.options.dtype)
         if self.settings.train.tensorboard:
             import_extra("tensorboard", "tensorboard")
 
@@ -140,11 +139,7 @@ class TrainingJob(Job):
         settings, folder = self.settings, self.folder
         if folder.model.exists():
             return
-        if settings.train.batch < distributed.world_size:
-            raise InputError(
-                f"train.batch is {settings.train.batch}, too few examples for {distributed.world_size} "
-                "processes"
-            )
+        check_batch(settings.train, distributed)
         torch.manual_seed(settings.seed)
         module, batches, save = self.setup(distributed)
         with progress("training", settings.train.steps) as advance:

@@ -17,7 +17,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.core.protocols import LoopedModel, optional_method
-from haltwise.core.readouts import Field, Observation, Readout, SignalTracker, should_stop, worst_position
+from haltwise.core.readouts import (
+    Field,
+    Observation,
+    Readout,
+    SignalTracker,
+    missing_field,
+    should_stop,
+    worst_position,
+)
 from haltwise.tasks.base import pick
 from haltwise.utils.errors import InputError
 
@@ -177,7 +185,7 @@ class _Engine:
         readout = tracker.readout
         observation = self.model.observe(batch.state, (readout.reads,))
         if readout.reads not in observation:
-            raise InputError(f"the readout {readout.name} reads {readout.reads}, which this model lacks")
+            raise missing_field(readout)
         observation = self.batches.masked(observation, batch.rows)
         signal = tracker.update(observation)
         if signal is None:

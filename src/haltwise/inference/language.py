@@ -140,10 +140,10 @@ class LanguageModel(Model):
     ) -> list[Generation]:
         """Continue each prompt, greedily unless there is a temperature. Each token exits under the policy.
 
-        `lossless` is self-speculative decoding: the policy only drafts, and the result is
-        full depth's greedy text. `stop_tokens`
-        replace the checkpoint's. With `chat`, a prompt is a user's message or a list of messages, and
-        `chat_options` go to the template. `on_token` is given each token as soon as its text is certain.
+        `lossless` is self-speculative decoding: the policy only drafts, and the result is full depth's greedy
+        text. `stop_tokens` replace the checkpoint's. With `chat`, a prompt is a user's message or a list of
+        messages, and `chat_options` go to the template. `on_token` is given each token as soon as its text is
+        certain.
         """
         if stop_tokens is None:
             stop_tokens = self._tokenizer.chat_eos if chat else self._tokenizer.eos

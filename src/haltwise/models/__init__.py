@@ -1,1 +1,1 @@
-"""The looped-model protocol, the architectures and their checkpoint formats."""
+"""The model families, with their forward passes and their checkpoint formats."""

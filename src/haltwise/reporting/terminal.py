@@ -56,9 +56,10 @@ def _tables(table: Table, width: int) -> Iterator[RichTable]:
     lines = [[plain("n/a" if cell is None else cell) for cell in row] for row in table.rows]
     columns = range(len(table.header))
     numeric = [bool(at) and all(_FIGURE.match(line[at].plain) for line in lines) for at in columns]
-    least = []
+    least, widest = [], []
     for at, name in enumerate(table.header):
         cells = max((line[at].cell_len for line in lines), default=0)
+        widest.append(max(cells, len(str(name))))
         word = max(map(len, str(name).split()), default=0)
         least.append(max(word, min(cells, width // 3 if numeric[at] else NARROWEST_WORDS)))
     parts: list[list[int]] = [[0]]
@@ -68,7 +69,7 @@ def _tables(table: Table, width: int) -> Iterator[RichTable]:
         parts[-1].append(at)
     for part in parts:
         made = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        is_tight = sum(max(len(str(table.header[at])), least[at]) + _GAP for at in part) > width
+        is_tight = sum(widest[at] + _GAP for at in part) - _GAP > width  # then headings fold before words do
         for at in part:
             fixed = least[at] if numeric[at] and is_tight else None
             justify: Literal["left", "right"] = "right" if numeric[at] else "left"

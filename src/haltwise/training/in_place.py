@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from haltwise.core.labels import PLACEHOLDERS, Labels, as_numbers
 from haltwise.core.losses import NO_LABEL
 from haltwise.core.protocols import LoopedModel, check_protocol, modules_of
+from haltwise.core.readouts import check_has_logits
 from haltwise.tasks.base import Dataset, by_position, pick
 from haltwise.training import trainer
 from haltwise.training.batching import RowBatches
@@ -103,12 +104,9 @@ def train(
     )
     parts, folder = nn.ModuleList(modules_of(module)), None if out is None else Path(out)
     device = next(parts.parameters(), torch.empty(0)).device
-    precision = choose_dtype(dtype, device)
-    if precision == torch.float16:
-        raise InputError("training in float16 would need loss scaling; use the dtype bfloat16 or float32")
+    trainer.check_dtype(precision := choose_dtype(dtype, device))
     with init_distributed(device) as distributed, ExitStack() as stack:
-        if batch_size < distributed.world_size:
-            raise InputError(f"a batch of {batch_size} is too small for {distributed.world_size} processes")
+        trainer.check_batch(settings.train, distributed)
         stack.callback(parts.eval)
         training = prepare_training(module, data, settings.objective, settings.train, seed, distributed)
         if not distributed.is_main:
@@ -213,8 +211,7 @@ def _check(
 def _check_observation(
     seen: Mapping[str, Tensor], labels: NDArray, objective: Objective, gate: nn.Module | None
 ) -> None:
-    if "logits" not in seen:
-        raise InputError('the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter')
+    check_has_logits(seen)
     if objective.needs_gate and "gate_logits" not in seen:
         raise InputError(
             f'the objective {objective.kind} needs a gate, but observe gave no "gate_logits". '

@@ -24,7 +24,7 @@ from haltwise.training.batching import Batch, RowBatch
 from haltwise.training.loss_modules import LossModule
 from haltwise.training.optimisers import Optimiser, TrainSettings, schedule
 from haltwise.utils.config import Settings
-from haltwise.utils.devices import Graphed, cores
+from haltwise.utils.devices import Graphed, cores, dtype_name
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, error_context, import_extra
 from haltwise.utils.progress import Advance
@@ -81,6 +81,18 @@ def should_compile(settings: TrainSettings, device: torch.device) -> bool:
         return settings.compile
     has_tools = find_spec("triton") is not None and shutil.which(os.environ.get("CC", "gcc")) is not None
     return device.type == "cuda" and settings.steps >= STEPS_TO_REPAY_COMPILING and has_tools
+
+
+def check_dtype(dtype: str | torch.dtype) -> None:
+    if dtype_name(dtype) == "float16":
+        raise InputError("training in float16 would need loss scaling; use the dtype bfloat16 or float32")
+
+
+def check_batch(settings: TrainSettings, distributed: Distributed) -> None:
+    if settings.batch < distributed.world_size:
+        raise InputError(
+            f"train.batch is {settings.batch}, too few examples for {distributed.world_size} processes"
+        )
 
 
 class Step:

@@ -12,7 +12,7 @@ from torch import Tensor
 from haltwise.core.arrays import as_ids, describe_rows
 from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
-from haltwise.core.readouts import Observation, Readout
+from haltwise.core.readouts import Observation, Readout, missing_field
 from haltwise.core.recorder import HIDDEN_BYTES, Recorder
 from haltwise.inference.engine import LivePolicy
 from haltwise.inference.recording import Recording, Rows
@@ -68,7 +68,7 @@ class TextRunner(LanguageRunner):
         """A policy as the decoder follows it, after checking that it is for this model's tokens."""
         live = self.resolve(policy, Dataset(inputs=[]), force=force)
         if live.readout and live.readout.reads == "gate_logits" and not self.module.has_gate:
-            raise InputError(f"the readout {live.readout.name} reads gate_logits, which this model lacks")
+            raise missing_field(live.readout)
         return live
 
     def recording(

@@ -1,1 +1,1 @@
-"""Language models: Ouro, Huginn and Llama, with our own forward passes and none of a checkpoint's code."""
+"""Language models: Ouro, Huginn, Dory and Llama, with our own forward passes."""
