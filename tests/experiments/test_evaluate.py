@@ -178,7 +178,7 @@ def test_a_damaged_file_is_named_and_its_fix_works(cli, folders, questions, tmp_
         refused = cli(*command)
         assert refused.code == 2 and f"{file}: truncated" in refused.err and "delete that file" in refused.err
         file.unlink()
-    assert "20 of 40 questions to record" in cli(*command).err
+    assert "20 of 40 questions are left to record" in cli(*command).err
     (out / "evaluation.json").write_text('{"kind": "run", "format_version": 1}', encoding="utf-8")
     assert "evaluation.json: prompt is missing" in cli(*command).err
 

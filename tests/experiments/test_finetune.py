@@ -72,7 +72,7 @@ def test_from_a_table_to_a_certified_classifier_and_its_report(cli):
     assert run.accuracy > 0.97 and run.policy.calibration.p_value < 0.05 and run.policy.test.depth < 2
     assert run.diagnosis and run.timing.rows == 200
     page = text_of("out")
-    assert "best fixed depth" in page and "ordinary fine-tuning" in page and "paper" not in page
+    assert "best fixed depth" in page and "ordinarily fine-tuned" in page and "paper" not in page
 
     model, texts = hw.load("out", device="cpu"), [text for text, _ in NEW]
     out = model.predict(texts, policy=policy)

@@ -178,7 +178,8 @@ def test_readouts_and_beta_are_chosen_on_validation_data():
     [
         (
             [run(), run("gate")],
-            "fixed-prior model exits earlier than the learned-gate model. It reaches 98.0% accuracy in 2.00",
+            "fixed-prior model exits earlier than the learned-gate model. At full depth they score 99.0% and "
+            "99.0%. To come within a point of the lower score, it needs 2.00",
         ),
         ([run(), run("gate")], "The other model needs 4.00, stopping on the gate"),
         ([run(), run("gate", gate=1.5)], "learned-gate model exits earlier than the fixed-prior model. "),
@@ -187,6 +188,10 @@ def test_readouts_and_beta_are_chosen_on_validation_data():
         ([run(), run("gate", forced=[0.2] * 6)], "only the fixed-prior model learnt"),
         ([run(forced=[0.2] * 6), run("gate", forced=[0.2] * 6)], "little or nothing was learnt"),
         ([run()], "exits earlier than a fixed depth would"),
+        (
+            [run(forced=[0.985] + [0.99] * 5)],
+            "needs only the first of its 6 loops. It is 98.5% accurate there",
+        ),
         ([run("gate", gate=5.9)], "exits later than a fixed depth would"),
         ([run(), run(seed=1), run("gate"), run("gate", 1, gate=1.9)], "in 1 of 2 seeds"),
     ],

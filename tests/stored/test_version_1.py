@@ -63,7 +63,7 @@ def test_a_study_takes_the_finished_run_as_it_is(cli, copy):
     stored = json.loads(Path("study/summary.json").read_text(encoding="utf-8"))
     shutil.move("run", Path("study", stored["runs"][0]["name"]))
     outcome = cli("study", "recipe.toml", "--out", "study", "--device", "cpu", "--json")
-    assert "0 of 1 runs to do" in outcome.err
+    assert "0 of 1 runs are left to do" in outcome.err
     assert outcome.json["runs"][0]["timing"] == stored["runs"][0]["timing"]
 
 

@@ -251,7 +251,7 @@ def points_of(rate: float) -> str:
 
 
 def _claim(found: Calibration, origin: Provenance) -> Iterator[str | None]:
-    uses = f"the policy {found.policy} runs {found.depth:.2f} of {found.loops} {origin.step}s on average"
+    uses = f'the policy "{found.policy}" runs {found.depth:.2f} of {found.loops} {origin.step}s on average'
     promise = f"a drop of at most {percent(found.max_drop)} with {percent(found.confidence)} confidence"
     reference, fallback = (
         reference_name(found, origin),
@@ -294,7 +294,7 @@ def _claim(found: Calibration, origin: Provenance) -> Iterator[str | None]:
             bound += f", and at most {points_of(found.max_class_drop)} in each class that these rows have"
         yield (
             f"Certified: {uses}. With {percent(found.confidence)} confidence, {bound}, on new data drawn "
-            f"like the validation data. In its test, it "
+            f"like the validation data. On the validation rows that were set aside to test it, it "
             f"{counted_exits(found, origin, net=found.test == 'net drop')} (p = {found.p_value:.2g}). "
             f"Stopping every row at the same depth needs {found.fixed_depth} "
             f"{origin.step}{'' if found.fixed_depth == 1 else 's'} for that guarantee."

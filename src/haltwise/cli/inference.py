@@ -71,7 +71,7 @@ def record(
         print_json({"record": str(out), "rows": len(made), "loops": made.loops, "accuracy": accuracy})
         return
     by_loop = f"\nAccuracy by loop: {', '.join(f'{share:.1%}' for share in accuracy)}" if accuracy else ""
-    show(f"Recorded all {made.loops} loops of {len(made):,} rows.{by_loop}")
+    show(f"Recorded all {made.loops} {made.origin.step}s of {len(made):,} rows.{by_loop}")
     command = ("audit", out, "--policy", policy) if policy else ("calibrate", out, "--out", "policy.json")
     show_next(*command, record=out)
 
@@ -136,7 +136,7 @@ def predict(
     write_rows(answered(), out, json=json)
     said = (
         f"{totals['rows']:,} answered, with a mean depth of {totals['depth'] / totals['rows']:.2f} of "
-        f"{runner.loops} loops."
+        f"{runner.loops}."
     )
     if marked := totals["marked"]:
         said += f"\nOf the {marked:,} that came with an answer, {totals['right'] / marked:.1%} are right."

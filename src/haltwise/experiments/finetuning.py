@@ -158,10 +158,10 @@ class FinetuningJob(TrainingJob):
             )
         elif not has_ordinary and not (self.model.frozen and self._keeps_classes):
             said.append(
-                "The certificate compares early exits with this model's own full depth, which may be less "
-                "accurate than ordinary fine-tuning. To certify against that, run again with another --out "
-                "and --set objective.kind=last, and give that run's validation record to haltwise "
-                "calibrate --against."
+                "The guarantee is relative to this model's own full depth, which may be less accurate than "
+                "an ordinarily fine-tuned model. To train one of those, run this command with --set "
+                "objective.kind=last --out ORDINARY. To certify against it, run haltwise calibrate "
+                "RUN/validation.safetensors --against ORDINARY/validation.safetensors."
             )
         return " ".join([*said, *([UNSEEN] if self._has_unknown_past else [])])
 

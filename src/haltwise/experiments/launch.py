@@ -74,7 +74,7 @@ def run_study(jobs: Sequence[Job], out: Path, options: RunOptions) -> None:
             job.reserve()
     # A Slurm job also times its run. On this machine, timing waits until the others have finished.
     pending = [job for job in jobs if not job.folder.analysis.exists() or (not local and _untimed(job))]
-    log.info("%d of %d runs to do, in %s", len(pending), len(jobs), out)
+    log.info("%d of %d runs are left to do, in %s", len(pending), len(jobs), out)
     specs = _specs(pending, options) if jobs[0].one_for_each_core or workers > 1 or not local else None
     if pending and specs:
         done, total = (sum(each) for each in zip(*(job.work() for job in pending), strict=True))

@@ -160,4 +160,4 @@ def _announce(job: Job, recordings: Mapping[str, Recording]) -> None:
     total = sum(map(len, whole)) + sum(len(each.done) for each in recordings.values())
     left = sum(int((~each.done).sum()) for each in recordings.values())
     unit = (whole[0] if whole else next(iter(recordings.values()))).origin.unit
-    log.info(f"{left:,} of {total:,} {unit}s to record")
+    log.info(f"{left:,} of {total:,} {unit}s are left to record")

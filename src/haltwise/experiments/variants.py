@@ -1,6 +1,6 @@
 """Analysed runs, grouped: an experiment has variants, and a variant has a run for each seed.
 
-An experiment's finding is one plain sentence, which reads "headline: figures (basis)".
+An experiment's finding is a headline of one sentence, and then its figures and their basis.
 """
 
 from collections.abc import Iterator, Sequence
@@ -194,17 +194,18 @@ def finding(experiment: Experiment) -> tuple[str, tuple[Mark, ...]]:
         sides = [(variant, variant.primary_readout) for variant in variants]
         sides += [(first, FIXED.name)] if len(variants) == 1 else []
         accuracy, depths = _needed(sides)
-        words = _compared(sides, accuracy, depths)
+        words = _compared(sides, depths)
         marks = tuple(
             Mark(variant=variant.name, readout=readout, depth=float(depth), accuracy=accuracy)
             for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
         )
-    is_uniform = first.prior.startswith("uniform")
-    prior = first.prior.replace("uniform", "uniform prior") if is_uniform else f"prior with {first.prior}"
-    over = "from one seed" if seeds == 1 else f"means of {seeds} seeds"
-    weights = f", with a {prior} (the weights of the {first.step_name}s' losses)" if first.has_prior else ""
-    basis = f" These figures are {over}{weights}." if first.objective else ""
-    return f"On {experiment.task}, {words}.{basis}", marks
+    if not first.objective:
+        return f"On {experiment.task}, {words}.", marks
+    basis = "These figures are from one seed" if seeds == 1 else f"These figures are means of {seeds} seeds"
+    if first.has_prior:
+        shape = f"geometric, with {first.prior}" if first.prior.startswith("λ") else first.prior
+        basis += f". The prior, which weights each {first.step_name}'s loss in training, is {shape}"
+    return f"On {experiment.task}, {words}. {basis}.", marks
 
 
 def _unlearnt(variants: Sequence[Variant]) -> str:
@@ -217,13 +218,19 @@ def _unlearnt(variants: Sequence[Variant]) -> str:
     )
 
 
-def _compared(sides: Sequence[Side], accuracy: float, depths: NDArray) -> str:
+def _compared(sides: Sequence[Side], depths: NDArray) -> str:
     """The words for two sides: the shallower of two models first, or a lone model and its fixed depth."""
     alone = sides[0][0] is sides[1][0]
     if not alone and depths[:, 1].mean() < depths[:, 0].mean():
         sides, depths = sides[::-1], depths[:, ::-1]
     (ours, readout), (theirs, rival) = sides
-    depth, other = depths.mean(0)
+    (depth, other), step, loops = depths.mean(0), ours.step_name, ours.runs[0].analysis.loops
+    if alone and other == 1:
+        return (
+            f"{ours.phrase} needs only the first of its {loops} {step}s. It is "
+            f"{fmean(run.forced_exits[0] for run in ours.runs):.1%} accurate there, and {ours.accuracy:.1%} "
+            "at full depth"
+        )
     differ = min(depth, other) < (1 - SAVING) * max(depth, other)
     when = ("earlier than" if depth < other else "later than") if differ else "about as early as"
     headline = f"{ours.phrase} exits {when} {'a fixed depth would' if alone else theirs.phrase}"
@@ -232,19 +239,19 @@ def _compared(sides: Sequence[Side], accuracy: float, depths: NDArray) -> str:
         headline += f" in {agreeing} of {len(depths)} seeds"
     if ours.accuracy < theirs.accuracy - TOLERANCE:
         headline += ", but ends less accurate"
-    ends = (
-        f"it is {ours.accuracy:.1%} accurate"
-        if alone
-        else f"they score {ours.accuracy:.1%} and {theirs.accuracy:.1%}"
-    )
-    rival_needs = (
-        f"Without looking at the input, that takes {other:.2f}"
-        if alone
-        else f"The other model needs {other:.2f}, stopping on {_spoken(rival)}"
-    )
+    if alone:
+        ends = f"At full depth it is {ours.accuracy:.1%} accurate. To come within a point of that"
+        rival_needs = f"A random mix of fixed depths needs {other:.2f}"
+    else:
+        ends = (
+            f"At full depth they score {ours.accuracy:.1%} and {theirs.accuracy:.1%}. To come within a point "
+            "of the lower score"
+        )
+        rival_needs = f"The other model needs {other:.2f}, stopping on {_spoken(rival)}"
     return (
-        f"{headline}. It reaches {accuracy:.1%} accuracy in {depth:.2f} of {ours.runs[0].analysis.loops} "
-        f"{ours.step_name}s on average, stopping on {_spoken(readout)}. {rival_needs}. At full depth {ends}"
+        f"{headline}. {ends}, it needs {depth:.2f} of {loops} {step}s on average, stopping on "
+        f"{_spoken(readout)}. {rival_needs}. Those depths are the least that the test data allows, and carry "
+        "no guarantee"
     )
 
 

@@ -79,7 +79,7 @@ def timing_note(timing: Timing, policy: str) -> Note:
         sentences(
             f"Under the policy {policy}, the model is {timing.speedup:.2f} times as fast as at full depth "
             f"({least:.2f} to {most:.2f} over {timing.repeats} repeats of {timing.rows:,} rows).",
-            f"It runs {timing.mean_depth:.2f} of {timing.loops} loops on average.",
+            f"Its mean depth is {timing.mean_depth:.2f} of {timing.loops}.",
             saving is not None
             and f"It saves {saving:.0%} of the time that the skipped loops are estimated to take.",
             timing.baseline and f"It is {timing.baseline.speedup:.2f} times as fast as your baseline.",
@@ -120,7 +120,9 @@ def _cheapest_rules(found: Comparison) -> Iterator[Piece]:
             f"On validation data, the cheapest exit rule that loses at most {points_of(found.max_drop)} of "
             f"accuracy is {best.readout}. On {found.test_rows:,} test rows it is {points[0].accuracy:.1%} "
             f"accurate after {points[0].depth:.2f} of {found.loops} loops on average, against "
-            f"{found.forced_exits.accuracy[-1]:.1%} at full depth. None of this is certified.",
+            f"{found.forced_exits.accuracy[-1]:.1%} at full depth. These thresholds carry no "
+            "guarantee; haltwise calibrate chooses one that does. The manual's page on readouts explains "
+            "each rule.",
             found.by_position and BY_POSITION,
         )
     )

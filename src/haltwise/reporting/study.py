@@ -33,8 +33,6 @@ def terminal(summary: StudySummary, verbose: bool) -> Iterator[Piece]:
     few = len(summary.runs) <= FEW_RUNS
     if not summary.experiments:
         yield Note(summary.finding)
-    if summary.caution:
-        yield Note(summary.caution)
     for experiment in summary.experiments:
         finished = _finished(summary, experiment)
         featured = _featured(summary, experiment)
@@ -48,6 +46,8 @@ def terminal(summary: StudySummary, verbose: bool) -> Iterator[Piece]:
         elif few:
             policies = ((run.name, run.policy) for run in featured[:1] if run.policy)
             yield from (Note(each.calibration.statement, f"Policy of {name}") for name, each in policies)
+    if summary.caution:
+        yield Note(summary.caution, "Note")
     yield from tables.failures(summary)
 
 

@@ -175,7 +175,8 @@ def overview(runs: Sequence[FinishedRun]) -> Table:
         "Speed-up": [run.timing and f"{run.timing.speedup:.2f}×" for run in runs],
     }
     return Table.of_columns(
-        "Test accuracy, and what each run's policy (its rule for stopping early) saves", columns
+        "Test accuracy, and what each run's policy (its rule for stopping early) was measured to save",
+        columns,
     )
 
 
