@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,12 @@ def test_every_version_of_every_kind_of_file_has_a_fixture():
             headers.append(json.loads((opened.metadata() or {}).get("haltwise", "{}")))
     found = {(header.get("kind"), header.get("format_version")) for header in headers}
     assert {(kind, 1 + n) for kind, newest in FORMAT_VERSIONS.items() for n in range(newest)} <= found
+
+
+def test_loading_a_model_does_not_import_pytorchs_slow_compiler():
+    folders = [STORED / "run", STORED / "text-model", STORED.parent / "version-1-from-0.4.0/encoder"]
+    code = "import sys, haltwise; [*map(haltwise.load, sys.argv[1:])]; print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, *folders], text=True).strip() == "False"
 
 
 def test_the_record_and_the_policies():

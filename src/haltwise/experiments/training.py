@@ -40,7 +40,7 @@ from haltwise.tasks.sequence import SequenceTask
 from haltwise.training.batching import PackedBatches
 from haltwise.training.loss_modules import LossModule
 from haltwise.training.trainer import check_batch, check_dtype, read_log, should_compile, train
-from haltwise.utils.devices import choose_device, choose_dtype, describe
+from haltwise.utils.devices import choose_device, choose_dtype, describe, on_meta_device
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, error_context, import_extra, log
 from haltwise.utils.progress import progress
@@ -330,7 +330,7 @@ def estimated_cost(settings: RunSettings, tokens_per_example: float, flops_per_s
 
 @cache
 def _block_parameters(model: ModelFamily) -> int:
-    with torch.device("meta"):
+    with on_meta_device():
         block = model.build(vocabulary=2, classes=2, gate=None).layers
     return sum(weight.numel() for weight in block.parameters() if weight.ndim > 1)
 

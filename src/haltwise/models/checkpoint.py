@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from haltwise.core.losses import GateKind
 from haltwise.models.registry import AnyModel
 from haltwise.utils.config import Settings, omitted
+from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import Json, digest, read_json, read_tensors, write_json, write_tensors
 
@@ -48,7 +49,7 @@ def load(folder: Path) -> tuple[Any, Config]:
     with error_context(folder / CONFIG):
         config = Config.parse(stored)
     weights, _ = read_tensors(folder / WEIGHTS, "checkpoint")
-    with torch.device("meta"):
+    with on_meta_device():
         wanted = config.build().state_dict()
     for name in sorted(wanted.keys() | weights.keys()):
         if name not in wanted or name not in weights or weights[name].shape != wanted[name].shape:

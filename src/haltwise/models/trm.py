@@ -17,6 +17,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from haltwise.models import hub
+from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import Json, read_text
 
@@ -250,7 +251,7 @@ def read_checkpoint(folder: Path) -> RecursiveModel:
     with error_context(file):
         sizes = {name: each.shape for name, each in tensors.items() if each.ndim == 2}
         fixed = sizes.get("embed_pos.weight") or sizes.get("L_level.0.mlp_t.down_proj.weight")
-        with torch.device("meta"):
+        with on_meta_device():
             model = RecursiveModel(
                 config,
                 vocabulary=sizes.get("lm_head.weight", [1])[0],

@@ -4,7 +4,8 @@ import gc
 import os
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,6 +13,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
+from torch.overrides import TorchFunctionMode
 
 from haltwise.utils.errors import InputError, log, unknown
 
@@ -88,6 +90,20 @@ def synchronize(device: torch.device) -> None:
     """Wait for the work queued on the device, so that a clock reading includes it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def on_meta_device() -> Iterator[None]:
+    """Build modules whose weights have shapes, but no memory."""
+    with torch.device("meta"), _SkipNormalInit():
+        yield
+
+
+class _SkipNormalInit(TorchFunctionMode):
+    """On the meta device, drawing normal numbers imports PyTorch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kwargs["tensor"] if func is torch.nn.init.normal_ else func(*args, **kwargs or {})
 
 
 def compiled(function: Callable[..., Any], *, dynamic: bool) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.encoder.network import Encoder, Heads
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.utils.config import Settings, omitted
+from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import (
     Json,
@@ -109,7 +110,7 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
             f"{folder}: the tokenizer has the token id {largest}, but config.json has a vocabulary of "
             f"{config.vocab_size}; it belongs to another model"
         )
-    with torch.device("meta"):
+    with on_meta_device():
         network = Encoder(config, len(own or ()))
         backbone = list(network.state_dict())
         if exits:

@@ -20,7 +20,7 @@ from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.ouro import Ouro
 from haltwise.models.lm.tokenizer import TOOL_TEMPLATE, Tokenizer
-from haltwise.utils.devices import dtype_name
+from haltwise.utils.devices import dtype_name, on_meta_device
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import (
     Json,
@@ -82,7 +82,7 @@ def build(config_path: Path, **options: Any) -> Network:
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() - set(family.options):
         raise InputError(f"the option {name} does not apply to {family.__name__} models; leave it out")
-    with torch.device("meta"):
+    with on_meta_device():
         return family(config, **options)
 
 

@@ -173,6 +173,8 @@ def _packed_mask(positions: Tensor) -> Tensor:
 def _rope_table(settings: ModelSettings) -> Tensor:
     """Return RoPE's (cos, sin) [block, 3D/2, 2] for each pair of q, k and v. The angles of v are zero."""
     pairs = settings.width // settings.heads // 2
+    if torch.get_default_device().type == "meta":  # where arithmetic would import PyTorch's compiler
+        return torch.empty(settings.block, 3 * settings.width // 2, 2)
     frequencies = (settings.rope_base ** -(torch.arange(pairs) / pairs)).repeat(2 * settings.heads)
     angles = torch.arange(settings.block)[:, None] * F.pad(frequencies, (0, settings.width // 2))
     return torch.stack((angles.cos(), angles.sin()), -1)
