@@ -89,6 +89,11 @@ def check_protocol(module: object) -> None:
         raise InputError(f"{type(module).__name__} lacks {', '.join(lacking)}: see haltwise.LoopedModel")
 
 
+def check_has_logits(observation: Mapping[str, Tensor]) -> None:
+    if "logits" not in observation:
+        raise InputError('the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter')
+
+
 def modules_of(adapter: object) -> list[nn.Module]:
     parts = [adapter] if isinstance(adapter, nn.Module) else getattr(adapter, "__dict__", {}).values()
     return [part for part in parts if isinstance(part, nn.Module)]

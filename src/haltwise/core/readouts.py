@@ -104,11 +104,6 @@ class SignalTracker:
         self.history = (*loops[:-1], loops[-1].clone()) if loops else ()
 
 
-def check_has_logits(observation: Observation) -> None:
-    if "logits" not in observation:
-        raise InputError('the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter')
-
-
 def missing_field(readout: Readout) -> InputError:
     """The error for a model that does not give what a readout reads."""
     return InputError(f"the readout {readout.name} reads {readout.reads}, which this model lacks")

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.core.labels import Labels
+from haltwise.core.protocols import check_has_logits
 from haltwise.core.readouts import (
     READOUTS,
     Direction,
     Observation,
     Readout,
     SignalTracker,
-    check_has_logits,
     check_readouts,
 )
 from haltwise.utils.errors import InputError

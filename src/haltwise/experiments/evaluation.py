@@ -13,7 +13,7 @@ from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.analysis.compare import lead_over_gate, operating_policy
 from haltwise.analysis.scores import scored
 from haltwise.core.policy import Policy
-from haltwise.core.readouts import check_has_logits
+from haltwise.core.protocols import check_has_logits
 from haltwise.core.trajectories import Trajectories, columns_of
 from haltwise.experiments.analyse import analyse_records, diagnose_records, is_labelled, with_labels
 from haltwise.experiments.folder import EVALUATION, RunFolder, check_file, check_summary

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from haltwise.core.labels import PLACEHOLDERS, Labels, as_numbers
 from haltwise.core.losses import NO_LABEL
-from haltwise.core.protocols import LoopedModel, check_protocol, modules_of
-from haltwise.core.readouts import check_has_logits
+from haltwise.core.protocols import LoopedModel, check_has_logits, check_protocol, modules_of
 from haltwise.tasks.base import Dataset, by_position, pick
 from haltwise.training import trainer
 from haltwise.training.batching import RowBatches
