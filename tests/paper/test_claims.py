@@ -198,3 +198,8 @@ def test_readouts_and_beta_are_chosen_on_validation_data():
 )
 def test_the_finding_follows_the_numbers(runs, words):
     assert words in finding(*experiments(runs))[0]
+
+
+def test_the_findings_depths_are_for_one_point_under_full_depth():
+    _, marks = finding(*experiments([run(), run("gate")]))
+    assert [mark.accuracy for mark in marks] == pytest.approx([0.98, 0.98])

@@ -13,14 +13,7 @@ from torch import Tensor
 
 from haltwise.core.labels import Labels
 from haltwise.core.protocols import check_has_logits
-from haltwise.core.readouts import (
-    READOUTS,
-    Direction,
-    Observation,
-    Readout,
-    SignalTracker,
-    check_readouts,
-)
+from haltwise.core.readouts import READOUTS, Direction, Observation, Readout, SignalTracker, check_readouts
 from haltwise.utils.errors import InputError
 
 HIDDEN_BYTES = 2**30
