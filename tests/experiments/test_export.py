@@ -101,6 +101,20 @@ def test_every_readout_exports(run, name, tmp_path):
     assert assert_equal_to_pytorch(run, policy, tmp_path).min() < 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["albert", "bert"])
+def test_a_model_that_act_trained_exports_with_its_mix(family, tmp_path):
+    write_encoder(tmp_path / "start", family, "AutoModel", spread=0.1)
+    settings = {"train.steps": 20, "train.lr": 0.01, "objective.kind": "act", "analysis.fit_gates": False}
+    table, run = write_table(tmp_path / "train.csv", ROWS[:600]), tmp_path / "run"
+    hw.finetune(tmp_path / "start", table, out=run, overrides=settings, device="cpu")
+    record = hw.load(run, device="cpu").record(TEXTS)
+    assert len(set(assert_equal_to_pytorch(run, splitting(record, "margin"), tmp_path / "margin"))) > 1
+    for policy in (hw.Policy("act", 0.99), hw.Policy("top1", 0), hw.Policy.fixed(2)):
+        assert_equal_to_pytorch(run, policy, tmp_path / policy.name)
+    assert hw.export(run, out=tmp_path / "int8", int8=True).int8  # which checks it against its own record
+
+
 def test_a_signal_of_several_loops_with_a_cap(run, tmp_path):
     policy = replace(splitting(hw.load(run, device="cpu").record(TEXTS), "kl"), max_depth=3)
     assert set(assert_equal_to_pytorch(run, policy, tmp_path)) == {2, 3}

@@ -31,6 +31,7 @@ DECODER = {
 }
 CONFIGS = {
     "ouro": DECODER | {"model_type": "ouro", "num_hidden_layers": 2, "total_ut_steps": 4, "rope_theta": 1e6},
+    "ouro_act": DECODER | {"model_type": "ouro_act", "num_hidden_layers": 1, "total_ut_steps": 4},
     "llama": DECODER
     | {"model_type": "llama", "num_hidden_layers": 4, "num_key_value_heads": 2, "tie_word_embeddings": True},
     "huginn": {

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import tiny
+from helpers.tiny_lm import altered
 from safetensors.torch import load_file
 
 import haltwise as hw
@@ -141,6 +142,33 @@ def test_a_text_model_learns_opens_like_ouro_and_can_be_trained_further(cli, rec
     )
     assert cli("train", given, "--set", "train.steps=1", "--out", recipe.parent / "third").code == 0
     assert hw.load(recipe.parent / "third")._tokenizer.vocabulary == hw.load(first)._tokenizer.vocabulary
+
+
+def test_a_text_model_that_act_trained_answers_with_the_mix_that_it_was_trained_on(cli, recipe):
+    first, second = recipe.parent / "first", recipe.parent / "second"
+    assert cli("train", recipe, "--set", "objective.kind=act", "--out", first).code == 0
+    ids, plain = (
+        torch.arange(20, 36),
+        altered(first / "model", recipe.parent / "plain", config={"model_type": "ouro"}),
+    )
+    model, unmixed = hw.load(first, device="cpu"), hw.load(plain, device="cpu")
+    assert model._texts.fingerprint != unmixed._texts.fingerprint
+    states = torch.stack(unmixed._network(ids[None, :-1]), 2)[0].detach()  # [tokens, T, D]
+    logits, gate_logits = unmixed._network.head(states), unmixed._network.gate(states)
+    trained_on = [
+        hw.losses.act_loss(logits[:, :depth], gate_logits[:, :depth], ids[1:], 0) for depth in (1, 2, 3)
+    ]
+    np.testing.assert_allclose(model.record_text([ids]).loss, torch.stack(trained_on, 1).detach(), atol=1e-4)
+    assert not np.allclose(model.record_text([ids]).loss, unmixed.record_text([ids]).loss, atol=1e-3)
+
+    further = (
+        'start = "first/model"\n' + TASK + "[model]\nloops = 3\nblock = 16\n[train]\nsteps = 1\nbatch = 2\n"
+    )
+    assert cli("train", write(recipe.parent / "further.toml", further), "--out", second).code == 0
+    np.testing.assert_allclose(
+        hw.load(second).record_text([ids]).loss, unmixed.record_text([ids]).loss, atol=0.05
+    )
+    assert type(hw.load(second)._network) is Ouro
 
 
 @pytest.mark.parametrize(

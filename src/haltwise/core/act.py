@@ -11,10 +11,19 @@ from haltwise.core.protocols import LoopedModel, modules_of, optional_method
 from haltwise.utils.errors import InputError
 
 
+def mix(values: Tensor, gate_logits: Tensor, mixed: Tensor, left: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Take in one loop's logits or states. Returns the answer if ACT halts here, and the next two arguments.
+
+    `mixed` is the earlier loops' weighted sum, and `left` the weight that they leave. They begin at 0 and 1.
+    """
+    halting = gate_logits.sigmoid()
+    weight = halting.where(left - halting > ACT_EPSILON, left)
+    return mixed + weighted(values, left), mixed + weighted(values, weight), left - weight
+
+
 class State(NamedTuple):
     inner: Any
-    # The observation; "left", the weight that later loops may take; and "mixed", the weighted logits so far.
-    seen: dict[str, Tensor]
+    seen: dict[str, Tensor]  # the observation, with the "mixed" and "left" of `mix`
 
 
 class ACT:
@@ -42,11 +51,10 @@ class ACT:
         seen = dict(self.module.observe(inner, ("logits", "hidden", "gate_logits")))
         if "gate_logits" not in seen:
             raise InputError('ACT needs a gate, but the model\'s observe gave no "gate_logits"')
-        logits, halting = seen["logits"].float(), seen["gate_logits"].float().sigmoid()
-        left, before = state.seen.get("left", torch.ones_like(halting)), state.seen.get("mixed", 0)
-        weight = halting.where(left - halting > ACT_EPSILON, left)
-        seen["logits"] = before + weighted(logits, left)
-        return State(inner, seen | {"left": left - weight, "mixed": before + weighted(logits, weight)})
+        logits, gate_logits = seen["logits"].float(), seen["gate_logits"].float()
+        before = state.seen or {"mixed": torch.zeros_like(logits), "left": torch.ones_like(gate_logits)}
+        answer, mixed, left = mix(logits, gate_logits, before["mixed"], before["left"])
+        return State(inner, seen | {"logits": answer, "mixed": mixed, "left": left})
 
     def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
         return {name: each for name, each in state.seen.items() if name in fields or name == "mask"}

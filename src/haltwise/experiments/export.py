@@ -82,8 +82,6 @@ def export(run: str, out: Path, policy: Policy | None, *, int8: bool) -> Export:
     assert isinstance(runner, EncoderRunner)
     if policy.calibrated_for.model not in (None, runner.fingerprint):
         raise InputError(f"this policy was calibrated for another model than {run}; give one of its own")
-    if runner.checkpoint.exits and runner.checkpoint.exits.act:
-        raise InputError(f"{run}: a model that was trained with the objective act cannot be exported")
     live = _resolve(runner, policy)
     data = _validation_rows(folder, required=int8)
     if int8:

@@ -71,12 +71,13 @@ class TextJob(TrainingJob):
     def setup(self, distributed: Distributed) -> Setup:
         settings, batches = self.settings, self.batches(distributed)
         ouro, tokenizer = self._starting_point(Tokenizer.load(self.folder.scratch))
+        provenance = {"task": str(self.task), "seed": settings.seed}
         return (
             LossModule(
                 TrainableOuro(ouro, gated=settings.objective.needs_gate), settings.objective, ouro.loops
             ),
             batches,
-            partial(save_ouro, ouro, tokenizer, provenance={"task": str(self.task), "seed": settings.seed}),
+            partial(save_ouro, ouro, tokenizer, act=settings.objective.mixes_loops, provenance=provenance),
         )
 
     def batches(self, distributed: Distributed) -> Callable[[int], Batch]:

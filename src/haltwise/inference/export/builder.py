@@ -59,8 +59,8 @@ class Builder:
         outputs = _declared({name: (kind, None) for name, kind in zip(results, types, strict=True)})
         return helper.make_graph(nodes, f"branch_{next(self._numbers)}", [], outputs)
 
-    def call(self, function: onnx.GraphProto, *arguments: Value) -> Value:
-        """Copy in a graph that `trace` made, with these inputs. Returns its one output."""
+    def call(self, function: onnx.GraphProto, *arguments: Value) -> list[Value]:
+        """Copy in a graph that `trace` made, with these inputs. Returns its outputs."""
         names = {each.name: value for each, value in zip(function.input, arguments, strict=True)}
         names |= {each.name: self.constant(numpy_helper.to_array(each)) for each in function.initializer}
         for node in function.node:
@@ -68,7 +68,7 @@ class Builder:
             inputs = [name and names[name] for name in node.input]
             made = self.node(node.op_type, *inputs, outputs=len(node.output), **attributes)
             names.update(zip(node.output, made if node.output[1:] else [made], strict=True))
-        return names[function.output[0].name]
+        return [names[each.name] for each in function.output]
 
     def model(self, inputs: Signature, outputs: Signature, results: Sequence[Value]) -> onnx.ModelProto:
         """The whole model, whose `outputs` have these values."""
@@ -91,11 +91,11 @@ class Builder:
         )
 
 
-def trace(function: Callable[..., Tensor], examples: Sequence[Tensor]) -> onnx.GraphProto:
+def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> onnx.GraphProto:
     """A function of tensors as an ONNX graph, by PyTorch's exporter. Their first axis may have any length."""
 
     class Traced(nn.Module):
-        def forward(self, arguments: list[Tensor]) -> Tensor:
+        def forward(self, arguments: list[Tensor]) -> Any:
             return function(*arguments)
 
     arguments, shapes = [each.clone() for each in examples], [{0: torch.export.Dim("rows")}] * len(examples)

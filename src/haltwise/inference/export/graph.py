@@ -18,6 +18,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from haltwise.core.act import mix
 from haltwise.core.readouts import Readout, SignalTracker
 from haltwise.inference.engine import LivePolicy
 from haltwise.inference.export.builder import (
@@ -44,17 +45,17 @@ def exit_graph(checkpoint: EncoderCheckpoint, policy: LivePolicy, *, int8: bool 
     if checkpoint.network.loops > MOST_DEPTHS:
         raise InputError(f"a model of over {MOST_DEPTHS} loops or layers cannot be exported")
     encoder = _Encoder(checkpoint, int8)
-    results = _Exits(encoder, policy).from_depth(1, *encoder.embed(), ())
+    results = _Exits(encoder, policy).from_depth(1, encoder.start(), ())
     return encoder.model({"logits": (FLOAT, ["N", encoder.classes]), "depth": (INT64, ["N"])}, results)
 
 
 def recording_graph(checkpoint: EncoderCheckpoint, *, int8: bool = False) -> onnx.ModelProto:
     """The same arithmetic without exits, which gives `logits` [N, T, C] and `hidden` [N, T, D]."""
     encoder, depths = _Encoder(checkpoint, int8), []
-    g, (x, packing) = encoder.g, encoder.embed()
+    g, state = encoder.g, encoder.start()
     for depth in range(1, encoder.network.loops + 1):
-        x = encoder.step(x, packing, depth)
-        depths.append([g.Unsqueeze(each, [1]) for each in encoder.observe(x, packing, depth)])
+        state = encoder.step(state, depth)
+        depths.append([g.Unsqueeze(each, [1]) for each in encoder.observe(state, depth)])
     results = [g.Concat(*field, axis=1) for field in zip(*depths, strict=True)]
     return encoder.model({"logits": (FLOAT, ["N", "T", "C"]), "hidden": (FLOAT, ["N", "T", "D"])}, results)
 
@@ -71,14 +72,23 @@ class _Packing(NamedTuple):
     shares: Value  # [n, 1, L]: each token's weight in its text's mean
 
 
+class _State(NamedTuple):
+    x: Value  # [tokens, D]
+    packing: _Packing
+    act: Sequence[Value] = ()  # for a model that was trained with ACT, the three results of `mix`
+
+
 class _Encoder:
+    """The four methods of a `LoopedModel`, each of which adds its nodes to the graph."""
+
     def __init__(self, checkpoint: EncoderCheckpoint, int8: bool) -> None:
         assert checkpoint.exits
         self.g, self.network, self.int8 = Builder(), checkpoint.network, int8
         self.classes, self.takes_pairs = len(checkpoint.exits.class_names), checkpoint.exits.takes_pairs
         self.tokenizer, self.products = checkpoint.tokenizer, list[Value]()  # the layers' matrix products
+        self.mix = self._trace_mix() if checkpoint.exits.act else None
 
-    def embed(self) -> tuple[Value, _Packing]:
+    def start(self) -> _State:
         g, embeddings = self.g, self.network.embeddings
         is_real = g.Greater("attention_mask", 0)
         real = g.Cast(is_real, to=INT64)
@@ -96,9 +106,8 @@ class _Encoder:
             x = g.Add(x, g.Gather(embeddings.types.weight, types))
         elif embeddings.types is not None:
             x = g.Add(x, embeddings.types.weight[0])
-        return self.apply(embeddings.projection, self.apply(embeddings.norm, x)), self.pack(
-            g.ReduceSum(real, [1], keepdims=0)
-        )
+        x = self.apply(embeddings.projection, self.apply(embeddings.norm, x))
+        return _State(x, self.pack(g.ReduceSum(real, [1], keepdims=0)))
 
     def pack(self, lengths: Value) -> _Packing:
         g = self.g
@@ -110,13 +119,14 @@ class _Encoder:
         bias = g.Where(g.Unsqueeze(mask, [1]), 0.0, -np.inf)
         return _Packing(lengths, starts, mask, tokens, places, g.Unsqueeze(bias, [1]), g.Softmax(bias))
 
-    def select(self, x: Value, packing: _Packing, rows: Value) -> tuple[Value, _Packing]:
-        g = self.g
+    def select(self, state: _State, rows: Value) -> _State:
+        g, (x, packing, act) = self.g, state
         kept = g.Compress(g.Gather(packing.tokens, rows), g.Reshape(g.Gather(packing.mask, rows), [-1]))
-        return g.Gather(x, kept), self.pack(g.Gather(packing.lengths, rows))
+        packing = self.pack(g.Gather(packing.lengths, rows))
+        return _State(g.Gather(x, kept), packing, [g.Gather(each, rows) for each in act])
 
-    def step(self, x: Value, packing: _Packing, depth: int) -> Value:
-        g = self.g
+    def step(self, state: _State, depth: int) -> _State:
+        g, (x, packing, act) = self.g, state
         for index in self.network.config.layers_at(depth):
             layer = self.network.layers[index]
             assert isinstance(layer, Layer)
@@ -125,12 +135,18 @@ class _Encoder:
             )
             inner = self.apply(layer.activation, self._product(x, layer.up_proj))
             x = self.apply(layer.mlp_norm, g.Add(x, self._product(inner, layer.down_proj)))
-        return x
+        if self.mix:
+            logits, hidden = self.observe(_State(x, packing), depth)
+            before = act[1:] or (g.Expand(0.0, g.Shape(logits)), g.Expand(1.0, g.Shape(packing.lengths)))
+            act = g.call(self.mix, logits, hidden, *before)
+        return _State(x, packing, act)
 
-    def observe(self, x: Value, packing: _Packing, depth: int) -> tuple[Value, Value]:
+    def observe(self, state: _State, depth: int) -> tuple[Value, Value]:
         """The logits and the mean hidden state."""
-        g, network = self.g, self.network
+        g, network, (x, packing, act) = self.g, self.network, state
         hidden = g.Squeeze(g.MatMul(packing.shares, g.Gather(x, packing.tokens)), [1])
+        if act:
+            return act[0], hidden
         if network.classifier and (depth == network.loops or not network.heads):
             return self.apply(network.classifier, g.Gather(x, packing.starts)), hidden
         return self.apply(network.heads[min(depth, len(network.heads)) - 1], hidden), hidden
@@ -180,6 +196,13 @@ class _Encoder:
         self.products.append(g.MatMul(pinned, weight.T))
         return g.Add(g.Mul(g.Slice(self.products[-1], [0], [-1]), scale), bias)
 
+    def _trace_mix(self) -> onnx.GraphProto:
+        """ACT's `mix`, which here takes the hidden state and applies the gate itself."""
+        gate, logits = self.network.gate, torch.zeros(3, self.classes)
+        assert gate
+        examples = logits, torch.zeros(3, self.network.config.hidden_size), logits, torch.ones(3)
+        return trace(lambda logits, hidden, *before: mix(logits, gate(hidden), *before), examples)
+
     def _separator(self) -> int | None:
         """The token after which a pair's second text begins, since the graph is given no token types."""
         ids, types = self.tokenizer.encode([("a", "b")])[0][0].T
@@ -195,28 +218,24 @@ class _Exits:
             self.threshold = self.g.constant(np.float32(policy.threshold), THRESHOLD) if self.readout else ""
         self._traced = cache(self._trace)
 
-    def from_depth(
-        self, depth: int, x: Value, packing: _Packing, history: Sequence[Value]
-    ) -> Sequence[Value]:
+    def from_depth(self, depth: int, state: _State, history: Sequence[Value]) -> Sequence[Value]:
         """The logits and the depths of the rows that have come this far."""
         g, encoder = self.g, self.encoder
-        x, is_final = encoder.step(x, packing, depth), depth in (self.cap, encoder.network.loops)
+        state, is_final = encoder.step(state, depth), depth in (self.cap, encoder.network.loops)
         readout = self.readout if depth < self.cap else None
         if not is_final and not readout:
-            return self.from_depth(depth + 1, x, packing, ())
-        logits, hidden = encoder.observe(x, packing, depth)
-        here = [logits, g.Expand(depth, g.Shape(packing.lengths))]
+            return self.from_depth(depth + 1, state, ())
+        logits, hidden = encoder.observe(state, depth)
+        here = [logits, g.Expand(depth, g.Shape(state.packing.lengths))]
         if depth == encoder.network.loops:
             return here
         if not readout:  # the depths past the cap are kept for `bench`, and dropped when the graph is loaded
-            return self._if(
-                g.constant(False, PAST_CAP), partial(self.from_depth, depth + 1, x, packing, ()), here
-            )
-        history = [*history, g.call(self._traced(0), logits if readout.reads == "logits" else hidden)]
+            return self._if(g.constant(False, PAST_CAP), partial(self.from_depth, depth + 1, state, ()), here)
+        history = [*history, *g.call(self._traced(0), logits if readout.reads == "logits" else hidden)]
         if len(history) < readout.first_loop:
-            return self.from_depth(depth + 1, x, packing, history)
+            return self.from_depth(depth + 1, state, history)
         compare = g.LessOrEqual if readout.stops == "below" else g.GreaterOrEqual
-        stops = compare(g.call(self._traced(len(history)), *history), self.threshold)
+        stops = compare(*g.call(self._traced(len(history)), *history), self.threshold)
         rows = g.Reshape(g.NonZero(g.Not(stops)), [-1])
 
         def deeper() -> Sequence[Value]:
@@ -224,7 +243,7 @@ class _Exits:
                 g.Gather(each, rows)
                 for each in history[0 if readout.reads_all_loops or readout.has_state else 1 :]
             ]
-            found = self.from_depth(depth + 1, *encoder.select(x, packing, rows), past)
+            found = self.from_depth(depth + 1, encoder.select(state, rows), past)
             return [
                 g.ScatterND(old, g.Unsqueeze(rows, [1]), new) for old, new in zip(here, found, strict=True)
             ]

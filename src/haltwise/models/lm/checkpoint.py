@@ -18,7 +18,7 @@ from haltwise.models.lm.dory import Dory
 from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
-from haltwise.models.lm.ouro import Ouro
+from haltwise.models.lm.ouro import ACTOuro, Ouro
 from haltwise.models.lm.tokenizer import TOOL_TEMPLATE, Tokenizer
 from haltwise.utils.devices import dtype_name, on_meta_device
 from haltwise.utils.errors import InputError, error_context, log
@@ -35,7 +35,13 @@ from haltwise.utils.storage import (
 )
 
 # The registry of families, by the model_type in config.json. All else about a family is in its class.
-FAMILIES: dict[str, type[Network]] = {"ouro": Ouro, "huginn_raven": Huginn, "llama": Llama, "dory": Dory}
+FAMILIES: dict[str, type[Network]] = {
+    "ouro": Ouro,
+    "ouro_act": ACTOuro,
+    "huginn_raven": Huginn,
+    "llama": Llama,
+    "dory": Dory,
+}
 
 PROVENANCE = "provenance.json"  # only in checkpoints that haltwise wrote
 LENSES = "lenses.safetensors"  # beside a Llama's own weights, after `finetune --heads-only`
@@ -130,9 +136,17 @@ def read_checkpoint(
 
 
 def save_ouro(
-    network: Ouro, tokenizer: Tokenizer, folder: PathLike, *, provenance: Mapping[str, Any] | None = None
+    network: Ouro,
+    tokenizer: Tokenizer,
+    folder: PathLike,
+    *,
+    act: bool = False,
+    provenance: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write the files that a released Ouro has, with the weights in the network's own dtype."""
+    """Write the files that a released Ouro has, with the weights in the network's own dtype.
+
+    With `act`, the model type is another, since Ouro's own code would not mix the loops.
+    """
     folder, config = Path(folder), network.config
     weights = {name: weight.contiguous() for name, weight in network.state_dict().items()}
     with atomic(folder / hub.WEIGHTS) as temporary:
@@ -141,7 +155,7 @@ def save_ouro(
     write_json(folder / PROVENANCE, "checkpoint", provenance or {})
     stored = config.model_dump(exclude={"rope_interleaved", "partial_rotary_factor", "mlp_bias"}) | {
         "architectures": ["OuroForCausalLM"],
-        "model_type": "ouro",
+        "model_type": "ouro_act" if act else "ouro",
         "layer_types": ["full_attention"] * config.num_hidden_layers,
         "bos_token_id": tokenizer.bos,
         "eos_token_id": list(tokenizer.eos) if tokenizer.eos[1:] else next(iter(tokenizer.eos), None),

@@ -1,11 +1,12 @@
 """Ouro (Zhu et al. 2025, arXiv:2510.25741), which loops its whole stack and has a learned exit gate."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from haltwise.core.act import mix
 from haltwise.core.losses import Gate
 from haltwise.core.protocols import at_targets
 from haltwise.models.hub import Count
@@ -47,7 +48,8 @@ class GatedStack(Stack):
 class Ouro(StackNetwork):
     """The Ouro network. A loop's normed output feeds the gate, the head and the next loop."""
 
-    config_class, options = OuroConfig, ("loops",)
+    config_class: ClassVar[type[OuroConfig]] = OuroConfig
+    options = ("loops",)
     config: OuroConfig
     model: GatedStack
 
@@ -91,6 +93,37 @@ class Ouro(StackNetwork):
         return self
 
 
+class ACTOuroConfig(OuroConfig):
+    model_type: str  # kept, so that the fingerprint differs from that of an Ouro with the same weights
+
+
+class ACTOuro(Ouro):
+    """An Ouro that was trained with the objective `act`, so its head reads each token's mix of its loops.
+
+    A state [B, S, 3D + 1] is Ouro's own, followed by the three results of `mix`. It is float32, because
+    16 bits cannot tell when the halting probabilities reach 0.99.
+    """
+
+    config_class = ACTOuroConfig
+
+    def embed(self, ids: Tensor, backend: AttentionBackend) -> Tensor:
+        hidden = super().embed(ids, backend).float()
+        zeros = torch.zeros_like(hidden)
+        return torch.cat([hidden, zeros, zeros, torch.ones_like(hidden[..., :1])], -1)
+
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
+        hidden = super().loop(self.hidden(state), loop, backend)
+        *_, mixed, left = state.split(self.config.hidden_size, -1)
+        answer, mixed, left = mix(hidden.float(), self.gate(hidden).float()[..., None], mixed, left)
+        return torch.cat([hidden.float(), answer, mixed, left], -1)
+
+    def hidden(self, state: Tensor) -> Tensor:
+        return state.split(self.config.hidden_size, -1)[0].to(self.embeddings.dtype)
+
+    def features(self, state: Tensor, backend: AttentionBackend) -> Tensor:
+        return state.split(self.config.hidden_size, -1)[1].to(self.embeddings.dtype)
+
+
 class TrainableOuro(nn.Module):
     """Ouro behind the trainer's interface. Each row is one sequence. Without `gated`, the gate is frozen."""
 
@@ -105,7 +138,8 @@ class TrainableOuro(nn.Module):
     def unroll(
         self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()
     ) -> Tensor:
-        return torch.stack([at_targets(x, target_indices) for x in self.ouro(tokens, rows)], 1)
+        states = self.ouro(tokens, rows)
+        return torch.stack([at_targets(self.ouro.hidden(state), target_indices) for state in states], 1)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.ouro.head(hidden)
