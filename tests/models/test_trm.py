@@ -175,11 +175,12 @@ def test_a_table_an_npz_and_a_folder_give_one_record(cli, tmp_path):
         [(puzzle.replace("0", "."), answer) for puzzle, answer in rows],
         ("question", "answer"),
     )
-    np.savez(tmp_path / "a.npz", inputs=PUZZLES.reshape(40, 4, 4), labels=labels.reshape(40, 4, 4))
+    write_table(tmp_path / "b.csv", rows, ("quizzes", "solutions"))
+    grids = {"inputs": PUZZLES, "labels": labels, "mask": labels > 0}
+    np.savez(tmp_path / "a.npz", **{name: each.reshape(40, 4, 4) for name, each in grids.items()})
     expected = hw.load(model).record(PUZZLES, labels=labels)
-    for number, task in enumerate(
-        [tmp_path / "a.csv", tmp_path / "a.npz", write_arrays(tmp_path / "a", labels, np.zeros(20, int))]
-    ):
+    write_arrays(tmp_path / "a", labels, np.zeros(20, int))
+    for number, task in enumerate(tmp_path / name for name in ("a.csv", "b.csv", "a.npz", "a")):
         out = tmp_path / f"{number}.safetensors"
         assert cli("record", model, "--task", task, "--out", out).code == 0
         np.testing.assert_allclose(hw.Trajectories.load(out).loss, expected.loss, atol=1e-5)
@@ -216,6 +217,18 @@ def test_what_cannot_be_run_is_refused(tmp_path):
     }.items():
         with pytest.raises(hw.InputError, match=message):
             hw.load(tmp_path).predict(inputs)
+    write(tmp_path / "any-length")
+    model = hw.load(tmp_path / "any-length")
+    for message, inputs in [
+        ("81 digits.* has 80 characters.*leading zeros", ["1" * 80, "1" * 81, "1" * 81]),
+        ("81 digits", ["1" * 80]),
+        ("are one puzzle", PUZZLES[0]),
+        ("are one puzzle", np.ones((9, 9), int)),
+    ]:
+        with pytest.raises(hw.InputError, match=message):
+            model.predict(inputs)
+    with pytest.raises(hw.InputError, match="solutions as strings"):
+        model.record(["1" * 16], labels=[[1] * 16])
     (tmp_path / "model.safetensors").rename(tmp_path / "step_120")
     with pytest.raises(hw.InputError, match=r"never opens a pickle.*torch.load\('step_120'"):
         hw.load(tmp_path)

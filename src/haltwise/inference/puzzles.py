@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.core.labels import Labels, name_answer, whole_numbers
+from haltwise.core.labels import Labels, as_numbers, name_answer, whole_numbers
 from haltwise.core.losses import NO_LABEL
 from haltwise.core.policy import Policy
 from haltwise.inference.runner import Runner
@@ -24,8 +25,8 @@ from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import digest
 
 COLUMNS = {
-    "text_column": ("puzzle", "question", "input", "text"),
-    "answer_column": ("solution", "answer", "label", "target"),
+    "text_column": ("puzzle", "quizzes", "question", "input", "text"),
+    "answer_column": ("solution", "solutions", "answer", "label", "target"),
     "difficulty_column": ("rating", "difficulty"),
 }
 _ARRAYS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
@@ -81,11 +82,9 @@ class PuzzleRunner(Runner):
     def _encoded(self, data: Dataset, identifiers: NDArray | None = None) -> Dataset:
         model = self.module
         if len(data) and isinstance(data.inputs[0], str):
-            tokens = _sudoku_tokens(data.inputs, self.class_names)
+            tokens = _sudoku_tokens(data, model)
         else:
-            tokens = whole_numbers("inputs", data.inputs).reshape(
-                len(data), -1 if len(data) else model.positions or 1
-            )
+            tokens = _given_tokens(data, model)
         if tokens.shape[1] != (model.positions or tokens.shape[1]):
             raise InputError(
                 f"each input has {tokens.shape[1]} tokens, but this model takes {model.positions}"
@@ -106,6 +105,8 @@ class PuzzleRunner(Runner):
             if len(outside := values[(values < 0) | (values >= limit)]):
                 raise InputError(f"the {what} {outside[0]} is out of range, since this model has {limit}")
         labels, mask = data.labels.numbers, data.mask
+        if mask is not None and (mask := as_numbers("mask", mask)).size == tokens.size:
+            mask = mask.reshape(tokens.shape)
         if labels is not None and labels.size == tokens.size:
             labels = labels.reshape(tokens.shape)
             if (ignored := labels == NO_LABEL).any():
@@ -116,14 +117,30 @@ class PuzzleRunner(Runner):
         )
 
 
-def _sudoku_tokens(puzzles: Any, class_names: tuple[str, ...] | None) -> NDArray[np.int64]:
-    if class_names != SUDOKU:
+def _given_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
+    tokens = whole_numbers("inputs", data.inputs)
+    if not len(data):
+        return tokens.reshape(0, model.positions or 1)
+    if tokens.ndim == 1 or (tokens.shape == (9, 9) and model.class_names == SUDOKU):
+        raise InputError(f"inputs of shape {list(tokens.shape)} are one puzzle; give a list of puzzles")
+    return tokens.reshape(len(data), -1)
+
+
+def _sudoku_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
+    if model.class_names != SUDOKU:
         raise InputError("this model's tokens are not Sudoku's, so give its inputs as arrays of tokens")
-    digits = [str(puzzle).replace(".", "0") for puzzle in puzzles]
+    if data.labels.numbers is not None and not data.labels.by_name:
+        raise InputError(
+            "the puzzles are strings, so give the solutions as strings too; numbers could be digits or tokens"
+        )
+    digits = [str(puzzle).replace(".", "0") for puzzle in data.inputs]
+    cells = model.positions or max(round(median(map(len, digits)) ** 0.5), 2) ** 2  # the nearest square
     for puzzle in digits:
-        if not (puzzle.isascii() and puzzle.isdigit() and len(puzzle) == len(digits[0])):
+        if not (puzzle.isascii() and puzzle.isdigit() and len(puzzle) == cells):
+            hint = "; saving puzzles as numbers loses their leading zeros" if len(puzzle) < cells else ""
             raise InputError(
-                f"a puzzle must be {len(digits[0])} digits, with 0 or . for a blank, not {puzzle!r:.100}"
+                f"a puzzle must be {cells} digits, with 0 or . for a blank, but {puzzle!r:.100} has "
+                f"{len(puzzle)} characters{hint}"
             )
     return (
         np.frombuffer("".join(digits).encode(), np.uint8).reshape(len(digits), -1).astype(np.int64)
