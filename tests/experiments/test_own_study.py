@@ -51,6 +51,17 @@ def test_one_run_trains_records_and_keeps_only_weights(cli):
     assert cli(*arguments).code == 2
 
 
+def test_an_act_run_claims_no_prior_and_its_policy_fits_the_wrapped_model():
+    overrides = BRIEF | {"grid.seed": [0], "grid.objective.kind": ["act"]}
+    assert "prior" not in hw.study("study.toml", out="out", overrides=overrides).finding
+    with pytest.raises(hw.InputError, match=r"losses\.ACT"):
+        hw.load(run := "out/act-own-tau0.01-seed0")
+    load_model(module := toy.Toy(), f"{run}/model/weights.safetensors")
+    policy, test = hw.Policy.load(f"{run}/policy.json"), hw.Trajectories.load(f"{run}/test.safetensors")
+    found = hw.Model(hw.losses.ACT(module)).predict(toy.inputs(600)[test.ids], policy=policy)
+    assert found.depths.tolist() == policy.depths(test).tolist()
+
+
 def test_a_stored_run_never_causes_an_import(cli):
     assert cli("train", "study.toml", "--out", "run", "--set", "train.steps=2").code == 0
     Path("trap.py").write_text("open('imported', 'w')", encoding="utf-8")
@@ -69,8 +80,11 @@ def test_a_stored_run_never_causes_an_import(cli):
 def test_a_dry_run_estimates_and_bad_settings_are_refused(cli):
     runs = cli("study", "study.toml", "--dry-run", "--json").json["runs"]
     assert len(runs) == 12 and min(run["flops"] for run in runs) > 0
+    assert {"own-uniform-beta0.1-seed0", "halt-own-uniform-seed0"} < {run["name"] for run in runs}
+    assert "applies only to" in cli("study", "quick", "--set", "objective.gate=own").err
     for setting, message in {
         "model.width=3": "decided by your model",
+        "objective.gate=mlp": "decided by your model",
         "model.source=x": "FILE.py:NAME",
     }.items():
         assert message in cli("study", "study.toml", "--set", setting).err

@@ -31,6 +31,12 @@ class Gated(toy.Toy):
         return seen | {"gate_logits": self.gate(seen["hidden"])}
 
 
+class Normed(toy.Toy):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(self.block, nn.BatchNorm1d(6))
+
+
 def weights(module):
     return torch.cat([each.flatten().float() for each in module.state_dict().values()])
 
@@ -73,6 +79,60 @@ def test_many_positions_give_the_public_losses(objective):
     torch.testing.assert_close(found, wanted.mean())
 
 
+def test_act_with_a_gate_at_each_position_gives_the_public_loss():
+    module, inputs, labels = toy.Toy(), toy.inputs(8, positions=3), torch.arange(24).reshape(8, 3) % 4
+    loops = list(unroll(module, inputs))
+    logits, gates = (torch.stack([seen[name] for seen in loops], 1) for name in ("logits", "gate_logits"))
+    found, _ = LoopedLossModule(module, Act(tau=0.3))(RowBatch(inputs, labels, torch.zeros(8), 1 / 8, 0))
+    torch.testing.assert_close(found, losses.act_loss(logits, gates, labels, 0.3, loops[0]["mask"]).mean())
+
+
+def test_rows_without_a_label_are_left_out():
+    labels = LABELS.where(torch.arange(256) % 2 == 0, -1)
+    logs = [hw.train(toy.Toy(), *data, steps=5) for data in ((INPUTS, labels), (INPUTS[::2], LABELS[::2]))]
+    assert logs[0].accuracy == logs[1].accuracy and logs[0].loss == logs[1].loss
+
+
+def test_a_frozen_part_does_not_change():
+    module = Normed().requires_grad_(False)
+    module.gate.requires_grad_()
+    hw.train(module, INPUTS, LABELS, objective="gate", steps=5)
+    assert torch.equal(weights(module.block), weights(Normed().block))
+    assert not torch.equal(weights(module.gate), weights(Normed().gate))
+    with pytest.raises(hw.InputError, match="depends on no weight"):
+        hw.train(module, INPUTS, LABELS, objective="fixed")
+
+
+def test_a_batch_norm_that_the_loops_share_gets_a_warning(caplog):
+    class OneEach(toy.Toy):
+        def __init__(self):
+            super().__init__()
+            self.norms = nn.ModuleList(nn.BatchNorm1d(6) for _ in range(self.loops))
+
+        def step(self, state, loop):
+            return super().step((state[0], self.norms[loop - 1](state[1])), loop)
+
+    hw.train(OneEach(), INPUTS, LABELS, steps=2)
+    assert "BatchNorm" not in caplog.text
+    hw.train(Normed(), INPUTS, LABELS, steps=2)
+    assert "the loops share a BatchNorm" in caplog.text
+    with pytest.raises(hw.InputError, match="too few for this model's BatchNorm"):
+        hw.train(OneEach(), INPUTS, LABELS, sampling=0.7)
+
+
+def test_a_detached_gate_may_be_a_plain_layer_in_any_dtype():
+    single, double = toy.Toy(), toy.Toy().double()
+    hw.train(single, INPUTS, LABELS, objective="detached", steps=3)
+    hw.train(double, INPUTS.double(), LABELS, objective="detached", steps=3)
+    torch.testing.assert_close(weights(single), weights(double), atol=1e-4, rtol=0)
+    assert not torch.equal(single.gate.weight, toy.Toy().gate.weight)
+
+
+def test_a_prior_may_be_a_tensor():
+    log = hw.train(toy.Toy(), INPUTS, LABELS, prior=losses.prior(0.5, 5), steps=1)
+    assert log.exit_mass[0] == pytest.approx([0.5, 0.25, 0.125, 0.0625, 0.0625])
+
+
 def test_a_mask_hides_labels_and_an_adapter_need_not_be_a_module():
     class Adapter:
         loops = 5
@@ -109,9 +169,18 @@ def test_a_stopped_training_resumes_exactly_and_a_finished_one_loads(tmp_path):
     for most_calls in (8, 1):
         hw.train(resumed := Stopping(), INPUTS, LABELS, out=tmp_path, **options)
         assert torch.equal(weights(resumed), weights(whole)) and resumed.calls == most_calls
-    for message, changes in {"other settings": {"lr": 0.1}, "other data": {"labels": LABELS.roll(1)}}.items():
-        with pytest.raises(hw.InputError, match=message):
-            hw.train(Stopping(), INPUTS, **{"labels": LABELS} | options | changes, out=tmp_path)
+    deeper, undropped, frozen = Stopping(), Stopping(), Stopping()
+    deeper.loops, undropped.dropout = 8, nn.Identity()
+    frozen.head.requires_grad_(False)
+    for message, changes in [
+        ("other settings", {"lr": 0.1}),
+        ("other settings", {"dtype": "bfloat16"}),
+        ("other data", {"labels": LABELS.roll(1)}),
+        *(("another model", {"module": each}) for each in (deeper, undropped, frozen)),
+    ]:
+        same = {"module": Stopping(), "inputs": INPUTS, "labels": LABELS} | options
+        with pytest.raises(hw.InputError, match=f"with {message};"):
+            hw.train(**same | changes, out=tmp_path)
 
 
 def test_what_cannot_be_trained_is_refused():
@@ -119,7 +188,21 @@ def test_what_cannot_be_trained_is_refused():
         def observe(self, state, fields):
             return super().observe(state, ["logits"])
 
+    def observing(change):
+        module = toy.Toy()
+        module.observe = lambda state, fields: change(toy.Toy.observe(module, state, fields))
+        return module
+
+    unsqueezed = observing(lambda seen: seen | {"gate_logits": seen["gate_logits"][:, None]})
+    lacking = observing(lambda seen: {"logits": nn.functional.pad(seen["logits"], (0, 1), value=-torch.inf)})
     refusals = {
+        r"gate_logits has shape \[2, 1\]": (unsqueezed, LABELS, {"objective": "gate"}),
+        "a dict of tensors": (observing(lambda seen: seen["logits"]), LABELS, {}),
+        "an infinite loss": (lacking, LABELS, {"smoothing": 0.1}),
+        "nothing to train on": (toy.Toy(), LABELS * 0 - 100, {}),
+        "did you mean 'batch_size'": (toy.Toy(), LABELS, {"batch": 8}),
+        "did you mean 'optimiser'": (toy.Toy(), LABELS, {"optimizer": "muon"}),
+        "your model's own": (toy.Toy(), LABELS, {"gate": "mlp"}),
         "needs a gate": (Gateless(), LABELS, {"objective": "halt"}),
         "no weights to train": (toy.Toy().requires_grad_(False), LABELS, {}),
         "lacks loops": (nn.Linear(1, 1), LABELS, {}),
@@ -133,6 +216,8 @@ def test_what_cannot_be_trained_is_refused():
     for message, (module, labels, options) in refusals.items():
         with pytest.raises(hw.InputError, match=message):
             hw.train(module, INPUTS, labels, **options)
+    with pytest.raises(hw.InputError, match="label 4 is out of range"):  # within the model's own mask
+        hw.train(toy.Toy(), toy.inputs(8, positions=3), torch.full((8, 3), 4))
 
 
 @pytest.mark.slow

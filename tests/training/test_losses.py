@@ -30,8 +30,30 @@ def test_cross_entropy_is_the_mean_over_the_positions_that_count():
         losses.cross_entropy(logits, labels[:, 0])
 
 
+def test_minus_one_is_no_label_and_fractions_are_refused():
+    logits = torch.tensor([[0.5, 0.5], [0.25, 0.75]]).log()[None, None]
+    assert losses.cross_entropy(logits, torch.tensor([[-1, 1]])).item() == pytest.approx(-math.log(0.75))
+    assert losses.is_correct(logits, torch.tensor([[-1, 1]])).item()
+    with pytest.raises(hw.InputError, match="integer dtype"):
+        losses.cross_entropy(logits, torch.tensor([[0.5, 1]]))
+
+
+def test_a_gate_of_an_unknown_kind_or_a_wrong_shape_is_refused():
+    with pytest.raises(hw.InputError, match="did you mean 'linear'"):
+        losses.Gate("Linear", 8)
+    each, wrong, prior = torch.ones(3, 3), torch.ones(3, 3, 1), losses.prior("uniform", 3)
+    for loss in (
+        lambda: losses.ponder_loss(each, wrong, prior, 0.1),
+        lambda: losses.halt_loss(each, wrong, each.bool(), prior),
+        lambda: losses.marginal_utility_loss(each, wrong),
+        lambda: losses.act_loss(torch.ones(3, 3, 2), wrong, torch.ones(3).long(), 0.1),
+    ):
+        with pytest.raises(hw.InputError, match=r"shape \[3, 3\], not \[3, 3, 1\]"):
+            loss()
+
+
 def test_the_priors_and_the_losses_that_weigh_loops():
-    assert losses.prior(0.5, 3).tolist() == PRIOR.tolist()
+    assert losses.prior(0.5, 3).tolist() == losses.prior(np.array([2, 1, 1]), 3).tolist() == PRIOR.tolist()
     assert losses.fixed_prior_loss(LOSSES, PRIOR).item() == 2.25
     # q is 0.2, 0.4 and 0.4.
     divergence = 0.2 * math.log(0.2 / 0.5) + 0.8 * math.log(0.4 / 0.25)
@@ -40,7 +62,7 @@ def test_the_priors_and_the_losses_that_weigh_loops():
     )
     found = losses.halt_loss(LOSSES, gates(0.2, 0.5, 0.9), torch.tensor([[False, True, True]]), PRIOR)
     assert found.item() == pytest.approx(2.25 - math.log(0.8 * 0.5 * 0.9) / 6)
-    for shape in ("geometric", [1, 2], 1.5):
+    for shape in ("geometric", [1, 2], 1.5, [1, -1, 1], [0, 0, 0]):
         with pytest.raises(hw.InputError):
             losses.prior(shape, 3)
 

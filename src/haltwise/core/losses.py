@@ -6,13 +6,14 @@ logits, and the second axis of logits.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.utils.errors import InputError
+from haltwise.utils.errors import InputError, unknown
 
 GateKind = Literal["linear", "mlp"]
 
@@ -24,8 +25,9 @@ UTILITY_SHARPNESS = 50.0
 UTILITY_OF_NOTHING = 0.005
 
 
-def prior(shape: Literal["uniform"] | float | Sequence[float], loops: int) -> Tensor:
+def prior(shape: Literal["uniform"] | float | Sequence[float] | Tensor, loops: int) -> Tensor:
     """π [T]: uniform, geometric with the rate λ given, or listed weights scaled to sum to 1."""
+    shape = shape.tolist() if isinstance(shape, Tensor | np.ndarray) else shape
     if isinstance(shape, Sequence) and shape != "uniform" and (isinstance(shape, str) or len(shape) != loops):
         raise InputError(f'a prior is "uniform", a geometric rate, or {loops} weights, not {shape!r}')
     if not isinstance(shape, Sequence) and not 0 < shape <= 1:
@@ -37,6 +39,8 @@ def prior(shape: Literal["uniform"] | float | Sequence[float], loops: int) -> Te
     else:
         weights = (1 - shape) ** torch.arange(loops, dtype=torch.float64)
         weights[:-1] *= shape  # the last loop takes the whole tail
+    if not (weights.min() >= 0 and weights.sum() > 0):
+        raise InputError(f"a prior's weights cannot be negative, and one must be positive, unlike {shape}")
     return (weights / weights.sum()).float()
 
 
@@ -55,8 +59,10 @@ class Gate(nn.Sequential):
     def __init__(self, kind: GateKind, width: int, inner: int | None = None) -> None:
         if kind == "linear":
             super().__init__(nn.Linear(width, 1))
-        else:
+        elif kind == "mlp":
             super().__init__(nn.Linear(width, inner or width), nn.GELU(), nn.Linear(inner or width, 1))
+        else:
+            raise unknown("kind of gate", kind, get_args(GateKind))
 
     def forward(self, hidden: Tensor) -> Tensor:
         return super().forward(hidden).squeeze(-1)
@@ -74,7 +80,7 @@ def cross_entropy(
 ) -> Tensor:
     """ℓ [N, T], for logits [N, T, C] and labels [N], or the mean over positions for [N, T, P, C] and [N, P].
 
-    A position counts if `mask` [N, P] keeps it and its label is not -100.
+    A position counts if `mask` [N, P] keeps it and its label is not -1 or -100.
     """
     targets = _targets(logits, labels, mask)
     flat = F.cross_entropy(
@@ -97,8 +103,18 @@ def _targets(logits: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
             f"logits must be [N, T, C] for labels [N], or [N, T, P, C] for [N, P], not {list(logits.shape)} "
             f"for {list(labels.shape)}"
         )
-    labels = labels.long() if mask is None else labels.long().where(mask.bool(), NO_LABEL)
-    return labels[:, None].expand(logits.shape[:-1])
+    if labels.is_floating_point():
+        raise InputError(f"labels must be class numbers of an integer dtype, not {labels.dtype}")
+    labels = labels.long()
+    counts = labels != -1 if mask is None else (labels != -1) & mask.bool()
+    return labels.where(counts, NO_LABEL)[:, None].expand(logits.shape[:-1])
+
+
+def _check_gate(gate_logits: Tensor, *shapes: torch.Size) -> None:
+    """Broadcasting would let a gate's last axis of size 1 pass, and give a wrong loss."""
+    if gate_logits.shape not in shapes:
+        wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise InputError(f"the gate's logits must have the shape {wanted}, not {list(gate_logits.shape)}")
 
 
 def fixed_prior_loss(losses: Tensor, prior: Tensor) -> Tensor:
@@ -108,12 +124,14 @@ def fixed_prior_loss(losses: Tensor, prior: Tensor) -> Tensor:
 
 def ponder_loss(losses: Tensor, gate_logits: Tensor, prior: Tensor, beta: float) -> Tensor:
     """Σ q_t ℓ_t + β KL(q ‖ π), the learned gate's objective: [..., T] to [...]."""
+    _check_gate(gate_logits, losses.shape)
     log_q = exit_log_probabilities(gate_logits)
     return (log_q.exp() * (losses + beta * (log_q - prior.to(losses.device).log()))).sum(-1)
 
 
 def halt_loss(losses: Tensor, gate_logits: Tensor, correct: Tensor, prior: Tensor) -> Tensor:
     """The fixed prior's loss, plus half that of a gate that predicts `correct` (TRM): [..., T] to [...]."""
+    _check_gate(gate_logits, losses.shape)
     predicting = F.binary_cross_entropy_with_logits(gate_logits.float(), correct.float(), reduction="none")
     return fixed_prior_loss(losses, prior) + predicting.mean(-1) / 2
 
@@ -142,10 +160,15 @@ def act_loss(
 ) -> Tensor:
     """[N]: the cross-entropy of the logits mixed by `act_weights`, plus τ times the ponder cost.
 
-    With a linear head, mixing the logits is the same as mixing the states. `gate_logits` are [N, T].
+    With a linear head, mixing the logits is the same as mixing the states. `gate_logits` are [N, T], or
+    [N, T, P] if each position halts by itself.
     """
-    weights, cost = act_weights(gate_logits)
-    mixed = weighted(logits.float(), weights).sum(1, keepdim=True)
+    _check_gate(gate_logits, logits.shape[:2], logits.shape[:-1])
+    weights, cost = act_weights(gate_logits.movedim(1, -1))
+    mixed = weighted(logits.float(), weights.movedim(-1, 1)).sum(1, keepdim=True)
+    if cost.ndim == 2:
+        counts = _targets(mixed, labels, mask)[:, 0] != NO_LABEL
+        cost = (cost * counts).sum(1) / counts.sum(1).clamp(min=1)
     return cross_entropy(mixed, labels, mask, smoothing=smoothing)[:, 0] + tau * cost
 
 
@@ -160,6 +183,7 @@ def weighted(logits: Tensor, weights: Tensor) -> Tensor:
 
 def marginal_utility_loss(losses: Tensor, gate_logits: Tensor) -> Tensor:
     """Teach the gate to go on where one more loop lowers the loss: [..., T] to [...]."""
+    _check_gate(gate_logits, losses.shape)
     gain = (losses[..., :-1] - losses[..., 1:]).clamp(min=0)
     go_on = torch.sigmoid(UTILITY_SHARPNESS * (gain - UTILITY_OF_NOTHING))
     return F.binary_cross_entropy_with_logits(-gate_logits[..., :-1], go_on, reduction="none").mean(-1)

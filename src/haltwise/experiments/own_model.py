@@ -19,7 +19,7 @@ from haltwise.inference.timing import seconds_of
 from haltwise.models.registry import OwnModel
 from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.base import Dataset
-from haltwise.training.in_place import prepare_training
+from haltwise.training.preparation import prepare_training
 from haltwise.training.trainer import Step
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.storage import Json, atomic

@@ -75,6 +75,8 @@ class RunSettings(Settings):
             raise ValueError('task.name = "classification" and model.name = "encoder" go together')
         if isinstance(self.task, Arrays) != isinstance(self.model, OwnModel):
             raise ValueError('task.name = "arrays" and model.name = "own" go together')
+        if self.objective.gate == "own" and not isinstance(self.model, OwnModel):
+            raise ValueError('objective.gate = "own" applies only to model.name = "own"')
         if isinstance(self.model, PretrainedDecoder):
             if not isinstance(self.task, Text) or not self.objective.distils or self.start:
                 raise ValueError(
@@ -246,7 +248,7 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     if _names(given, "task", Classification):
         given = _for_finetuning(given, recipe.folder)
     if _names(given, "model", OwnModel):
-        given = given | {"model": _for_own_model(given["model"], recipe.folder)}
+        given = _for_own_model(given, recipe.folder)
     if _names(given, "model", PretrainedDecoder):
         given = _for_lenses(given, recipe.folder)
     settings = RunSettings.parse(given)
@@ -326,13 +328,19 @@ def _for_finetuning(given: Json, folder: Path) -> Json:
 
 
 def _for_own_model(given: Json, folder: Path) -> Json:
-    """The [model] table, by default with the model's own number of loops. This imports its code."""
-    if decided := given.keys() & {"layers", "width", "block"}:
-        raise InputError(f"model.{min(decided)} is decided by your model's function; leave it out")
+    """The settings with the model's own gate and, by default, its number of loops. This imports its code."""
+    model, objective = given["model"], given.get("objective", {})
+    decided = [f"model.{key}" for key in model.keys() & {"layers", "width", "block"}]
+    if isinstance(objective, dict):  # anything else is refused when the settings are parsed
+        objective = {"gate": "own"} | objective
+        decided += [] if objective["gate"] == "own" else ["objective.gate"]
+    if decided:
+        raise InputError(f"{min(decided)} is decided by your model's function; leave it out")
     with error_context("model"):
-        source = OwnModel.parse(given).source
+        source = OwnModel.parse(model).source
     source = str(folder / source) if ".py:" in source else source
-    return {"loops": new_module(source, None, 0).loops} | given | {"source": source}
+    model = {"loops": new_module(source, None, 0).loops} | model | {"source": source}
+    return given | {"model": model, "objective": objective}
 
 
 def _for_text(settings: RunSettings, folder: Path) -> RunSettings:

@@ -83,7 +83,7 @@ class Variant:
 
     @property
     def has_prior(self) -> bool:
-        return bool(self.objective and self.objective.has_early_losses)
+        return bool(self.objective and "prior" not in self.objective.ignored)
 
     @property
     def step_name(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.policy import Policy, exit_depths
-from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.core.protocols import LoopedModel, check_shapes, optional_method
 from haltwise.core.recorder import are_probabilities, check_observation
 from haltwise.inference.engine import FIELDS
 from haltwise.inference.model import Model, runner_of
@@ -151,7 +151,7 @@ class _Probe:
         if not isinstance(shown, Mapping) or not all(isinstance(value, Tensor) for value in shown.values()):
             raise InputError('observe must return a dict of tensors, such as {"logits": ...}')
         if len(fields) == len(FIELDS):
-            _check_shapes(shown, count)
+            _check_fields(shown, count)
         seen = {name: value.clone() for name, value in shown.items()}
         for name, axes in (("logits", 3), ("hidden", 3), ("gate_logits", 2)):
             if "mask" in seen and name in seen and seen[name].ndim == axes:
@@ -173,32 +173,13 @@ class _Probe:
                     raise InputError(f"at loop {loop}, {name} {problem}; {hint}")
 
 
-def _check_shapes(shown: Mapping[str, Tensor], count: int) -> None:
+def _check_fields(shown: Mapping[str, Tensor], count: int) -> None:
     for name in shown.keys() - {*FIELDS, "mask"}:
         raise unknown("field", name, (*FIELDS, "mask"))
     if "logits" not in shown:
         raise InputError('observe must give "logits" when they are asked for')
-    logits = shown["logits"]
-    if logits.ndim not in (2, 3) or len(logits) != count:
-        raise InputError(
-            f"logits for {count} rows have shape {list(logits.shape)}; give [rows, choices] or "
-            "[rows, positions, choices], and have select cut the state to its rows"
-        )
-    each = logits.shape[:-1]
-    allowed: dict[str, set[tuple[int, ...]]] = {
-        "hidden": {(count,), each},
-        "gate_logits": {(count,), each},
-        "mask": {(count, logits.shape[1])},
-    }
-    for name in allowed.keys() & shown.keys():
-        shape, width = shown[name].shape, ", width" if name == "hidden" else ""
-        if (shape[:-1] if width else shape) not in allowed[name]:
-            expected = " or ".join(sorted(f"[{', '.join(map(str, axes))}{width}]" for axes in allowed[name]))
-            raise InputError(
-                f"{name} has shape {list(shape)}, not {expected}; take the answer's position, and squeeze "
-                "any axis of size 1"
-            )
-    if "mask" in shown and (shown["mask"].dtype != torch.bool or logits.ndim != 3):
+    check_shapes(shown, count)
+    if "mask" in shown and (shown["mask"].dtype != torch.bool or shown["logits"].ndim != 3):
         raise InputError("mask must be a bool tensor, and needs logits [rows, positions, choices]")
     check_observation(shown, np.arange(count))
 

@@ -150,7 +150,8 @@ def _load(source: PathLike, options: Json, device: Device, dtype: Dtype, compile
     ).expanduser():
         raise InputError(
             f"{source}: is a run of your own model, whose code a stored file never brings in. Make the "
-            f"model, and fill it with safetensors.torch.load_model(module, {str(weights)!r})"
+            f"model, and fill it with safetensors.torch.load_model(module, {str(weights)!r}). If the "
+            "objective was act, then wrap it in haltwise.losses.ACT"
         )
     if is_exported(source):
         if (

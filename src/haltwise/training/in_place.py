@@ -1,32 +1,28 @@
 """`haltwise.train`, which trains the user's own `LoopedModel` in place with the package's trainer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
-from haltwise.core.labels import PLACEHOLDERS, Labels, as_numbers
-from haltwise.core.losses import NO_LABEL
-from haltwise.core.protocols import LoopedModel, check_has_logits, check_protocol, modules_of
-from haltwise.tasks.base import Dataset, by_position, pick
+from haltwise.core.labels import Labels
+from haltwise.core.protocols import LoopedModel, check_protocol, modules_of
+from haltwise.tasks.base import Dataset, by_position
 from haltwise.training import trainer
-from haltwise.training.batching import RowBatches
-from haltwise.training.loss_modules import LoopedLossModule
-from haltwise.training.objectives import AnyObjective, Objective
+from haltwise.training.objectives import OBJECTIVES, AnyObjective
 from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
+from haltwise.training.preparation import prepare_training
 from haltwise.utils.config import Settings
-from haltwise.utils.devices import choose_dtype, compiled
-from haltwise.utils.distributed import Distributed, init_distributed
-from haltwise.utils.errors import InputError
+from haltwise.utils.devices import choose_dtype, dtype_name
+from haltwise.utils.distributed import init_distributed
+from haltwise.utils.errors import InputError, unknown
 from haltwise.utils.progress import progress, progress_hidden
 from haltwise.utils.result import Result, data_frame
-from haltwise.utils.storage import Json, PathLike, check_out, locked, read_json, write_json
+from haltwise.utils.storage import Json, PathLike, check_out, digest, locked, read_json, write_json
 
 MANIFEST = "training.json"
 
@@ -91,7 +87,8 @@ def train(
     resumes, or loads the finished weights. Under torchrun, the processes share each batch.
     """
     check_protocol(module)
-    given: Json = {"kind": objective, "prior": prior}
+    _check_options(options)
+    given: Json = {"kind": objective, "prior": prior.tolist() if hasattr(prior, "tolist") else prior}
     given |= {key: options.pop(key) for key in list(options) if key not in TrainSettings.model_fields}
     usual = {"warmup": steps // 20 if isinstance(steps, int) else 0, "weight_decay": 0.01, "compile": False}
     options = usual | options | {"steps": steps, "batch": batch_size, "lr": lr}
@@ -111,7 +108,13 @@ def train(
         if not distributed.is_main:
             stack.enter_context(progress_hidden())
         elif folder:
-            stack.enter_context(_claimed(folder, settings, data))
+            stored = settings.model_dump(mode="json", exclude={"train": set(FREE_TO_CHANGE)})
+            manifest = {
+                "model": digest(module.loops, _structure(parts)),
+                "data": data.fingerprint(),
+                "settings": stored | {"dtype": dtype_name(precision)},
+            }
+            stack.enter_context(_claimed(folder, manifest))
         distributed.barrier()
         entries = trainer.train(
             *training,
@@ -125,121 +128,28 @@ def train(
     return TrainingLog(**{name: tuple(entry[name] for entry in entries) for name in entries[0]})
 
 
-def prepare_training(
-    module: LoopedModel,
-    data: Dataset,
-    objective: Objective,
-    settings: TrainSettings,
-    seed: int,
-    distributed: Distributed,
-) -> tuple[LoopedLossModule, RowBatches]:
-    """What the trainer takes, after checking that this model can be trained so."""
-    network, labels = _Trainable(module), _labels(data)
-    _check(network, data.inputs, labels, objective, settings)
-    batches = RowBatches(data.inputs, labels, settings.batch, seed, distributed)
-    return LoopedLossModule(network.train(), objective), batches
+def _check_options(options: Json) -> None:
+    """A recipe's keys are options, but for those that an argument or the model itself stands for."""
+    if "gate" in options:
+        raise InputError("the gate is your model's own, such as a hw.losses.Gate; leave the option gate out")
+    keys = {*TrainSettings.model_fields, *(key for each in OBJECTIVES.values() for key in each.model_fields)}
+    known = keys - {"kind", "gate", "batch"} | {"objective", "batch_size", "mask", "seed", "out", "dtype"}
+    for key in options.keys() - known:
+        raise unknown("option", key, sorted(known))
 
 
-class _Trainable(nn.Module):
-    """A LoopedModel, which need not be a module itself, as the trainer sees it."""
-
-    def __init__(self, module: LoopedModel) -> None:
-        super().__init__()
-        self.parts, self.heads, self.loops = nn.ModuleList(modules_of(module)), nn.ModuleList(), module.loops
-        self.start, self.step, self.observe, self.select = (
-            module.start,
-            module.step,
-            module.observe,
-            module.select,
-        )
-        self._named = {name: getattr(module, name, None) for name in ("gate", "layers")}
-
-    @property
-    def gate(self) -> nn.Module | None:
-        return each if isinstance(each := self._named["gate"], nn.Module) else None
-
-    @property
-    def layers(self) -> nn.Module:
-        return each if isinstance(each := self._named["layers"], nn.Module) else nn.Identity()
-
-    def compile_loop(self) -> None:
-        self.step = compiled(self.step, dynamic=True)
-
-
-def _labels(data: Dataset) -> NDArray[np.int64]:
-    """Positions that the mask leaves out get no label."""
-    inputs, numbers, mask = data.inputs, data.labels.numbers, data.mask
-    if numbers is None or numbers.shape[:1] != (len(inputs),) or not len(inputs):
-        raise InputError(
-            f"training needs a label for each of the {len(inputs):,} inputs, and at least one input"
-        )
-    numbers = np.where(np.isin(numbers, PLACEHOLDERS), NO_LABEL, numbers)
-    if mask is not None:
-        if (mask := as_numbers("mask", mask)).shape != numbers.shape:
-            raise InputError(
-                f"the mask has the shape {list(mask.shape)}, but the labels have {list(numbers.shape)}"
-            )
-        numbers = np.where(mask, numbers, NO_LABEL)
-    return numbers
-
-
-def _check(
-    network: _Trainable, inputs: Any, labels: NDArray, objective: Objective, settings: TrainSettings
-) -> None:
-    """Refuse what would fail later, from one loop on two rows."""
-    if not any(weight.requires_grad for weight in network.parameters()):
-        raise InputError(
-            "the model has no weights to train: it must be an nn.Module, or hold some as attributes, and "
-            "they must require gradients"
-        )
-    if objective.distils or settings.epochs:
-        raise InputError(
-            "distil and epochs apply only to haltwise finetune; choose another objective, or give steps"
-        )
-    if settings.optimiser == "muon" and not list(network.layers.parameters()):
-        raise InputError(
-            "Muon trains the shared block, so the model must have that as a module called layers"
-        )
-    objective.check_loops(network.loops)
-    with torch.no_grad():
-        state = network.eval().start(pick(inputs, np.arange(min(len(inputs), 2))))
-        seen = network.observe(network.step(state, 1), ("logits", "hidden", "gate_logits"))
-    _check_observation(seen, labels, objective, network.gate)
-
-
-def _check_observation(
-    seen: Mapping[str, Tensor], labels: NDArray, objective: Objective, gate: nn.Module | None
-) -> None:
-    check_has_logits(seen)
-    if objective.needs_gate and "gate_logits" not in seen:
-        raise InputError(
-            f'the objective {objective.kind} needs a gate, but observe gave no "gate_logits". '
-            "Add one, such as hw.losses.Gate, or use the objective fixed"
-        )
-    if objective.detach_gate and (gate is None or "hidden" not in seen):
-        raise InputError(
-            "the objective detached applies the gate itself, so the model must have a module called gate, "
-            'and give its input as "hidden"'
-        )
-    logits = seen["logits"]
-    if labels.shape[1:] != logits.shape[1:-1]:
-        raise InputError(
-            f"each label has shape {list(labels.shape[1:])}, but answers have {list(logits.shape[1:-1])}"
-        )
-    outside = (labels != NO_LABEL) & ((labels < 0) | (labels >= logits.shape[-1]))
-    if outside.any() and "mask" not in seen:  # the model's own mask may leave them out
-        raise InputError(
-            f"the label {labels[outside][0]} is out of range for {logits.shape[-1]} classes; labels count "
-            f"from 0, and {NO_LABEL} is no label"
-        )
+def _structure(parts: nn.Module) -> Json:
+    """What tells one model from another, whatever its weights are."""
+    return {
+        "modules": [(name, type(part).__name__) for name, part in parts.named_modules()],
+        "weights": [(name, list(each.shape), each.requires_grad) for name, each in parts.named_parameters()],
+    }
 
 
 @contextmanager
-def _claimed(folder: Path, settings: _Settings, data: Dataset) -> Iterator[None]:
-    """Lock the folder, and refuse one whose saved state is of other settings or data."""
+def _claimed(folder: Path, manifest: Json) -> Iterator[None]:
+    """Lock the folder, and refuse one whose saved state is of another model, other data or other settings."""
     check_out(folder, folder=True)
-    free = {"train": set(FREE_TO_CHANGE)}
-    manifest = {"settings": settings.model_dump(mode="json", exclude=free), "data": data.fingerprint()}
     with locked(folder):
         if not (file := folder / MANIFEST).exists():
             if taken := [name for name in ("state.safetensors", "log.jsonl") if (folder / name).exists()]:
@@ -247,9 +157,10 @@ def _claimed(folder: Path, settings: _Settings, data: Dataset) -> Iterator[None]
                     f"{folder / taken[0]} exists but is not from haltwise.train; use another out"
                 )
         elif (folder / "state.safetensors").exists() and (stored := read_json(file, "run")) != manifest:
-            change = "settings" if stored.get("data") == manifest["data"] else "data"
+            changes = {"model": "another model", "data": "other data", "settings": "other settings"}
+            change = " and ".join(words for key, words in changes.items() if stored.get(key) != manifest[key])
             raise InputError(
-                f"{folder} holds a training with other {change}; use another out, or delete the folder"
+                f"{folder} holds a training with {change}; use another out, or delete the folder"
             )
         write_json(file, "run", manifest)
         yield

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from haltwise.core import losses
 from haltwise.training.batching import RowBatch
 from haltwise.training.objectives import Objective, Outputs
+from haltwise.utils.errors import InputError
 
 
 class LossModule(nn.Module):
@@ -65,11 +66,11 @@ class LossModule(nn.Module):
         gate = list(self.network.gate.parameters())
         return [[parameter for parameter in self.parameters() if parameter not in set(gate)], gate]
 
-    def _gate_logits(self, hidden: Tensor) -> Tensor:
+    def _gate_logits(self, hidden: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         if not self.objective.needs_gate:
             return hidden.new_empty(0)
         with torch.autocast(hidden.device.type, enabled=False):
-            return self.network.gate((hidden.detach() if self.objective.detach_gate else hidden).float())
+            return self.network.gate((hidden.detach() if self.objective.detach_gate else hidden).to(dtype))
 
 
 class LoopedLossModule(LossModule):
@@ -100,9 +101,15 @@ class LoopedLossModule(LossModule):
         rows = (places := counted.nonzero(as_tuple=True))[0]
         weights = batch.weight / counted.reshape(len(counted), -1).sum(1)[rows]
         logits = seen["logits"].movedim(1, -2)[places]  # [M, T, C]
+        check_labels(labels[places], logits.shape[-1])
+        if self.objective.smoothing and logits.isneginf().any():
+            raise InputError("smoothing gives a class whose logit is -inf an infinite loss; leave it out")
         inverse = (reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12))[rows]
         each = torch.stack([self.cross_entropy(at, targets[places]) for at in logits.unbind(1)], 1) * inverse
-        gates = self._gate_logits(seen["hidden"]) if self.objective.detach_gate else seen.get("gate_logits")
+        gates = seen.get("gate_logits")
+        if self.objective.detach_gate:  # a user's gate may be in any dtype, and keep a last axis of size 1
+            hidden, dtype = seen["hidden"], next(self.network.gate.parameters()).dtype
+            gates = self._gate_logits(hidden, dtype).reshape(hidden.shape[:-1])
         gate_logits = (
             each.new_empty(0) if gates is None else gates.movedim(1, -1)[places[: gates.ndim - 1]].float()
         )
@@ -110,6 +117,11 @@ class LoopedLossModule(LossModule):
         loss, exit_mass = self.objective.loss(
             Outputs(each, logits, answers, gate_logits, self.prior, correct[rows])
         )
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            raise InputError(
+                f"the loss of the objective {self.objective.kind} depends on no weight that requires a "
+                "gradient; unfreeze some, or choose an objective that trains the gate"
+            )
         measures = torch.stack([each, correct[rows] * inverse, exit_mass.expand_as(each)]).detach()
         return (loss * weights).sum(), (measures * weights[:, None]).sum(1)
 
@@ -118,8 +130,7 @@ class LoopedLossModule(LossModule):
 
     def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
         """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""
-        network, gate_input = self.network, "hidden" if self.objective.detach_gate else "gate_logits"
-        fields = ("logits", gate_input) if self.objective.needs_gate else ("logits",)
+        network, fields = self.network, self.objective.observed_fields
         reached = batch.draws[:, None] < batch.draws.new_tensor(self.reach)
         reached[:, 0] = True
         state, rows = network.start(batch.inputs), torch.arange(len(reached), device=reached.device)
@@ -137,3 +148,11 @@ class LoopedLossModule(LossModule):
                 values = shown[field][: len(rows)]
                 loops.append(values.new_zeros(len(reached), *values.shape[1:]).index_copy(0, rows, values))
         return {field: torch.stack(loops, 1) for field, loops in seen.items()}, reached
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    if len(outside := labels[(labels != losses.NO_LABEL) & ((labels < 0) | (labels >= classes))]):
+        raise InputError(
+            f"the label {int(outside[0])} is out of range for {classes} classes; labels count from 0, and "
+            f"{losses.NO_LABEL} is no label"
+        )

@@ -38,7 +38,7 @@ class Objective(Settings):
 
     kind: str
     prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"  # a number is a geometric prior's λ
-    gate: GateKind = "linear"
+    gate: Literal["linear", "mlp", "own"] = "linear"  # a user's model brings its own
     beta: NonNegativeFloat = 0.1
     last: float = omitted(0.0, ge=0, lt=1)  # the fraction of the prior's weight that moves to the last loop
     sampling: float = omitted(0.0, ge=0, le=1)  # the exponent of sampled depth; at 0 every loop is run
@@ -67,6 +67,12 @@ class Objective(Settings):
         return unused if self.has_early_losses else unused | {"prior", "last", "sampling"}
 
     @property
+    def observed_fields(self) -> tuple[str, ...]:
+        """What it asks a `LoopedModel` to observe. A detached gate is applied by the loss itself."""
+        gate_input = "hidden" if self.detach_gate else "gate_logits"
+        return ("logits", gate_input) if self.needs_gate else ("logits",)
+
+    @property
     def label(self) -> str:
         """Its name in a legend or a table, without the prior and β."""
         return f"{self.kind}, {self.gate_label}" if self.needs_gate else self.kind
@@ -83,11 +89,12 @@ class Objective(Settings):
 
     @property
     def gate_kind(self) -> GateKind | None:
-        return self.gate if self.needs_gate else None
+        """The gate that haltwise must add to the model, if any."""
+        return self.gate if self.needs_gate and self.gate != "own" else None
 
     @property
     def gate_label(self) -> str:
-        return "MLP gate" if self.gate == "mlp" else "linear gate"
+        return "MLP gate" if self.gate == "mlp" else f"{self.gate} gate"
 
     @property
     def gate_slug(self) -> str:
@@ -251,6 +258,10 @@ class Act(Objective):
     @property
     def slug(self) -> str:
         return f"act-{self.gate}-tau{self.tau:g}"
+
+    @property
+    def prior_label(self) -> str:
+        return "weights from its gate"
 
 
 class LastLoop(Objective):
