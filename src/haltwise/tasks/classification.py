@@ -14,7 +14,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from haltwise.core.labels import Labels
 from haltwise.tasks.base import Dataset, Task, pick, seeded_order
 from haltwise.tasks.file_task import MOST_CLASSES, TABLES, read_inputs
-from haltwise.tasks.multiple_choice import parsing
+from haltwise.tasks.multiple_choice.columns import ANSWER, TEXT, choice_columns, column_names, find_column
 from haltwise.tasks.stream import InputFile
 from haltwise.tasks.table import (
     BOOLEANS,
@@ -182,14 +182,14 @@ def read_texts(
         given = [*named.values(), *(usual or {}).values()]
         names = [
             *filter(None, given),
-            *parsing.TEXT,
-            *parsing.ANSWER,
+            *TEXT,
+            *ANSWER,
             *(name for pair in PAIRS for name in pair),
         ]
         hint = "; name its columns with --text-column and --answer-column"
         rows = read_table(file, columns=dict.fromkeys(names), hint=hint, encoding=encoding)
         with error_context(file):
-            columns = _find_columns(parsing.column_names(rows), named, usual or {})
+            columns = _find_columns(column_names(rows), named, usual or {})
 
     def column(option: str, read: Callable[[Any], Any] = as_text) -> list:
         values = []
@@ -220,22 +220,22 @@ def _find_columns(present: list[str], named: Columns, usual: Columns) -> dict[st
         pair = next((pair for pair in PAIRS if set(pair) <= set(present)), None)
         if pair:
             wanted["text_column"], wanted["pair_column"] = pair
-        elif choices := parsing.choice_columns(present):
+        elif choices := choice_columns(present):
             raise InputError(
                 f"has choices ({', '.join(choices)}), but a classifier needs the same classes for every row; "
                 "if it is one of texts to classify, name their column with --text-column"
             )
-    explicit = [name for name in parsing.ANSWER[:-2] if name in present]  # these outrank class and category
+    explicit = [name for name in ANSWER[:-2] if name in present]  # these outrank class and category
     candidates = {
-        "text_column": [name for name in parsing.TEXT if name != wanted["pair_column"]],
-        "answer_column": explicit or parsing.ANSWER,
+        "text_column": [name for name in TEXT if name != wanted["pair_column"]],
+        "answer_column": explicit or ANSWER,
         "difficulty_column": ["difficulty"],
         "id_column": ["id"],
     }
     if unlabelled := wanted["answer_column"] == NO_COLUMN and NO_COLUMN not in present:
         wanted["answer_column"], candidates["answer_column"] = None, []
     found = {
-        key: parsing.find_column(key.removesuffix("_column"), wanted[key], candidates.get(key, ()), present)
+        key: find_column(key.removesuffix("_column"), wanted[key], candidates.get(key, ()), present)
         for key in COLUMNS
     }
     if not found["text_column"]:

@@ -14,7 +14,8 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from haltwise.tasks.multiple_choice.parsing import Answer, listed_choices, new_items, read_rows, unnested
+from haltwise.tasks.multiple_choice.answers import Answer, listed_choices
+from haltwise.tasks.multiple_choice.parsing import new_items, read_rows, unnested
 from haltwise.tasks.multiple_choice.questions import (
     MAX_SHOTS,
     Item,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from haltwise.tasks.multiple_choice import parsing
+from haltwise.tasks.multiple_choice.columns import column_names, find_columns
 from haltwise.tasks.multiple_choice.questions import (
     Item,
     Question,
@@ -83,7 +84,7 @@ def format_file(path: Source, prompt: FilePrompt, options: QuestionOptions) -> l
     named = prompt.model_dump(exclude={"template", "header", "shots"})
     rows = parsing.read_rows(path, options.model_copy(update=named), template)
     # New questions may lack the answers' column, or use the usual names.
-    present = parsing.column_names(rows)
+    present = column_names(rows)
     for option in ("text_column", "answer_column", "id_column"):
         if column_name(named[option] or "") not in present:
             named[option] = None
@@ -100,7 +101,7 @@ def _read(
     given = None if options.template is None else Template(_unescaped(options.template).rstrip(" "))
     rows = parsing.read_rows(path, options, given)
     with error_context(path):
-        columns = parsing.find_columns(rows, options)
+        columns = find_columns(rows, options)
         if not partly_labelled:
             parsing.check_labelled_throughout(path, rows, columns, options.classes)
         classes, form = (
