@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from haltwise.core.labels import PLACEHOLDERS, as_numbers
 from haltwise.core.losses import NO_LABEL
@@ -119,7 +118,7 @@ def _probe(network: _Trainable, inputs: Any) -> tuple[Mapping[str, Tensor], Coun
     state, calls = network.start(inputs), Counter[nn.Module]()
     with ExitStack() as hooks:
         for part in network.modules():
-            if isinstance(part, _BatchNorm):
+            if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
                 hooks.enter_context(part.register_forward_pre_hook(lambda norm, _: calls.update([norm])))
         for loop in range(1, network.loops + 1):
             state = network.step(state, loop)
