@@ -220,7 +220,7 @@ def test_the_page_on_training(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_equilibrium_example_reaches_torchdeqs_fixed_point():
     torchdeq = pytest.importorskip("torchdeq")
-    example = runpy.run_path(ROOT / "examples" / "equilibrium.py")
+    example = runpy.run_path(str(ROOT / "examples" / "equilibrium.py"))
     module, (points, _) = example["module"], example["rings"](200)
     solver = torchdeq.get_deq(f_solver="broyden", f_max_iter=100, f_tol=1e-6).eval()
     with torch.no_grad():

@@ -32,7 +32,7 @@ def test_prompts_equal_the_harnesss_and_scores_agree(name, models, test_data):
     (ours, theirs), data, count = models, test_data / "data" / "hub", QUESTIONS[name]
     benchmark, harness = (
         BENCHMARKS[name],
-        runpy.run_path(Path(__file__).parents[2] / "benchmarks/harness_tasks.py"),
+        runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/harness_tasks.py")),
     )
     task = harness["harness_task"](
         name, data, shots=benchmark.shots, subject=SUBJECT if name == "mmlu" else None
