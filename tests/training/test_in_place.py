@@ -120,6 +120,13 @@ def test_a_batch_norm_that_the_loops_share_gets_a_warning(caplog):
         hw.train(OneEach(), INPUTS, LABELS, sampling=0.7)
 
 
+def test_a_lazy_batch_norm_gets_that_warning_too(caplog):
+    module = toy.Toy()
+    module.block = nn.Sequential(module.block, nn.LazyBatchNorm1d())
+    hw.train(module, INPUTS, LABELS, steps=2)
+    assert "the loops share a BatchNorm" in caplog.text
+
+
 def test_a_detached_gate_may_be_a_plain_layer_in_any_dtype():
     single, double = toy.Toy(), toy.Toy().double()
     hw.train(single, INPUTS, LABELS, objective="detached", steps=3)

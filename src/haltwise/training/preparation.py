@@ -22,6 +22,17 @@ from haltwise.utils.devices import compiled
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, log
 
+# PyTorch keeps their common base class private.
+_BATCH_NORMS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.LazyBatchNorm1d,
+    nn.LazyBatchNorm2d,
+    nn.LazyBatchNorm3d,
+    nn.SyncBatchNorm,
+)
+
 PROBED_ROWS = 2
 
 
@@ -118,7 +129,7 @@ def _probe(network: _Trainable, inputs: Any) -> tuple[Mapping[str, Tensor], Coun
     state, calls = network.start(inputs), Counter[nn.Module]()
     with ExitStack() as hooks:
         for part in network.modules():
-            if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
+            if isinstance(part, _BATCH_NORMS):
                 hooks.enter_context(part.register_forward_pre_hook(lambda norm, _: calls.update([norm])))
         for loop in range(1, network.loops + 1):
             state = network.step(state, loop)
