@@ -14,7 +14,14 @@ from scipy.cluster.hierarchy import DisjointSet
 from haltwise.core.labels import Labels
 from haltwise.tasks.base import Dataset, Task, pick, seeded_order
 from haltwise.tasks.file_task import MOST_CLASSES, TABLES, read_inputs
-from haltwise.tasks.multiple_choice.columns import ANSWER, TEXT, choice_columns, column_names, find_column
+from haltwise.tasks.multiple_choice.columns import (
+    ANSWER,
+    TEXT,
+    answer_names,
+    choice_columns,
+    column_names,
+    find_column,
+)
 from haltwise.tasks.stream import InputFile
 from haltwise.tasks.table import (
     BOOLEANS,
@@ -225,10 +232,9 @@ def _find_columns(present: list[str], named: Columns, usual: Columns) -> dict[st
                 f"has choices ({', '.join(choices)}), but a classifier needs the same classes for every row; "
                 "if it is one of texts to classify, name their column with --text-column"
             )
-    explicit = [name for name in ANSWER[:-2] if name in present]  # these outrank class and category
     candidates = {
         "text_column": [name for name in TEXT if name != wanted["pair_column"]],
-        "answer_column": explicit or ANSWER,
+        "answer_column": answer_names(present, has_choices=False),
         "difficulty_column": ["difficulty"],
         "id_column": ["id"],
     }

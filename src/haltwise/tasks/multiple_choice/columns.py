@@ -39,8 +39,7 @@ def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
         _warn_of_a_further_choice(choices, present)
     elif not choices and (unread := [name for name in _FIRST_CHOICES if name in present]):
         log.warning("the column %r is not read, because --classes gives the choices", unread[0])
-    # "class" and "category" are the answer only if there are no choices and no other answer column.
-    answers = ANSWER[:-2] if choices or set(present) & set(ANSWER[:-2]) else ANSWER
+    answers = answer_names(present, has_choices=bool(choices))
     return Columns(
         text=find_column("text", options.text_column, TEXT, present),
         choices=choices,
@@ -51,6 +50,15 @@ def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
         else None,
         ids_are_unique=options.analysed,
     )
+
+
+def answer_names(present: Sequence[str], *, has_choices: bool) -> tuple[str, ...]:
+    """The names that the answer's column may have.
+
+    "class" and "category" are among them only if there are no choices and no other answer column.
+    """
+    explicit = ANSWER[:-2]
+    return explicit if has_choices or set(present) & set(explicit) else ANSWER
 
 
 def existing_column(name: str, present: Sequence[str]) -> str:
