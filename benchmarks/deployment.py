@@ -22,7 +22,7 @@ from haltwise.inference.export.builder import quietly
 from haltwise.inference.export.runner import Session
 from haltwise.inference.timing import interleave
 from haltwise.reporting.pieces import Table
-from haltwise.tasks.classification import read_texts
+from haltwise.tasks.classification import Classification
 from haltwise.utils.devices import describe
 
 CPU = torch.device("cpu")
@@ -62,7 +62,9 @@ def main(run: Path, test: Path, /, *, batches: int = 10, requests: int = 256, re
         f"depth {equal}, as accurate on validation rows": {"policy": hw.Policy.fixed(equal)},
         "a policy that never exits": {"policy": never},
     }
-    texts, sides, rows = read_texts(test, {}), {}, {}
+    data = Classification(path=str(test)).read()
+    labels = np.array(data.labels.class_names)[data.labels.numbers]
+    sides, rows = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, options in exports.items():
             made = hw.export(run, out=(folder := Path(scratch, "export")), **options)
@@ -71,16 +73,16 @@ def main(run: Path, test: Path, /, *, batches: int = 10, requests: int = 256, re
             rows[name] = [name, "", "", f"{made.megabytes:.0f}"]
             if name.startswith("the policy"):
                 print(made.statement)
-                found = hw.load(folder).predict(texts.texts)
+                found = hw.load(folder).predict(data.inputs)
                 rows[name][1:3] = (
-                    f"{np.mean(found.answers == texts.labels):.1%}",
+                    f"{np.mean(found.answers == labels):.1%}",
                     f"{found.depths.mean():.2f}",
                 )
         export_the_usual_way(run / "model", usual := Path(scratch, "usual.onnx"))
         sides["transformers' model, exported"] = in_runtime(usual, tokenizer)
     sides["transformers"] = in_transformers(run / "model", CPU)
-    lengths = [len(each.ids) for each in map(tokenizer.encode, texts.texts)]
-    ordered = [texts.texts[row] for row in np.argsort(lengths, kind="stable")]
+    lengths = [len(each.ids) for each in map(tokenizer.encode, data.inputs)]
+    ordered = [data.inputs[row] for row in np.argsort(lengths, kind="stable")]
     for size, count in ((1, requests), (32, batches)):
         starts = ((np.arange(count) + 0.5) / count * (len(ordered) - size)).astype(int)
         timed = [ordered[start : start + size] for start in starts]

@@ -24,7 +24,7 @@ from haltwise.core.readouts import READOUTS
 from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.plan import stored_settings
 from haltwise.inference.engine import Batches, LivePolicy, run
-from haltwise.inference.sequence import BATCH_VALUES
+from haltwise.inference.inputs.base import BATCH_VALUES
 from haltwise.inference.timing import interleave, time_policies
 from haltwise.models import checkpoint
 from haltwise.models.transformer.live import LiveTransformer, State

@@ -24,7 +24,9 @@ from haltwise.experiments.plan import stored_settings
 from haltwise.experiments.summary import RunAnalysis, read_result
 from haltwise.inference.timing import interleave
 from haltwise.reporting.pieces import Table
-from haltwise.tasks.classification import read_texts
+from haltwise.tasks.classification import TextLayout
+from haltwise.tasks.options import TextOptions
+from haltwise.tasks.tables.reader import read_table
 from haltwise.utils.devices import choose_device, describe
 
 BATCH = 32
@@ -74,7 +76,8 @@ def main(
             sides.append(partial(model.predict, policy=policy, batch_size=BATCH))
             rows.append([run.name, f"{name}: {policy}", f"{accuracy:.1%}", f"{depths.mean():.2f}"])
     tokenizer = AutoTokenizer.from_pretrained(RunFolder(runs[0]).model)
-    ordered = sorted(read_texts(texts, {}).texts, key=lambda text: len(tokenizer(text)["input_ids"]))
+    table = read_table(texts, TextLayout(), TextOptions())
+    ordered = sorted(table.column("text"), key=lambda text: len(tokenizer(text)["input_ids"]))
     for size, count in ((BATCH, batches), (1, requests)):
         starts = ((np.arange(count) + 0.5) / count * (len(ordered) - size)).astype(int)
         seconds = np.zeros((len(sides), repeats))

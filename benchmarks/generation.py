@@ -104,7 +104,7 @@ def exits(
     loaded, rule = hw.load(model, device=device, dtype="float32"), hw.Policy(readout, threshold)
     lines = [line for line in read_text(texts).split("\n") if len(line.split()) >= 2 * PROMPT_TOKENS]
     chosen = np.random.default_rng(0).permutation(len(lines))[:prompts]
-    sample = text_runner(loaded).texts([lines[at] for at in chosen])
+    sample = text_runner(loaded).inputs.texts([lines[at] for at in chosen])
     starts, options = [ids[:PROMPT_TOKENS] for ids in sample], {"max_new_tokens": new_tokens}
     cost = loaded.measure_exits(sample, policy=rule, window=window, prompt_tokens=PROMPT_TOKENS, **options)
     drafting = {"policy": rule, "lossless": True, "draft_tokens": draft_tokens}

@@ -11,7 +11,7 @@ import tyro
 from ratios import untrained
 
 import haltwise as hw
-from haltwise.inference.sequence import TaskMetadata
+from haltwise.inference.inputs.sequences import TaskMetadata
 from haltwise.models import checkpoint
 
 MB = 2**20

@@ -18,7 +18,7 @@ from haltwise.core.trajectories import columns_of
 from haltwise.inference.timing import interleave
 from haltwise.reporting.pieces import Table
 from haltwise.tasks.multiple_choice import load_task
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import QuestionOptions
 from haltwise.utils.devices import choose_device, describe
 
 

@@ -15,14 +15,14 @@ import pytest
 import torch
 from helpers import toy
 from helpers.made_up import write_arc, write_questions
+from helpers.questions import format_whole_file
 from helpers.tiny_lm import write_checkpoint
 
 import haltwise as hw
 from haltwise.experiments.export import README
 from haltwise.experiments.plan import RunSettings, plan_runs
 from haltwise.experiments.recipe import read_recipe
-from haltwise.tasks.multiple_choice.files import format_whole_file
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import QuestionOptions
 from haltwise.utils.config import dotted_keys
 
 ROOT = Path(__file__).parents[1]

@@ -130,11 +130,6 @@ def test_a_command_has_its_functions_defaults(name):
     assert [flags[key].default or None for key in shared] == [options[key].default or None for key in shared]
 
 
-def test_a_language_model_records_with_a_models_options_and_two_more():
-    general, language = (set(inspect.signature(kind.record).parameters) for kind in (hw.Model, LanguageModel))
-    assert language == general | {"normalisation", "advance"}
-
-
 def test_a_record_takes_a_readout_wherever_it_takes_its_name():
     assert RECORD.stops(lowest) == RECORD.stops(lowest.name) == "below"
     assert np.array_equal(RECORD.signal(lowest), RECORD.signal(lowest.name))

@@ -39,12 +39,14 @@ from haltwise.experiments.summary import (
 )
 from haltwise.experiments.training import TrainingJob, estimate_training
 from haltwise.inference.export.runner import Export
-from haltwise.inference.loading import is_decoder_source
+from haltwise.inference.loading import LANGUAGE_MODEL, Request, find_loader
 from haltwise.inference.model import Model
+from haltwise.inference.options import LoadOptions
 from haltwise.inference.runner import Baseline
 from haltwise.paper import claims, ouro
 from haltwise.paper.annotate import annotate
 from haltwise.reporting.page import page_of, write_page
+from haltwise.tasks.tables.frames import as_file
 from haltwise.utils.config import flag
 from haltwise.utils.errors import InputError, error_context, import_extra, log, unknown
 from haltwise.utils.result import convert
@@ -58,7 +60,7 @@ _undrawn = ContextVar[list[Path] | None]("undrawn", default=None)
 
 def evaluate(
     model: PathLike | LoopedModel | Model,
-    task: PathLike,
+    task: Any,
     *,
     out: PathLike | None = None,
     max_drop: float = 0.01,
@@ -76,8 +78,10 @@ def evaluate(
 ) -> EvaluationSummary:
     """Record, compare, diagnose, calibrate, time and report on a model. The same call again resumes.
 
-    `model` is what `haltwise.load` takes or returns, or a `LoopedModel`. `task` is a benchmark's name or a
-    file. `out` gets the records, `policy.json`, `summary.json` and `report.html`; it is runs/MODEL-TASK by
+    `model` is what `haltwise.load` takes or returns, or a `LoopedModel`. `task` is a benchmark's name, a
+    file, a DataFrame or a `datasets.Dataset`.
+
+    `out` gets the records, `policy.json`, `summary.json` and `report.html`; it is runs/MODEL-TASK by
     default. With `mean_depth`, the policy is the most accurate one within that budget, and is not certified.
     `baseline(inputs)` is your own code, which is timed beside the policy. `workers` processes share the
     recording, on Slurm if `slurm` is true or holds its options. The other `options` are the command's flags
@@ -93,14 +97,14 @@ def evaluate(
     running = _options(
         workers, slurm, device, dtype, batch_size=batch_size, readouts=readouts, baseline=baseline
     )
-    job = evaluation_job(model, task, out, rates | options, running)
-    if (
-        running.slurm is None or job.is_checkpoint
-    ):  # the user's own model may need a GPU that only the job has
-        job.check()
-    with locked(job.folder.path):
-        run_alone(job)
-        return _finish_evaluation(job, job.settings.model_name)
+    with as_file(task, "data", out) as file:
+        job = evaluation_job(model, file, out, rates | options, running)
+        # The user's own model may need a GPU that only a cluster's job has.
+        if running.slurm is None or job.is_checkpoint:
+            job.check()
+        with locked(job.folder.path):
+            run_alone(job)
+            return _finish_evaluation(job, job.settings.model_name)
 
 
 def study(
@@ -135,11 +139,12 @@ def study(
 
 def finetune(
     model: PathLike,
-    task: PathLike,
+    task: Any,
     *,
-    test: PathLike | None = None,
+    test: Any = None,
     out: PathLike | None = None,
     heads_only: bool = False,
+    new_head: bool = False,
     max_drop: float = 0.01,
     confidence: float = 0.95,
     overrides: Overrides = (),
@@ -152,8 +157,11 @@ def finetune(
     """Fine-tune an encoder so that it can exit early, then certify, time and report. The same call resumes.
 
     `model` is a hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT. `task` is a table of texts and
-    labels. Without labels, a model that is a classifier already is distilled into its earlier exits. With
-    `heads_only` its own weights are left as they are. `out` is runs/MODEL-TASK by default, and `load` opens
+    labels: a file, a DataFrame or a `datasets.Dataset`, as is `test`. Without labels, a model that is a
+    classifier already is distilled into its earlier exits. With `heads_only` its own weights are left as they
+    are. Its own head is replaced only with `new_head`.
+
+    `out` is runs/MODEL-TASK by default, and `load` opens
     it. `overrides` change or sweep settings, as in `study`; a grid's runs each get a folder in `out`.
     The other `options` are `text_column`, `pair_column`, `answer_column`, `classes`, `encoding` and
     `revision`.
@@ -163,8 +171,13 @@ def finetune(
 
     Under torchrun, the main process returns the summary, and the others None.
     """
-    read = finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
-    folder, running = study_folder(read, out), _options(workers, slurm, device, dtype)
+    options |= {"new_head": new_head}
+    with as_file(task, "data", out) as task, as_file(test, "test", out) as test:
+        read = finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
+        return _finetune(read, study_folder(read, out), _options(workers, slurm, device, dtype))
+
+
+def _finetune(read: Recipe, folder: Path, running: RunOptions) -> StudySummary | None:
     runs = plan_runs(read)
     if len(runs) > 1:
         return _train_all(read, runs, folder, running)
@@ -194,25 +207,25 @@ def finetuning(
     options: Json,
 ) -> Recipe:
     """The recipe that `finetune`'s arguments stand for."""
-    for role, given in {"model": model, "task": task, "test file": test or ""}.items():
-        if not isinstance(given, str | Path):
-            raise InputError(f"the {role} must be a name or a path, not a {type(given).__name__}")
+    if not isinstance(model, str | Path):
+        raise InputError(f"the model must be a name or a path, not a {type(model).__name__}")
     options = {key: value for key, value in options.items() if value is not None}
     if len(classes := options.pop("classes", ())):
         options["classes"] = check_class_names(classes)
     source = {"source": str(model), "revision": options.pop("revision", None)}
+    head = {"new_head": True} if options.pop("new_head", False) else {}
     parts = {
-        "model": {"name": "encoder", "frozen": heads_only, **source},
+        "model": {"name": "encoder", "frozen": heads_only, **source, **head},
         "task": {"name": "classification", "path": str(task), "test": test and str(test), **options},
     }
-    if is_decoder_source(model, source["revision"]):
+    if find_loader(Request(model, LoadOptions(revision=source["revision"]))) is LANGUAGE_MODEL:
         if not heads_only:
             raise InputError(
                 f"{model} is a language model, not an encoder. Add --heads-only to train its exits on a text "
                 f"file"
             )
         encoding = {"encoding": options.pop("encoding", UTF8)}
-        if unused := [*options, *(["test"] if test else [])]:
+        if unused := [*options, *head, *(["test"] if test else [])]:
             raise InputError(
                 f"{flag(unused[0])} does not apply to a language model, which trains on plain text"
             )
@@ -323,11 +336,6 @@ def evaluation_job(
     model: Any, task: PathLike, out: PathLike | None, settings: Json, options: RunOptions
 ) -> EvaluationJob:
     loaded = None if isinstance(model, str | Path) else model if isinstance(model, Model) else Model(model)
-    if not isinstance(task, str | Path):
-        raise InputError(
-            f"the task must be a benchmark's name or a file, not a {type(task).__name__}; np.savez saves "
-            "arrays"
-        )
     name = str(model) if loaded is None else type(loaded.module).__name__
     parsed = EvaluationSettings.parse(settings | {"model": name, "task": str(task)})
     check_out(folder := Path(out or Path("runs", f"{parsed.model_name}-{Path(task).stem}")), folder=True)
@@ -367,6 +375,8 @@ def _training_jobs(
     with error_context(recipe.source):
         for job in jobs:
             job.check()
+        for said in dict.fromkeys(filter(None, (job.describe_data() for job in jobs))):
+            log.info(said)
     return kept, jobs
 
 

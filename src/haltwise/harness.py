@@ -10,10 +10,11 @@ import torch
 
 from haltwise.core.policy import Policy
 from haltwise.inference.generation.measure import teacher_force
-from haltwise.inference.language import LanguageModel, text_runner
+from haltwise.inference.inputs.tokens import Span
+from haltwise.inference.language import LanguageModel, text_runner, token_policy
 from haltwise.inference.loading import load
 from haltwise.inference.scoring.questions import Encoded
-from haltwise.inference.scoring.texts import Span
+from haltwise.inference.scoring.scorer import tree_batches
 from haltwise.models.lm.checkpoint import NEUTRAL_DECODING
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.progress import progress
@@ -81,41 +82,44 @@ class HaltwiseLM(TemplateLM):
         if not isinstance(model, LanguageModel):
             raise InputError(f"{pretrained} is not a language model")
         runner = text_runner(model)
-        self.model, self.force, self._runner, self._device = model, force, runner, runner.device
+        self.model = model
+        self.force = force
+        self._texts = runner.inputs
+        self._device = runner.device
         self.depth = model.loops if depth is None else depth
         self.adaptive = policy is not None
         if not isinstance(policy, Policy):
             policy = Policy.load(policy) if policy else None
         self.policy = policy or Policy.fixed(self.depth)
-        self._live = runner.token_policy(self.policy, force)
-        context = runner.network.context_length
+        self._live = token_policy(model, self.policy, force)
+        context = self._texts.network.context_length
         self.max_length = min(max_length or context, context)
 
     @property
     def eot_token_id(self) -> int:
         """The harness uses it only to stand before a text that has no context."""
-        if (prefix := self._runner.tokenizer.prefix) is None:
+        if (prefix := self._texts.tokenizer.prefix) is None:
             raise InputError("this task needs a start or end token, and the checkpoint names none")
         return prefix
 
     @property
     def tokenizer_name(self) -> str:
-        return self._runner.fingerprint
+        return self._texts.checkpoint.fingerprint
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         special = self.add_bos_token if add_special_tokens is None else add_special_tokens
-        ids = self._runner.tokenizer.encode([string], special=special is not False)[0].tolist()
+        ids = self._texts.tokenizer.encode([string], special=special is not False)[0].tolist()
         is_missing = special and self.add_bos_token and ids[:1] != [self.eot_token_id]
         return [self.eot_token_id, *ids] if is_missing else ids
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._runner.tokenizer.chat_template if chat_template else None
+        return self._texts.tokenizer.chat_template if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         options = {"continue_final_message": not add_generation_prompt}
-        return self._runner.tokenizer.render_chat(chat_history, options)
+        return self._texts.tokenizer.render_chat(chat_history, options)
 
     def _loglikelihood_tokens(self, requests: Sequence[tuple], **_: Any) -> list[tuple[float, bool]]:
         if self.adaptive:
@@ -140,7 +144,7 @@ class HaltwiseLM(TemplateLM):
         ]
         results = {}
         with progress("Scoring", len(items)) as advance:
-            for rows, batch in self._runner.tree_batches(items):
+            for rows, batch in tree_batches(self._texts.network, items):
                 seen = self.model.module.at_depth(batch, self.depth)
                 for row, sums, misses in zip(
                     rows, seen["sums"].tolist(), seen["misses"].tolist(), strict=True
@@ -165,7 +169,7 @@ class HaltwiseLM(TemplateLM):
         if self.adaptive:
             wholes = [np.array(context + scored) for context, scored in windows]
             read = teacher_force(
-                self._runner.network, [Span(ids[:-1], ids[1:]) for ids in wholes], self._live, None
+                self._texts.network, [Span(ids[:-1], ids[1:]) for ids in wholes], self._live, None
             )
             sums = [
                 -losses[-len(scored) :].sum() for (losses, _), (_, scored) in zip(read, windows, strict=True)
@@ -194,7 +198,7 @@ class HaltwiseLM(TemplateLM):
         return [texts[place] for place in range(len(requests))]
 
     def _generate(self, prompts: list[str], given: dict[str, Any]) -> list[str]:
-        options, tokenizer = normalize_gen_kwargs(given), self._runner.tokenizer
+        options, tokenizer = normalize_gen_kwargs(given), self._texts.tokenizer
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
         known = _GENERATION_OPTIONS if temperature else _GENERATION_OPTIONS | _NEUTRAL_SAMPLING.keys()
         _refuse_others("generation option", options, known, _NEUTRAL | _NEUTRAL_SAMPLING)

@@ -7,13 +7,13 @@ import os
 import numpy as np
 import pytest
 from helpers.made_up import drawn, write_arc, write_questions
+from helpers.questions import format_whole_file
 
 import haltwise as hw
 from haltwise.cli.output import show
 from haltwise.reporting.pieces import Table
 from haltwise.tasks.multiple_choice import load_task
-from haltwise.tasks.multiple_choice.files import format_whole_file
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import QuestionOptions
 
 
 def adaptive(policy_file, record):
@@ -83,6 +83,7 @@ def test_python_formats_dicts_as_the_command_formats_a_file(cli, folders, questi
         with pytest.raises(hw.InputError, match=cause):
             model.predict(inputs, policy=given)
     assert "calibrated in" not in caplog.text
+    model.predict([("Is it?", [" yes", " no"])], policy=policy, normalisation="characters")
     assert "scored as they are" in caplog.text
     with pytest.raises(hw.InputError, match=r"own model with hw.load\('.*ouro\d*', like=policy\)"):
         hw.load(ouro, loops=3).predict(new, policy=policy)

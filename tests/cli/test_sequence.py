@@ -6,7 +6,7 @@ import pytest
 from helpers import tiny
 
 import haltwise as hw
-from haltwise.tasks.file_task import FileTask, read_inputs
+from haltwise.tasks.file_task import FileTask, as_symbols
 
 
 def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkeypatch):
@@ -26,18 +26,11 @@ def test_the_commands_keep_to_a_sequence_models_own_inputs(cli, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "code", "said"),
-    [
-        ("a.csv", "input,targets\n+ 1 2,3", 0, "'targets' is not read; if it is the target"),
-        ("a.csv", "input,label\n+ 1 2,3", 0, "'label' is not read; if it is the target"),
-        ("a.csv", "input,target,dificulty\n+ 1 2,3,1", 0, "'dificulty' is not read"),
-        ("a.txt", "input\ttarget\n+ 1 2\t3", 2, "a.txt: line 1: is a table's header"),
-    ],
+    ("name", "content"), [("a.csv", "Sentence,label\n+ 1 2,3"), ("a.txt", "input\ttarget\n+ 1 2\t3")]
 )
-def test_a_misnamed_column_or_table_is_pointed_out(cli, tmp_path, name, content, code, said):
-    (tmp_path / name).write_text(content, encoding="utf-8")
-    outcome = cli("predict", tiny.saved(tmp_path / "model"), tmp_path / name)
-    assert outcome.code == code and said in outcome.err
+def test_a_table_may_have_any_of_the_usual_names(cli, write, tmp_path, name, content):
+    (row,) = cli("predict", tiny.saved(tmp_path / "model"), write(name, content), "--json").json
+    assert (row["input"], row["correct"]) == ("+ 1 2", row["answer"] == 3)
 
 
 def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
@@ -47,12 +40,7 @@ def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
     assert model.record(inputs, labels=model.predict(inputs).answers).correct[:, -1].all()
     assert model.record(inputs, labels=["10", "-1", "2"]).labels.tolist() == [2, 1, 0]
     assert not caplog.text
-    model.record(inputs[2:], labels=[2])
-    assert "give the targets as text" in caplog.text
 
 
-def test_an_input_may_be_any_json_list(tmp_path):
-    (file := tmp_path / "task.jsonl").write_text(
-        '{"input": [[3, 3], null, 2.5], "target": 1}', encoding="utf-8"
-    )
-    assert [(row.text, row.target) for row in read_inputs(file)] == [("[3, 3] None 2.5", "1")]
+def test_an_input_may_be_any_json_list():
+    assert as_symbols([[3, 3], None, 2.5]) == "[3, 3] None 2.5"

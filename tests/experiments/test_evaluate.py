@@ -12,8 +12,9 @@ import haltwise as hw
 from haltwise.experiments.summary import read_summary
 from haltwise.inference import recording
 from haltwise.inference.model import runner_of
+from haltwise.tasks.base import Dataset
 from haltwise.tasks.multiple_choice import load_task
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import QuestionOptions
 
 
 def assert_same(record, expected):
@@ -25,7 +26,9 @@ def assert_same(record, expected):
 
 def resumed(model, questions, file, **options):
     runner = runner_of(model)
-    (made := runner.recording(runner.dataset(questions), **options)).resume(file)
+    (
+        made := runner.recording(runner.inputs.from_program(Dataset(inputs=questions), None, None), **options)
+    ).resume(file)
     return made
 
 
@@ -114,7 +117,8 @@ def test_parts_are_on_the_disk_before_a_kill_and_the_cap_on_hidden_states_is_for
 def test_saving_in_parts_computes_no_more_tokens_than_one_call(folders, questions, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "SECONDS_BETWEEN_SAVES", -1)
     model, formatted = hw.load(folders["ouro"]), load_task(questions, QuestionOptions(shots=2)).test
-    model._questions.batch_tokens, sizes, embed = 100, [], model._network.embed
+    monkeypatch.setattr("haltwise.inference.scoring.scorer.CPU_BATCH_TOKENS", 100)
+    sizes, embed = [], model._network.embed
     monkeypatch.setattr(
         model._network, "embed", lambda ids, tree: sizes.append(len(tree)) or embed(ids, tree)
     )

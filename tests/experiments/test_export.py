@@ -22,6 +22,7 @@ import haltwise as hw
 from haltwise.core.readouts import READOUTS
 from haltwise.experiments import export as exporting
 from haltwise.inference.engine import LivePolicy
+from haltwise.tasks.base import Dataset
 
 ROWS, NEW = drawn(2700)[:2500], drawn(2700)[2500:]
 TEXTS = [text for text, _ in NEW]
@@ -177,8 +178,11 @@ def test_predict_and_bench_take_the_folder(run, exported, cli, tmp_path):
     timing = cli("bench", exported, "--task", table, "--repeats", 1, "--json").json
     assert timing["mean_depth"] == pytest.approx(np.mean([row["depth"] for row in expected]))
     runner = hw.load(exported)._runner
-    batches = runner.batches(runner.dataset(TEXTS))
-    assert [set(runner._variant(deepest=each).run(batches)[1]) for each in (False, True)] == [{1}, {4}]
+    batches = runner.inputs.batches(Dataset(inputs=TEXTS))
+    assert [set(runner.backend._variant(deepest=each).run(batches)[1]) for each in (False, True)] == [
+        {1},
+        {4},
+    ]
     assert len(hw.load(exported).predict([])) == 0
     hw.Policy.fixed(2).save(tmp_path / "other.json")
     refusals = {

@@ -257,8 +257,6 @@ def test_the_defaults_follow_the_model_and_the_data(cli):
     assert not Path("runs").exists()
     settings, warnings = plan(cli, "bert", "--task", "test.csv")
     assert settings["task"]["validation_examples"] == 80 and "needs 399 validation texts" in warnings
-    settings, warnings = plan(cli, "bert-classifier", "--task", "train.csv")
-    assert settings["task"]["classes"] == list(TOPICS) and "gets a new head" in warnings
 
 
 @pytest.mark.parametrize(

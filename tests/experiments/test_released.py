@@ -10,7 +10,7 @@ import pytest
 import haltwise as hw
 from haltwise.tasks.multiple_choice import load_task
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, read_split
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import QuestionOptions
 
 pytestmark = pytest.mark.slow
 

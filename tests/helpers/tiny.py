@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from haltwise.experiments.launch import work
-from haltwise.inference.sequence import TaskMetadata
+from haltwise.inference.inputs.sequences import TaskMetadata
 from haltwise.models import checkpoint
 from haltwise.models.registry import Transformer
 from haltwise.tasks.mano import Mano

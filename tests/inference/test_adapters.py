@@ -8,7 +8,7 @@ import torch
 from helpers import adapter, tiny, toy
 
 import haltwise as hw
-from haltwise.inference import runner
+from haltwise.inference import fingerprint
 
 TEXTS = adapter.texts(1500)
 POLICY = hw.Policy("margin", 5.0)
@@ -122,8 +122,8 @@ def trained(module):
     ],
 )
 def test_weights_are_hashed_once_and_a_policy_still_refuses_changed_ones(change, monkeypatch):
-    hashed, digest = [], runner.digest
-    monkeypatch.setattr(runner, "digest", lambda *parts: hashed.append(1) or digest(*parts))
+    hashed, digest = [], fingerprint.digest
+    monkeypatch.setattr(fingerprint, "digest", lambda *parts: hashed.append(1) or digest(*parts))
     model, inputs = hw.Model(toy.Toy()), toy.inputs(400)
     policy = hw.calibrate(model.record(inputs), max_drop=0.1)
     for _ in range(3):

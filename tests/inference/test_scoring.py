@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haltwise import InputError, Policy, Trajectories
+from haltwise.inference.inputs.questions import Questions
+from haltwise.inference.scoring import scorer, tree
 from haltwise.inference.scoring import scorer as scoring
-from haltwise.inference.scoring import tree
 from haltwise.tasks.multiple_choice.questions import Question, QuestionSet
 
 SHOTS = ("Q: one?\nA: yes\n\n", "Q: two?\nA: no\n\n", "Q: three?\nA: maybe\n\n")
@@ -73,10 +74,9 @@ def test_the_id_of_padding_is_an_ordinary_token(ouro):
 
 
 def test_the_record(ouro, tmp_path):
-    asked, finished = questions(), []
-    ouro.record(asked, advance=finished.append, batch_size=5).save(tmp_path / "record.safetensors")
+    asked = questions()
+    ouro.record(asked, batch_size=5).save(tmp_path / "record.safetensors")
     record = Trajectories.load(tmp_path / "record.safetensors")
-    assert finished == [5, 5, 2]
     assert record.labels.tolist() == [question.answer for question in asked.questions]
     assert record._columns["choice_lengths"][2].tolist() == [1, 11, 5, 5, 1]
     assert ((record._columns["choice_lengths"] == 0) == np.isinf(record.logits[:, 0])).all()
@@ -131,20 +131,18 @@ def test_exits_really_skip_loops(model, looped_tokens):
     assert counts == [record.tokens[depths >= loop].sum() for loop in range(1, 5)]
 
 
-def test_shared_shots_are_computed_once_and_the_head_only_where_needed(ouro, looped_tokens):
+def test_shared_shots_are_computed_once_and_the_head_only_where_needed(ouro, looped_tokens, monkeypatch):
     counts, read = looped_tokens(ouro), []
     ouro._network.lm_head.register_forward_hook(lambda _, inputs, __: read.append(len(inputs[0])))
-    ouro._questions.batch_tokens = 20  # fewer than the shots have
+    monkeypatch.setattr(scorer, "CPU_BATCH_TOKENS", 20)  # fewer than the shots have
     ouro.predict([Question(f"{letter}?", tuple("ABCD"), shots=SHOTS) for letter in "vwxyz"])
     assert counts == [len("".join(SHOTS)) + 5 * 2] * 4
     assert read == [5]
 
 
-def test_batches_are_sized_in_tokens(ouro):
-    ouro._questions.batch_tokens = 100
-    batches = ouro._questions.batches(
-        ouro._questions.dataset([(chr(65 + i) * 30, ["x", "y"]) for i in range(10)])
-    )
+def test_batches_are_sized_in_tokens(ouro, monkeypatch):
+    monkeypatch.setattr(scorer, "CPU_BATCH_TOKENS", 100)
+    batches = ouro._runner.inputs.batches(Questions.of([(chr(65 + i) * 30, ["x", "y"]) for i in range(10)]))
     assert [len(rows) for rows, _ in batches] == [3, 3, 3, 1]
 
 

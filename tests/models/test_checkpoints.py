@@ -61,7 +61,7 @@ def test_a_tied_head_may_be_stored(folders, tmp_path):
         tensors["lm_head.weight"] = tensors["transformer.wte.weight"].clone()
 
     copy = altered(folders["huginn"], tmp_path, weights=store)
-    assert open_model(copy)._questions.fingerprint == open_model(folders["huginn"])._questions.fingerprint
+    assert open_model(copy)._runner.fingerprint == open_model(folders["huginn"])._runner.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -92,10 +92,7 @@ def test_shards(folders, tmp_path):
         write_json(folder / "model.safetensors.index.json", {"weight_map": shards})
         return open_model(folder)
 
-    assert (
-        open_with("a.safetensors")._questions.fingerprint
-        == open_model(folders["ouro"])._questions.fingerprint
-    )
+    assert open_with("a.safetensors")._runner.fingerprint == open_model(folders["ouro"])._runner.fingerprint
     for outside in ("../a.safetensors", "..\\a.safetensors", str(tmp_path / "a.safetensors"), ".."):
         with pytest.raises(InputError, match="outside the folder"):
             open_with(outside)
@@ -105,8 +102,8 @@ def test_shards(folders, tmp_path):
 
 def test_the_fingerprint_follows_what_decides_the_outputs(folders, tmp_path):
     assert (
-        open_model(folders["ouro"], dtype=torch.float16)._questions.fingerprint
-        == open_model(folders["ouro"])._questions.fingerprint
+        open_model(folders["ouro"], dtype=torch.float16)._runner.fingerprint
+        == open_model(folders["ouro"])._runner.fingerprint
     )
     models = [
         open_model(folders["ouro"]),
@@ -116,7 +113,7 @@ def test_the_fingerprint_follows_what_decides_the_outputs(folders, tmp_path):
         *(open_model(folders["llama"], exits=exits) for exits in ([1], [2])),
         *(open_model(folders["huginn"], seed=seed) for seed in (None, 0, 1)),
     ]
-    assert len({model._questions.fingerprint for model in models}) == len(models)
+    assert len({model._runner.fingerprint for model in models}) == len(models)
 
 
 @pytest.mark.parametrize(

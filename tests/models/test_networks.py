@@ -152,7 +152,7 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
     tokenizer = model._tokenizer
     assert (tokenizer.bos, tokenizer.eos, tokenizer.chat_template) == (1, (0, 2), "{{ messages }}")
     assert "gate" not in model.record([("a", [" b", " c"])]).readouts  # it was never trained
-    assert open_model(tmp_path, dtype=torch.bfloat16)._questions.fingerprint == model._questions.fingerprint
+    assert open_model(tmp_path, dtype=torch.bfloat16)._runner.fingerprint == model._runner.fingerprint
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1), (2,), (16, 1), (3, 5), (65,), (0,)])

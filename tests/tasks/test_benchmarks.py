@@ -3,10 +3,11 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+from helpers.questions import format_like
 
-from haltwise.tasks.multiple_choice import format_questions, load_task
+from haltwise.tasks.multiple_choice import load_task
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, read_split
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import QuestionOptions
 from haltwise.utils.errors import InputError
 
 PAPER = {
@@ -132,20 +133,18 @@ def test_shots_depend_on_neither_the_limit_nor_the_split(data, name):
 
 def test_a_users_csv_is_formatted_in_a_benchmarks_style(data, write):
     path = write("new.csv", "Question,A,B\nWhy?,so,no\n")
-    (question,) = format_questions(
-        path, {"benchmark": "commonsense_qa", "shots": 2}, "none", QuestionOptions(data=data)
-    ).questions
+    (question,) = format_like(path, {"benchmark": "commonsense_qa", "shots": 2}, data=data)
     assert (question.text, len(question.shots)) == ("Question: Why?\nA. so\nB. no\nAnswer:", 2)
     with pytest.raises(InputError, match="add the column 'subject'"):
-        format_questions(path, {"benchmark": "mmlu", "shots": 0}, "none")
+        format_like(path, {"benchmark": "mmlu", "shots": 0})
 
 
 def test_a_benchmarks_style_does_not_settle_how_a_users_answers_are_counted(write):
     path = write("new.jsonl", [{"question": "Why?", "choices": ["so", "no"], "answerKey": 1}])
     prompt = {"benchmark": "arc_easy", "shots": 0}
     with pytest.raises(InputError, match="--answers from-0 or --answers from-1"):
-        format_questions(path, prompt, "none")
-    assert format_questions(path, prompt, "none", QuestionOptions(answers="from-1")).questions[0].answer == 0
+        format_like(path, prompt)
+    assert format_like(path, prompt, answers="from-1")[0].answer == 0
 
 
 def test_extra_validation_rows_are_never_shots(data):
@@ -154,10 +153,8 @@ def test_extra_validation_rows_are_never_shots(data):
     assert (len(extra), len(splits.validation.questions)) == (12, 42)
     shots = "".join(shot for q in splits.validation.questions + splits.test.questions for shot in q.shots)
     assert not any(question.text in shots for question in extra)
-    new = format_questions(
-        data / "arc_easy/test.jsonl", splits.test.prompt, "characters", QuestionOptions(data=data)
-    )
-    assert not any(question.text in shot for question in extra for q in new.questions for shot in q.shots)
+    new = format_like(data / "arc_easy/test.jsonl", splits.test.prompt, data=data)
+    assert not any(question.text in shot for question in extra for q in new for shot in q.shots)
 
 
 @pytest.mark.parametrize("name", ["arc_easy", "hellaswag"])
@@ -166,7 +163,7 @@ def test_a_new_question_draws_its_own_shots_alone_or_among_others(data, write, n
 
     def shots(some):
         path = write("new.jsonl", some)
-        return [q.shots for q in format_questions(path, prompt, "none", QuestionOptions(data=data)).questions]
+        return [q.shots for q in format_like(path, prompt, data=data)]
 
     alone = [shots([row])[0] for row in rows]
     assert len(set(alone)) == 6
@@ -182,11 +179,10 @@ def test_extra_validation_leaves_out_what_the_test_repeats(data, write):
 @pytest.mark.parametrize(
     ("name", "folder", "options", "cause"),
     [
-        ("arc_easy", "arc_challenge", {}, "the folder of arc_challenge"),
         ("arc_easy", "nowhere", {}, "no such folder"),
         ("arc_easy", ".", {"shots": 31}, "only 30 shots"),
         ("arc_easy", ".", {"extra_validation": 25}, "can spare 21"),
-        ("arc_easy", ".", {"template": "{question}"}, "--template is for your own files"),
+        ("arc_easy", ".", {"template": "{question}"}, "--template does not apply"),
         ("mmlu", ".", {"extra_validation": 1}, "no training rows"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from helpers.tiny_encoder import TOPICS, drawn, write_table
 
 from haltwise import InputError
-from haltwise.tasks.classification import Classification, read_texts
+from haltwise.tasks.classification import Classification
 
 ROWS = drawn(100)
 
@@ -43,8 +43,8 @@ def test_a_class_with_one_example_is_trained_and_named(tmp_path, caplog):
 def test_rows_without_a_text_or_a_label_are_counted(tmp_path, caplog):
     made = splits(write_table(tmp_path / "t.csv", [("", "pet"), (" ", "pet"), ("cat", ""), *ROWS]))
     assert sum(map(len, made.values())) == 100
-    assert "empty text are left out: 2, the first at line 2" in caplog.text
-    assert "empty label are left out: 1, the first at line 4" in caplog.text
+    assert "text are left out: 2, the first at line 2" in caplog.text
+    assert "label are left out: 1, the first at line 4" in caplog.text
 
 
 def test_a_test_label_that_training_lacks_is_named(tmp_path):
@@ -69,14 +69,13 @@ def test_usual_columns_are_found_in_any_format(header, text, tmp_path):
         json.dumps(dict(zip(header, ("a", "b", 10.0), strict=True))), encoding="utf-8"
     )
     for file in (write_table(tmp_path / "t.csv", [("a", "b", 10)], header), tmp_path / "t.jsonl"):
-        read = read_texts(file, {})
-        assert (read.texts, read.labels) == ([text], ["10"])
+        read = Classification(path=str(file), classes=("9", "10")).read()
+        assert (read.inputs, read.labels.numbers.tolist()) == ([text], [1])
 
 
 def test_labels_that_are_numbers_keep_their_order(tmp_path):
-    read = read_texts(write_table(tmp_path / "t.csv", [("a", 10), ("b", 9), ("c", 1)]), {})
-    assert read.class_names() == ("1", "9", "10")
-    assert read.dataset(read.class_names(), numbered=True).labels.numbers.tolist() == [2, 1, 0]
+    read = Classification(path=str(write_table(tmp_path / "t.csv", [("a", 10), ("b", 9), ("c", 1)]))).read()
+    assert (read.labels.class_names, read.labels.numbers.tolist()) == (("1", "9", "10"), [2, 1, 0])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_labels_that_are_numbers_keep_their_order(tmp_path):
 )
 def test_an_ambiguous_table_is_refused(header, rows, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        read_texts(write_table(tmp_path / "t.csv", rows, header), {}).class_names()
+        Classification(path=str(write_table(tmp_path / "t.csv", rows, header))).read()
 
 
 def test_numbers_are_not_taken_for_classes_that_training_knew_by_name(tmp_path):
@@ -103,4 +102,4 @@ def test_numbers_are_not_taken_for_classes_that_training_knew_by_name(tmp_path):
 def test_a_column_that_is_named_is_nothing_else(tmp_path):
     made = splits(write_table(tmp_path / "t.csv", ROWS, ("text", "group")), answer_column="group")
     assert len(made["validation"]) == 30
-    assert not read_texts(write_table(tmp_path / "t.csv", ROWS), {"answer_column": "none"}).labelled
+    assert splits(write_table(tmp_path / "t.csv", ROWS), answer_column="none")["train"].labels.numbers is None

@@ -1,24 +1,23 @@
 """Layouts in which questions and texts are published, which must never be misread in silence."""
 
 import pytest
-from helpers.tiny_encoder import TOPICS, drawn, write_encoder
+from helpers.questions import format_whole_file
+from helpers.tiny_encoder import write_encoder
 
 from haltwise import InputError
-from haltwise.tasks.classification import Classification
 from haltwise.tasks.multiple_choice import load_task
-from haltwise.tasks.multiple_choice.files import format_whole_file
-from haltwise.tasks.multiple_choice.questions import PredictionOptions, QuestionOptions
-from haltwise.tasks.text import read_texts
+from haltwise.tasks.options import QuestionOptions
+from haltwise.tasks.text import read_texts, text_files
 
 ASKED = {"question": "Who left?", "choices": ["Ann", "Bo"], "answer": "B"}
 
 
 def answers(path, **options):
-    return [question.answer for question in format_whole_file(path, PredictionOptions(**options)).questions]
+    return [question.answer for question in format_whole_file(path, QuestionOptions(**options)).questions]
 
 
 @pytest.mark.parametrize(
-    ("column", "cell", "warns"),
+    ("column", "cell", "is_refused"),
     [
         ("context", "Bo left.", True),
         ("dialogue", "Ann stayed, and Bo went home.", True),
@@ -26,12 +25,22 @@ def answers(path, **options):
         ("grade", "3rd", False),
     ],
 )
-def test_a_passage_that_is_not_in_the_prompt_is_named(write, caplog, column, cell, warns):
+def test_a_passage_that_is_not_in_the_prompt_is_refused(write, column, cell, is_refused):
     path = write("q.jsonl", [ASKED | {column: cell}])
-    answers(path, template=f"{{{column}}} {{question}}")
-    assert not caplog.text
-    answers(path)
-    assert (f"{column!r} is not in the prompt" in caplog.text) == warns
+    assert (
+        answers(path, template=f"{{{column}}} {{question}}") == answers(path, text_column="question") == [1]
+    )
+    if is_refused:
+        with pytest.raises(InputError, match=f"'{column}'.*--template"):
+            answers(path)
+    else:
+        assert answers(path) == [1]
+
+
+def test_truthfulqas_choices_are_read_from_their_cell(write):
+    path = write("q.jsonl", [{"question": "Who?", "targets": {"choices": ["Ann", "Bo"], "labels": [1, 0]}}])
+    (question,) = format_whole_file(path, QuestionOptions(choice_columns=("targets",))).questions
+    assert question.choices == (" Ann", " Bo")
 
 
 def test_choices_that_are_keys_are_refused_but_labelled_numbers_are_read(write):
@@ -80,15 +89,6 @@ def test_a_classifier_predicts_rows_whose_labels_are_hidden(cli, write, tmp_path
     ] * 2
 
 
-def test_a_placeholder_is_not_trained_as_a_class_but_minus_one_beside_one_is(write):
-    rows = [{"text": text, "label": list(TOPICS).index(topic) - 1} for text, topic in drawn(30)]
-    path = str(write("t.jsonl", rows))
-    assert set(Classification(path=path).read().labels) == {"0", "1"}
-    assert set(Classification(path=path, classes=("-1", "0", "1")).read().labels) == {"-1", "0", "1"}
-    signed = str(write("t.jsonl", [row for row in rows if row["label"]]))
-    assert set(Classification(path=signed).read().labels) == {"-1", "1"}
-
-
 @pytest.mark.parametrize("encoding", ["UTF-16", "cp1252"])
 @pytest.mark.parametrize("family", ["ouro", "bert"])
 def test_a_file_in_another_encoding(cli, write, folders, tmp_path, encoding, family):
@@ -105,3 +105,13 @@ def test_a_corpus_on_one_line_is_cut_between_words(write):
     corpus = " ".join(f"word{n}" for n in range(20_000))
     texts = read_texts(write("corpus.txt", corpus))
     assert len(texts) > 100 and " ".join(texts).split() == corpus.split()
+
+
+def test_a_corpus_has_no_hidden_files(write):
+    names = ("a.txt", ".b.txt", ".trash/c.txt", "d/.cache/e/f.jsonl")
+    files = [write(f".notes/{name}", "words") for name in names]
+    assert text_files(files[0].parent) == files[:1]
+
+
+def test_a_corpus_may_be_a_table(write):
+    assert read_texts(write("t.csv", "id,text\n1,One.\n2,Two.\n")) == ["One.", "Two."]

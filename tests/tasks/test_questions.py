@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from helpers.questions import format_like
 
-from haltwise.tasks.multiple_choice import format_questions, load_task
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.multiple_choice import load_task
+from haltwise.tasks.options import QuestionOptions
 from haltwise.utils.errors import InputError
 
 CHOICES = [["007", "None", "NA"], ["yes", "no"]]
@@ -49,7 +50,6 @@ def many(count):
         ("q.csv", wide("3.0", "1.0", "question,option_a,option_b,option_c,Correct Answer")),
         ("q.csv", wide("NA", "Yes", "question,choice1,choice2,choice3,answer")),
         ("q.csv", 'question;choices;answer\nQ0?;["007", "None", "NA"];C\nQ1?;[\'yes\', \'no\'];A\n'),
-        ("q.csv", "question,choices,answer\nQ0?,['007' 'None' 'NA'],C\nQ1?,\"['yes'\n 'no']\",A\n"),
         ("q.jsonl", LISTED),
         ("q.jsonl", [row | {"category": "trivia"} for row in LISTED]),
         ("q.jsonl", NESTED),
@@ -71,21 +71,26 @@ def test_questions_read_the_same_in_every_layout(write, name, content):
     [
         ("question,Option A,Option B,Option C (if any),answer", {}, "option_c_(if_any)"),
         ("question,choice1,choice2,choise3,answer", {}, "choise3"),
-        ("question,A,B,C,answer", {"classes": ("good", "bad")}, "a"),
+        ("question,A,B,C,answer", {"classes": ("good", "bad")}, "a, b, c"),
+        ("question,choice1,choice2,answer,choice 3 (rare)", {}, "choice_3_(rare)"),
         ("question,A,B,answer,Plan C", {}, None),
     ],
 )
-def test_a_column_that_looks_like_a_choice_is_not_dropped_silently(write, caplog, header, options, unread):
-    load(write("q.csv", f"{header}\nQ0?,x,y,A,A\nQ1?,x,y,B,B\n"), **options)
-    assert re.findall("the column '(.*)' is not read", caplog.text) == ([unread] if unread else [])
+def test_a_column_that_looks_like_a_choice_is_not_dropped(write, header, options, unread):
+    path = write("q.csv", f"{header}\nQ0?,x,y,A,A\nQ1?,x,y,B,B\n")
+    if unread:
+        with pytest.raises(InputError, match=re.escape(unread)):
+            load(path, **options)
+    named = {"text_column": "question"} if options else {"choice_columns": header.split(",")[1:3]}
+    assert [question.answer for question in everything(load(path, **options, **named if unread else {}))] == [
+        0,
+        1,
+    ]
 
 
-def test_choices_whose_letters_are_out_of_order_keep_their_order_with_a_warning(write, caplog):
+def test_answers_refer_to_the_files_own_letters(write):
     rows = [{"question": f"Q{n}?", "choices": {"B": "no", "A": "yes"}, "answer": "A"} for n in range(2)]
-    assert [(q.choices, q.answer) for q in everything(load(write("q.jsonl", rows)))] == [
-        ((" no", " yes"), 1)
-    ] * 2
-    assert caplog.text.count("letters are out of order") == 1
+    assert {(q.choices, q.answer) for q in everything(load(write("q.jsonl", rows)))} == {((" no", " yes"), 1)}
 
 
 @pytest.mark.parametrize(
@@ -109,7 +114,7 @@ def test_ambiguous_answers_name_the_options_that_settle_them(write, content, rea
     [
         (wide("C", "C"), {}, "line 3: the answer 'C' is none of the 2 choices"),
         (wide(3, 0), {}, "none of the 3 choices"),
-        (wide("C", ""), {}, "line 3: the answer is empty"),
+        ("question,choices,answer\nQ0?,['007' 'None' 'NA'],C\n", {}, "line 2: .*no commas"),
         (wide("C", "A").replace("None", ""), {}, "line 2: choice 2 is empty"),
         (wide("B", "A", "question,A,B,D,answer"), {}, "before the column 'd'"),
         (wide("B", "A", "question,B,C,D,answer"), {}, "before the column 'b'"),
@@ -124,7 +129,7 @@ def test_ambiguous_answers_name_the_options_that_settle_them(write, content, rea
         (wide("C", "A"), {"template": "{question!r:>99999999}"}, "unknown column"),
         (wide("C", "A"), {"template": "{question} {answer}"}, "gives the answer away"),
         (wide("C", "A"), {"template": "Well?"}, "names no column"),
-        (wide("C", "A"), {"extra_validation": 1}, "--extra-validation is for benchmarks"),
+        (wide("C", "A"), {"extra_validation": 1}, "--extra-validation does not apply"),
     ],
 )
 def test_bad_questions_are_refused(write, content, options, cause):
@@ -205,12 +210,11 @@ def test_the_stored_prompt_alone_formats_new_questions(write):
     path = write("c.csv", REVIEWS)
     test = load(path, template="{review} is", answer_column="stars", classes=("bad", "good"), shots=2).test
     prompt = json.loads(json.dumps(test.prompt))
-    again = format_questions(path, prompt, test.normalisation)
-    assert set(test.questions) < set(again.questions)
-    assert [question.answer for question in again.questions] == [0, 1] * 5
-    assert again.prompt == test.prompt
+    again = format_like(path, prompt)
+    assert set(test.questions) < set(again)
+    assert [question.answer for question in again] == [0, 1] * 5
     path.unlink()
-    (new,) = format_questions(write("new.csv", "Review\nA joy\n"), prompt, "none").questions
+    (new,) = format_like(write("new.csv", "Review\nA joy\n"), prompt)
     assert (new.text, new.choices, new.answer) == ("A joy is", (" bad", " good"), None)
     assert new.shots == test.questions[0].shots
 

@@ -1,6 +1,5 @@
 import operator
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haltwise import InputError
-from haltwise.tasks.file_task import FileTask, read_inputs
+from haltwise.tasks.file_task import FileTask
 from haltwise.tasks.mano import Mano
 from haltwise.tasks.parity import Parity
 from haltwise.tasks.sequence import NO_TARGET
@@ -165,24 +164,23 @@ def test_targets_that_may_be_one_class_get_a_notice_and_nan_is_none(tmp_path, ca
     assert not caplog.text
     assert task_file(tmp_path, "input,target\na b,1\na c,1.0\na d,Yes\na e,yes\n").vocabulary().classes == 4
     assert "'1' and '1.0'" in caplog.text and "'Yes' and 'yes'" in caplog.text
-    (tmp_path / "a.jsonl").write_text(
-        '{"input": "a", "target": 1}\n{"input": "b", "target": NaN}', encoding="utf-8"
-    )
-    with pytest.raises(InputError, match="line 2: the target is empty"):
-        read_inputs(tmp_path / "a.jsonl")
+
+
+def test_a_missing_target_leaves_out_its_row_but_minus_one_is_a_target(tmp_path, caplog):
+    task = task_file(tmp_path, "input,label\na - b,-1\na c,NA\na d,\na e,2\n")
+    assert task.vocabulary().class_names == ("2", "-1") and "2, the first at line 3" in caplog.text
 
 
 def test_a_difficulty_is_read_as_a_questions_is(tmp_path):
-    path = task_file(tmp_path, "input;target;difficulty\na b;1;0,5\na c;2;Hard\n").path
-    assert [row.difficulty for row in read_inputs(Path(path))] == [0.5, 3]
+    task = task_file(tmp_path, "input;target;difficulty\na b;1;0.5\na c;2;Hard\na d;1;2\n")
+    assert {task.split(name).difficulty.item() for name in ("train", "validation", "test")} == {0.5, 2, 3}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("input,label\na b,1\n", "no column named target"),
-        ("input,target\na b,1\na c,\n", "line 3: the target is empty"),
-        ("input,target,difficulty\na b,1,tough\n", "line 2: the difficulty must be a number"),
+        ("input,output\na b,1\n", "no column named target"),
+        ("input,target,difficulty\na b,1,tough\na c,2,1\n", "line 2: the difficulty must be a number"),
         ("input,target\nab,1\nac,2\n", "characters"),
         ("input,target\na b,1\na c,1\n", "different targets, not 1"),
         ("input,target\na b,1\na c,2\n", "too few"),

@@ -152,7 +152,7 @@ def test_a_text_model_that_act_trained_answers_with_the_mix_that_it_was_trained_
         altered(first / "model", recipe.parent / "plain", config={"model_type": "ouro"}),
     )
     model, unmixed = hw.load(first, device="cpu"), hw.load(plain, device="cpu")
-    assert model._texts.fingerprint != unmixed._texts.fingerprint
+    assert model._runner.fingerprint != unmixed._runner.fingerprint
     states = torch.stack(unmixed._network(ids[None, :-1]), 2)[0].detach()  # [tokens, T, D]
     logits, gate_logits = unmixed._network.head(states), unmixed._network.gate(states)
     trained_on = [

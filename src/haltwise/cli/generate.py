@@ -100,7 +100,7 @@ def generate(
         quality = (
             {} if lossless else asdict(loaded.measure_exits(texts, prompt_tokens=MEASURED_PROMPT, **common))
         )
-        beginnings = [ids[:MEASURED_PROMPT] for ids in text_runner(loaded).texts(texts)]
+        beginnings = [ids[:MEASURED_PROMPT] for ids in text_runner(loaded).inputs.texts(texts)]
         _print_measures(quality, asdict(loaded.bench_generation(beginnings, **common, **drafting)), json)
         return
     colours, streaming = DepthColours(loaded.loops), len(texts) == 1 and not json

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from haltwise.cli import options as flags
 from haltwise.cli.output import print_json, show, show_next, write_rows
-from haltwise.tasks.multiple_choice.questions import PredictionOptions
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json, check_out, check_replaceable
 
@@ -57,13 +56,15 @@ def record(
     readouts = flags.import_code(signals, imports)
     from haltwise import Policy, Trajectories
     from haltwise.inference.loading import load_for_policy
+    from haltwise.inference.runner import Runner
 
     check_replaceable(out, Trajectories.load)
     rule = Policy.load(policy) if policy else None
     # A record of another model is no harm: the audit is what refuses it.
     runner = load_for_policy(model, loading, rule, force=True, device=device, dtype=dtype)
-    runner = runner.for_plain_text(window) if text else runner
-    recording = runner.recording(runner.read(task, split, reading, rule), readouts, batch_size)
+    inputs = runner.inputs.for_plain_text(window) if text else runner.inputs
+    data = inputs.task(task, split, inputs.accept(reading), rule)
+    recording = Runner(runner.backend, inputs).recording(data, readouts, batch_size)
     recording.resume(out)
     made = recording.finish(out)
     accuracy = made.correct.mean(0).tolist() if made.labelled else None
@@ -113,31 +114,27 @@ def predict(
     if out:
         check_out(out, file, policy, suffix=".csv")
     flags.import_code(signals, imports)
+    from haltwise.cli.answers import answer_rows
+    from haltwise.inference.engine import Exits
     from haltwise.inference.loading import load_for_policy
-    from haltwise.utils.result import as_json
 
     rule = flags.chosen_policy(policy, readout, threshold)
     runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
     totals = Counter[str]()
 
     def answered() -> Iterator[list[Json]]:
-        for data in runner.read_parts(
-            None if str(file) == "-" else file, PredictionOptions(**dict(reading)), rule
-        ):
-            exits = runner.exits(data, rule, batch_size, force)
-            rows = runner.answer_rows(data, exits)
-            if show_confidence:
-                for row, each in zip(rows, as_json(exits.confidence.astype(float).round(5)), strict=True):
-                    row["confidence"] = each
+        options = runner.inputs.accept(reading)
+        for part in runner.inputs.parts(None if str(file) == "-" else file, options, rule):
+            exits = runner.predict(part.data, rule, batch_size, force) if len(part.data) else Exits.empty()
+            rows = answer_rows(part, exits, show_confidence=show_confidence)
             marks = [row["correct"] for row in rows if row.get("correct") is not None]
-            totals.update(rows=len(rows), depth=int(exits.depths.sum()), marked=len(marks), right=sum(marks))
+            totals.update(rows=len(part.data), depth=int(exits.depths.sum()))
+            totals.update(marked=len(marks), right=sum(marks))
             yield rows
 
     write_rows(answered(), out, json=json)
-    said = (
-        f"{totals['rows']:,} answered, with a mean depth of {totals['depth'] / totals['rows']:.2f} of "
-        f"{runner.loops}."
-    )
+    depth = totals["depth"] / max(totals["rows"], 1)
+    said = f"{totals['rows']:,} answered, with a mean depth of {depth:.2f} of {runner.loops}."
     if marked := totals["marked"]:
         said += f"\nOf the {marked:,} that came with an answer, {totals['right'] / marked:.1%} are right."
     if not json:
@@ -187,9 +184,10 @@ def bench(
     rule, own = Policy.load(policy) if policy else None, flags.import_baseline(baseline)
     runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
     rule = policy_to_time(runner, rule)
-    data = runner.read(
-        task, None, PredictionOptions(**dict(reading) | {"limit": reading.limit or runner.timed_rows}), rule
+    options = runner.inputs.accept(reading).model_copy(
+        update={"limit": reading.limit or runner.inputs.timed_rows}
     )
+    data = runner.inputs.task(task, None, options, rule, timed=True)
     (timing,) = runner.time(data, [rule], batch_size=batch_size, repeats=repeats, force=force, baseline=own)
     if json:
         print_json(timing.to_json())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 from tyro.conf import UseAppendAction, arg
 
 from haltwise.inference.options import LoadOptions
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import ReadOptions
 from haltwise.utils.config import SettingError, flag
 from haltwise.utils.errors import InputError
 from haltwise.utils.imports import import_object, import_source
@@ -89,12 +89,12 @@ def naming_flags() -> Iterator[None]:
         raise InputError(f"{flag(error.key)}: {error.cause}" if error.key else error.cause) from None
 
 
-class _Reading(QuestionOptions):
+class _Reading(ReadOptions):
     """How a task is read, formatted and split."""
 
     def __init__(self, **values: Any) -> None:
         with naming_flags():  # tyro calls this, and would let pydantic's own error through
-            super().__init__(**dict(QuestionOptions.parse(values)))
+            super().__init__(**dict(ReadOptions.parse(values)))
 
 
 ReadFlags = Annotated[_Reading, arg(name="")]

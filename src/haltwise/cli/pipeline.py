@@ -65,6 +65,7 @@ def finetune(
     test: Path | None = None,
     out: Path | None = None,
     heads_only: bool = False,
+    new_head: bool = False,
     max_drop: float = 0.01,
     confidence: float = 0.95,
     text_column: str | None = None,
@@ -96,12 +97,13 @@ def finetune(
         test: A table of test rows. Without it, a tenth of the task's rows are held out.
         out: The run's folder; runs/MODEL-TASK by default.
         heads_only: Train only the heads, and leave the model's own weights as they are.
+        new_head: Replace the checkpoint's own head with one for these classes.
         max_drop: The accuracy that may be lost against full depth, as a fraction.
         confidence: How sure the certificate must be.
         text_column: The column of the texts, where its name is not a usual one.
         pair_column: The column of each pair's second text.
         answer_column: The column of the labels.
-        classes: The classes' names, in the order of labels that are numbers from 0.
+        classes: The class that each of the labels' numbers means, in ascending order.
         revision: The branch, tag or commit of a hub name.
         dry_run: Check everything, and estimate the time from a few steps.
         workers: A grid's runs at a time; by default one for each GPU or CPU core.
@@ -112,6 +114,7 @@ def finetune(
 
     options: dict[str, Any] = {"classes": classes, "encoding": encoding, "revision": revision}
     options |= {"text_column": text_column, "pair_column": pair_column, "answer_column": answer_column}
+    options |= {"new_head": new_head}
     with flags.naming_flags():
         read = api.finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
     common: dict[str, Any] = {"out": out, "device": device, "dtype": dtype}

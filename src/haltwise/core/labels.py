@@ -20,7 +20,7 @@ class Labels:
 
     numbers: NDArray[np.int64] | None = None  # [N], or [N, P] with many positions
     class_names: tuple[str, ...] | None = None
-    by_name: bool = False  # the numbers come from the names, so they are wrong if those are
+    by_name: bool = False  # whether the labels were given as names
 
     @classmethod
     def read(cls, labels: Any, class_names: Sequence[str] | None = None) -> Self:
@@ -83,13 +83,12 @@ class Labels:
 
     def names_for(self, classes: int) -> tuple[str, ...] | None:
         """The class names, once the logits have shown how many classes there are."""
-        if self.class_names is None or len(self.class_names) == classes:
-            return self.class_names
-        problem = f"there are {len(self.class_names)} class names, but the logits have {classes} classes"
-        if self.by_name:
-            raise InputError(f"{problem}; give class_names, with a name for each class in the logits' order")
-        log.warning(f"{problem}, so classes are shown by number")
-        return None
+        if self.class_names is not None and len(self.class_names) != classes:
+            raise InputError(
+                f"there are {len(self.class_names)} class names, but the logits have {classes} classes; give "
+                "class_names, with a name for each class in the logits' order"
+            )
+        return self.class_names
 
 
 def check_class_names(names: Any) -> tuple[str, ...] | None:
@@ -114,6 +113,11 @@ def name_positions(answer: NDArray, names: Sequence[str] | None, mask: NDArray[n
         (names[number] if names else str(number)) if counts else NOT_COUNTED
         for number, counts in zip(answer.tolist(), counted, strict=True)
     ]
+
+
+def positions_of(label: str) -> list[str]:
+    """The classes in a label with many positions: between spaces, or else one for each character."""
+    return label.split() if " " in label else list(label)
 
 
 def to_numpy(name: str, values: Any) -> NDArray:
@@ -149,7 +153,7 @@ def _is_number(text: str) -> bool:
 
 def _split_positions(texts: NDArray, names: Sequence[str]) -> NDArray:
     """[N] to [N, P], at spaces or else between characters, where that gives names. Otherwise, as it is."""
-    rows = [text.split() if " " in text else list(text) for text in texts.tolist()]
+    rows = [positions_of(text) for text in texts.tolist()]
     if not set(rows[0]) <= set(names):
         return texts
     for row, cells in enumerate(rows):

@@ -31,13 +31,13 @@ from haltwise.experiments.summary import (
     write_result,
 )
 from haltwise.inference.engine import unroll
-from haltwise.inference.loading import is_language_model, load_with, locate_language_model
+from haltwise.inference.inputs.questions import QuestionInputs, Questions, question_splits
+from haltwise.inference.loading import LANGUAGE_MODEL, Request, find_loader, load_with, locate_language_model
 from haltwise.inference.model import Model, runner_of
 from haltwise.inference.runner import Runner
-from haltwise.inference.scoring.choices import Questions, question_splits
 from haltwise.models.hub import locate_config
 from haltwise.tasks.base import Dataset
-from haltwise.utils.config import allow_only
+from haltwise.utils.config import check_apply, given
 from haltwise.utils.devices import choose_device, choose_dtype, describe, dtype_name
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, log
@@ -79,15 +79,21 @@ class EvaluationJob(Job):
             options,
             model,
         )
-        # Its data can be read and checked without it, and it may be a long download.
-        self.is_checkpoint = model is None and is_language_model(settings.model, settings.revision)
         if model is not None:
-            allow_only(settings.loading, (), "to a model that is loaded already")
+            check_apply(given(settings.loading), (), "to a model that is loaded already")
+
+    @cached_property
+    def is_checkpoint(self) -> bool:
+        """Whether it is a language model, whose data is read and checked before its long download."""
+        request = Request(self.settings.model, self.settings.loading)
+        return self.model is None and find_loader(request) is LANGUAGE_MODEL
 
     @cached_property
     def splits(self) -> dict[str, Dataset]:
-        read = question_splits if self.is_checkpoint else self.runner.read_splits
-        return read(self.settings.task, self.settings.reading)
+        task, options = self.settings.task, self.settings.reading
+        if self.is_checkpoint:
+            return question_splits(task, QuestionInputs.accept(options))
+        return self.runner.inputs.splits(task, self.runner.inputs.accept(options))
 
     def dataset(self, split: str) -> Dataset:
         return self.splits[split]
@@ -98,7 +104,8 @@ class EvaluationJob(Job):
 
     @cached_property
     def runner(self) -> Runner:
-        settings, placement = self.settings, {"device": self.options.device, "dtype": self.options.dtype}
+        settings = self.settings
+        placement: Json = {"device": self.options.device, "dtype": self.options.dtype}
         if self.is_checkpoint:
             unversioned = settings.loading.model_copy(update={"revision": None})
             runner = runner_of(load_with(self.checkpoint, unversioned, **placement))
@@ -111,7 +118,7 @@ class EvaluationJob(Job):
                 f"--mean-depth must be from 1 to the model's {runner.loops} loops, not "
                 f"{settings.mean_depth:g}"
             )
-        if (first := runner.work(1)) >= UNEVEN:
+        if (first := runner.backend.info.work(1)) >= UNEVEN:
             log.warning(
                 f"a depth counts exits, which are unevenly spaced here: the first already takes "
                 f"{first / runner.loops:.0%} of the layers, so judge savings by the measured time"
@@ -255,7 +262,7 @@ class EvaluationJob(Job):
             self.check()
         runner = self.runner
         manifest = self._manifest() | {"dtype": dtype_name(runner.dtype), "model": runner.fingerprint}
-        if type(runner) is Runner:  # its code may have changed, which its weights do not show
+        if runner.backend.info.is_users_code:
             manifest |= {"model": f"{runner.fingerprint}, {runner.loops} loops", "outputs": self._probe()}
         self._check_manifest(manifest)
         return manifest
@@ -283,8 +290,8 @@ class EvaluationJob(Job):
     @torch.inference_mode()
     def _probe(self) -> list[float]:
         """Some of the logits that the first test row has after two loops."""
-        ((_, inputs),) = self.runner.batches(self.dataset("test").take(np.arange(1)))
-        loops = unroll(self.runner.module, inputs, ("logits",))
+        ((_, inputs),) = self.runner.inputs.batches(self.dataset("test").take(np.arange(1)))
+        loops = unroll(self.runner.backend.module, inputs, ("logits",))
         _, seen = next(loops), next(loops)
         check_has_logits(seen)
         logits = seen["logits"][seen["mask"].bool()] if "mask" in seen else seen["logits"]
@@ -322,7 +329,7 @@ class EvaluationJob(Job):
 
     def _timed_rows(self) -> Dataset:
         affordable = round(TIMING_FRACTION * sum(map(len, self.splits.values())) / PASSES)
-        fewest = FEWEST_TIMED_QUESTIONS if self._unit == "question" else self.runner.timed_rows
+        fewest = FEWEST_TIMED_QUESTIONS if self._unit == "question" else self.runner.inputs.timed_rows
         return self.dataset("test").sample(fewest and max(affordable, fewest), self.settings.seed)
 
 

@@ -19,12 +19,14 @@ from haltwise.experiments.finetuning import FinetuningJob
 from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.pipeline import RunOptions
 from haltwise.experiments.plan import stored_settings
-from haltwise.inference.encoder import EncoderRunner
 from haltwise.inference.engine import Batches, LivePolicy, unroll
 from haltwise.inference.export.graph import exit_graph, recording_graph
 from haltwise.inference.export.runner import GRAPH, MANIFEST, Export, Manifest, Session
-from haltwise.inference.loading import is_encoder_source, load_for_policy
+from haltwise.inference.inputs.texts import TextInputs, encoder_runner
+from haltwise.inference.loading import ENCODER, Request, encoder_checkpoint, find_loader, loaded_as
 from haltwise.inference.options import LoadOptions
+from haltwise.inference.runner import Runner
+from haltwise.models.encoder.checkpoint import EncoderCheckpoint
 from haltwise.tasks.base import Dataset
 from haltwise.utils.errors import InputError, log
 from haltwise.utils.storage import atomic, check_out, digest, locked, write_json, write_text
@@ -70,7 +72,7 @@ The tokenizer pads each batch, and truncates a text to $longest tokens.
 def export(run: str, out: Path, policy: Policy | None, *, int8: bool) -> Export:
     folder = RunFolder(Path(run).expanduser())
     _check_out(out)
-    if not is_encoder_source(run):
+    if find_loader(Request(run)) is not ENCODER:
         raise InputError(
             f"{run}: only a text classifier can be exported (ALBERT, BERT, RoBERTa or DistilBERT); give the "
             "folder of one finished run of haltwise finetune, or such a model and --policy"
@@ -78,20 +80,20 @@ def export(run: str, out: Path, policy: Policy | None, *, int8: bool) -> Export:
     if policy is None and not folder.policy.exists():
         raise InputError(f"{run}: has no policy.json; give one with --policy")
     check_is_policy(policy := policy or Policy.load(folder.policy))
-    runner = load_for_policy(run, LoadOptions(), policy, force=True, device="cpu", dtype="float32")
-    assert isinstance(runner, EncoderRunner)
+    checkpoint = encoder_checkpoint(Request(run, LoadOptions.parse(loaded_as(policy, run))))
+    runner = encoder_runner(checkpoint, device=torch.device("cpu"), dtype=torch.float32)
     if policy.calibrated_for.model not in (None, runner.fingerprint):
         raise InputError(f"this policy was calibrated for another model than {run}; give one of its own")
     live = _resolve(runner, policy)
     data = _validation_rows(folder, required=int8)
     if int8:
         assert data
-        policy, expected = _certified_again(runner, folder, data, policy)
-        live, batches = _resolve(runner, policy), runner.batches(data)
+        policy, expected = _certified_again(runner, checkpoint, folder, data, policy)
+        live, batches = _resolve(runner, policy), runner.inputs.batches(data)
     else:
-        batches = runner.batches(data.sample(CHECKED_TEXTS, 0)) if data else _random_texts(runner)
+        batches = runner.inputs.batches(data.sample(CHECKED_TEXTS, 0)) if data else _random_texts(runner)
         expected = _recorded_in_pytorch(runner, batches, live)
-    model, manifest = exit_graph(runner.checkpoint, live, int8=int8), _manifest(runner, live, int8)
+    model, manifest = exit_graph(checkpoint, live, int8=int8), _manifest(runner, live, int8)
     statement = (policy.calibration or {}).get("statement") or f"Uncertified: the policy is {policy}."
     for key, value in {
         "class_names": json.dumps(manifest.exits.class_names),
@@ -119,9 +121,9 @@ def _check_out(out: Path) -> None:
         raise InputError(f"{out / taken[0]} exists but is not an export's; use another --out")
 
 
-def _resolve(runner: EncoderRunner, policy: Policy) -> LivePolicy:
+def _resolve(runner: Runner[TextInputs], policy: Policy) -> LivePolicy:
     live = runner.resolve(policy, Dataset(inputs=[]), force=True)
-    if live.readout and live.readout.reads == "gate_logits" and runner.module.gate is None:
+    if live.readout and live.readout.reads == "gate_logits" and runner.backend.module.gate is None:
         raise missing_field(live.readout)
     return live
 
@@ -140,25 +142,29 @@ def _validation_rows(folder: RunFolder, *, required: bool) -> Dataset | None:
         return None
 
 
-def _random_texts(runner: EncoderRunner) -> Batches:
-    rng, backend = np.random.default_rng(0), runner.tokenizer.backend
+def _random_texts(runner: Runner[TextInputs]) -> Batches:
+    rng, backend = np.random.default_rng(0), runner.inputs.tokenizer.backend
     texts = [
         backend.decode(rng.integers(backend.get_vocab_size(), size=4 + row % 12).tolist())
         for row in range(32)
     ]
-    return runner.batches(Dataset(inputs=[text or "a" for text in texts]))
+    return runner.inputs.batches(Dataset(inputs=[text or "a" for text in texts]))
 
 
 @torch.inference_mode()
-def _recorded_in_pytorch(runner: EncoderRunner, batches: Batches, live: LivePolicy) -> Trajectories:
-    loops = list(unroll(runner.module, batches.inputs))
+def _recorded_in_pytorch(runner: Runner[TextInputs], batches: Batches, live: LivePolicy) -> Trajectories:
+    loops = list(unroll(runner.backend.module, batches.inputs))
     fields: dict[str, Any] = {name: torch.stack([seen[name] for seen in loops], 1) for name in loops[0]}
     record = Trajectories.from_arrays(**fields)
     return record.with_signals([live.readout] if live.readout else [])
 
 
 def _certified_again(
-    runner: EncoderRunner, folder: RunFolder, data: Dataset, policy: Policy
+    runner: Runner[TextInputs],
+    checkpoint: EncoderCheckpoint,
+    folder: RunFolder,
+    data: Dataset,
+    policy: Policy,
 ) -> tuple[Policy, Trajectories]:
     """The quantised graph's policy, under the old one's promise, and that graph's record."""
     log.info(f"quantising, and certifying again on {len(data):,} validation rows")
@@ -168,9 +174,9 @@ def _certified_again(
         raise InputError(
             f"{folder.record('validation')}: is of another model; delete it and run the command again"
         )
-    graph = recording_graph(runner.checkpoint, int8=True).SerializeToString()
-    logits, hidden = Session(graph).run(runner.batches(data))
-    gate = runner.module.gate
+    graph = recording_graph(checkpoint, int8=True).SerializeToString()
+    logits, hidden = Session(graph).run(runner.inputs.batches(data))
+    gate = runner.backend.module.gate
     record = Trajectories.from_arrays(
         logits,
         hidden=hidden,
@@ -234,19 +240,18 @@ def _check(outputs: list[np.ndarray], expected: Trajectories, policy: Policy, al
         )
 
 
-def _manifest(runner: EncoderRunner, live: LivePolicy, int8: bool) -> Manifest:
-    assert runner.checkpoint.exits
+def _manifest(runner: Runner[TextInputs], live: LivePolicy, int8: bool) -> Manifest:
     return Manifest(
-        exits=runner.checkpoint.exits,
+        exits=runner.inputs.exits,
         loops=runner.loops,
-        width=runner.module.config.hidden_size,
+        width=runner.backend.module.config.hidden_size,
         int8=int8,
         never="-inf" if live.readout and live.readout.stops == "below" else "inf",
     )
 
 
 def _write(
-    out: Path, graph: bytes, runner: EncoderRunner, policy: Policy, manifest: Manifest, statement: str
+    out: Path, graph: bytes, runner: Runner[TextInputs], policy: Policy, manifest: Manifest, statement: str
 ) -> None:
     """The old graph goes first and the new one comes last, so that none ever has another's certificate."""
     with atomic(out / GRAPH) as temporary:
@@ -254,17 +259,17 @@ def _write(
         (out / GRAPH).unlink(missing_ok=True)
         write_json(out / MANIFEST, "export", manifest.model_dump())
         policy.save(out / "policy.json")
-        write_text(out / "tokenizer.json", runner.tokenizer.with_padding())
+        write_text(out / "tokenizer.json", runner.inputs.tokenizer.with_padding())
         readme = README.substitute(
             loops=runner.loops,
-            step="loop" if runner.module.config.is_looped else "layer",
+            step="loop" if runner.backend.module.config.is_looped else "layer",
             precision="quantised to int8" if manifest.int8 else "float32",
             certificate="\n".join(
                 f"    {line}" for line in textwrap.wrap(statement, 100)
             ),  # as code, not markup
             example='("A first text", "Its pair")'
-            if "pair_column" in runner.columns
+            if "pair_column" in runner.inputs.exits.columns
             else '"A first text", "Another"',
-            longest=runner.tokenizer.longest,
+            longest=runner.inputs.tokenizer.longest,
         )
         write_text(out / "README.md", readme)

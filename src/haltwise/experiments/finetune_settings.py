@@ -4,17 +4,19 @@ import math
 from pathlib import Path
 
 from haltwise.analysis.calibrate import examples_needed
+from haltwise.inference.inputs.texts import classes_of
 from haltwise.inference.loading import locate_language_model
-from haltwise.models.encoder.checkpoint import class_names_of, longest_of
+from haltwise.models.encoder.checkpoint import exits_of, longest_of, unsupported_head
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.lm.checkpoint import build
 from haltwise.models.lm.llama import Llama
 from haltwise.models.registry import Pretrained, PretrainedDecoder
-from haltwise.tasks.classification import Classification, Texts, class_numbers
-from haltwise.tasks.table import fold
+from haltwise.tasks.base import Dataset
+from haltwise.tasks.classification import Classification
+from haltwise.tasks.tables.labels import find_classes, has_labels, label_numbers, missing_marks
 from haltwise.training.objectives import OBJECTIVES
 from haltwise.training.optimisers import TrainSettings
-from haltwise.utils.errors import InputError, log
+from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import Json
 
 EPOCHS = 5
@@ -26,7 +28,6 @@ MOST_HELD_OUT = 5000
 
 def defaults(
     task: Classification,
-    texts: Texts,
     model: Pretrained,
     folder: Path,
     objective: Json,
@@ -36,9 +37,12 @@ def defaults(
 ) -> dict[str, Json]:
     """The default settings by table, given those that the user chose. `folder` has the checkpoint."""
     config = EncoderConfig.read(folder / "config.json")
-    kind = objective.get("kind", "fixed" if texts.labelled else "distil")
-    splits = _task(task, texts, folder, max_drop, confidence)
-    rows = len(texts.texts) - splits["validation_examples"] - (splits["test_examples"] or 0)
+    with error_context(task.table):
+        classes, keeps_head = _classes(task, folder, bool(model.new_head))
+    data = task.model_copy(update={"classes": classes}).read()
+    kind = objective.get("kind", "distil" if data.labels.numbers is None else "fixed")
+    splits: Json = {"classes": classes} | _held_out(task, data, max_drop, confidence)
+    rows = len(data) - splits["validation_examples"] - (splits["test_examples"] or 0)
     changes = model.model_fields_set & {"loops", "dropout", "heads", "block"} | task.model_fields_set & {
         "token_dropout"
     }
@@ -48,7 +52,7 @@ def defaults(
         )
     early, distils = OBJECTIVES[kind].has_early_losses, OBJECTIVES[kind].distils
     # A classifier's own head was trained at its own last loop, so that model keeps its depth.
-    is_new = not model.frozen and class_names_of(folder) != splits["classes"]
+    is_new = not model.frozen and not keeps_head
     loops = config.num_hidden_layers
     if "loops" in model.model_fields_set:
         loops = config.with_depth(model.loops).num_hidden_layers
@@ -56,10 +60,16 @@ def defaults(
         loops = min(loops, LOOPS)
     shared = not model.frozen and (config.is_looped or not early)
     # Leaving a word out of a pair often changes its label.
-    perturbed = not model.frozen and "pair_column" not in texts.columns
+    perturbed = not model.frozen and "pair" not in task.table.columns
+    own = exits_of(folder)
+    is_renamed = keeps_head and own is not None and own.class_names != classes
+    heads = {
+        "heads": "shared" if shared else "each",
+        "new_head": False if is_renamed else model.new_head or None,
+    }
     return {
         "task": splits | {"token_dropout": 0.1 if perturbed else 0.0},
-        "model": {"loops": loops, "block": longest_of(folder), "heads": "shared" if shared else "each"},
+        "model": {"loops": loops, "block": longest_of(folder)} | heads,
         "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
         "train": _train(train, config.hidden_size, loops, max(rows, 1), model.frozen),
@@ -92,20 +102,17 @@ def lens_defaults(model: PretrainedDecoder) -> dict[str, Json]:
     }
 
 
-def _task(task: Classification, texts: Texts, folder: Path, max_drop: float, confidence: float) -> Json:
-    """The classes, and how many different texts are held out."""
+def _held_out(task: Classification, data: Dataset, max_drop: float, confidence: float) -> Json:
+    """How many different texts are held out."""
     # A looser certificate never changes the split, so that it can be tried without training again.
-    count, needed = (
-        len(set(texts.groups())),
-        max(examples_needed(max_drop, confidence), examples_needed(0.01, 0.95)),
-    )
+    needed = max(examples_needed(max_drop, confidence), examples_needed(0.01, 0.95))
+    count = len(set(data.groups))
     # Twice what is needed allows a few mistakes; with no more than that, one is enough to fail.
     validation = min(max(min(0.15 * count, MOST_HELD_OUT), 2 * needed), 0.4 * count)
     worthwhile = validation >= examples_needed(0.05, 0.95)
     validation = task.validation_examples or math.ceil(validation if worthwhile else 0.2 * count)
     test = None if task.test else task.test_examples or math.ceil(min(0.1 * count, MOST_HELD_OUT))
-    classes = _classes(task.classes, texts, class_names_of(folder))
-    return {"classes": classes, "validation_examples": validation, "test_examples": test}
+    return {"validation_examples": validation, "test_examples": test}
 
 
 def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool) -> Json:
@@ -132,34 +139,36 @@ def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool
     }
 
 
-def _classes(given: tuple[str, ...], texts: Texts, own: tuple[str, ...] | None) -> tuple[str, ...]:
-    """The `given` classes or else the labels, under the model's own names if they are its classes."""
-    if given:
-        return own if own and [*map(fold, given)] == [*map(fold, own)] else _new(given, own)
-    if not texts.labelled:
-        if own is None:
+def _classes(task: Classification, folder: Path, new_head: bool) -> tuple[tuple[str, ...], bool]:
+    """The classes in the order of the labels' numbers, and whether the checkpoint's own head has them."""
+    table, given = task.table, task.classes
+    exits = None if new_head else exits_of(folder)
+    if exits is None:
+        if not has_labels(table) and not given:
+            found = None if new_head else unsupported_head(folder)
+            lacks = f"has {found}, which is not supported" if found else "has no classifier to learn from"
             raise InputError(
-                f"{texts.file}: has no labels, and the model has no classifier to learn from. Name the "
-                "labels' column with --answer-column, or start from a fine-tuned classifier"
+                f"has no labels, and the model {lacks}. Name the labels' column with --answer-column, or "
+                "start from a model that gives a text one class"
             )
-        return own
-    labels, number_of = texts.class_names(), class_numbers(own or (), numbered=True)
-    numbers = {number_of.get(label, number_of.get(fold(label))) for label in labels}
-    by_number = labels[0].isdecimal() and labels[0] not in (own or ())
-    if own is None or None in numbers or (by_number and len(numbers) < len(own)):
-        return _new(labels, own)
-    if by_number:
-        log.warning(
-            f"the labels are taken as the numbers of the model's classes ({', '.join(own):.80}); if they "
-            "mean something else, name them with --classes"
-        )
-    return own
-
-
-def _new(classes: tuple[str, ...], own: tuple[str, ...] | None) -> tuple[str, ...]:
-    if own:
-        log.warning(
-            f"these classes are not the model's ({', '.join(own):.80}), so it gets a new head. To keep its "
-            "own and ignore the labels, give --answer-column none"
-        )
-    return classes
+        return given or find_classes(table), False
+    own = classes_of(exits)
+    if own.are_unnamed and (given or table.class_names):
+        own = own.renamed(given or table.class_names)
+    if given:
+        place_of = own.by_name(given)
+        fits = len(given) == len(own.names) == len(set(place_of.values()))
+        return (tuple(own.names[place_of[name]] for name in given), True) if fits else (given, False)
+    labels = set(table.different_labels) - missing_marks(table.different_labels)
+    if labels <= own.by_name(labels).keys():
+        return own.names, True
+    number_of = own.number_of(table)
+    if labels - number_of.keys() or len(set(number_of.values())) < len(own.names):
+        return find_classes(table), False
+    log.warning(
+        f"the labels are taken as the numbers of the model's classes ({', '.join(own.names):.80}); if they "
+        "mean something else, name them with --classes"
+    )
+    numbers = label_numbers(table)
+    in_order = sorted(number_of, key=lambda label: numbers.get(label, number_of[label]))
+    return tuple(dict.fromkeys(own.names[number_of[label]] for label in in_order)), True

@@ -12,31 +12,35 @@ from torch import Tensor, nn
 
 from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.core.labels import Labels
+from haltwise.experiments.plan import RESULTS
 from haltwise.experiments.training import REPEATS, Setup, TrainingJob
-from haltwise.inference.encoder import EncoderRunner, tokenise
 from haltwise.inference.engine import Batches, unroll
-from haltwise.inference.sequence import BATCH_VALUES
+from haltwise.inference.inputs.base import BATCH_VALUES
+from haltwise.inference.inputs.texts import check_pairs, encoder_runner, tokenise
+from haltwise.inference.runner import Runner
 from haltwise.inference.timing import seconds_of
 from haltwise.models import hub
 from haltwise.models.encoder.checkpoint import (
     EXITS,
     EncoderCheckpoint,
     Exits,
-    class_names_of,
+    exits_of,
     locate_encoder,
     read_encoder,
     save_encoder,
     trained_on,
+    unsupported_head,
 )
 from haltwise.models.encoder.network import Encoder, Tokens
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
-from haltwise.tasks.classification import Classification, Texts, text_hashes
+from haltwise.tasks.classification import Classification, text_hashes
+from haltwise.tasks.tables.labels import Classes, describe_rows
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.training.trainer import Step
 from haltwise.utils.distributed import Distributed
-from haltwise.utils.errors import InputError, log
+from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.progress import progress
 from haltwise.utils.storage import Json
 
@@ -70,31 +74,55 @@ class FinetuningJob(TrainingJob):
         return [*super().files, *hub.weight_files(self.source), *self.source.glob(EXITS)]
 
     @cached_property
-    def texts(self) -> Texts:
-        return self.task.read()
+    def own(self) -> Exits | None:
+        """The exits that the checkpoint comes with, if it can classify."""
+        return exits_of(self.source)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """In the order of the logits, which is the checkpoint's own where its head is kept."""
+        given = self.task.classes
+        if not (self.own and self._keeps_classes):
+            return given
+        own = Classes(self.own.class_names)
+        return own.renamed(given).names
+
+    @cached_property
+    def rows(self) -> Dataset:
+        return self.task.read(self.classes)
+
+    @property
+    def labelled(self) -> bool:
+        return self.rows.labels.numbers is not None
 
     @cached_property
     def splits(self) -> dict[str, Dataset]:
-        return self.task.splits(self.texts, trained_on(self.source))
+        return self.task.splits(self.rows, trained_on(self.source))
 
     @cached_property
-    def runner(self) -> EncoderRunner:
-        return EncoderRunner(read_encoder(self.folder.model), **self.placement)
+    def runner(self) -> Runner:
+        return encoder_runner(read_encoder(self.folder.model), **self.placement)
 
     def dataset(self, split: str) -> Dataset:
         """Without labels, the original classifier's answers stand in, unless the last depth is still it."""
         data = self.splits[split]
         if data.labels.numbers is None and not self.model.frozen:
             original = self._original(**self.placement)
-            labels = Labels(original.exits(data, None, None, False).answers, self.task.classes)
+            labels = Labels(original.predict(data).answers, self.classes)
             source = data.source | {"labels_from": original.fingerprint}
             data = self.splits[split] = replace(data, labels=labels, source=source)
         return data
 
+    def describe_data(self) -> str:
+        numbers = self.rows.labels.numbers
+        labels = None if numbers is None else [self.classes[number] for number in numbers]
+        return describe_rows(self.task.table, labels)
+
     def check(self) -> None:
         super().check()
+        self._check_head()
         objective, analysis = self.settings.objective, self.settings.analysis
-        if not self.texts.labelled and not objective.distils:
+        if not self.labelled and not objective.distils:
             raise InputError(f'{self.task.path} has no labels, so objective.kind must be "distil"')
         if objective.distils and not self._keeps_classes:
             raise InputError(
@@ -109,7 +137,8 @@ class FinetuningJob(TrainingJob):
             raise InputError("with a depth of 1 there is no earlier exit; model.loops must be at least 2")
         if analysis.certify:
             rows = len(set(self.splits["validation"].groups))
-            warn_if_too_few(rows, "text", analysis.max_drop, analysis.confidence)
+            unit = "group" if "group" in self.task.table.columns else "text"
+            warn_if_too_few(rows, unit, analysis.max_drop, analysis.confidence)
         if self._has_unknown_past:
             log.warning(UNSEEN)
         if overlap := self.overlap():
@@ -142,7 +171,7 @@ class FinetuningJob(TrainingJob):
         step = Step(module.to(device), train, dtype)
         steps = [seconds_of(partial(step, n, batches(n)), device) for n in range(PROBED_STEPS)]
         recorded = sum(len(self.splits[name]) for name in self.split_names)
-        passes = recorded * (1 if self.texts.labelled or frozen else 2) + (len(data) if frozen else 0)
+        passes = recorded * (1 if self.labelled or frozen else 2) + (len(data) if frozen else 0)
         passes += 2 * (REPEATS + 1) * len(self.timed_rows())
         parameters = sum(weight.numel() for weight in network.layers.parameters() if weight.ndim > 1)
         tokens = round((len(data) if frozen else train.steps * train.batch) * fmean(map(len, inputs)))
@@ -152,7 +181,7 @@ class FinetuningJob(TrainingJob):
 
     def caution(self, has_ordinary: bool) -> str:
         said = []
-        if not self.texts.labelled:
+        if not self.labelled:
             said.append(
                 "These texts have no labels, so accuracy means agreement with the original classifier."
             )
@@ -168,17 +197,38 @@ class FinetuningJob(TrainingJob):
     @property
     def _has_unknown_past(self) -> bool:
         """Whether it starts from a classifier that was trained elsewhere, on texts that nobody noted."""
-        return class_names_of(self.source) is not None and not len(trained_on(self.source))
+        return self.own is not None and not len(trained_on(self.source))
 
     def _hashes(self, *splits: str) -> np.ndarray:
         return np.concatenate([text_hashes(self.splits[name].inputs) for name in splits])
 
     @property
     def _keeps_classes(self) -> bool:
-        return class_names_of(self.source) == self.task.classes
+        if self.model.new_head is None:
+            return self.own is not None and self.own.class_names == self.task.classes
+        return not self.model.new_head
 
-    def _original(self, device: torch.device, dtype: torch.dtype) -> EncoderRunner:
-        return EncoderRunner(read_encoder(self.source), device=device, dtype=dtype)
+    def _check_head(self) -> None:
+        """Refuse to drop the checkpoint's own head unasked, or to give it inputs of the other kind."""
+        source = self.model.source
+        if self.own and self._keeps_classes:
+            with error_context(self.task.path):
+                check_pairs(self.own, are_pairs="pair" in self.task.table.columns)
+            return
+        if self.model.new_head or self.folder.claimed_for(RESULTS, "a run"):
+            return  # a run that has begun goes on as it began
+        if self.own:
+            raise InputError(
+                f"{source} has a head for the classes {', '.join(self.own.class_names):.200}, and these are "
+                f"{', '.join(self.task.classes):.200}. To keep it, write its names in the file, give "
+                "--classes for labels that are numbers, or ignore the labels with --answer-column none. To "
+                "replace it, add --new-head"
+            )
+        if found := unsupported_head(self.source):
+            raise InputError(f"{source} has {found}, which is not supported. To replace it, add --new-head")
+
+    def _original(self, device: torch.device, dtype: torch.dtype) -> Runner:
+        return encoder_runner(read_encoder(self.source), device=device, dtype=dtype)
 
     def _training_rows(self, checkpoint: EncoderCheckpoint) -> Dataset:
         """All of them, unless a frozen model's states would not fit in memory. Linear heads need no more."""
@@ -204,7 +254,7 @@ class FinetuningJob(TrainingJob):
         return LoopedLossModule(network.train(), settings.objective, teacher), batches
 
     def _teacher(self, device: torch.device) -> Callable[[list[Tokens]], Tensor]:
-        network = self._original(device, torch.float32).module
+        network = self._original(device, torch.float32).backend.module
 
         @torch.no_grad()
         def probabilities(inputs: list[Tokens]) -> Tensor:
@@ -221,20 +271,26 @@ class FinetuningJob(TrainingJob):
         old = list(network.heads) if keeps else []
         network.classifier = network.classifier if keeps else None
         heads = None if network.classifier and not objective.has_early_losses else model.heads
-        network.add_exits(len(self.task.classes), heads, objective.gate_kind)
+        network.add_exits(len(self.classes), heads, objective.gate_kind)
         for depth, head in enumerate(network.heads if old else ()):
             head.load_state_dict(old[-1 if heads == "shared" else min(depth, len(old) - 1)].state_dict())
         network.set_dropout(model.dropout)
         if model.frozen and old and not network.classifier:
             network.heads[-1].requires_grad_(False)  # the head of an earlier run's last depth
         checkpoint.trained_on = np.union1d(checkpoint.trained_on, self._hashes("train"))
+        classes = self.task.remembered(self.classes)
+        if self.own and keeps and not any(classes.labels):
+            classes = Classes(classes.names, self.own.numbered, self.own.labels)
+        columns = self.task.table.columns
+        is_by_name = classes.labels == classes.names
         checkpoint.exits = Exits(
-            numbered=self.texts.numbered or bool(keeps and checkpoint.exits and checkpoint.exits.numbered),
-            class_names=self.task.classes,
+            numbered=classes.numbered or bool(is_by_name and self.own and keeps and self.own.numbered),
+            class_names=classes.names,
+            labels=classes.labels,
             heads=heads,
             gate=objective.gate_kind,
             longest=checkpoint.tokenizer.longest,
-            columns=self.texts.columns,
+            columns={f"{role}_column": name for role, name in columns.items() if role != "group"},
             act=objective.mixes_loops,
         )
         return checkpoint

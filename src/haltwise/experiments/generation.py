@@ -21,7 +21,7 @@ from haltwise.core.policy import Policy
 from haltwise.core.readouts import Readout, find
 from haltwise.core.trajectories import Trajectories
 from haltwise.inference.generation.generator import Generation
-from haltwise.inference.language import LanguageModel, conditions, text_runner
+from haltwise.inference.language import LanguageModel, conditions, text_runner, token_policy
 from haltwise.models.lm.tokenizer import Ids
 from haltwise.tasks.base import Dataset
 from haltwise.utils.errors import InputError, check_type, log, unknown
@@ -58,10 +58,11 @@ def calibrate_generation(
     runner, bound = text_runner(model), Bound(difference, max_difference, confidence)
     given = [find(each) if isinstance(each, str) else each for each in readouts or ()]
     for readout in given:
-        runner.token_policy(Policy(readout, 0), force=False)
-    read = runner.prompts(prompts, max_new_tokens, chat=chat, options=chat_options)
+        token_policy(model, Policy(readout, 0), force=False)
+    read = runner.inputs.prompts(prompts, max_new_tokens, chat=chat, options=chat_options)
     selection, certifying = _split(read, bound)
-    stop_tokens = runner.tokenizer.chat_eos if chat else runner.tokenizer.eos
+    tokenizer = runner.inputs.tokenizer
+    stop_tokens = tokenizer.chat_eos if chat else tokenizer.eos
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "stop": stop, "stop_tokens": stop_tokens}
 
     def shown(description: str, prompts: list[Ids], policy: Policy | None = None) -> list[Generation]:
@@ -97,7 +98,7 @@ def calibrate_generation(
         p_value=None,
         generation=conditions(model, chat=chat, **options),
     )
-    policy, found = certify(chain, run, bound, full_depth, runner.logits_cost)
+    policy, found = certify(chain, run, bound, full_depth, runner.backend.logits_cost)
     return replace(policy, calibrated_for=runner.origin(Dataset(inputs=[])), calibration=found.to_json())
 
 

@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.core.act import ACT
 from haltwise.experiments.training import Setup, TrainingJob
-from haltwise.inference.loading import OWN_WEIGHTS, new_module
+from haltwise.inference.model import own_runner
+from haltwise.inference.own_model import OWN_WEIGHTS, new_module
 from haltwise.inference.runner import Runner
 from haltwise.inference.timing import seconds_of
 from haltwise.models.registry import OwnModel
@@ -54,7 +55,7 @@ class OwnModelJob(TrainingJob):
         module = self._new()
         load_model(module, self.folder.model / OWN_WEIGHTS)
         module.to(**self.placement)
-        return Runner(ACT(module) if self.settings.objective.mixes_loops else module)
+        return own_runner(ACT(module) if self.settings.objective.mixes_loops else module)
 
     def dataset(self, split: str) -> Dataset:
         return self.splits[split]
@@ -69,7 +70,7 @@ class OwnModelJob(TrainingJob):
         return *self._training(module, distributed), partial(_save, module)
 
     def timed_rows(self) -> Dataset:
-        return self.dataset("test").sample(self.runner.timed_rows, self.task.seed)
+        return self.dataset("test").sample(self.runner.inputs.timed_rows, self.task.seed)
 
     def overlap(self) -> float:
         return float(np.isin(self.splits["test"].groups, self.splits["train"].groups).mean())

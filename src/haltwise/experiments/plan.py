@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from haltwise.experiments import finetune_settings
 from haltwise.experiments.folder import RunFolder, differences
 from haltwise.experiments.recipe import PATHS, Point, Recipe
-from haltwise.inference.loading import new_module
 from haltwise.inference.options import LoadOptions
+from haltwise.inference.own_model import new_module
 from haltwise.models.encoder.checkpoint import locate_encoder
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.registry import AnyModel, OwnModel, Pretrained, PretrainedDecoder, Transformer
@@ -19,7 +19,7 @@ from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.base import Task
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import ReadOptions
 from haltwise.tasks.registry import TASKS
 from haltwise.tasks.text import Text
 from haltwise.training.objectives import AnyObjective, FixedPrior, slug
@@ -93,7 +93,7 @@ class RunSettings(Settings):
         return self
 
 
-class EvaluationSettings(LoadOptions, QuestionOptions):
+class EvaluationSettings(LoadOptions, ReadOptions):
     """A recipe's [evaluate] table, whose keys are the flags of `haltwise evaluate`."""
 
     model: str = Field(min_length=1)
@@ -108,8 +108,8 @@ class EvaluationSettings(LoadOptions, QuestionOptions):
         return LoadOptions.parse(self.model_dump(include=set(LoadOptions.model_fields)))
 
     @property
-    def reading(self) -> QuestionOptions:
-        return QuestionOptions.parse(self.model_dump(include=set(QuestionOptions.model_fields)))
+    def reading(self) -> ReadOptions:
+        return ReadOptions.parse(self.model_dump(include=set(ReadOptions.model_fields)))
 
     @property
     def model_name(self) -> str:
@@ -308,11 +308,11 @@ def _for_finetuning(given: Json, folder: Path) -> Json:
     paths = {key: str(folder / path) for key in ("path", "test") if (path := getattr(point.task, key))}
     task, local = point.task.model_copy(update=paths), folder / Path(model.source).expanduser()
     source = str(local) if local.exists() else model.source  # else a hub name
-    texts, checkpoint = task.read(), locate_encoder(source, model.revision)
+    task.table  # noqa: B018  # a bad file is refused before a download
+    checkpoint = locate_encoder(source, model.revision)
     config = EncoderConfig.read(checkpoint / "config.json")
     defaults = finetune_settings.defaults(
         task,
-        texts,
         model,
         checkpoint,
         given.get("objective", {}),
@@ -324,6 +324,7 @@ def _for_finetuning(given: Json, folder: Path) -> Json:
     whole["task"] |= paths | {"classes": defaults["task"]["classes"]}
     whole["model"] |= {"layers": config.inner_group_num, "width": config.hidden_size}
     whole["model"] |= {"source": source, "looped": config.is_looped}
+    whole["model"] |= {"new_head": defaults["model"]["new_head"]}
     return whole
 
 

@@ -16,8 +16,10 @@ from haltwise.experiments.summary import (
 )
 from haltwise.experiments.training import Setup, TrainingJob, estimated_cost
 from haltwise.inference.generation.measure import as_timing
+from haltwise.inference.inputs.tokens import TokenInputs
 from haltwise.inference.language import LanguageModel
-from haltwise.inference.scoring.texts import TextRunner
+from haltwise.inference.runner import Runner
+from haltwise.inference.scoring.scorer import language_backend
 from haltwise.models.lm.checkpoint import build, locate, read_checkpoint, save_ouro
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
 from haltwise.models.lm.tokenizer import Tokenizer
@@ -49,8 +51,9 @@ class TextJob(TrainingJob):
         return [*super().files, *given, *start]
 
     @cached_property
-    def runner(self) -> TextRunner:
-        return TextRunner(read_checkpoint(self.folder.model, **self.placement), self.settings.model.block)
+    def runner(self) -> Runner[TokenInputs]:
+        checkpoint = read_checkpoint(self.folder.model, **self.placement)
+        return Runner(language_backend(checkpoint), TokenInputs(checkpoint, self.settings.model.block))
 
     def check(self) -> None:
         super().check()
@@ -95,16 +98,16 @@ class TextJob(TrainingJob):
 
     def measure(self) -> RunTiming:
         """Generation at batch 1. What its exits cost, and some samples, go in a file of their own."""
-        model, block = LanguageModel(self.runner.checkpoint), self.settings.model.block
+        model, block = LanguageModel(self.runner.inputs.checkpoint), self.settings.model.block
         texts, lead = self.task.split("test")[:MEASURED_TEXTS], block // 4
         options: Json = {"policy": Policy.load(self.folder.policy), "max_new_tokens": min(64, block // 2)}
-        prompts = [ids[:lead] for ids in self.runner.texts(texts[:TIMED_PROMPTS])]
+        prompts = [ids[:lead] for ids in self.runner.inputs.texts(texts[:TIMED_PROMPTS])]
         # These measure what the certificate leaves out, so they need no warning of that.
         options["policy"] = replace(options["policy"], calibration=None)
         cost = model.measure_exits(texts, window=block, prompt_tokens=lead, **options)
         samples = tuple(
             TextSample(
-                prompt=self.runner.tokenizer.decode(ids.tolist()),
+                prompt=self.runner.inputs.tokenizer.decode(ids.tolist()),
                 pieces=made.pieces,
                 depths=tuple(made.depths.tolist()),
             )

@@ -31,7 +31,8 @@ from haltwise.experiments.summary import (
     read_result,
     write_result,
 )
-from haltwise.inference.sequence import SequenceRunner, TaskMetadata
+from haltwise.inference.inputs.sequences import SequenceInputs, TaskMetadata, sequence_runner
+from haltwise.inference.runner import Runner
 from haltwise.inference.timing import seconds_of
 from haltwise.models import checkpoint
 from haltwise.models.registry import ModelFamily
@@ -96,6 +97,10 @@ class TrainingJob(Job):
 
     def dataset(self, split: str) -> Dataset:
         return self.settings.task.dataset(split)
+
+    def describe_data(self) -> str:
+        """What was read from the user's table, to be shown before training."""
+        return self.settings.task.describe()
 
     def check(self) -> None:
         check_dtype(self.options.dtype)
@@ -257,8 +262,8 @@ class SequenceJob(TrainingJob):
         return self.settings.task
 
     @cached_property
-    def runner(self) -> SequenceRunner:
-        return SequenceRunner(self.folder.model, **self.placement)
+    def runner(self) -> Runner[SequenceInputs]:
+        return sequence_runner(self.folder.model, **self.placement)
 
     def check(self) -> None:
         super().check()
@@ -293,7 +298,9 @@ class SequenceJob(TrainingJob):
 
     def timed_rows(self) -> Dataset:
         data = self.dataset("test")
-        enough = data.inputs.lengths.cumsum().searchsorted(TIMED_BATCHES * self.runner.batch_tokens) + 1
+        enough = (
+            data.inputs.lengths.cumsum().searchsorted(TIMED_BATCHES * self.runner.inputs.batch_tokens) + 1
+        )
         return data.take(np.arange(len(data))[:enough])
 
     def cost(self, flops_per_second: float) -> Json:

@@ -13,7 +13,7 @@ from haltwise.core.protocols import LoopedModel, check_shapes, optional_method
 from haltwise.core.recorder import are_probabilities, check_observation
 from haltwise.inference.engine import FIELDS
 from haltwise.inference.model import Model, runner_of
-from haltwise.tasks.base import by_position, pick
+from haltwise.tasks.base import Dataset, as_rows, pick
 from haltwise.utils.errors import InputError, error_context, unknown
 
 FEWEST_ROWS, MOST_ROWS = 4, 16
@@ -34,12 +34,15 @@ def check_adapter(module: LoopedModel, inputs: Any) -> str:
     if not isinstance(model.loops, int) or model.loops < 1:
         raise InputError(f"loops must be a whole number of at least 1, not {model.loops!r}")
     if not isinstance(inputs, str):
-        inputs = by_position(inputs)
+        inputs = as_rows(inputs)
     if isinstance(inputs, str) or len(inputs) < FEWEST_ROWS:
         raise InputError(f"give at least {FEWEST_ROWS} different inputs, so that rows can be told apart")
-    inputs, runner = inputs[:MOST_ROWS], runner_of(model)
+    inputs = inputs[:MOST_ROWS]
+    kind = runner_of(model).inputs
     with torch.inference_mode():
-        probe = _Probe(model.module, runner.batches(runner.dataset(inputs)).inputs)
+        probe = _Probe(
+            model.module, kind.batches(kind.from_program(Dataset(inputs=inputs), None, None)).inputs
+        )
         probe.check_outputs()
         probe.check_observe()
         probe.check_batches()

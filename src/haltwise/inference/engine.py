@@ -116,6 +116,7 @@ class Exits(NamedTuple):
     depths: NDArray[np.int64]
     confidence: NDArray[np.float32]  # the top probability; NaN where the logits have a NaN
     mask: NDArray[np.bool_] | None = None
+    classes: int = 0  # the number of logits that each answer was chosen from
 
     @classmethod
     def empty(cls) -> "Exits":
@@ -150,6 +151,7 @@ class _Engine:
         self.merge = optional_method(model, "merge") if self.readout and batches.most_rows > 1 else None
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
         self.finished: list[tuple[NDArray[np.int64], int, list[Tensor]]] = []  # rows, depth, what they gave
+        self.classes = 0
 
     def run(self) -> Exits:
         for rows, inputs in self.batches:
@@ -161,8 +163,10 @@ class _Engine:
             return Exits.empty()
         indices, depths, outputs = zip(*self.finished, strict=True)
         order = np.concatenate(indices).argsort()
-        answers, *others = (torch.cat(parts).numpy(force=True)[order] for parts in zip(*outputs, strict=True))
-        return Exits(answers, np.repeat(depths, [len(part) for part in indices])[order], *others)
+        columns = (torch.cat(parts).numpy(force=True)[order] for parts in zip(*outputs, strict=True))
+        answers, confidence, *masks = columns
+        of_row = np.repeat(depths, [len(part) for part in indices])[order]
+        return Exits(answers, of_row, confidence, masks[0] if masks else None, self.classes)
 
     def _advance(self, batch: _Batch, first_loop: int) -> None:
         """Run a batch until all its rows have stopped, or it is left waiting."""
@@ -214,6 +218,7 @@ class _Engine:
             rows, logits, mask = rows[done], logits[chosen], None if mask is None else mask[chosen]
         confidence = worst_position(logits.softmax(-1, dtype=torch.float32).amax(-1), mask, "above")
         masks = [] if mask is None else [mask.to(torch.bool, copy=True)]
+        self.classes = logits.shape[-1]
         self.finished.append((rows, depth, [logits.argmax(-1), confidence, *masks]))
 
     def _fullness(self, batch: _Batch) -> float:

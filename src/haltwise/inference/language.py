@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from haltwise.core.policy import Policy, exit_depths
-from haltwise.core.readouts import Readout
+from haltwise.core.readouts import Readout, missing_field
 from haltwise.core.recorder import HIDDEN_BYTES
 from haltwise.core.trajectories import Trajectories
-from haltwise.inference.engine import unroll
+from haltwise.inference.engine import LivePolicy, unroll
 from haltwise.inference.generation.generator import Decoding, Generation, Generator, Token
 from haltwise.inference.generation.measure import (
     ExitCost,
@@ -21,18 +21,16 @@ from haltwise.inference.generation.measure import (
     teacher_force,
     time_generation,
 )
-from haltwise.inference.model import Model, policy_to_time
-from haltwise.inference.runner import Baseline, Predictions
-from haltwise.inference.scoring.choices import QuestionRunner
+from haltwise.inference.inputs.questions import QuestionInputs
+from haltwise.inference.inputs.tokens import TokenInputs
+from haltwise.inference.model import Model
+from haltwise.inference.runner import Runner
 from haltwise.inference.scoring.questions import Encoder, as_questions
-from haltwise.inference.scoring.texts import TextRunner
-from haltwise.inference.timing import Timing
+from haltwise.inference.scoring.scorer import language_backend
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.tasks.base import Dataset
-from haltwise.tasks.multiple_choice.questions import Normalisation
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError
-from haltwise.utils.progress import Advance
 from haltwise.utils.storage import Json
 
 
@@ -46,12 +44,14 @@ class LanguageModel(Model):
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._questions, self._texts = QuestionRunner(checkpoint), TextRunner(checkpoint)
-        self._network, self._tokenizer = checkpoint.network, checkpoint.tokenizer
-        super().__init__(self._questions)
+        backend = language_backend(checkpoint)
+        super().__init__(Runner(backend, QuestionInputs(checkpoint)))
+        self._texts = TokenInputs(checkpoint)
+        self._network = checkpoint.network
+        self._tokenizer = checkpoint.tokenizer
 
     def __repr__(self) -> str:
-        return f"<{type(self._network).__name__}: {self.loops} loops, on {self._questions.device}>"
+        return f"<{type(self._network).__name__}: {self.loops} loops, on {self._runner.device}>"
 
     @torch.inference_mode()
     def score(self, prompt: str, choices: Sequence[str]) -> NDArray[np.float32]:
@@ -61,63 +61,6 @@ class LanguageModel(Model):
         return torch.cat([seen["logits"] for seen in unroll(self.module, encoded, ("logits",))]).numpy(
             force=True
         )
-
-    def predict(
-        self,
-        inputs: Any,
-        *,
-        policy: Policy | None = None,
-        batch_size: int | None = None,
-        force: bool = False,
-        normalisation: Normalisation | None = None,
-    ) -> Predictions:
-        """Answer each question, running only the loops that the policy asks for; all of them by default."""
-        data = self._questions.dataset_for(inputs, policy, normalisation, force)
-        return self._questions.predictions(self._questions.exits(data, policy, batch_size, force))
-
-    def record(
-        self,
-        inputs: Any,
-        *,
-        labels: ArrayLike | None = None,
-        difficulty: ArrayLike | None = None,
-        ids: ArrayLike | None = None,
-        groups: ArrayLike | None = None,
-        readouts: Sequence[Readout] = (),
-        batch_size: int | None = None,
-        hidden_bytes: int = HIDDEN_BYTES,
-        normalisation: Normalisation | None = None,
-        advance: Advance | None = None,
-    ) -> Trajectories:
-        """Run all loops and keep every signal. Labels, ids and the like default to the questions' own.
-
-        `advance` is called with the number of questions in each finished batch.
-        """
-        columns = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups}
-        data = self._questions.dataset(inputs, normalisation=normalisation, **columns)
-        return self._questions.recording(data, readouts, batch_size, hidden_bytes).run(advance)
-
-    def bench(
-        self,
-        inputs: Any,
-        *,
-        policy: Policy | None = None,
-        batch_size: int | None = None,
-        repeats: int = 5,
-        force: bool = False,
-        baseline: Baseline | None = None,
-        normalisation: Normalisation | None = None,
-    ) -> Timing:
-        """Time the policy against full depth and any `baseline`, which gets (prompt, choices) pairs."""
-        data = self._questions.dataset_for(inputs, policy, normalisation, force)
-        return self._questions.time(
-            data,
-            [policy_to_time(self._questions, policy)],
-            batch_size=batch_size,
-            repeats=repeats,
-            force=force,
-            baseline=baseline,
-        )[0]
 
     def generate(
         self,
@@ -178,19 +121,13 @@ class LanguageModel(Model):
         readouts: Sequence[Readout] = (),
         batch_size: int | None = None,
         hidden_bytes: int = HIDDEN_BYTES,
-        task: str | None = None,
-        split: str | None = None,
-        seed: int | None = None,
-        advance: Advance | None = None,
     ) -> Trajectories:
         """A row for each token but a text's first, and a group for each text. All tokens run all loops.
 
-        A text is read in windows of the model's context, or of `window` tokens. `task`, `split` and
-        `seed` only label the record. `advance` is called with the number of tokens in each finished batch.
+        A text is read in windows of the model's context, or of `window` tokens.
         """
-        data = Dataset(inputs=texts, source={"task": task, "split": split, "seed": seed})
-        runner = TextRunner(self._texts.checkpoint, window)
-        return runner.recording(data, readouts, batch_size, hidden_bytes).run(advance)
+        runner = Runner(self._runner.backend, TokenInputs(self._texts.checkpoint, window))
+        return runner.recording(Dataset(inputs=texts), readouts, batch_size, hidden_bytes).run()
 
     def measure_exits(
         self,
@@ -215,7 +152,7 @@ class LanguageModel(Model):
         if readout:
             recorded = exit_depths(record.signal(readout), readout.stops, threshold, cap)
         real = teacher_force(
-            self._network, TextRunner(self._texts.checkpoint, window).spans(read), early.policy, batch_size
+            self._network, TokenInputs(self._texts.checkpoint, window).spans(read), early.policy, batch_size
         )
         losses, depths = map(np.concatenate, zip(*real, strict=True))
         return ExitCost(
@@ -250,7 +187,8 @@ class LanguageModel(Model):
         return time_generation(generator, read, repeats)
 
     def _generator(self, policy: Policy | None, force: bool, **options: Any) -> Generator:
-        decoding, live = Decoding.parse(options), self._texts.token_policy(policy, force)
+        decoding = Decoding.parse(options)
+        live = token_policy(self, policy, force)
         if decoding.lossless and (policy is None or decoding.temperature):
             raise InputError("lossless mode needs a policy to draft with, and is greedy: give no temperature")
         if decoding.top_p < 1 and not decoding.temperature:
@@ -292,10 +230,18 @@ def conditions(
         "stop": [stop] if isinstance(stop, str) else sorted(stop),
         "stop_tokens": sorted(set(stop_tokens)),
         "temperature": temperature,
-        "dtype": dtype_name(model._texts.dtype),
+        "dtype": dtype_name(model._runner.dtype),
     }
 
 
-def text_runner(model: LanguageModel) -> TextRunner:
-    """The runner that tokenises a model's texts and prompts."""
-    return model._texts
+def text_runner(model: LanguageModel) -> Runner[TokenInputs]:
+    """The runner for a model's texts and prompts."""
+    return Runner(model._runner.backend, model._texts)
+
+
+def token_policy(model: LanguageModel, policy: Policy | None, force: bool) -> LivePolicy:
+    """A policy as the decoder follows it, after checking that it is for this model's tokens."""
+    live = text_runner(model).resolve(policy, Dataset(inputs=[]), force=force)
+    if live.readout and live.readout.reads == "gate_logits" and not model.module.has_gate:
+        raise missing_field(live.readout)
+    return live

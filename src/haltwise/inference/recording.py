@@ -29,7 +29,7 @@ from haltwise.core.trajectories import (
 from haltwise.inference.engine import Batches, unroll
 from haltwise.tasks.base import Dataset, pick
 from haltwise.utils.errors import InputError, error_context
-from haltwise.utils.progress import Advance, progress
+from haltwise.utils.progress import progress
 from haltwise.utils.storage import digest, read_tensors, write_tensors
 
 SECONDS_BETWEEN_SAVES = 20  # the most that a kill or a power cut can cost, besides the batch in hand
@@ -65,11 +65,11 @@ class Recording:
             if len(items):
                 yield items, inputs
 
-    def run(self, advance: Advance | None = None) -> Trajectories:
-        """Record in memory. `advance` gets each batch's number of rows, in place of a progress bar."""
-        with progress("recording", len(self.done)) as show:
+    def run(self) -> Trajectories:
+        """Record in memory."""
+        with progress("recording", len(self.done)) as advance:
             for items, inputs in self.batches:
-                (advance or show)(len(self._record(items, inputs)))
+                advance(len(self._record(items, inputs)))
         return from_recorder(self.recorder, self.origin)
 
     def resume(self, file: Path) -> None:

@@ -72,6 +72,9 @@ class Pretrained(ModelFamily):
     revision: str | None = None
     heads: Heads = "shared"
     frozen: bool = False  # only the new heads and the gate are trained
+    # True replaces the checkpoint's own head, and False keeps it though the classes have other names or
+    # another order. Otherwise it is kept if they are the same.
+    new_head: bool | None = None
     dropout: float = Field(0.0, ge=0, lt=1)
     looped: bool = True
 

@@ -1,7 +1,7 @@
 """The data for a user's own model: a table, an .npz file of arrays, or a file with one input on each line."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +10,38 @@ import torch
 from pydantic import NonNegativeInt
 
 from haltwise.core.arrays import read_npz
-from haltwise.core.labels import PLACEHOLDERS, Labels
-from haltwise.core.losses import NO_LABEL
-from haltwise.tasks.base import Dataset, Task, seeded_order
-from haltwise.tasks.file_task import TABLES, read_inputs
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
-from haltwise.tasks.stream import InputFile, Stream
-from haltwise.tasks.table import Row, as_difficulty, as_label, as_text, column_name, placeholders, read_table
-from haltwise.utils.config import allow_only, flag, omitted
-from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import UTF8, Json, digest
+from haltwise.core.labels import PLACEHOLDERS, Labels, positions_of
+from haltwise.tasks.base import Dataset, Task, split_dataset
+from haltwise.tasks.options import TableOptions
+from haltwise.tasks.tables.cells import as_difficulty, as_label, as_text, checked, is_empty
+from haltwise.tasks.tables.columns import Layout, named_columns
+from haltwise.tasks.tables.labels import (
+    NO_CLASS,
+    Classes,
+    describe_rows,
+    find_classes,
+    missing_marks,
+    read_labels,
+)
+from haltwise.tasks.tables.reader import Table, read_table
+from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.storage import UTF8, digest
 
 ARRAYS = ("inputs", "labels", "mask", "difficulty", "groups", "ids", "class_names")
-# For each option that names a column, the names that are looked for without it.
-COLUMNS = {
-    "text_column": ("input", "text"),
-    "answer_column": ("label", "target", "answer"),
-    "difficulty_column": ("difficulty",),
-    "id_column": ("id",),
-}
 HELD_OUT = 0.15
-_GROUP = "group"
-_FOR_ANY_FILE = ("limit", "seed", "validation_fraction", "classes", "encoding")
+
+Names = Sequence[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayLayout(Layout):
+    """A label may be a list, with a class for each position."""
+
+    def label(self, cell: Any) -> Any:
+        return tuple(map(self.label, cell)) if isinstance(cell, list) else as_label(cell)
+
+
+LAYOUT = ArrayLayout(own_names={"text": ("input", "text"), "answer": ("label", "target", "answer")})
 
 
 class Arrays(Task):
@@ -42,7 +52,8 @@ class Arrays(Task):
     test: str | None = None  # a file of test rows, in place of held-out ones
     text_column: str | None = None
     answer_column: str | None = None
-    encoding: str = omitted(UTF8)
+    classes: tuple[str, ...] = ()
+    encoding: str = UTF8
     seed: NonNegativeInt = 0
 
     def __str__(self) -> str:
@@ -52,79 +63,89 @@ class Arrays(Task):
     def files(self) -> list[Path]:
         return [Path(each) for each in (self.path, self.test) if each]
 
+    def describe(self) -> str:
+        if is_npz(self.files[0]):
+            return ""
+        table = read_table(self.files[0], LAYOUT, self)
+        return describe_rows(table, table.labels() if len(table.different_labels) < len(table) / 2 else None)
+
     def dataset(self, split: str) -> Dataset:
         return self.splits(None)[split]
 
-    def splits(self, class_names: Sequence[str] | None) -> dict[str, Dataset]:
-        options = QuestionOptions.parse(
-            self.model_dump(include={"text_column", "answer_column", "encoding", "seed"}, exclude_none=True)
-        )
-        read = [read_dataset(self.files[0], options, class_names)]
-        read += [read_dataset(file, options, read[0].labels.class_names) for file in self.files[1:]]
-        for file, data in zip(self.files, read, strict=True):
-            if data.labels.numbers is None:
-                raise InputError(f"{file}: has no labels, and a study needs them")
-
-        def held_out(data: Dataset, fraction: float) -> Iterable[Dataset]:
-            return split_dataset(data, options.model_copy(update={"validation_fraction": fraction})).values()
-
-        test, rest = read[::-1] if self.test else held_out(read[0], HELD_OUT)
-        validation, train = held_out(rest, HELD_OUT if self.test else HELD_OUT / (1 - HELD_OUT))
+    def splits(self, class_names: Names) -> dict[str, Dataset]:
+        options = TableOptions.parse(self.model_dump(include=set(TableOptions.model_fields)))
+        rest = self._read(self.files[0], options, class_names)
+        if self.test:
+            test = self._read(self.files[1], options, rest.labels.class_names)
+        else:
+            test, rest = split_dataset(rest, HELD_OUT, self.seed).values()
+        fraction = HELD_OUT if self.test else HELD_OUT / (1 - HELD_OUT)
+        validation, train = split_dataset(rest, fraction, self.seed).values()
         splits = {"train": train, "validation": validation, "test": test}
         return {name: replace(data, source=data.source | {"split": name}) for name, data in splits.items()}
 
-
-def read_dataset(
-    file: InputFile, options: QuestionOptions, class_names: Sequence[str] | None, usual: Json | None = None
-) -> Dataset:
-    """Every row of a file, or of standard input. `class_names` are the model's own, if it has any.
-
-    `usual` replaces some of the `COLUMNS`.
-    """
-    suffix, names = file.suffix.lower() if file else "", options.classes or class_names
-    if suffix in TABLES:
-        assert file
-        allow_only(options, [*_FOR_ANY_FILE, *COLUMNS], "to your own model")
-        data = _from_table(file, options, names, COLUMNS | (usual or {}))
-    else:
-        allow_only(options, _FOR_ANY_FILE, f"to {file or 'standard input'}, which has no columns")
-        if file and suffix == ".npz":
-            with error_context(file):
-                data = _from_arrays(read_npz(str(file), ARRAYS), options.classes, class_names)
+    def _read(self, file: Path, options: TableOptions, class_names: Names) -> Dataset:
+        if is_npz(file):
+            data = from_npz(file, options, class_names, analysed=True)
         else:
-            data = Dataset(
-                inputs=[row.text for row in read_inputs(file, options.encoding)],
-                labels=Labels.read(None, names),
-            )
-    if data.labels.numbers is not None and np.isin(data.labels.numbers, PLACEHOLDERS).all():
-        data = data.without_placeholders()
-    if data.groups is None:  # equal inputs are not independent
+            table = read_table(file, LAYOUT, options)
+            with error_context(table):
+                data = from_table(table, options, class_names)
+        if data.labels.numbers is None:
+            raise InputError(f"{file}: has no labels, and a study needs them")
+        return data
+
+
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def from_table(table: Table, options: TableOptions, class_names: Names) -> Dataset:
+    """A table's cells, as they are. `class_names` are the model's own, if it has any."""
+    table, labels = _read_labels(table, options.classes, class_names)
+    data = Dataset(inputs=table.column("text", checked), labels=labels, source={"task": table.name})
+    if not table.analysed:
+        return data
+    columns = {
+        "difficulty": _full_column(table, "difficulty", as_difficulty),
+        "ids": _full_column(table, "id", as_text),
+        "groups": _full_column(table, "group", as_text),
+    }
+    return _identified(replace(data, **columns))  # type: ignore[arg-type]
+
+
+def from_npz(file: Path, options: TableOptions, class_names: Names, *, analysed: bool) -> Dataset:
+    """The arrays of an .npz file. For analysis, a row without a label is left out."""
+    with error_context(file):
+        if named_columns(options):
+            raise InputError("has arrays, and no columns to name")
+        data = _from_arrays(read_npz(str(file), ARRAYS), options.classes, class_names)
+    given_ids = None if data.ids is None else [*map(str, data.ids.tolist())]
+    data = _identified(replace(data, given_ids=given_ids, source={"task": file.name}))
+    if data.labels.numbers is None:
+        return data
+    absent = np.isin(data.labels.numbers, PLACEHOLDERS)
+    if absent.all():
+        return data.without_placeholders()
+    if absent.ndim > 1 or not (analysed and absent.any()):
+        return data
+    log.warning(f"{file}: rows with no label are left out: {absent.sum():,}, the first at {absent.argmax()}")
+    return data.take(np.flatnonzero(~absent))
+
+
+def _identified(data: Dataset) -> Dataset:
+    """With an id and a group for each row. Equal inputs are not independent."""
+    if data.groups is None:
         content = data.inputs.numpy() if isinstance(data.inputs, torch.Tensor) else map(repr, data.inputs)
         data = replace(data, groups=[digest(each) for each in content])
-    ids = np.arange(len(data)) if data.ids is None else data.ids
-    return replace(data, ids=ids, source={"task": file.name if file else "standard input"})
+    return data if data.ids is not None else replace(data, ids=np.arange(len(data)))
 
 
-def split_dataset(data: Dataset, options: QuestionOptions) -> dict[str, Dataset]:
-    """A seeded validation and test split. A group stays in one of them."""
-    groups, of_row = np.unique(data.groups, return_inverse=True)
-    if len(groups) < 2:
-        raise InputError(f"{data.source['task']}: validation and test need at least two different inputs")
-    count = min(max(round((options.validation_fraction or 0.5) * len(groups)), 1), len(groups) - 1)
-    chosen = np.isin(of_row, seeded_order(groups.tolist(), options.seed)[:count])
-    return {
-        name: replace(
-            data.take(np.flatnonzero(rows)).sample(options.limit, options.seed),
-            source=data.source | {"split": name, "seed": options.seed},
-        )
-        for name, rows in {"validation": chosen, "test": ~chosen}.items()
-    }
-
-
-def _from_arrays(arrays: Json, given_names: Sequence[str], own_names: Sequence[str] | None) -> Dataset:
+def _from_arrays(arrays: dict[str, Any], given_names: Sequence[str], own_names: Names) -> Dataset:
     if "inputs" not in arrays:
         raise InputError("has no array named inputs; save it with np.savez(path, inputs=..., labels=...)")
-    inputs, stored_names = arrays.pop("inputs"), arrays.pop("class_names", own_names)
+    inputs = arrays.pop("inputs")
+    stored_names = arrays.pop("class_names", own_names)
     if not inputs.ndim or not len(inputs):
         raise InputError("inputs has no rows")
     for name, array in arrays.items():
@@ -142,75 +163,62 @@ def _from_arrays(arrays: Json, given_names: Sequence[str], own_names: Sequence[s
     return Dataset(inputs=inputs, labels=labels, **arrays)
 
 
-def _from_table(
-    file: Path | Stream, options: QuestionOptions, class_names: Sequence[str] | None, columns: Json
-) -> Dataset:
-    wanted = {
-        key: [column_name(name)] if (name := getattr(options, key)) else usual
-        for key, usual in columns.items()
-    }
-    with_header = [name for names in wanted.values() for name in names]
-    rows = read_table(file, columns=with_header, encoding=options.encoding)
-    present = list(dict.fromkeys(name for row in rows for name in row.cells))
-    found: dict[str, str | None] = {}
-    with error_context(file):
-        for key, names in wanted.items():
-            matches = [name for name in names if name in present]
-            if len(matches) > 1:
-                raise InputError(f"has the columns {' and '.join(matches)}; choose one with {flag(key)}")
-            if not matches and getattr(options, key):
-                raise unknown("column", getattr(options, key), present)
-            found[key] = next(iter(matches), None)
-        if found["text_column"] is None:
-            raise InputError(
-                f"has no column named {' or '.join(wanted['text_column'])}, only {', '.join(present):.200}; "
-                "name the inputs' column with --text-column"
-            )
-        unread = [name for name in present if name not in (*found.values(), _GROUP)]
-        if unread and found["answer_column"] is None:
-            log.warning(
-                f"{file}: no labels were read; if one of the columns {', '.join(unread):.200} has them, name "
-                "it with --answer-column"
-            )
-        inputs = _column(rows, found["text_column"], lambda cell: cell, required=True)
-        if not options.analysed:
-            return Dataset(inputs=inputs, labels=_marks(rows, found["answer_column"], class_names))
-        return Dataset(
-            inputs=inputs,
-            labels=Labels.read(_column(rows, found["answer_column"], _labels), class_names),
-            difficulty=_column(rows, found["difficulty_column"], as_difficulty),
-            ids=_column(rows, found["id_column"], as_text),
-            groups=_column(rows, _GROUP, as_text),
-        )
+def _read_labels(table: Table, given: tuple[str, ...], own: Names) -> tuple[Table, Labels]:
+    """--classes may also name the logits of a model that calls them something else, or nothing."""
+    names = Labels.read(None, own if set(given) <= set(own or ()) else given).class_names
+    if _has_positions(table.different_labels, names):
+        return _read_positions(table, names)
+    if names:
+        table, numbers = read_labels(table, Classes(names), given)
+        return table, Labels(_array(numbers), names, by_name=True)
+    labels = set(table.different_labels)
+    digits = table.class_names or tuple(labels - missing_marks(labels))
+    if table.class_names or (all(map(str.isdecimal, digits)) and not (digits and "-1" in labels)):
+        table, numbers = read_labels(table, Classes(digits))
+        if numbers and not table.class_names:
+            numbers = [number if number == NO_CLASS else int(digits[number]) for number in numbers]
+        return table, Labels(_array(numbers))
+    names = find_classes(table)
+    log.warning(
+        f"{table}: the model has no class_names, so its logits are taken to be in the labels' sorted order "
+        f"({', '.join(names):.80}); give --classes if they are not"
+    )
+    return _read_labels(table, (), names)
 
 
-def _marks(rows: Sequence[Row], name: str | None, class_names: Sequence[str] | None) -> Labels:
-    """Labels that only mark answers as right or wrong, so that a row may lack one."""
-    absent = {"", *placeholders(class_names or ())}
-    cells = [_labels(row.cells.get(name or "")) for row in rows]
-    has_one = np.array([isinstance(cell, list) or cell not in absent for cell in cells])
-    read = Labels.read([cell for cell, has in zip(cells, has_one, strict=True) if has] or None, class_names)
-    if read.numbers is None:
-        return read
-    numbers = np.full((len(rows), *read.numbers.shape[1:]), NO_LABEL)
-    numbers[has_one] = read.numbers
-    return replace(read, numbers=numbers)
+def _has_positions(labels: Sequence[Any], names: Names) -> bool:
+    if any(isinstance(label, tuple) for label in labels):
+        return True
+    filled = [label for label in labels if label not in missing_marks([label])]
+    if not names or not filled or set(filled) & set(names):
+        return False
+    return set(positions_of(filled[0])) <= set(names)
 
 
-def _column(rows: Sequence[Row], name: str | None, read: Any, *, required: bool = False) -> list[Any] | None:
-    """Every row's cell, as `read` gives it, or None for a column that is absent or empty throughout."""
-    cells = [row.cells.get(name or "") for row in rows]
-    empty = [cell is None or cell == "" or cell != cell for cell in cells]  # NaN is unequal to itself
-    if all(empty) and not required:
+def _read_positions(table: Table, names: Names) -> tuple[Table, Labels]:
+    """Labels with a class for each position: lists, or strings of class names."""
+    cells = table.labels()
+    has_one = [bool(cell) and (isinstance(cell, tuple) or not missing_marks([cell])) for cell in cells]
+    labels = Labels.read([cell for cell, has in zip(cells, has_one, strict=True) if has] or None, names)
+    if table.analysed:
+        return table.leaving_out(has_one, "label"), labels
+    if labels.numbers is None:
+        return table, labels
+    numbers = np.full((len(table), *labels.numbers.shape[1:]), NO_CLASS)
+    numbers[has_one] = labels.numbers
+    return table, replace(labels, numbers=numbers)
+
+
+def _array(numbers: Iterable[int] | None) -> Any:
+    return None if numbers is None else np.array(numbers, np.int64)
+
+
+def _full_column(table: Table, role: str, convert: Callable[[Any], Any]) -> list[Any] | None:
+    """A column that has no empty cell, or None for one that is absent or empty throughout."""
+    empty = table.column(role, is_empty)
+    if all(empty):
         return None
-    values = []
-    for row, cell, is_empty in zip(rows, cells, empty, strict=True):
-        with error_context(row.place):
-            if is_empty:
-                raise InputError(f"the {name} is empty; fill it in, or remove the row")
-            values.append(read(cell))
-    return values
-
-
-def _labels(cell: Any) -> Any:
-    return [_labels(each) for each in cell] if isinstance(cell, list) else as_label(cell)
+    if any(empty):
+        place = table.rows[empty.index(True)].place
+        raise InputError(f"{place}: the {table.columns[role]} is empty; fill it in, or remove the row")
+    return table.column(role, convert)

@@ -36,6 +36,10 @@ class Task(Settings):
         """The user's files that it reads. A run's folder is tied to their contents."""
         return []
 
+    def describe(self) -> str:
+        """What was read from the user's table, to be shown before training."""
+        return ""
+
     @abstractmethod
     def dataset(self, split: str) -> "Dataset":
         """The rows of one of `split_names`."""
@@ -47,9 +51,10 @@ class Dataset:
 
     inputs: Any  # a list, or anything that an array of indices can index
     labels: Labels = field(default_factory=Labels)
-    mask: NDArray[np.bool_] | None = None  # [N, P]: the positions that count
+    mask: Any = None  # [N, P]: the positions that count
     difficulty: Any = None
     ids: Any = None
+    given_ids: Sequence[str] | None = None  # the file's own, which are printed beside the answers
     groups: Any = None  # rows that are not independent share one
     texts: Sequence[str] | None = None  # the inputs as the user wrote them, where they have been encoded
     source: Json = field(default_factory=dict)  # fields of the record's Provenance, such as task and split
@@ -58,9 +63,8 @@ class Dataset:
         return len(self.inputs)
 
     def take(self, rows: NDArray[np.int64]) -> Self:
-        columns = {
-            name: getattr(self, name) for name in ("inputs", "mask", "difficulty", "ids", "groups", "texts")
-        }
+        names = ("inputs", "mask", "difficulty", "ids", "given_ids", "groups", "texts")
+        columns = {name: getattr(self, name) for name in names}
         taken: Json = {name: pick(values, rows) for name, values in columns.items() if values is not None}
         return replace(self, labels=self.labels.take(rows), **taken)
 
@@ -88,6 +92,13 @@ class Dataset:
         """A class number, or one for each position, as it reads for this row."""
         return name_answer(number, self.labels.class_names, mask)
 
+    def answer_columns(self, row: int, number: Any, mask: NDArray[np.bool_] | None) -> Json:
+        """An answer as `haltwise predict` prints it. `number` is None where there is none."""
+        if number is None:
+            return {"answer": None}
+        is_number = not (self.labels.class_names or np.ndim(number))
+        return {"answer": int(number) if is_number else self.answer(row, number, mask)}
+
     def fingerprint(self) -> str | list[str]:
         """A hash, or one for each row, of the inputs and of all that a record takes from them."""
         inputs = self.inputs.numpy() if isinstance(self.inputs, torch.Tensor) else self.inputs
@@ -107,33 +118,41 @@ def pick(inputs: Any, rows: NDArray[np.int64]) -> Any:
     return [inputs[row] for row in rows] if isinstance(inputs, list | tuple) else inputs[rows]
 
 
-def by_position(inputs: Any) -> Any:
-    """A user's inputs in a container that `pick` reads by position. One that cannot be read so is refused."""
-    check_is_rows(inputs, "inputs", mappings=True)
+def split_dataset(data: Dataset, fraction: float, seed: int) -> dict[str, Dataset]:
+    """A seeded validation split with this fraction of the groups, and a test split with the others."""
+    groups, of_row = np.unique(data.groups, return_inverse=True)
+    if len(groups) < 2:
+        raise InputError(f"{data.source['task']}: validation and test need at least two different inputs")
+    count = min(max(round(fraction * len(groups)), 1), len(groups) - 1)
+    chosen = np.isin(of_row, seeded_order(groups.tolist(), seed)[:count])
+    return {
+        name: replace(data.take(np.flatnonzero(rows)), source=data.source | {"split": name, "seed": seed})
+        for name, rows in {"validation": chosen, "test": ~chosen}.items()
+    }
+
+
+def as_rows(inputs: Any, what: str = "inputs") -> Any:
+    """A program's list, array, tensor or Series, in a form that `pick` reads by position."""
+    check_is_rows(inputs, what)
     if hasattr(inputs, "iloc"):  # a pandas Series, whose brackets look up its index
         return inputs.reset_index(drop=True)
     if hasattr(inputs, "to_pylist"):  # an Arrow array, whose brackets give Arrow's own scalars
         return inputs.to_pylist()
-    if hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__"):
-        try:
-            pick(inputs, np.arange(min(len(inputs), 1)).repeat(2))
-        except (TypeError, LookupError, ValueError):
-            if not isinstance(inputs, Mapping):  # it takes one position at a time, as a deque does
-                return [inputs[row] for row in range(len(inputs))]
-        else:
-            if not isinstance(inputs, Mapping) or hasattr(inputs, "batch_size"):  # which a TensorDict has
-                return inputs
+    if isinstance(inputs, list | tuple) or hasattr(inputs, "shape"):
+        return inputs
+    if isinstance(inputs, Sequence):
+        return list(inputs)
     raise InputError(
-        "inputs must be a list, an array or a tensor with one entry for each row, not a "
+        f"{what} must be a list, an array or a tensor with one entry for each row, not a "
         f"{type(inputs).__name__}; haltwise makes the batches itself"
     )
 
 
-def check_is_rows(values: Any, what: str, *, mappings: bool = False) -> None:
+def check_is_rows(values: Any, what: str) -> None:
     """Refuse a container that gives something other than its rows when it is iterated over."""
     if isinstance(values, str | bytes):
         raise InputError(f"give a list of {what}, not one string")
-    if hasattr(values, "columns") or (isinstance(values, Mapping) and not mappings):
+    if hasattr(values, "columns") or isinstance(values, Mapping):
         raise InputError(
             f"give a list of {what}, not a {type(values).__name__}; take one of its columns, or make a list "
             f"of its rows"

@@ -1,118 +1,69 @@
-"""A sequence task from the user's table, and the reader of its inputs from a table or from lines."""
+"""A sequence task from the user's table."""
 
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
-from difflib import get_close_matches
-from functools import cached_property, partial
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from haltwise.tasks.sequence import Examples, SequenceTask, Vocabulary
-from haltwise.tasks.stream import InputFile, Stream, lines_in_parts
-from haltwise.tasks.table import Row, as_difficulty, read_table, warn_of_similar_labels
-from haltwise.utils.config import omitted
-from haltwise.utils.errors import InputError, error_context, log, unknown
+from haltwise.tasks.sequence import NO_TARGET, Examples, SequenceTask, Vocabulary
+from haltwise.tasks.tables.cells import as_difficulty, as_label, checked, is_empty
+from haltwise.tasks.tables.columns import Layout
+from haltwise.tasks.tables.labels import (
+    Classes,
+    describe_rows,
+    label_numbers,
+    missing_marks,
+    read_labels,
+    warn_of_similar_labels,
+)
+from haltwise.tasks.tables.reader import MOST_CLASSES, Table, read_table
+from haltwise.utils.errors import InputError, error_context, unknown
 from haltwise.utils.storage import UTF8
 
-TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-MOST_CLASSES = 10_000
-_OTHER_NAMES = {"target": ("label", "answer", "output"), "difficulty": ("level",)}
-_HEADER = re.compile(r'"?input"? *[,;\t|]', re.IGNORECASE)
 
-
-class Input(NamedTuple):
-    place: str
-    text: str
-    target: str | None = None
-    difficulty: float | None = None
-
-
-def read_inputs(path: InputFile, encoding: str = UTF8, *, analysed: bool = True) -> list[Input]:
-    """The inputs in a file, or on standard input.
-
-    Of rows that will be `analysed`, all or none have a target, and likewise a difficulty.
-    """
-    if path is None or path.suffix.lower() not in TABLES:
-        if isinstance(path, Stream):
-            return path.next_part(partial(_lines, path.path, encoding))
-        return [each for part in _lines(path, encoding) for each in part]
-    rows = read_table(path, columns=("input", "target", "difficulty"), encoding=encoding)
-    given = {column for row in rows for column, cell in row.cells.items() if cell not in (None, "")}
-    with error_context(path):
-        if "input" not in given:
-            raise InputError(f"there is no column named input, only {', '.join(sorted(given)):.200}")
-        _warn_of_misnamed(path, given)
-        return [
-            Input(
-                row.place,
-                _cell(row, "input"),
-                _cell(row, "target")
-                if "target" in given and (analysed or row.cells.get("target") not in (None, ""))
-                else None,
-                _difficulty(row) if "difficulty" in given and analysed else None,
-            )
-            for row in rows
-        ]
-
-
-def _lines(path: Path | None, encoding: str) -> Iterator[list[Input]]:
-    """The lines that are not blank, a part at a time."""
-    name, numbers, is_first = path or "standard input", count(1), True
-    for lines in lines_in_parts(path, encoding):
-        numbered = zip(lines, numbers, strict=False)
-        if inputs := [Input(f"line {number}", line.strip()) for line, number in numbered if line.strip()]:
-            if is_first and _HEADER.match(inputs[0].text):
-                raise InputError(
-                    f"{name}: {inputs[0].place}: is a table's header; give a table as a file named .csv or "
-                    ".tsv"
-                )
-            is_first = False
-            yield inputs
-    if is_first:
-        raise InputError(f"{name}: there are no inputs; give one on each line")
-
-
-def to_examples(
-    inputs: Sequence[Input], encode: Callable[[str], list[int]], vocabulary: Vocabulary
-) -> Examples:
-    sequences, answers = [], []
-    for row in inputs:
-        with error_context(row.place):
-            sequences.append(encode(row.text))
-            answers.append(vocabulary.answer(row.target))
-    has_difficulty = inputs and inputs[0].difficulty is not None
-    return Examples.from_lists(
-        sequences, answers, np.array([row.difficulty for row in inputs]) if has_difficulty else None
-    )
-
-
-def _warn_of_misnamed(path: InputFile, given: set[str]) -> None:
-    unread = sorted(given - {"input", *_OTHER_NAMES})
-    for wanted, others in _OTHER_NAMES.items():
-        alike = [name for name in unread if name in others] or get_close_matches(wanted, unread, cutoff=0.8)
-        if alike and wanted not in given:
-            log.warning("%s: the column %r is not read; if it is the %s, name it so", path, alike[0], wanted)
-
-
-def _cell(row: Row, column: str) -> str:
-    cell = row.cells.get(column)
+def as_symbols(cell: Any) -> str:
+    """A cell as text. Unlike a question, it may be any JSON value, such as a list of edges."""
+    if is_empty(cell):
+        return ""
     if isinstance(cell, float) and cell.is_integer():  # as a data frame saves a column of integers
         cell = int(cell)
-    # Unlike a question's text, an input may be any JSON value, such as a list of edges.
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip():
-        raise InputError(f"{row.place}: the {column} is empty")
-    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
+    return checked(" ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip())
 
 
-def _difficulty(row: Row) -> float | None:
-    text = _cell(row, "difficulty")
-    with error_context(row.place):
-        return as_difficulty(text)
+@dataclass(frozen=True, kw_only=True)
+class SequenceLayout(Layout):
+    """An input and a target, both made of symbols."""
+
+    roles: tuple[str, ...] = ("text", "answer", "id", "difficulty")
+
+    def label(self, cell: Any) -> str:
+        return as_label(as_symbols(cell))
+
+
+LAYOUT = SequenceLayout(own_names={"text": ("input",), "answer": ("target",)})
+
+
+def from_table(
+    table: Table, encode: Callable[[str], list[int]], vocabulary: Vocabulary
+) -> tuple[Table, Examples]:
+    """A table's rows, and those as examples for a trained model."""
+    table, answers = read_labels(table, Classes(vocabulary.class_names, numbered=False))
+    return table, _examples(table, encode, answers or [NO_TARGET] * len(table))
+
+
+def _examples(table: Table, encode: Callable[[str], list[int]], answers: Iterable[int]) -> Examples:
+    sequences = table.column("text", lambda cell: encode(as_symbols(cell)))
+    difficulty = table.column("difficulty", as_difficulty) if table.analysed else []
+    if all(each is None for each in difficulty):
+        return Examples.from_lists(sequences, list(answers))
+    if None in difficulty:
+        raise InputError(f"{table.rows[difficulty.index(None)].place}: the difficulty is empty")
+    return Examples.from_lists(sequences, list(answers), np.array(difficulty))
 
 
 class FileTask(SequenceTask):
@@ -122,7 +73,9 @@ class FileTask(SequenceTask):
 
     name: Literal["file"] = "file"
     path: str
-    encoding: str = omitted(UTF8)
+    text_column: str | None = None
+    answer_column: str | None = None
+    encoding: str = UTF8
     symbols: Literal["words", "characters"] = "words"
     held_out: float = Field(0.1, gt=0, lt=0.5)  # the fraction for validation, and again for test
     seed: NonNegativeInt = 42
@@ -130,13 +83,18 @@ class FileTask(SequenceTask):
     def __str__(self) -> str:
         return f"the examples in {Path(self.path).name}"
 
+    def describe(self) -> str:
+        return describe_rows(self._table, self._targets)
+
     def vocabulary(self) -> Vocabulary:
-        classes = sorted({row.target for row in self._rows if row.target}, key=lambda name: (len(name), name))
+        classes = sorted(set(self._targets), key=lambda name: (len(name), name))
         if not 2 <= len(classes) <= MOST_CLASSES:
             raise InputError(
                 f"{self.path}: a task has from 2 to {MOST_CLASSES:,} different targets, not {len(classes):,}"
             )
-        others = {symbol for row in self._rows for symbol in self._cut(row.text)} - set(classes)
+        warn_of_similar_labels(classes)
+        inputs = self._table.column("text", as_symbols)
+        others = {symbol for text in inputs for symbol in self._cut(text)} - set(classes)
         return Vocabulary(symbols=(*classes, *sorted(others)), classes=len(classes))
 
     @property
@@ -174,20 +132,31 @@ class FileTask(SequenceTask):
         return text.split() if self.symbols == "words" else text.strip()
 
     @cached_property
-    def _rows(self) -> list[Input]:
-        rows = read_inputs(Path(self.path), self.encoding)
-        if rows[0].target is None:
-            raise InputError(f"{self.path}: there is no column named target")
-        if self.symbols == "words" and all(len(row.text.split()) == 1 for row in rows):
-            raise InputError(
-                f"{self.path}: every input is a single word; put spaces between symbols, "
-                'or set task.symbols = "characters"'
-            )
-        warn_of_similar_labels(sorted({row.target for row in rows if row.target}))
-        return rows
+    def _table(self) -> Table:
+        table = read_table(Path(self.path), LAYOUT, self)
+        with error_context(table):
+            if not table.different_labels:
+                raise InputError("there is no column named target; name it with task.answer_column")
+            inputs = table.column("text", as_symbols)
+            if self.symbols == "words" and all(len(text.split()) == 1 for text in inputs):
+                raise InputError(
+                    "every input is a single word; put spaces between symbols, or set task.symbols = "
+                    '"characters"'
+                )
+        # A target is a symbol, so -1 or ? is one like any other. Only among numbers is NA a missing one.
+        labels = set(table.different_labels)
+        marks = {mark for mark in missing_marks(labels) if any(map(str.isalpha, mark))}
+        if labels - marks != label_numbers(table).keys():
+            marks = set()
+        return table.leaving_out([label not in {"", *marks} for label in table.labels()], "target")
+
+    @cached_property
+    def _targets(self) -> list[str]:
+        return self._table.column("answer", as_symbols)
 
     @cached_property
     def _examples(self) -> Examples:
         vocabulary = self.vocabulary()
+        answers = map(vocabulary.answer, self._targets)
         with error_context(self.path):
-            return to_examples(self._rows, lambda text: self.encode(text, vocabulary), vocabulary)
+            return _examples(self._table, lambda text: self.encode(text, vocabulary), answers)

@@ -105,9 +105,7 @@ class Vocabulary(Settings):
                 f"{error.args[0]!r:.40} is not among the model's symbols: {' '.join(shown)}"
             ) from None
 
-    def answer(self, target: str | None) -> int:
-        if target is None:
-            return NO_TARGET
+    def answer(self, target: str) -> int:
         if target not in self.token_of:
             target = target.removesuffix(".0")  # as a data frame saves a column of integers
         if self.token_of.get(target, self.classes) >= self.classes:
@@ -202,7 +200,7 @@ class SequenceTask(Task):
         return self.as_dataset(self.split(split), self.vocabulary(), source)
 
     def as_dataset(self, examples: Examples, vocabulary: Vocabulary, source: Json) -> Dataset:
-        answers = None if examples.answers[0] == NO_TARGET else examples.answers
+        answers = None if (examples.answers == NO_TARGET).all() else examples.answers
         return SequenceDataset(
             inputs=examples,
             labels=Labels(answers, vocabulary.class_names if self.named_answers else None),

@@ -4,7 +4,6 @@ Files are read one line at a time and tokens are memory-mapped, so a corpus need
 """
 
 import heapq
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -18,13 +17,14 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt
 
 from haltwise.tasks.base import Dataset, Task
-from haltwise.tasks.table import column_name
-from haltwise.utils.config import omitted
-from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import UTF8, PathLike, atomic, digest, open_text
+from haltwise.tasks.tables.cells import checked
+from haltwise.tasks.tables.delimited import Headings
+from haltwise.tasks.tables.formats import TABLES, table_rows
+from haltwise.tasks.tables.lines import file_lines
+from haltwise.utils.errors import InputError, error_context, unknown
+from haltwise.utils.storage import UTF8, PathLike, atomic, digest
 
 SUFFIXES = (".txt", ".raw", ".jsonl")  # of the files that are read from a folder
-JSON_LINES = (".jsonl", ".ndjson")
 
 # Plain text is cut at the first line end after this many characters. A text is the unit that splits,
 # intervals and certificates take as independent.
@@ -46,8 +46,9 @@ def each_text(path: PathLike, encoding: str = UTF8) -> Iterator[str]:
     """Yield the texts of a file, or of the files in a folder. There must be at least one."""
     found = False
     for file in text_files(path):
-        with open_text(file, encoding) as lines, error_context(file):
-            for text in _from_jsonl(lines) if file.suffix.lower() in JSON_LINES else _from_plain(lines):
+        with error_context(file):
+            is_table = file.suffix.lower() in TABLES
+            for text in _from_table(file, encoding) if is_table else _from_plain(file_lines(file, encoding)):
                 found = True
                 yield text
     if not found:
@@ -55,15 +56,13 @@ def each_text(path: PathLike, encoding: str = UTF8) -> Iterator[str]:
 
 
 def text_files(path: PathLike) -> list[Path]:
+    """A file, or the files in a folder, apart from hidden ones and those in hidden folders."""
     if not Path(path).is_dir():
-        if Path(path).suffix.lower() in (".json", ".csv", ".tsv"):
-            log.warning("%s: is read as plain text, including its markup; convert it to .jsonl", path)
         return [Path(path)]
-    files = sorted(file for file in Path(path).rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
-    hidden = [file for file in files if any(part.startswith(".") for part in file.relative_to(path).parts)]
-    if hidden:
-        log.warning("%s: files in hidden folders are read too, such as %s", path, hidden[0])
-    return files
+    files = (file for file in Path(path).rglob("*") if file.suffix.lower() in SUFFIXES and file.is_file())
+    return sorted(
+        file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)
+    )
 
 
 def _from_plain(lines: Iterable[str]) -> Iterator[str]:
@@ -86,18 +85,13 @@ def _cut(line: str) -> Iterable[str]:
     return (found[0] for found in re.finditer(rf".{{1,{TEXT_CHARACTERS}}}\S{{0,100}}", line, re.DOTALL))
 
 
-def _from_jsonl(lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            text = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"line {number}: not JSON ({error})") from None
-        if isinstance(text, dict):
-            text = {column_name(key): cell for key, cell in text.items()}.get("text")
-        if not isinstance(text, str):
-            raise InputError(f'line {number}: has no text; write each line as {{"text": "..."}}')
+def _from_table(file: Path, encoding: str) -> Iterator[str]:
+    """The column text, with its spacing as it is."""
+    for row in table_rows(file, Headings(["text"]), encoding):
+        with error_context(row.place):
+            text = checked(row.cells.get("text"))
+            if not isinstance(text, str):
+                raise InputError('has no text; give each row the column text, as in {"text": "..."}')
         if text.strip():
             yield text
 
@@ -148,8 +142,8 @@ class Text(Task):
     """The settings of the text task. The seed picks the held-out texts, and no copy of one is trained on."""
 
     name: Literal["text"] = "text"
-    path: str  # a plain or JSONL file, or a folder of them
-    encoding: str = omitted(UTF8)
+    path: str  # a plain file, a table, or a folder of plain and JSONL files
+    encoding: str = UTF8
     tokenizer: str | None = None  # a tokenizer.json or its folder; without one, a small one is trained
     vocabulary: int = Field(2048, ge=257, le=1_000_000)  # the size of the trained tokenizer
     held_out_texts: int = Field(200, ge=1, le=100_000)  # for validation, and again for test

@@ -11,7 +11,7 @@ from torch import nn
 
 from haltwise.core.labels import Labels
 from haltwise.core.protocols import LoopedModel, check_protocol, modules_of
-from haltwise.tasks.base import Dataset, by_position
+from haltwise.tasks.base import Dataset, as_rows
 from haltwise.training import trainer
 from haltwise.training.objectives import OBJECTIVES, AnyObjective
 from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
@@ -94,7 +94,7 @@ def train(
     options = usual | options | {"steps": steps, "batch": batch_size, "lr": lr}
     settings = _Settings.parse({"seed": seed, "objective": given, "train": options})
     data = Dataset(
-        inputs=by_position(inputs),
+        inputs=as_rows(inputs),
         labels=Labels.read(labels, getattr(module, "class_names", None)),
         mask=mask,
     )

@@ -106,10 +106,11 @@ def given(settings: Settings) -> dict[str, Any]:
     return settings.model_dump(exclude_defaults=True)
 
 
-def allow_only(settings: Settings, allowed: Collection[str], reason: str) -> None:
+def check_apply(names: Iterable[str], allowed: Collection[str], where: str) -> None:
     """Refuse a setting that was given but would do nothing."""
-    if others := [name for name in given(settings) if name not in allowed]:
-        raise InputError(f"{flag(others[0])} does not apply {reason}; leave it out")
+    for name in names:
+        if name not in allowed:
+            raise InputError(f"{flag(name)} does not apply {where}; leave it out")
 
 
 def dotted_keys(settings: type[BaseModel]) -> list[str]:

@@ -1,11 +1,10 @@
 """The runner of an exported folder, whose graph exits early by itself in ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,21 +14,22 @@ from pydantic import PositiveInt
 from scipy.special import softmax
 
 from haltwise.core.policy import Policy
-from haltwise.inference.encoder import ClassifierRunner
-from haltwise.inference.engine import Batches, Exits
-from haltwise.inference.runner import Baseline
-from haltwise.inference.sequence import BATCH_VALUES
+from haltwise.inference.backend import Backend, ModelInfo
+from haltwise.inference.engine import Batches, Exits, LivePolicy
+from haltwise.inference.inputs.base import BATCH_VALUES
+from haltwise.inference.inputs.texts import TextInputs
+from haltwise.inference.runner import Runner
 from haltwise.inference.timing import Timing, check_timing, interleave, summarise_timing
 from haltwise.models.encoder import checkpoint
 from haltwise.models.encoder.network import Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
-from haltwise.tasks.base import Dataset
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, error_context, import_extra
 from haltwise.utils.progress import progress
 from haltwise.utils.result import Result
-from haltwise.utils.storage import PathLike, read_json
+from haltwise.utils.storage import read_json
 
+CPU = torch.device("cpu")
 GRAPH, MANIFEST = "model.onnx", "export.json"
 THRESHOLD, PAST_CAP = "threshold", "past_cap"  # the graph's two constants that hold its policy
 
@@ -55,10 +55,6 @@ class Export(Result):
     int8: bool
     megabytes: float
     checked_texts: int  # on which the graph was compared with the model
-
-
-def is_exported(source: PathLike) -> bool:
-    return (Path(source).expanduser() / MANIFEST).is_file()
 
 
 class Session:
@@ -92,70 +88,63 @@ def padded(texts: Sequence[Tokens]) -> dict[str, NDArray[np.int64]]:
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
 
 
-class ExportedRunner(ClassifierRunner):
+def exported_runner(folder: Path) -> Runner[TextInputs]:
     """It predicts and is timed like the classifier that it was made from, always under its own policy."""
+    stored = read_json(folder / MANIFEST, "export")
+    with error_context(folder / MANIFEST):
+        manifest = Manifest.parse(stored)
+    tokenizer = EncoderTokenizer(folder, manifest.exits.longest)
+    inputs = TextInputs(tokenizer, manifest.exits, BATCH_VALUES["cpu"] // manifest.width)
+    return Runner(GraphBackend(folder, manifest), inputs)
 
-    def __init__(self, folder: Path) -> None:
-        stored = read_json(folder / MANIFEST, "export")
-        with error_context(folder / MANIFEST):
-            self.manifest = manifest = Manifest.parse(stored)
-        self.folder, self.own_policy = folder, Policy.load(folder / "policy.json")
+
+class GraphBackend(Backend):
+    """An exported graph, which holds its policy."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        policy = Policy.load(folder / "policy.json")
+        self.info = ModelInfo(fingerprint=lambda: None, placement=(CPU, torch.float32), own_policy=policy)
         with error_context(folder / GRAPH):
             self.session = Session(folder / GRAPH)
-        refuse = self.recording
-        module: Any = SimpleNamespace(
-            loops=manifest.loops, start=refuse, step=refuse, observe=refuse, select=refuse
-        )
-        super().__init__(module, EncoderTokenizer(folder, manifest.exits.longest), manifest.exits)
-        self.batch_tokens = BATCH_VALUES["cpu"] // manifest.width
 
     @property
-    def fingerprint(self) -> str | None:
-        return None  # it refuses every policy but its own
-
-    def recording(self, *arguments: Any, **options: Any) -> NoReturn:
+    def module(self) -> NoReturn:
         raise InputError(
             f"{self.folder}: an exported model shows only the depth at which it exits, so it cannot be "
             "recorded or evaluated; use the run that it was exported from"
         )
 
-    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
-        if not self.manifest.exits.takes_pairs and not all(isinstance(text, str) for text in data.inputs):
-            raise InputError(f"{self.folder}: was trained on single texts, so its graph cannot read pairs")
-        return super().batches(data, batch_size)
+    @property
+    def loops(self) -> int:
+        return self.manifest.loops
 
-    def exits(self, data: Dataset, policy: Policy | None, batch_size: int | None, force: bool) -> Exits:
-        self._check_is_own(policy)
-        if not len(data):
+    def run(self, batches: Batches, policy: LivePolicy) -> Exits:
+        if not len(batches):
             return Exits.empty()
-        logits, depths = self.session.run(self.batches(data, batch_size))
-        return Exits(logits.argmax(1), depths, softmax(logits, 1).max(1))
+        logits, depths = self.session.run(batches)
+        return Exits(logits.argmax(1), depths, softmax(logits, 1).max(1), classes=logits.shape[1])
 
     def time(
         self,
-        data: Dataset,
-        policies: Sequence[Policy],
-        *,
-        batch_size: int | None = None,
-        repeats: int = 5,
-        force: bool = False,
-        baseline: Baseline | None = None,
+        batches: Batches,
+        policies: Sequence[LivePolicy],
+        repeats: int,
+        baseline: Callable[[], object] | None,
     ) -> list[Timing]:
         """Full depth is the same graph with a threshold that is never met, so it computes the signal too."""
-        for policy in policies:
-            self._check_is_own(policy)
-        check_timing(len(data), repeats)
-        batches = self.batches(data, batch_size)
+        check_timing(len(batches), repeats)
         sessions = {
             "policy": self.session,
             "first": self._variant(deepest=False),
             "full": self._variant(deepest=True),
         }
         sides: dict[str, Any] = {name: partial(each.run, batches) for name, each in sessions.items()}
-        sides |= {"baseline": partial(baseline, data.inputs)} if baseline else {}
+        sides |= {"baseline": baseline} if baseline else {}
         (_, depths), (_, first), *_ = [side() for side in sides.values()]  # also the warm-up
         with progress("timing", repeats * len(sides)) as advance:
-            seconds = interleave(sides, repeats, self.device, advance)
+            seconds = interleave(sides, repeats, CPU, advance)
         saved = 1 - median(seconds["first"]) / median(seconds["full"])
         looping = saved * self.loops / max(self.loops - first.mean(), 1)
         timing = summarise_timing(
@@ -166,7 +155,7 @@ class ExportedRunner(ClassifierRunner):
             work=np.arange(1, self.loops + 1),
             depths=depths,
             tokens=batches.tokens,
-            device=self.device,
+            device=CPU,
         )
         return [timing] * len(policies)
 
@@ -179,10 +168,3 @@ class ExportedRunner(ClassifierRunner):
         for constant in filter(lambda each: each.name in values, model.graph.initializer):
             constant.CopyFrom(onnx.numpy_helper.from_array(values[constant.name], constant.name))
         return Session(model.SerializeToString())
-
-    def _check_is_own(self, policy: Policy | None) -> None:
-        if policy not in (None, self.own_policy):
-            raise InputError(
-                f"{self.folder} always runs the policy that it was exported with, {self.own_policy}; leave "
-                "the policy out, or export again with another"
-            )

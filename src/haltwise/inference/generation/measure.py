@@ -17,9 +17,9 @@ from torch import Tensor
 from haltwise.inference.engine import LivePolicy
 from haltwise.inference.generation.decoder import Decoder, Row, batches_of
 from haltwise.inference.generation.generator import Generation, Generator
+from haltwise.inference.inputs.tokens import Span
 from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.scorer import Scorer
-from haltwise.inference.scoring.texts import Span
 from haltwise.inference.timing import LEAST_POSSIBLE_SAVING, Stopwatch, Timing, interleave, seconds_of
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.network import Network

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from haltwise.models.lm.tokenizer import Ids, Tokenizer
 from haltwise.tasks.base import check_is_rows
-from haltwise.tasks.multiple_choice.questions import Normalisation, Question, QuestionSet
+from haltwise.tasks.multiple_choice.questions import Question, QuestionSet
+from haltwise.tasks.options import Normalisation
 from haltwise.utils.errors import InputError, error_context, unknown
 
 MAX_CHOICE_TOKENS = 32_768  # in all the choices of one question
@@ -74,23 +75,16 @@ class Encoder:
     context_length: int
 
     def encode(
-        self,
-        questions: Sequence[Question],
-        normalisation: Normalisation,
-        columns: int | None = None,
-        *,
-        least_choices: int = 2,
+        self, questions: Sequence[Question], normalisation: Normalisation, *, least_choices: int = 2
     ) -> list[Encoded]:
         if normalisation not in get_args(Normalisation):
             raise unknown("normalisation", normalisation, get_args(Normalisation))
-        columns = columns or max((len(question.choices) for question in questions), default=0)
+        columns = max((len(question.choices) for question in questions), default=0)
         encoded = []
         for row, question in enumerate(questions):
             with error_context(f"question {question.id or row + 1}"):
                 if (count := len(question.choices)) < least_choices:
                     raise InputError(f"needs at least {least_choices} choices, but has {count}")
-                if count > columns:
-                    raise InputError(f"has {count} choices, but the record has columns for {columns}")
                 divisors = np.ones(columns, np.float32)
                 if normalisation == "characters":
                     divisors[:count] = choice_lengths(question, count)

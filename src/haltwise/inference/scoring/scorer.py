@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from haltwise.inference.backend import ModelInfo, TorchBackend
 from haltwise.inference.engine import Batches
-from haltwise.inference.runner import Runner
 from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.tree import Tree, TreeBatches
 from haltwise.models.lm.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ from haltwise.models.lm.network import Network
 
 # The head is applied in chunks of this many logits.
 CPU_LOGITS, GPU_LOGITS = 2**22, 2**26
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 8192
 
 
 def head_chunks(network: Network, count: int) -> Iterator[slice]:
@@ -78,7 +79,10 @@ class Scorer:
     """A LoopedModel over tokenised questions. The gate and the hidden state are the last prompt token's."""
 
     def __init__(self, network: Network) -> None:
-        self.network, self.loops, self.has_gate = network, network.loops, network.has_gate
+        self.network = network
+        self.loops = network.loops
+        self.has_gate = network.has_gate
+        self.logits_cost = network.logits_cost + network.head_cost  # for a token that goes through the head
 
     def start(self, inputs: Sequence[Encoded]) -> ScorerState:
         layout = ChoiceLayout(inputs, self.network)
@@ -117,36 +121,18 @@ class Scorer:
         return self.observe(state, ("logits", "sums", "misses"))
 
 
-class LanguageRunner(Runner):
-    """What the runners of questions and of texts share: a checkpoint, and batches that share prefixes."""
+def language_backend(checkpoint: Checkpoint) -> TorchBackend:
+    network = checkpoint.network
+    info = ModelInfo(
+        fingerprint=lambda: checkpoint.fingerprint,
+        work=network.work,
+        placement=(network.embeddings.device, network.embeddings.dtype),
+    )
+    return TorchBackend(Scorer(network), info)
 
-    module: Scorer
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(Scorer(checkpoint.network))
-        self.checkpoint, self.network, self.tokenizer = checkpoint, checkpoint.network, checkpoint.tokenizer
-        self.batch_tokens = 1024 if self.device.type == "cpu" else 8192
-
-    @property
-    def device(self) -> torch.device:
-        return self.network.embeddings.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.network.embeddings.dtype
-
-    @property
-    def fingerprint(self) -> str:
-        return self.checkpoint.fingerprint
-
-    @property
-    def logits_cost(self) -> float:
-        """For a token. In a question, only the choices' tokens go through the head."""
-        return self.network.logits_cost + self.network.head_cost
-
-    def work(self, depth: int) -> float:
-        return self.network.work(depth)
-
-    def tree_batches(self, items: Sequence[Any], batch_size: int | None = None) -> Batches:
-        tokens = np.array([item.tokens for item in items], np.int64)
-        return TreeBatches.sized(items, tokens, self.batch_tokens, batch_size)
+def tree_batches(network: Network, items: Sequence[Any], batch_size: int | None = None) -> Batches:
+    """Batches of questions or spans, in which those that share a prefix are together."""
+    tokens = np.array([item.tokens for item in items], np.int64)
+    most_tokens = CPU_BATCH_TOKENS if network.embeddings.is_cpu else GPU_BATCH_TOKENS
+    return TreeBatches.sized(items, tokens, most_tokens, batch_size)

@@ -51,6 +51,7 @@ class Exits(Settings):
     numbered: (
         bool  # whether a file may give a class by its number, which an alphabetical order does not allow
     )
+    labels: tuple[str, ...] = ()  # as the training file wrote each class
     columns: dict[str, str]  # the names of the training file's columns, by the option that gives each
     act: bool = omitted(False)  # whether its answers are ACT's mix of its depths
 
@@ -80,10 +81,20 @@ def locate_encoder(source: PathLike, revision: str | None = None) -> Path:
     )
 
 
-def class_names_of(folder: Path) -> tuple[str, ...] | None:
-    """The classes of a checkpoint that can classify, which is known without reading its weights."""
+def exits_of(folder: Path) -> Exits | None:
+    """The exits of a checkpoint that can classify, which are known without reading its weights."""
     exits = _read_exits(folder)[1]
-    return exits.class_names if exits else _own_classes(folder, EncoderConfig.read(folder / "config.json"))
+    if exits:
+        return exits
+    config = EncoderConfig.read(folder / "config.json")
+    own = _own_classes(folder, config)
+    if own is None:
+        return None
+    return Exits(class_names=own, heads=None, gate=None, longest=config.longest, numbered=True, columns={})
+
+
+def unsupported_head(folder: Path) -> str | None:
+    return None
 
 
 def trained_on(folder: Path) -> NDArray[np.int64]:

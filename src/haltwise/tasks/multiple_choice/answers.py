@@ -5,18 +5,19 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from haltwise.tasks.multiple_choice.columns import NUMBERED
-from haltwise.tasks.multiple_choice.questions import LETTERS, MAX_CHARACTERS, AnswerForm
-from haltwise.tasks.table import BOOLEANS, column_name, fold
-from haltwise.utils.errors import InputError, log
+from haltwise.tasks.multiple_choice.questions import LETTERS, MAX_CHARACTERS
+from haltwise.tasks.options import AnswerForm
+from haltwise.tasks.tables.cells import column_name, fold
+from haltwise.utils.errors import InputError
 
 _LETTER = re.compile(r"(?:(?:choice|option)[ _]?)?\(?([a-z])[.)]?", re.ASCII | re.IGNORECASE)
 _NUMBER = re.compile(r"\(?(\d{1,9})(?:[.,]0*|\))?", re.ASCII)  # pandas writes 2 as 2.0
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_NUMPY_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED}))++\]")  # ['yes' 'no'], which Python would join
+# NumPy prints ['yes' 'no'], which Python would read as one string.
+_UNSEPARATED = re.compile(r"""^\[(?:'[^']*'|"[^"]*")\s+['"]""")
 _FORMS: dict[AnswerForm, str] = {
     "letter": "letters",
     "from-0": "numbers counted from 0",
@@ -25,11 +26,15 @@ _FORMS: dict[AnswerForm, str] = {
 }
 
 
+def is_letter(answer: str) -> bool:
+    return bool(_LETTER.fullmatch(answer))
+
+
 def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
     """Parse a cell that lists choices, and return them with their labels, if it has any."""
     if isinstance(cell, str) and len(cell) <= MAX_CHARACTERS:
-        if _NUMPY_LIST.fullmatch(cell):
-            cell = f"[{','.join(re.findall(_QUOTED, cell))}]"
+        if _UNSEPARATED.search(cell):
+            raise InputError(f"the choices {cell!r:.60} have no commas between them; save them as JSON")
         for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 cell = parse(cell)
@@ -37,6 +42,8 @@ def listed_choices(cell: Any) -> tuple[list[Any], list[Any]]:
     match cell:
         case {"text": [*texts], "label": [*labels]} if len(texts) == len(labels):
             return texts, labels
+        case {"choices": [*texts], "labels": [*_]}:  # TruthfulQA's, whose labels mark the true ones
+            return texts, []
         case dict() if "text" not in cell:
             _check_keys_are_labels(cell)
             return list(cell.values()), list(cell)
@@ -120,25 +127,3 @@ def positions(answers: Sequence[Answer], form: AnswerForm) -> list[int | None]:
         )
     found = iter(readings[best])
     return [next(found) if answer.given else None for answer in answers]
-
-
-def booleans_as_numbers(answers: list[Answer], form: AnswerForm) -> tuple[list[Answer], AnswerForm]:
-    """With two classes, false is the first and true the second."""
-    given = [answer for answer in answers if answer.given]
-    if not given or not all(fold(answer.given) in BOOLEANS for answer in given):
-        return answers, form
-    if fold(given[0].choices[0]) == "yes":
-        raise InputError("the answer false is the first of --classes, and true the second; put 'no' first")
-    return [replace(each, given=str(BOOLEANS.get(fold(each.given), ""))) for each in answers], "from-0"
-
-
-def warn_of_letters_out_of_order(answers: list[Answer]) -> None:
-    for answer in answers:
-        letters = [label.upper() for label in answer.labels]
-        if letters != sorted(letters) and sorted(letters) == list(LETTERS[: len(letters)]):
-            log.warning(
-                "%s: the choices' letters are out of order; answers refer to the file's letters, but prompts "
-                "and predictions use A, B, C... in the order of the choices",
-                answer.place,
-            )
-            return

@@ -5,9 +5,8 @@ Their rows come from the hub, or from a folder in the hub's or the authors' layo
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -15,13 +14,12 @@ from typing import Any
 from pydantic import Field, NonNegativeInt
 
 from haltwise.tasks.multiple_choice.answers import Answer, listed_choices
-from haltwise.tasks.multiple_choice.parsing import new_items, read_rows, unnested
+from haltwise.tasks.multiple_choice.columns import QuestionLayout
+from haltwise.tasks.multiple_choice.files import read_items
+from haltwise.tasks.multiple_choice.parsing import unnested
 from haltwise.tasks.multiple_choice.questions import (
-    MAX_SHOTS,
     Item,
-    Normalisation,
     Question,
-    QuestionOptions,
     QuestionSet,
     Splits,
     Template,
@@ -31,10 +29,16 @@ from haltwise.tasks.multiple_choice.questions import (
     sample,
     shuffled,
 )
-from haltwise.tasks.table import Row, Source, as_text, csv_records, placeholders, read_table
+from haltwise.tasks.options import MAX_SHOTS, Normalisation, QuestionOptions
+from haltwise.tasks.tables.cells import Row, as_text
+from haltwise.tasks.tables.delimited import Headings, csv_records
+from haltwise.tasks.tables.formats import table_rows
+from haltwise.tasks.tables.labels import PLACEHOLDERS
+from haltwise.tasks.tables.lines import file_lines
+from haltwise.tasks.tables.reader import Table
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, error_context, log, unknown
-from haltwise.utils.storage import read_text
+from haltwise.utils.storage import UTF8
 
 Cells = dict[str, Any]
 Parsed = tuple[dict[str, str], list[str], list[str], Any]  # fields, choices, their labels, the answer
@@ -95,13 +99,13 @@ class Benchmark:
 
     def _read(self, row: Row) -> tuple[dict[str, str], tuple[str, ...], int | None]:
         try:
-            fields, choices, labels, given = self.parse(unnested(row.cells))
+            fields, choices, labels, given = self.parse(unnested(row).cells)
             "".join([*fields.values(), *choices])  # fails unless all are text
         except KeyError as error:
             raise InputError(f"not a row of {self.name}: it has no {error}") from None
         except (TypeError, AttributeError):
             raise InputError(f"not a row of {self.name}: its question and choices must be text") from None
-        given = "" if as_text(given) in placeholders(labels) else given
+        given = "" if as_text(given) in set(PLACEHOLDERS) - set(labels) else given
         answer = Answer(row.place, as_text(given), tuple(choices), tuple(labels))
         position = answer.position("from-0") if answer.given else None
         if answer.given and (position is None or (labels and answer.given not in labels)):
@@ -176,7 +180,10 @@ def read_split(benchmark: Benchmark, split: str, data: Path | None) -> list[Item
     folder = _download(benchmark, split) if data is None else data.expanduser()
     rows = []
     for path in _files(benchmark, split, folder):
-        found = _mmlu_rows(path) if path.suffix == ".csv" else read_table(path, columns=())
+        with error_context(path):
+            found = list(_mmlu_rows(path) if path.suffix == ".csv" else table_rows(path, Headings()))
+            if not found:
+                raise InputError("has no rows")
         rows += [Row(f"{path}: {row.place}", row.cells) for row in found]
     return benchmark.items(rows)
 
@@ -206,16 +213,13 @@ def _download(benchmark: Benchmark, split: str) -> Path:
 def _files(benchmark: Benchmark, split: str, folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    # Several benchmarks have the same columns, so only the folder's name can reveal a mix-up.
-    name = folder.resolve().name
-    for other in BENCHMARKS.values():
-        if other is not benchmark and name in {other.name, other.subset} - {"data", "main", "all"}:
-            raise InputError(f"{folder}: this is the folder of {other.name}, not of {benchmark.name}")
-    # The files lie in a subfolder with our name, the hub's or the archive's, or in `folder` itself.
-    roots = (benchmark.name, benchmark.repository.partition("/")[2], benchmark.name.partition("_")[0], ".")
-    patterns = (f"{split}-*.parquet", f"{split}.parquet", f"{split}.jsonl", benchmark.authors_files[split])
-    for root, subfolder, pattern in product(roots, (".", benchmark.subset, "data", "Data/Main"), patterns):
-        if paths := sorted((folder / root / subfolder).glob(pattern)):
+    # The files lie in `folder` itself, or in a subfolder with our name, the hub's or the archive's.
+    names = (benchmark.name, benchmark.repository.partition("/")[2], benchmark.name.partition("_")[0])
+    root = next((folder / name for name in names if (folder / name).is_dir()), folder)
+    own = benchmark.authors_files[split]
+    patterns = (f"{split}.parquet", f"{split}.jsonl", f"{benchmark.subset}/{split}-*.parquet", own)
+    for pattern in (*patterns, f"{split}-*.parquet", f"data/{own}", f"Data/Main/{own}"):
+        if paths := sorted(root.glob(pattern)):
             return paths
     remedy = (
         "cut one from the test split with --validation-fraction" if split == "validation" else "use --shots 0"
@@ -224,21 +228,15 @@ def _files(benchmark: Benchmark, split: str, folder: Path) -> list[Path]:
     raise InputError(f"{folder}: no {split} split of {benchmark.name} ({', '.join(patterns)}); {hint}")
 
 
-def _mmlu_rows(path: Path) -> list[Row]:
+def _mmlu_rows(path: Path) -> Iterator[Row]:
     """Read a CSV of MMLU's authors, which has no header and is named after its subject."""
-    subject, text, rows = path.stem.rpartition("_")[0], read_text(path), []
-    with error_context(path):
-        for line, cells in csv_records(text):
-            if len(cells) == 6:
-                row = {"question": cells[0], "choices": cells[1:5], "answer": cells[5], "subject": subject}
-                rows.append(Row(f"line {line}", row))
-            elif any(cells):
-                raise InputError(
-                    f"line {line}: {len(cells)} cells, not a question, four choices and a letter"
-                )
-        if not rows:
-            raise InputError("has no rows")
-    return rows
+    subject = path.stem.rpartition("_")[0]
+    for line, cells in csv_records(file_lines(path, UTF8)):
+        if len(cells) == 6:
+            row = {"question": cells[0], "choices": cells[1:5], "answer": cells[5], "subject": subject}
+            yield Row(f"line {line}", row)
+        elif any(cells):
+            raise InputError(f"line {line}: {len(cells)} cells, not a question, four choices and a letter")
 
 
 _SHOT_SEED = 1234  # the harness's default
@@ -252,6 +250,25 @@ class BenchmarkPrompt(Settings):
     shots: int = Field(ge=0, le=MAX_SHOTS)
     held_out: NonNegativeInt = 0  # training rows that are not drawn as shots
     seed: int = 0  # the seed that chose those rows
+
+    def layout(self) -> QuestionLayout:
+        return QuestionLayout(fields=["subject", "ctx_a"])
+
+    def format(self, table: Table, options: QuestionOptions) -> list[Question]:
+        """Format a table of new questions. It may have the benchmark's columns or the usual ones."""
+        if self.benchmark not in BENCHMARKS:
+            raise unknown("benchmark", self.benchmark, BENCHMARKS)
+        benchmark = BENCHMARKS[self.benchmark]
+        first = unnested(table.rows[0]).cells
+        if benchmark.by_subject and "subject" not in first:
+            raise InputError(f"{benchmark.name}'s prompt names a subject; add the column 'subject'")
+        if options.answers == "auto" and _is_benchmark_row(first, benchmark):
+            items = benchmark.items(table.rows)
+        else:
+            needed = Template("{question}{subject}" if benchmark.by_subject else "{question}")
+            items = read_items(table, options, needed, ())
+        pool, _ = _training_rows(benchmark, options.data, self.shots, self.held_out, self.seed)
+        return _format(benchmark, items, pool, self.shots, alone=True)
 
 
 def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
@@ -279,26 +296,6 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
         return question_set("validation", [*(questions[index] for index in cut_off), *formatted])
 
     return Splits(validation, question_set("test", [questions[index] for index in test]))
-
-
-def format_like_benchmark(path: Source, prompt: BenchmarkPrompt, options: QuestionOptions) -> list[Question]:
-    """Format a file with a benchmark's prompt. It may have the benchmark's columns or the usual ones."""
-    if prompt.benchmark not in BENCHMARKS:
-        raise unknown("benchmark", prompt.benchmark, BENCHMARKS)
-    benchmark = BENCHMARKS[prompt.benchmark]
-    needed = Template("{question}{subject}" if benchmark.by_subject else "{question}")
-    rows = read_rows(path, options, needed)
-    first = rows[0].cells
-    with error_context(path):
-        if benchmark.by_subject and "subject" not in first:
-            raise InputError(f"{benchmark.name}'s prompt names a subject; add the column 'subject'")
-        if options.answers == "auto" and _is_benchmark_row(first, benchmark):
-            items = benchmark.items(rows)
-        else:
-            items = new_items(path, rows, options, needed)
-    pool, _ = _training_rows(benchmark, options.data, prompt.shots, prompt.held_out, prompt.seed)
-    with error_context(path):
-        return _format(benchmark, items, pool, prompt.shots, alone=True)
 
 
 def _is_benchmark_row(cells: Cells, benchmark: Benchmark) -> bool:

@@ -1,82 +1,67 @@
-"""Find which column of a table holds each part of a question."""
+"""The columns of a table of questions, which may also have choices, and fields for a template."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
-from haltwise.tasks.table import Row, column_name
-from haltwise.utils.errors import InputError, log, unknown
+from haltwise.tasks.options import QuestionOptions
+from haltwise.tasks.tables.cells import Row
+from haltwise.tasks.tables.columns import CATEGORIES, Columns, Layout, existing_column, present_columns
+from haltwise.tasks.tables.delimited import Headings
+from haltwise.utils.errors import InputError
 
-TEXT = ("question", "question_stem", "question_text", "text", "sentence", "prompt", "query", "input")
-LABEL = ("label", "class", "category")
-ANSWER = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "gold", "target", *LABEL)
 LISTED = ("choices", "options", "endings")
-_FIRST_CHOICES = (*LISTED, "a", "option_a", "choice_1")
 NUMBERED = re.compile(r"(|choice|option|opt|answer|ending)_?(?:([a-z])|(\d{1,3}))[.)]?", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Columns:
-    """The names of the columns that hold each part of a question."""
+@dataclass(frozen=True, kw_only=True)
+class QuestionLayout(Layout):
+    """A question on each row. Its template decides which columns it needs, so a text is optional here."""
 
-    text: str | None
-    choices: tuple[str, ...]  # none for classification, one for a list, else one for each choice
-    answer: str | None
-    id: str | None
-    difficulty: str | None
-    ids_are_unique: bool
+    needs_columns: ClassVar[bool] = True
 
+    roles: tuple[str, ...] = ("text", "answer", "id", "difficulty")
+    fields: Sequence[str] = ()  # the columns that the user's template and --choice-columns name
+    has_classes: bool = False
 
-def find_columns(rows: list[Row], options: QuestionOptions) -> Columns:
-    """Find the columns that the options name, and the others by their usual names."""
-    present = column_names(rows)
-    choices = tuple(existing_column(name, present) for name in options.choice_columns)
-    if not choices and not options.classes:
-        choices = choice_columns(present)
-        _warn_of_a_further_choice(choices, present)
-    elif not choices and (unread := [name for name in _FIRST_CHOICES if name in present]):
-        log.warning("the column %r is not read, because --classes gives the choices", unread[0])
-    answers = answer_names(present, has_choices=bool(choices))
-    return Columns(
-        text=find_column("text", options.text_column, TEXT, present),
-        choices=choices,
-        answer=find_column("answer", options.answer_column, answers, present),
-        id=find_column("id", options.id_column, ["id"], present),
-        difficulty=find_column("difficulty", options.difficulty_column, ["difficulty"], present)
-        if options.analysed
-        else None,
-        ids_are_unique=options.analysed,
-    )
+    def headings(self, named: Columns) -> Headings:
+        headings = super().headings(named)
+        return Headings([*headings.named, *self.fields], [*headings.usual, *LISTED, "a", "b", "choice_1"])
+
+    def find(self, rows: list[Row], named: Columns) -> Columns:
+        return self.columns_among(present_columns(rows), named)
+
+    def usual_names(self, role: str, present: list[str]) -> list[Sequence[str]]:
+        """Beside choices, a category is the question's subject."""
+        names = super().usual_names(role, present)
+        has_choices = any(name in LISTED or NUMBERED.fullmatch(name) for name in present)
+        return [each for each in names if each != CATEGORIES or self.has_classes or not has_choices]
+
+    def lacks_input(self, row: Row, columns: Columns) -> bool:
+        return all(cell in (None, "") for name, cell in row.cells.items() if name != columns.get("id"))
 
 
-def answer_names(present: Sequence[str], *, has_choices: bool) -> tuple[str, ...]:
-    """The names that the answer's column may have.
-
-    "class" and "category" are among them only if there are no choices and no other answer column.
-    """
-    explicit = ANSWER[:-2]
-    return explicit if has_choices or set(present) & set(explicit) else ANSWER
-
-
-def existing_column(name: str, present: Sequence[str]) -> str:
-    """Return a column's normalised name, or raise an error if the file lacks it."""
-    if column_name(name) not in present:
-        raise unknown("column", name, present)
-    return column_name(name)
-
-
-def find_column(role: str, named: str | None, usual: Sequence[str], present: Sequence[str]) -> str | None:
-    if named is not None:
-        return existing_column(named, present)
-    found = [name for name in usual if name in present]
-    if len(found) > 1:
+def find_choices(present: Sequence[str], options: QuestionOptions) -> tuple[str, ...]:
+    """No columns for classification, one for a list, or else one for each choice. None may go unread."""
+    if options.choice_columns:
+        return tuple(existing_column(name, present) for name in options.choice_columns)
+    choices = choice_columns(present)
+    if options.classes and choices and not (options.text_column or options.template):
         raise InputError(
-            f"the {role} could be in the column {' or '.join(map(repr, found))}; name it with --{role}-column"
+            f"has choices ({', '.join(choices)}), which would not be read beside --classes; leave that out, "
+            "or name the one column to read with --text-column"
         )
-    return found[0] if found else None
+    if options.classes:
+        return ()
+    if further := _further_choice(choices, present):
+        raise InputError(
+            f"the column {further!r} looks like one more choice, and would not be read; list the choices' "
+            f"columns, as in --choice-columns {' '.join(choices)}"
+        )
+    return choices
 
 
 def choice_columns(present: Sequence[str]) -> tuple[str, ...]:
@@ -103,17 +88,16 @@ def choice_columns(present: Sequence[str]) -> tuple[str, ...]:
     return found[0] if found else ()
 
 
-def _warn_of_a_further_choice(choices: Sequence[str], present: Sequence[str]) -> None:
-    """Warn of an unread column that looks like the next choice, such as "Option C (if any)"."""
-    if last := choices and NUMBERED.fullmatch(choices[-1]):
-        following = chr(ord(last[2]) + 1) if last[2] else str(int(last[3]) + 1)
-        after = dict(pairwise(present)).get(choices[-1], "")
-        if following in re.findall(r"[a-z]+|\d+", after):
-            log.warning(
-                f"the column {after!r} is not read; if it is a choice, name it like {choices[-1]!r}, or give "
-                "--choice-columns"
-            )
-
-
-def column_names(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row.cells))
+def _further_choice(choices: Sequence[str], present: Sequence[str]) -> str | None:
+    """A column that looks like the next choice, such as "Option C (if any)"."""
+    last = NUMBERED.fullmatch(choices[-1]) if choices else None
+    if not last:
+        return None
+    prefix, letter, number = last.groups()
+    following = chr(ord(letter) + 1) if letter else str(int(number) + 1)
+    after = dict(pairwise(present)).get(choices[-1])
+    for name in present:
+        is_related = name == after or (prefix and name.startswith(prefix))
+        if is_related and name not in choices and following in re.findall(r"[a-z]+|\d+", name):
+            return name
+    return None

@@ -1,4 +1,4 @@
-"""Multiple-choice questions, their options, their prompt templates, and their seeded splits.
+"""Multiple-choice questions, their prompt templates, and their seeded splits.
 
 An `Item` is a question as it was read, and a `Template` formats it as a `Question` for a language model.
 Splits and samples are ordered by hashes, so they do not depend on any library's random generator.
@@ -9,21 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import ConfigDict, Field
-
-from haltwise.tasks.table import column_name, fold
-from haltwise.utils.config import Settings, omitted
+from haltwise.tasks.options import Normalisation
+from haltwise.tasks.tables.cells import checked, column_name, fold
 from haltwise.utils.errors import InputError
-from haltwise.utils.storage import UTF8, digest
+from haltwise.utils.storage import digest
 
-Normalisation = Literal["none", "characters"]
-AnswerForm = Literal["auto", "letter", "from-0", "from-1", "text"]
-
-MAX_SHOTS = 100
 MAX_CHARACTERS = 100_000  # of a question with its choices, and of a template
 MAX_CHOICES = 256
 LETTERS = ascii_uppercase
@@ -63,59 +56,6 @@ class QuestionSet:
     normalisation: Normalisation  # "characters" is lm-evaluation-harness's acc_norm
 
 
-class QuestionOptions(Settings):
-    """Where questions come from, and how they are formatted and split."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)  # they are the flags' help
-    analysed: ClassVar[bool] = True  # whether the rows' ids, groups and difficulties are used, and so checked
-
-    data: Path | None = None
-    """A folder with the benchmark's files, in the hub's or the authors' layout. Default: the hub."""
-    shots: int | None = Field(default=None, ge=0, le=MAX_SHOTS)
-    """Solved examples before each question. Default: the paper's number for a benchmark, else 0."""
-    limit: int | None = Field(default=None, ge=1)
-    """Keep a seeded sample of this many rows of each split."""
-    seed: int = 42
-    """Decides the split, the sample, and the shots of your own file."""
-    validation_fraction: float | None = Field(default=None, gt=0, lt=1)
-    """The fraction of the rows that are for validation. Default: 0.5 of your file, 0.2 for HellaSwag and
-    CommonsenseQA; the other benchmarks have a validation split of their own, which this replaces."""
-    extra_validation: int = Field(default=0, ge=0)
-    """Move this many of a benchmark's training rows into validation, where they are no longer shots."""
-    normalisation: Normalisation | None = None
-    """Divide a choice's score by its characters (acc_norm), or not (acc). Default: the paper's metric for a
-    benchmark; for your file, characters where a question's own choices are scored, else none."""
-    template: str | None = None
-    r"""Your file's prompt, with {question} or any {column}, and \n for a new line. With {choices} the
-    choices are listed and their letters are scored. Default: "Question: {question}\nAnswer:"."""
-    header: str | None = None
-    """An instruction that opens each prompt of your file, before the shots."""
-    classes: tuple[str, ...] = ()
-    """For classification, the words to score, in the order of numbered labels. Default: the labels."""
-    answers: AnswerForm = "auto"
-    """How your file gives its answers: as letters, numbers counted from 0 or from 1, or the choice's text."""
-    text_column: str | None = None
-    """The column of the question or text, where its name is not a usual one."""
-    choice_columns: tuple[str, ...] = ()
-    """The columns of the choices in order, or the one column that lists them."""
-    answer_column: str | None = None
-    """The column of the answer or label."""
-    id_column: str | None = None
-    """The column of unique ids. Default: id, or else the row's number."""
-    difficulty_column: str | None = None
-    """The column of a number that says how hard each row is. Default: difficulty."""
-    shuffle_choices: bool = omitted(False)
-    """Shuffle each question's choices, for a file that always has the right one in the same column."""
-    encoding: str = omitted(UTF8)
-    """The encoding of your file, such as UTF-16 or cp1252."""
-
-
-class PredictionOptions(QuestionOptions):
-    """The options for rows that are only answered or timed."""
-
-    analysed: ClassVar[bool] = False
-
-
 @dataclass(frozen=True)
 class Item:
     """A question as it was read from a file, before a template is applied."""
@@ -129,10 +69,7 @@ class Item:
     def __post_init__(self) -> None:
         if not 2 <= len(self.choices) <= MAX_CHOICES:
             raise InputError(f"a question needs 2 to {MAX_CHOICES} choices, not {len(self.choices)}")
-        text = "".join((*self.fields.values(), *self.choices))
-        _check_size(len(text))
-        if re.search("[\ud800-\udfff]", text):
-            raise InputError("holds half of a Unicode surrogate pair, which is not text; remove it")
+        _check_size(len(checked("".join((*self.fields.values(), *self.choices)))))
 
     def with_choices_shuffled(self, seed: int) -> "Item":
         order = sorted(range(len(self.choices)), key=lambda at: digest(seed, self.fields, self.choices[at]))

@@ -1,6 +1,5 @@
-"""The runner of a TRM or an HRM, whose inputs are puzzles: arrays of tokens, or Sudoku strings."""
+"""The inputs of a TRM or an HRM: puzzles, as arrays of tokens or as Sudoku strings."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -13,22 +12,28 @@ from numpy.typing import NDArray
 from haltwise.core.labels import Labels, as_numbers, name_answer, whole_numbers
 from haltwise.core.losses import NO_LABEL
 from haltwise.core.policy import Policy
+from haltwise.inference.backend import ModelInfo, TorchBackend
+from haltwise.inference.fingerprint import Fingerprint
+from haltwise.inference.inputs.arrays import ArrayInputs
 from haltwise.inference.runner import Runner
-from haltwise.models.hub import read_object
-from haltwise.models.trm import SUDOKU, RecursiveModel
-from haltwise.tasks.arrays import read_dataset, split_dataset
+from haltwise.models.hub import MAX_LOOPS, read_object
+from haltwise.models.trm import SUDOKU, RecursiveModel, read_checkpoint
+from haltwise.tasks.arrays import ArrayLayout
 from haltwise.tasks.base import Dataset
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
-from haltwise.tasks.stream import PART_ROWS, InputFile
-from haltwise.utils.config import allow_only
+from haltwise.tasks.options import TableOptions
+from haltwise.tasks.tables.columns import Layout
+from haltwise.tasks.tables.reader import Table
+from haltwise.utils.config import check_apply, given
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import digest
 
-COLUMNS = {
-    "text_column": ("puzzle", "quizzes", "question", "input", "text"),
-    "answer_column": ("solution", "solutions", "answer", "label", "target"),
-    "difficulty_column": ("rating", "difficulty"),
-}
+LAYOUT = ArrayLayout(
+    own_names={
+        "text": ("puzzle", "quizzes", "question", "input", "text"),
+        "answer": ("solution", "solutions", "answer", "label", "target"),
+        "difficulty": ("rating", "difficulty"),
+    }
+)
 _ARRAYS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
 
 
@@ -39,45 +44,31 @@ class Puzzles(Dataset):
         return name_answer(self.inputs[row, 1:].numpy(), self.labels.class_names)
 
 
-class PuzzleRunner(Runner):
-    """Runs a recursive model on `Puzzles`."""
+class PuzzleInputs(ArrayInputs):
+    """Tables and .npz files, and the data folders that the authors' scripts make."""
 
     module: RecursiveModel
 
-    @property
-    def fingerprint(self) -> str:
-        return digest(
-            super().fingerprint, self.module.config.model_dump(exclude={"halt_max_steps"}), self.loops
-        )
+    def layout(self, options: TableOptions, policy: Policy | None) -> Layout:
+        return LAYOUT
 
-    def dataset(self, inputs: Any, *, labels: Any = None, **columns: Any) -> Dataset:
-        return self._encoded(super().dataset(inputs, labels=labels, **columns))
+    def from_table(self, table: Table, options: TableOptions, policy: Policy | None) -> Dataset:
+        return self._encoded(super().from_table(table, options, policy))
 
-    def read_parts(
-        self, file: Path | None, options: QuestionOptions, policy: Policy | None
-    ) -> Iterator[Dataset]:
-        if file and file.is_dir():
-            return self.read_file(file, options, policy).parts(PART_ROWS)
-        return super().read_parts(file, options, policy)
-
-    def read_file(self, file: InputFile, options: QuestionOptions, policy: Policy | None) -> Dataset:
-        return self._read(file, options).sample(options.limit, options.seed)
-
-    def read_splits(self, task: str, options: QuestionOptions) -> dict[str, Dataset]:
-        return split_dataset(self._read(Path(task), options), options)
-
-    def plain_inputs(self, data: Dataset) -> Any:
-        return data.inputs[:, 1:]
-
-    def _read(self, file: InputFile, options: QuestionOptions) -> Dataset:
+    def from_file(self, path: Path, options: TableOptions, *, analysed: bool) -> Dataset | None:
         identifiers = None
-        if isinstance(file, Path) and file.is_dir():
-            allow_only(options, ["limit", "seed", "validation_fraction"], "to a folder of arrays")
-            data, identifiers = _from_folder(file, self.class_names)
-        else:
-            data = read_dataset(file, options, self.class_names, COLUMNS)
-        with error_context(file or "standard input"):
-            return self._encoded(data, identifiers)
+        data = super().from_file(path, options, analysed=analysed)
+        if path.is_dir():
+            check_apply(given(options), ["limit", "seed", "validation_fraction"], "to a folder of arrays")
+            data, identifiers = _from_folder(path, self.module)
+        with error_context(path):
+            return None if data is None else self._encoded(data, identifiers)
+
+    def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
+        return self._encoded(super().from_program(data, labels, policy))
+
+    def for_baseline(self, data: Dataset) -> Any:
+        return data.inputs[:, 1:]
 
     def _encoded(self, data: Dataset, identifiers: NDArray | None = None) -> Dataset:
         model = self.module
@@ -117,6 +108,17 @@ class PuzzleRunner(Runner):
         )
 
 
+def puzzle_runner(folder: Path, loops: int | None, *, device: torch.device, dtype: torch.dtype) -> Runner:
+    if loops is not None and not 1 <= loops <= MAX_LOOPS:
+        raise InputError(f"loops must be from 1 to {MAX_LOOPS}, not {loops}")
+    solver = read_checkpoint(folder).to(device, dtype)
+    solver.loops = loops or solver.loops
+    weights = Fingerprint(solver)
+    config = solver.config.model_dump(exclude={"halt_max_steps"})
+    info = ModelInfo(fingerprint=lambda: digest(weights(), config, solver.loops))
+    return Runner(TorchBackend(solver, info), PuzzleInputs(solver))
+
+
 def _given_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
     tokens = whole_numbers("inputs", data.inputs)
     if not len(data):
@@ -149,7 +151,7 @@ def _sudoku_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
     )
 
 
-def _from_folder(folder: Path, class_names: tuple[str, ...] | None) -> tuple[Dataset, NDArray]:
+def _from_folder(folder: Path, model: RecursiveModel) -> tuple[Dataset, NDArray]:
     """A folder that the authors' scripts made, or its test split; and each row's puzzle identifier."""
     folder = folder / "test" if (folder / "test").is_dir() else folder
     sets = sorted(path.name.removesuffix("__inputs.npy") for path in folder.glob("*__inputs.npy"))
@@ -170,10 +172,19 @@ def _from_folder(folder: Path, class_names: tuple[str, ...] | None) -> tuple[Dat
         raise InputError(f"{folder}: its arrays do not fit each other; make it again")
     # A puzzle has one or more rows, and a group is a puzzle with its augmented copies.
     puzzle = puzzle_starts.searchsorted(np.arange(len(inputs)), side="right") - 1
-    ignored = read_object(folder / "dataset.json").get("ignore_label_id")
+    about = read_object(folder / "dataset.json")
+    sizes = {"vocab_size": model.lm_head.out_features}
+    sizes |= {"num_puzzle_identifiers": model.identifiers} if model.puzzle_emb else {}
+    for name, size in sizes.items():
+        if about.get(name, size) != size:
+            raise InputError(
+                f"{folder / 'dataset.json'}: its {name} is {about[name]}, but the model has {size} such "
+                "embeddings, so its numbers mean other things; give the folder that it was trained with"
+            )
+    ignored = about.get("ignore_label_id")
     data = Dataset(
         inputs=inputs,
-        labels=Labels(np.where(labels == ignored, NO_LABEL, labels.astype(np.int64)), class_names),
+        labels=Labels(np.where(labels == ignored, NO_LABEL, labels.astype(np.int64)), model.class_names),
         ids=np.arange(len(inputs)),
         groups=group_starts.searchsorted(puzzle, side="right") - 1,
         source={"task": folder.resolve().parent.name if folder.name == "test" else folder.resolve().name},

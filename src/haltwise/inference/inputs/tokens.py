@@ -1,4 +1,4 @@
-"""The runner that reads texts and prompts with a language model, and records a row for each token."""
+"""The inputs of a language model that reads or writes text, with one exit for each token."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,18 +12,20 @@ from torch import Tensor
 from haltwise.core.arrays import as_ids, describe_rows
 from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
-from haltwise.core.readouts import Observation, Readout, missing_field
-from haltwise.core.recorder import HIDDEN_BYTES, Recorder
-from haltwise.inference.engine import LivePolicy
+from haltwise.core.readouts import Observation, Readout
+from haltwise.core.record_format import Provenance
+from haltwise.core.recorder import Recorder
+from haltwise.inference.engine import Batches
+from haltwise.inference.inputs.base import Inputs
 from haltwise.inference.recording import Recording, Rows
-from haltwise.inference.scoring.scorer import LanguageRunner, head_chunks
+from haltwise.inference.scoring.scorer import head_chunks, tree_batches
 from haltwise.inference.scoring.tree import Tree
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.tokenizer import Ids
 from haltwise.tasks.base import Dataset, check_is_rows
-from haltwise.tasks.multiple_choice.questions import QuestionOptions
+from haltwise.tasks.options import FileOptions
+from haltwise.tasks.tables.reader import Table
 from haltwise.tasks.text import read_texts
-from haltwise.utils.config import allow_only
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import digest
 
@@ -40,43 +42,46 @@ class Span:
         return len(self.prompt)
 
 
-class TextRunner(LanguageRunner):
-    """Tokenises and records texts, in windows of this many tokens or else of the model's context."""
+class TokenInputs(Inputs):
+    """Texts, which are read in windows of this many tokens or else of the model's context; and prompts."""
 
-    row_name = "token"
+    options = FileOptions
+    unit = "token"
 
     def __init__(self, checkpoint: Checkpoint, window: int | None = None) -> None:
-        super().__init__(checkpoint)
+        self.checkpoint = checkpoint
+        self.network = checkpoint.network
+        self.tokenizer = checkpoint.tokenizer
         context = self.network.context_length
         if window is not None and not 1 <= window <= context:
             raise InputError(f"the window must be from 1 to the model's context of {context:,}, not {window}")
         self.window = window or context
 
-    def read(
-        self, task: str | None, split: str | None, options: QuestionOptions, policy: Policy | None
+    def from_table(self, table: Table, options: FileOptions, policy: Policy | None) -> Dataset:
+        return Dataset(inputs=table.column("text"), source={"task": table.name})
+
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        return tree_batches(self.network, self.spans(self.texts(data.inputs)), batch_size)
+
+    def task(
+        self, task: str | None, split: str | None, options: Any, policy: Policy | None, *, timed: bool = False
     ) -> Dataset:
         if policy and policy.calibrated_for.prompt is not None:
             raise InputError(
                 f"{task}: is read as plain text, but the policy is for questions; save them as .csv"
             )
-        allow_only(options, ["limit", "encoding"], "to plain text")
         log.info(f"{task} is read as plain text, with a row for each token; questions go in a .csv file")
         file = Path(str(task))
         return Dataset(inputs=read_texts(file, options.encoding)[: options.limit], source={"task": file.name})
 
-    def token_policy(self, policy: Policy | None, force: bool) -> LivePolicy:
-        """A policy as the decoder follows it, after checking that it is for this model's tokens."""
-        live = self.resolve(policy, Dataset(inputs=[]), force=force)
-        if live.readout and live.readout.reads == "gate_logits" and not self.module.has_gate:
-            raise missing_field(live.readout)
-        return live
-
     def recording(
         self,
+        module: Any,
         data: Dataset,
-        readouts: Sequence[Readout] = (),
-        batch_size: int | None = None,
-        hidden_bytes: float = HIDDEN_BYTES,
+        origin: Provenance,
+        readouts: Sequence[Readout],
+        batch_size: int | None,
+        hidden_bytes: float,
     ) -> Recording:
         """A row for each token but a text's first, and a group for each text."""
         with error_context(data.source.get("task")):
@@ -91,8 +96,8 @@ class TextRunner(LanguageRunner):
             keep_logits=False,
             hidden_bytes=hidden_bytes,
         )
-        batches = self.tree_batches(self.spans(texts), batch_size)
-        return _TokenRecording(self.module, data, batches, recorder, self.origin(data))
+        batches = self.batches(Dataset(inputs=texts), batch_size)
+        return _TokenRecording(module, data, batches, recorder, origin)
 
     def texts(self, texts: Any) -> list[Ids]:
         """Each text's token ids."""

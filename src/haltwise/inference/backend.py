@@ -1,0 +1,111 @@
+"""A backend is a loaded model as a `Runner` runs it: a module in PyTorch, or an exported graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+
+from haltwise.core.policy import Policy
+from haltwise.core.protocols import LoopedModel, check_protocol
+from haltwise.inference.engine import Batches, Exits, LivePolicy, run
+from haltwise.inference.fingerprint import Fingerprint, weights_of
+from haltwise.inference.timing import Timing, time_policies
+from haltwise.utils.errors import InputError
+
+Placement = tuple[torch.device, torch.dtype]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a loader knows of its model."""
+
+    fingerprint: Callable[[], str | None]  # of all that decides its outputs
+    step: str = "loop"  # what a depth counts
+    work: Callable[[int], float] = float  # what it takes to reach a depth, in loops of the mean size
+    placement: Placement | None = None  # by default that of its first weight
+    is_users_code: bool = False  # which may change without its fingerprint showing that
+    own_policy: Policy | None = None  # one that is built in, and always runs
+
+
+class Backend(ABC):
+    """What runs batches under a policy."""
+
+    info: ModelInfo
+    logits_cost = 0.0  # the work of computing the logits once, in loops
+
+    @property
+    @abstractmethod
+    def module(self) -> Any:
+        """The LoopedModel, which shows every loop."""
+
+    @property
+    @abstractmethod
+    def loops(self) -> int: ...
+
+    @abstractmethod
+    def run(self, batches: Batches, policy: LivePolicy) -> Exits: ...
+
+    @abstractmethod
+    def time(
+        self,
+        batches: Batches,
+        policies: Sequence[LivePolicy],
+        repeats: int,
+        baseline: Callable[[], object] | None,
+    ) -> list[Timing]:
+        """Time each policy in turns with full depth, and with any baseline."""
+
+    @property
+    def placement(self) -> Placement:
+        return self.info.placement or placement_of(self.module)
+
+
+class TorchBackend(Backend):
+    """A LoopedModel in the early-exit engine. Without `info`, it is the user's own."""
+
+    def __init__(self, module: LoopedModel, info: ModelInfo | None = None) -> None:
+        check_protocol(module)
+        self._module = module
+        self.info = info or ModelInfo(fingerprint=Fingerprint(module), is_users_code=True)
+        cost = getattr(module, "logits_cost", 0.0)
+        if not isinstance(cost, Real) or not 0 <= float(cost) < float("inf"):
+            raise InputError(f"logits_cost must be a number of loops, such as 0.5, not {cost!r:.60}")
+        self.logits_cost = float(cost)
+
+    @property
+    def module(self) -> Any:
+        return self._module
+
+    @property
+    def loops(self) -> int:
+        return self._module.loops
+
+    def run(self, batches: Batches, policy: LivePolicy) -> Exits:
+        return run(self._module, batches, policy)
+
+    def time(
+        self,
+        batches: Batches,
+        policies: Sequence[LivePolicy],
+        repeats: int,
+        baseline: Callable[[], object] | None,
+    ) -> list[Timing]:
+        device, _ = self.placement
+        return time_policies(
+            self._module,
+            batches,
+            policies,
+            device=device,
+            repeats=repeats,
+            work=self.info.work,
+            baseline=baseline,
+        )
+
+
+def placement_of(module: object) -> Placement:
+    for weight in weights_of(module):
+        return weight.device, weight.dtype
+    return torch.device("cpu"), torch.float32

@@ -1,0 +1,104 @@
+"""The inputs of the user's own model, which its `start` gets as they are."""
+
+from collections.abc import Sequence, Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from haltwise.core.labels import Labels, as_numbers, check_class_names, whole_numbers
+from haltwise.core.policy import Policy
+from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.inference.backend import placement_of
+from haltwise.inference.engine import FEWEST_ROWS, Batches
+from haltwise.inference.inputs.base import Inputs
+from haltwise.tasks import arrays
+from haltwise.tasks.base import Dataset, as_rows, pick
+from haltwise.tasks.options import TableOptions
+from haltwise.tasks.tables.columns import Layout
+from haltwise.tasks.tables.reader import Table
+from haltwise.utils.errors import InputError
+
+BATCH_ROWS = 256  # of the mean length
+CPU_BATCH_VALUES = 2**18  # in a batch's state. Beyond this, a layer's activations fall out of a CPU's cache
+MOST_PADDING = 1.2
+
+
+class ArrayInputs(Inputs):
+    """A list, an array or a tensor; or a table's cells, or the arrays of an .npz file."""
+
+    def __init__(self, module: LoopedModel, class_names: Sequence[str] | None = None) -> None:
+        self.module = module
+        self.answer_names = check_class_names(class_names)
+        self.counts_tokens = optional_method(module, "lengths") is not None
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.answer_names or check_class_names(getattr(self.module, "class_names", None))
+
+    def layout(self, options: TableOptions, policy: Policy | None) -> Layout:
+        return arrays.LAYOUT
+
+    def from_table(self, table: Table, options: TableOptions, policy: Policy | None) -> Dataset:
+        return arrays.from_table(table, options, self.class_names)
+
+    def from_file(self, path: Path, options: TableOptions, *, analysed: bool) -> Dataset | None:
+        if not arrays.is_npz(path):
+            return None
+        return arrays.from_npz(path, options, self.class_names, analysed=analysed)
+
+    def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
+        return replace(data, inputs=as_rows(data.inputs), labels=Labels.read(labels, self.class_names))
+
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        lengths = _lengths(self.module, data.inputs)
+        mean = int(lengths.sum()) // len(lengths) if len(lengths) else 1
+        rows = BATCH_ROWS
+        if batch_size is None and len(lengths) > FEWEST_ROWS and placement_of(self.module)[0].type == "cpu":
+            with torch.inference_mode():
+                typical = self.module.start(pick(data.inputs, np.abs(lengths - mean).argsort()[:1]))
+            rows = min(max(CPU_BATCH_VALUES // max(_values_in(typical), 1), FEWEST_ROWS), BATCH_ROWS)
+        mask = None if data.mask is None else _checked_mask(data.mask, len(data))
+        return Batches.sized(
+            data.inputs, lengths, rows * mean, batch_size, most_padding=MOST_PADDING, mask=mask
+        )
+
+
+def _lengths(module: LoopedModel, inputs: Any) -> NDArray[np.int64]:
+    """[N]: the module's own `lengths`, or else each input's `len`. All 1 where nothing tells them apart."""
+    if (own := optional_method(module, "lengths")) and len(inputs):
+        lengths = whole_numbers("lengths", own(inputs))
+        if lengths.shape != (len(inputs),):
+            raise InputError(f"lengths must give one number for each of the {len(inputs)} inputs")
+        return lengths.clip(min=1)
+    if isinstance(inputs, list | tuple) or (isinstance(inputs, np.ndarray) and inputs.dtype.kind in "UOT"):
+        sizes = [
+            len(each) if isinstance(each, Sized) and getattr(each, "ndim", None) != 0 else 1
+            for each in inputs
+        ]
+        if len(set(sizes)) > 1:
+            return np.array(sizes, np.int64).clip(min=1)
+    return np.ones(len(inputs), np.int64)
+
+
+def _values_in(state: object, levels: int = 4) -> int:
+    """The size of the tensors in a state, which may be nested in tuples, lists, dicts and objects."""
+    if isinstance(state, Tensor):
+        return state.numel()
+    if not levels or isinstance(state, nn.Module):
+        return 0
+    parts = state if isinstance(state, tuple | list | dict) else getattr(state, "__dict__", {}).values()
+    return sum(
+        _values_in(part, levels - 1) for part in (parts.values() if isinstance(parts, dict) else parts)
+    )
+
+
+def _checked_mask(mask: Any, rows: int) -> NDArray[np.bool_]:
+    mask = as_numbers("mask", mask)
+    if mask.ndim != 2 or len(mask) != rows or not np.isin(mask, (0, 1)).all():
+        raise InputError("mask must be [rows, positions], true or 1 where a position counts and 0 elsewhere")
+    return mask.astype(bool)

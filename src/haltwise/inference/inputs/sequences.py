@@ -1,0 +1,152 @@
+"""The inputs of a model that was trained on a sequence task: strings such as "+ 1 * 2 3"."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+
+from haltwise.core.act import ACT
+from haltwise.core.labels import Labels
+from haltwise.core.policy import Policy
+from haltwise.core.trajectories import Trajectories
+from haltwise.inference.backend import ModelInfo, TorchBackend
+from haltwise.inference.engine import Batches
+from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
+from haltwise.inference.runner import Runner
+from haltwise.models import checkpoint
+from haltwise.tasks import file_task
+from haltwise.tasks.base import Dataset, check_is_rows
+from haltwise.tasks.options import ColumnOptions
+from haltwise.tasks.registry import TASKS
+from haltwise.tasks.sequence import NO_TARGET, Examples, SequenceTask, Vocabulary
+from haltwise.tasks.tables.columns import Layout, named_columns
+from haltwise.tasks.tables.reader import Table
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context, log
+
+
+class TaskMetadata(Settings):
+    """What a checkpoint says of its task."""
+
+    task: Annotated[SequenceTask, TASKS]
+    alphabet: Vocabulary
+    seed: int
+
+
+class SequenceInputs(Inputs):
+    """The model's own task turns text into tokens. A limit keeps the first rows."""
+
+    options = ColumnOptions
+    timed_rows = None
+
+    def __init__(self, folder: Path, about: TaskMetadata, block: int, batch_tokens: int) -> None:
+        self.folder = folder
+        self.own_task = about.task
+        self.vocabulary = about.alphabet
+        self.block = block
+        self.batch_tokens = batch_tokens
+        self.answer_names = self.vocabulary.class_names if about.task.named_answers else None
+
+    def layout(self, options: ColumnOptions, policy: Policy | None) -> Layout:
+        return replace(file_task.LAYOUT, remembered=named_columns(self.own_task))
+
+    def from_table(self, table: Table, options: ColumnOptions, policy: Policy | None) -> Dataset:
+        table, examples = file_task.from_table(table, self._tokens, self.vocabulary)
+        data = self.own_task.as_dataset(examples, self.vocabulary, {"task": table.name})
+        if not table.analysed and "answer" in table.columns:
+            data = replace(data, labels=replace(data.labels, numbers=examples.answers))
+        return replace(data, texts=table.column("text", file_task.as_symbols))
+
+    def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
+        """Labels may be answers as `predict` gives them. A record holds their classes' numbers."""
+        if np.iterable(labels) and all(isinstance(label, str) for label in labels):
+            labels = [self.vocabulary.answer(str(label)) for label in labels]
+        data = replace(data, labels=Labels.read(labels, self.answer_names))
+        if isinstance(data.inputs, Examples):
+            return data
+        check_is_rows(data.inputs, "inputs")
+        texts = list(data.inputs)
+        sequences = []
+        for number, text in enumerate(texts, start=1):
+            with error_context(f"input {number}"):
+                sequences.append(self._tokens(text))
+        return replace(data, inputs=Examples.from_lists(sequences, [NO_TARGET] * len(texts)), texts=texts)
+
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        return Batches.sized(data.inputs, data.inputs.lengths, self.batch_tokens, batch_size)
+
+    def for_baseline(self, data: Dataset) -> list[str]:
+        return [data.text(row) for row in range(len(data))]
+
+    def limited(self, data: Dataset, options: ColumnOptions) -> Dataset:
+        return data if options.limit is None else data.take(np.arange(len(data))[: options.limit])
+
+    def splits(self, task: str, options: ColumnOptions) -> dict[str, Dataset]:
+        if task != self.own_task.name:
+            raise InputError(
+                "this model is evaluated on the splits of its own task, so give --task "
+                f"{self.own_task.name}; for a file, run haltwise record and then haltwise report"
+            )
+        return {split: self.task(task, split, options, None) for split in ("validation", "test")}
+
+    def task(
+        self, task: str | None, split: str | None, options: Any, policy: Policy | None, *, timed: bool = False
+    ) -> Dataset:
+        """A split of the model's own task, by default the test split; or the whole of a file."""
+        own = self.own_task
+        if task is None or task == own.name:
+            if named_columns(options):
+                raise InputError("columns can be named only in a file; give one as --task")
+            if own.files and self._data_has_changed():
+                raise InputError(
+                    f"{own.files[0]}: has changed since the model was trained; give it as --task"
+                )
+            return self.limited(own.dataset(split or "test"), options)
+        if not Path(task).suffix and not Path(task).exists():
+            raise InputError(
+                f"this model was trained on {own.name}; --task takes that, or a file, not {task!r}"
+            )
+        if split not in (None, "all"):
+            log.warning(
+                f"{task}: a file is recorded whole; for the model's own {split} split, leave out --task"
+            )
+        return super().task(task, None, options, policy, timed=timed)
+
+    def _tokens(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"an input is a string of symbols, not {type(text).__name__}")
+        tokens = self.own_task.encode(text, self.vocabulary)
+        if len(tokens) > self.block:
+            raise InputError(f"this takes {len(tokens)} tokens, and the model's block holds {self.block}")
+        return tokens
+
+    def _data_has_changed(self) -> bool:
+        """Any new row in a task's file deals the splits anew, and so moves training rows into the others."""
+        if self.own_task.vocabulary() != self.vocabulary:
+            return True
+        record = self.folder.parent / "test.safetensors"
+        if not (record.with_name("run.json").exists() and record.exists()):
+            log.warning(
+                f"{self.own_task.files[0]}: away from its run's folder, the model cannot tell whether this "
+                "file has changed; if it has, these splits may hold rows that it was trained on"
+            )
+            return False
+        return set(Trajectories.load(record).ids) != set(self.own_task.split("test").ids)
+
+
+def sequence_runner(
+    folder: Path, *, device: torch.device, dtype: torch.dtype, compile: bool = False
+) -> Runner[SequenceInputs]:
+    network, config = checkpoint.load(folder)
+    with error_context(folder / checkpoint.CONFIG):
+        about = TaskMetadata.parse(config.about)
+        if not isinstance(about.task, SequenceTask):
+            raise InputError(f"{about.task.name} is not a sequence task")
+    module = config.model.for_inference(network.to(device), dtype, compile=compile)
+    info = ModelInfo(fingerprint=lambda: config.fingerprint, placement=(device, dtype))
+    inputs = SequenceInputs(
+        folder, about, config.model.block, BATCH_VALUES[device.type] // config.model.width
+    )
+    return Runner(TorchBackend(ACT(module) if config.act else module, info), inputs)

@@ -1,0 +1,160 @@
+"""The inputs of a text classifier, in PyTorch or exported: texts, or pairs of texts."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from haltwise.core.act import ACT
+from haltwise.core.policy import Policy
+from haltwise.inference.backend import ModelInfo, TorchBackend
+from haltwise.inference.engine import Batches
+from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
+from haltwise.inference.recording import Recording
+from haltwise.inference.runner import Runner
+from haltwise.models.encoder.checkpoint import EncoderCheckpoint, Exits, unsupported_head
+from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.tokenizer import EncoderTokenizer
+from haltwise.tasks import classification
+from haltwise.tasks.base import Dataset, as_rows
+from haltwise.tasks.classification import Text, TextLayout, text_hashes
+from haltwise.tasks.options import TextOptions
+from haltwise.tasks.tables import formats
+from haltwise.tasks.tables.cells import checked
+from haltwise.tasks.tables.labels import Classes
+from haltwise.tasks.tables.reader import Table
+from haltwise.utils.errors import InputError, error_context, log
+
+
+class TextInputs(Inputs):
+    """`trained_on` has the hashes of the texts that haltwise trained the model on."""
+
+    options = TextOptions
+    answers_empty = True
+
+    def __init__(
+        self, tokenizer: EncoderTokenizer, exits: Exits, batch_tokens: int, trained_on: ArrayLike = ()
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.exits = exits
+        self.batch_tokens = batch_tokens
+        self.trained_on = trained_on
+        self.answer_names = exits.class_names
+
+    def layout(self, options: TextOptions, policy: Policy | None) -> TextLayout:
+        columns = self.exits.columns
+        return TextLayout(remembered={option.removesuffix("_column"): columns[option] for option in columns})
+
+    def from_table(self, table: Table, options: TextOptions, policy: Policy | None) -> Dataset:
+        check_pairs(self.exits, are_pairs="pair" in table.columns)
+        classes = classes_of(self.exits).renamed(options.classes)
+        return classification.from_table(table, classes, options.classes)
+
+    def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
+        texts = [_as_text(each, row) for row, each in enumerate(as_rows(data.inputs))]
+        for are_pairs in {isinstance(text, tuple) for text in texts}:
+            check_pairs(self.exits, are_pairs=are_pairs)
+        empty = [row for row, text in enumerate(texts) if _is_empty(text)]
+        if empty:
+            log.warning(
+                f"empty texts, whose answers mean nothing: {len(empty):,}, the first at index {empty[0]}"
+            )
+        return super().from_program(replace(data, inputs=texts), labels, policy)
+
+    def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
+        is_a_part = len(data) == formats.PART_ROWS and data.source.get("task")
+        tokens = tokenise(self.tokenizer, data.inputs, data.ids[0] if is_a_part else None)
+        lengths = np.array([len(each) for each in tokens], np.int64)
+        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
+
+    def held_out(self, path: Path, options: TextOptions) -> Dataset:
+        data = self.read(path, options)
+        seen = self._seen(data)
+        if seen.any():
+            log.warning(f"{path}: {seen.sum():,} rows are left out, because the model was trained on them")
+        return data.take(np.flatnonzero(~seen))
+
+    def recording(self, module: Any, data: Dataset, *arguments: Any) -> Recording:
+        if seen := self._seen(data).sum():
+            log.warning(
+                f"the model was trained on {seen:,} of these {len(data):,} texts, which flatters its "
+                "accuracy and any certificate"
+            )
+        return super().recording(module, data, *arguments)
+
+    def _seen(self, data: Dataset) -> NDArray[np.bool_]:
+        return np.isin(text_hashes(data.inputs), self.trained_on)
+
+
+def encoder_runner(
+    checkpoint: EncoderCheckpoint, *, device: torch.device, dtype: torch.dtype
+) -> Runner[TextInputs]:
+    """The runner of an encoder that has a classifier, in PyTorch."""
+    exits = checkpoint.exits
+    if exits is None:
+        found = unsupported_head(checkpoint.folder)
+        if found:
+            raise InputError(
+                f"this encoder has {found}, and only one that gives a text one class is supported"
+            )
+        raise InputError("this encoder has no head to answer with; train one with haltwise finetune")
+    network = checkpoint.network.requires_grad_(False).to(device)
+    for part in (network.embeddings, network.layers):  # the heads stay in float32
+        part.to(dtype)
+    info = ModelInfo(
+        fingerprint=lambda: checkpoint.fingerprint,
+        step="loop" if network.config.is_looped else "layer",
+        placement=(device, dtype),
+    )
+    batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
+    inputs = TextInputs(checkpoint.tokenizer, exits, batch_tokens, checkpoint.trained_on)
+    return Runner(TorchBackend(ACT(network) if exits.act else network, info), inputs)
+
+
+def classes_of(exits: Exits) -> Classes:
+    return Classes(exits.class_names, exits.numbered, exits.labels)
+
+
+def check_pairs(exits: Exits, *, are_pairs: bool) -> None:
+    """Refuse pairs for a model that haltwise trained on single texts, and the other way round."""
+    if are_pairs and not exits.takes_pairs:
+        raise InputError(
+            "the model was trained on single texts, and these are pairs; give one text for each row, or name "
+            "a table's one column with --text-column"
+        )
+    if not are_pairs and "pair_column" in exits.columns:
+        raise InputError(
+            "the model was trained on pairs of texts, and these are single ones; give two texts for each "
+            "row, or name a table's columns with --text-column and --pair-column"
+        )
+
+
+def tokenise(tokenizer: EncoderTokenizer, texts: list[Text], start: str | None = None) -> list[Tokens]:
+    """`start` is the first row's place, where these are one part of a file."""
+    tokens, truncated = tokenizer.encode(texts)
+    if truncated:
+        log.warning(
+            f"{truncated:,} of {len(texts):,} texts{f' from {start}' if start else ''} were truncated to "
+            f"the model's {tokenizer.longest:,} tokens"
+        )
+    return tokens
+
+
+def _is_empty(text: Text) -> bool:
+    return not (text.strip() if isinstance(text, str) else all(part.strip() for part in text))
+
+
+def _as_text(given: Any, row: int) -> Text:
+    parts = given.tolist() if isinstance(given, np.ndarray) else given
+    if isinstance(parts, str) and parts.isascii():
+        return str(parts)
+    with error_context(f"the input at index {row}"):
+        match parts:
+            case str():
+                return str(checked(parts))
+            case [str() as first, str() as second]:
+                return checked(first), checked(second)
+        raise InputError(f"must be a text or a pair of texts, not {given!r:.60}")
