@@ -22,11 +22,13 @@ import haltwise as hw
 from haltwise.experiments.export import README
 from haltwise.experiments.plan import RunSettings, plan_runs
 from haltwise.experiments.recipe import read_recipe
+from haltwise.tasks.classification import Classification
 from haltwise.tasks.options import QuestionOptions
+from haltwise.tasks.tables.labels import describe_rows
 from haltwise.utils.config import dotted_keys
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
@@ -132,6 +134,13 @@ def test_the_readmes_way_from_a_csv_to_an_exported_classifier(tmp_path, monkeypa
     run("../README.md", tmp_path, monkeypatch, only_that_block)
     rows, answers = ((tmp_path / name).read_text(encoding="utf-8") for name in ("tickets.csv", "answers"))
     assert answers.count("\n") == rows.count("\n")
+
+
+def test_the_page_on_tables_shows_what_is_printed(write, tmp_path, monkeypatch):
+    (_, table), (_, printed) = blocks("tables.md")
+    monkeypatch.chdir(tmp_path)
+    task = Classification(path=write("tickets.csv", table).name)
+    assert printed == f"haltwise: {describe_rows(task.table, task.table.labels())}\n"
 
 
 def test_both_example_files_of_questions_are_the_same_questions(tmp_path):
