@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import haltwise as hw
-from haltwise.utils.storage import atomic, read_text, write_text
+from haltwise.utils.storage import atomic, locked, read_text, write_text
 
 KILLED = """
 import os, sys
@@ -16,6 +16,12 @@ from haltwise.utils.storage import atomic
 with atomic(sys.argv[1]) as temporary:
     temporary.write_text("half")
     os._exit(9)
+"""
+LOCKING = """
+import pathlib, sys
+from haltwise.utils.storage import locked
+with locked(pathlib.Path(sys.argv[1])):
+    pass
 """
 
 
@@ -30,12 +36,24 @@ def test_every_kind_of_file_follows_the_umask(tmp_path, umask, mode):
     assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [mode, mode]
 
 
-def test_the_next_write_removes_what_a_kill_left(tmp_path):
-    path = tmp_path / "answers [1].csv"
+@pytest.mark.parametrize("name", ["answers [1].csv", "figures/lead.svg", "scratch/model/model.safetensors"])
+def test_taking_a_folders_lock_removes_what_a_kill_left(tmp_path, name):
+    path = tmp_path / name
     assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == 9
-    assert not path.exists() and list(tmp_path.iterdir())
-    write_text(path, "whole")
-    assert list(tmp_path.iterdir()) == [path]
+    assert not path.exists() and list(tmp_path.rglob("*.draft"))
+    with locked(tmp_path):
+        assert not list(tmp_path.rglob("*.draft"))
+
+
+def test_taking_a_folders_lock_spares_a_live_writer_and_the_users_files(tmp_path):
+    path = tmp_path / "test.parts" / "part"
+    notes = tmp_path / ".notes.draft"
+    notes.mkdir()
+    with atomic(path) as temporary:
+        temporary.write_text("whole", encoding="utf-8")
+        subprocess.run([sys.executable, "-c", LOCKING, tmp_path], check=True)
+    assert read_text(path) == "whole"
+    assert notes.exists()
 
 
 def test_two_writers_of_one_file_both_succeed(tmp_path):

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import glob
 import hashlib
 import json
 import os
@@ -12,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TextIO
-from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
 
@@ -41,7 +40,8 @@ FORMAT_VERSIONS = {
 UTF8 = "UTF-8"
 LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 _OPTIONAL = "haltwise optional"
-_WRITING = "lock"  # held by the process that writes a temporary file
+_DRAFT = ".draft"  # ends the name of the hidden folder in which a file is written
+_WRITING = "lock"  # in a draft, held by the process that writes it
 _FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
 
@@ -52,14 +52,15 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_drafts(path.parent, glob.escape(path.name))
-    # It has a folder of its own, since safetensors writes through a private temporary file beside it.
-    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.draft")
+    # A draft is a folder, since safetensors writes through a private temporary file beside the one named.
     try:
-        draft.mkdir()
-        with FileLock(draft / _WRITING):
-            (draft / "file").mkdir()
-            (temporary := draft / "file" / path.name).touch()
+        with (
+            TemporaryDirectory(_DRAFT, f".{path.name}.", path.parent, ignore_cleanup_errors=True) as draft,
+            FileLock(Path(draft, _WRITING)),
+        ):
+            temporary = Path(draft, "file", path.name)
+            temporary.parent.mkdir()
+            temporary.touch()
             mode = temporary.stat().st_mode  # what the umask allows
             yield temporary
             temporary.chmod(mode)
@@ -69,26 +70,29 @@ def atomic(path: PathLike) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
-def _remove_drafts(folder: Path, name: str = "*") -> None:
-    """Remove what a process left when it was killed while writing. One that is still writing is spared."""
+def _remove_drafts(folder: Path) -> None:
+    """Remove what killed writers left in a run's folder, down to its scratch/model.
+
+    The folder's lock does not show that a writer is dead, since workers write under another process's lock.
+    """
     from filelock import FileLock
 
-    for draft in folder.glob(f".{name}.{'[0-9a-f]' * 8}.draft"):
-        with suppress(OSError):  # which includes a lock that is held
-            if draft.is_file():
-                draft.unlink()
-            elif (draft / "file").exists():  # so its writer has had the lock
-                FileLock(draft / _WRITING).acquire(timeout=0).lock.release()
-                shutil.rmtree(draft)
+    for below in ("", "*/", "*/*/"):
+        # A draft has its folder `file` only once its writer holds the draft's own lock.
+        for begun in list(folder.glob(f"{below}.*{_DRAFT}/file")):
+            with suppress(OSError):  # which includes a lock that is held
+                FileLock(begun.with_name(_WRITING)).acquire(timeout=0).lock.release()
+                shutil.rmtree(begun.parent)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out. The system frees the lock when its holder dies, however it dies."""
+    """Keep other processes out, and remove the drafts that killed ones left.
+
+    The system frees the lock when its holder dies, however it dies.
+    """
     from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)
