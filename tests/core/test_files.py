@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
+from helpers.toy import Toy, inputs
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from haltwise import InputError, Policy, Trajectories
+from haltwise import InputError, Model, Policy, Trajectories
 from haltwise.core.losses import Gate
 from haltwise.core.readouts import FittedGate
 
@@ -88,6 +89,7 @@ def test_recording_in_chunks_changes_nothing(monkeypatch):
         ("labels", lambda a: np.eye(3)[a], "labels has shape"),
         ("difficulty", lambda a: with_value(a, 0, np.nan), "difficulty has a NaN"),
         ("difficulty", lambda a: a[1:], "one for each row"),
+        ("mask", lambda _: np.ones(12), "positions"),
         ("label", lambda _: np.zeros(12), "did you mean 'labels'"),
     ],
 )
@@ -132,11 +134,14 @@ def test_files_that_are_missing_or_something_else(cli, tmp_path):
         ("signals", lambda signals: signals | {"os:system": "above"}, "is missing"),
         ("origin", lambda origin: origin | {"logits_cost": -1}, "logits_cost"),
         ("signal/margin", lambda a: with_value(a, (0, 0), np.nan), "has a NaN"),
-        ("correct", lambda a: a.T.copy(), "'correct'"),
+        ("correct", lambda a: a.T.copy(), "correct has shape [4, 12]"),
         ("labels", lambda a: a + 7, "out of range for 3 choices"),
         ("tokens", lambda a: a - 1, "at least 1"),
         ("hidden_rows", lambda a: a + 1, "rows of this record"),
-        ("hidden", lambda a: a[:, :, 0].copy(), "'hidden'"),
+        ("hidden", lambda a: a[:, :, 0].copy(), "hidden has shape [12, 4]"),
+        ("hidden", lambda a: a[1:], "hidden has shape [11, 4, 5]"),
+        ("logits", lambda a: a[:, :, None], "logits has shape [12, 4, 1, 3]"),
+        ("loss", lambda a: a.astype(np.float64), "'loss' is torch.float64"),
         ("hidden", lambda a: a * np.nan, "'hidden' has a NaN"),
     ],
 )
@@ -149,6 +154,15 @@ def test_damaged_records(cli, record, name, spoil, cause):
     path = record.with_name("damaged.safetensors")
     save_file(columns, path, {"haltwise": json.dumps(header)})
     assert_refused(cli("calibrate", path, "--fit-gates"), path, cause)
+
+
+def test_a_recorded_gate_with_a_last_axis_of_size_1_still_loads(tmp_path):
+    class Unsqueezed(Toy):
+        def observe(self, state, fields):
+            return {"logits": self.head(state[1]), "gate_logits": self.gate(state[1])}
+
+    Model(Unsqueezed()).record(inputs(8)).save(tmp_path / "record.safetensors")
+    assert len(Trajectories.load(tmp_path / "record.safetensors")) == 8
 
 
 def test_a_nan_that_is_read_lazily_is_refused_when_it_is_read():

@@ -58,7 +58,7 @@ BROKEN = {
             "gate_logits": self.gate(state[1]),
         }
     },
-    r"logits for 16 rows have shape \[4, 16\]": {"observe": showing(lambda logits, _: logits.T)},
+    r"logits has shape \[4, 16\].*rows=16.*select": {"observe": showing(lambda logits, _: logits.T)},
     "NaN": {"observe": showing(lambda logits, _: logits.log())},
     "leave the softmax out": {"observe": showing(lambda logits, _: logits.softmax(-1))},
     "two runs agree.*dropout": {"observe": showing(lambda logits, _: F.dropout(logits, 0.1))},

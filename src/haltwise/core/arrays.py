@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from haltwise.core.labels import Labels, as_numbers, to_numpy, whole_numbers
 from haltwise.core.readouts import Observation, Readout
 from haltwise.core.recorder import Recorder, are_probabilities
+from haltwise.core.shapes import check_shapes
 from haltwise.utils.errors import InputError, log, unknown
 from haltwise.utils.storage import PathLike
 
@@ -38,7 +39,9 @@ def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Reco
     fields = {name: given.get(name) for name in ("logits", "hidden", "gate_logits", "mask")}
     fields["labels"] = labels.numbers
     arrays = {name: as_numbers(name, values) for name, values in fields.items() if values is not None}
-    check_shapes(arrays)
+    check_shapes({name: array.shape for name, array in arrays.items()})
+    if "mask" in arrays and not np.isin(arrays["mask"], (0, 1)).all():
+        raise InputError("mask must be true or 1 where a position counts, and false or 0 elsewhere")
     labels, mask = labels.counted(arrays.get("mask"))
     arrays = {
         name: each
@@ -93,9 +96,9 @@ def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
         for name in ("ids", "groups", "tokens", "difficulty")
         if given.get(name) is not None
     }
-    for name, array in arrays.items():
-        if array.shape != (count,):
-            raise InputError(f"{name} must have shape [{count}], one for each row, not {list(array.shape)}")
+    check_shapes(
+        {name: array.shape for name, array in arrays.items()}, fix="give one for each row", rows=count
+    )
     columns = {
         name: as_ids(arrays[name]) if name in arrays else np.arange(count) for name in ("ids", "groups")
     }
@@ -135,34 +138,6 @@ def read_npz(path: PathLike, names: Sequence[str]) -> dict[str, NDArray]:
                 "holds a pickled object, which haltwise never loads; save plain arrays"
             ) from None
         raise InputError(f"truncated, or not an .npz file ({error})") from None
-
-
-def check_shapes(arrays: Mapping[str, NDArray]) -> None:
-    logits = arrays["logits"]
-    if logits.ndim not in (3, 4) or 0 in logits.shape:
-        raise InputError(
-            f"logits must be [rows, loops, choices] or [rows, loops, positions, choices], not "
-            f"{list(logits.shape)}; for a binary head with one logit z, give [0, z]"
-        )
-    count, loops, *positions, _ = logits.shape
-    width = arrays["hidden"].shape[-1:] if "hidden" in arrays else ()
-    allowed = {
-        "labels": {(count, *positions)},
-        "mask": {(count, *positions)},
-        "hidden": {(count, loops, *width), (count, loops, *positions, *width)},
-        "gate_logits": {(count, loops), (count, loops, *positions)},
-    }
-    if "mask" in arrays and not positions:
-        raise InputError("mask needs logits with positions: [rows, loops, positions, choices]")
-    for name, shapes in allowed.items():
-        if name in arrays and (arrays[name].shape not in shapes or not arrays[name].size):
-            expected = " or ".join(str(list(shape)) for shape in sorted(shapes, key=len))
-            raise InputError(
-                f"{name} has shape {list(arrays[name].shape)}, but logits {list(logits.shape)} need "
-                f"{expected}; {_likely_cause(name, arrays[name].shape, shapes, logits.shape[-1])}"
-            )
-    if "mask" in arrays and not np.isin(arrays["mask"], (0, 1)).all():
-        raise InputError("mask must be true or 1 where a position counts, and false or 0 elsewhere")
 
 
 def check_lacking_choices(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> None:
@@ -221,11 +196,3 @@ def warn_of_mistakes(arrays: Mapping[str, NDArray], sample: Iterable[Observation
             "the logits are never negative and sum to 1; if they are probabilities, give their log, "
             "or every loss and confidence will be wrong"
         )
-
-
-def _likely_cause(name: str, shape: tuple[int, ...], allowed: set[tuple[int, ...]], choices: int) -> str:
-    if shape[-1:] == (1,) and shape[:-1] in allowed:
-        return "drop its last axis, of size 1"
-    if name == "labels" and shape[-1:] == (choices,) and shape[:-1] in allowed:
-        return "give each label as a number, not one-hot"
-    return "are the axes swapped? Rows come first, then loops"

@@ -96,30 +96,6 @@ def check_has_logits(observation: Mapping[str, Tensor]) -> None:
         raise InputError('the model\'s observe gave no "logits"; haltwise.check_adapter checks an adapter')
 
 
-def check_shapes(shown: Mapping[str, Tensor], count: int) -> None:
-    """Refuse an observation of `count` rows whose shapes are not those that `observe` promises."""
-    logits = shown["logits"]
-    if logits.ndim not in (2, 3) or len(logits) != count:
-        raise InputError(
-            f"logits for {count} rows have shape {list(logits.shape)}; give [rows, choices] or "
-            "[rows, positions, choices], and have select cut the state to its rows"
-        )
-    each = logits.shape[:-1]
-    allowed: dict[str, set[tuple[int, ...]]] = {
-        "hidden": {(count,), each},
-        "gate_logits": {(count,), each},
-        "mask": {(count, logits.shape[1])},
-    }
-    for name in allowed.keys() & shown.keys():
-        shape, width = shown[name].shape, ", width" if name == "hidden" else ""
-        if (shape[:-1] if width else shape) not in allowed[name]:
-            expected = " or ".join(sorted(f"[{', '.join(map(str, axes))}{width}]" for axes in allowed[name]))
-            raise InputError(
-                f"{name} has shape {list(shape)}, not {expected}; take the answer's position, and squeeze "
-                "any axis of size 1"
-            )
-
-
 def modules_of(adapter: object) -> list[nn.Module]:
     parts = [adapter] if isinstance(adapter, nn.Module) else getattr(adapter, "__dict__", {}).values()
     return [part for part in parts if isinstance(part, nn.Module)]

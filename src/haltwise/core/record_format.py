@@ -11,6 +11,7 @@ from torch import Tensor
 
 from haltwise.core.readouts import READOUTS, Direction
 from haltwise.core.recorder import SIGNAL
+from haltwise.core.shapes import check_shapes
 from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError
 
@@ -48,50 +49,65 @@ class Header(Settings):
     class_names: tuple[str, ...] | None = None
 
 
+_DTYPES = {
+    "predictions": torch.int32,
+    "ids": torch.int64,
+    "groups": torch.int64,
+    "tokens": torch.int64,
+    "labels": torch.int64,
+    "correct": torch.bool,
+    "loss": torch.float32,
+    "hidden": torch.float32,
+    "hidden_rows": torch.int64,
+    "difficulty": torch.float64,
+    "mask": torch.bool,
+    "logits": torch.float32,
+    "gate_logits": torch.float32,
+    "choice_lengths": torch.int64,
+    "choice_sums": torch.float32,
+}
+_ALWAYS = ("predictions", "ids", "groups", "tokens")
+_TOGETHER = ({"labels", "correct", "loss"}, {"hidden", "hidden_rows"})  # a record has all of these or none
+_SAMPLED: tuple[str, ...] = ("hidden_rows", "hidden")  # these cover only some of the rows
+_DAMAGED = "the record is damaged, so make it again"
+
+
 def check_columns(tensors: Mapping[str, Tensor], header: Header) -> dict[str, NDArray]:
     """The columns as arrays. Logits and hidden states are checked for shape alone, and stay unread."""
-    if "predictions" not in tensors or tensors["predictions"].ndim not in (2, 3) or not header.signals:
-        raise InputError("the predictions or the signals are missing")
-    count, loops, *positions = tensors["predictions"].shape
-    sampled = tuple(tensors["hidden_rows"].shape[:1]) if "hidden_rows" in tensors else (count,)
-    # Each column's dtype and shape, where ... stands for any further axes.
-    layout: dict[str, tuple] = {
-        "predictions": (torch.int32, count, loops, *positions),
-        **dict.fromkeys(("ids", "groups", "tokens"), (torch.int64, count)),
-        **{SIGNAL + name: (torch.float32, count, loops) for name in header.signals},
-    }
-    if "labels" in tensors:
-        layout["labels"] = (torch.int64, count, *positions)
-        layout |= {"correct": (torch.bool, count, loops), "loss": (torch.float32, count, loops)}
-    if "hidden" in tensors:
-        layout |= {"hidden": (torch.float32, *sampled, loops, ...), "hidden_rows": (torch.int64, *sampled)}
-    optional = {
-        "difficulty": (torch.float64, count),
-        "mask": (torch.bool, count, *positions),
-        "choice_lengths": (torch.int64, count, ...),
-        **dict.fromkeys(("logits", "gate_logits", "choice_sums"), (torch.float32, count, loops, ...)),
-    }
-    layout |= {name: expected for name, expected in optional.items() if name in tensors}
-    if unexpected := sorted(tensors.keys() - layout.keys()):
-        raise InputError(f"has the unknown column {unexpected[0]!r}")
-    for name, (dtype, *shape) in layout.items():
-        if name not in tensors:
-            raise InputError(f"the column {name!r} is missing")
-        found = list(tensors[name].shape)
-        fits = found[: len(shape) - 1] == shape[:-1] if shape[-1] is ... else found == shape
-        if not fits or tensors[name].dtype != dtype or not tensors[name].numel():
-            raise InputError(f"the column {name!r} is {tensors[name].dtype} {found}, not {dtype} {shape}")
-    each = (loops, *positions)
-    for name, shapes in {"logits": [each], "hidden": [each, (loops,)]}.items():
-        if name in tensors and tensors[name].shape[1:-1] not in shapes:
-            raise InputError(
-                f"the column {name!r} has shape {list(tensors[name].shape)}, unlike the predictions"
-            )
-    if header.class_names and "logits" in tensors and len(header.class_names) != tensors["logits"].shape[-1]:
-        raise InputError(f"has {len(header.class_names)} class names, unlike its logits")
+    _check_names_and_dtypes(tensors, header)
+    _check_sizes(tensors, header)
     columns = {name: tensor.numpy() for name, tensor in tensors.items()}
-    _check_values(columns, header, count)
+    _check_values(columns, header, len(columns["predictions"]))
     return columns
+
+
+def _check_names_and_dtypes(tensors: Mapping[str, Tensor], header: Header) -> None:
+    if not header.signals:
+        raise InputError(f"the signals are missing; {_DAMAGED}")
+    signals = {SIGNAL + name: torch.float32 for name in header.signals}
+    companions = [name for group in _TOGETHER if group & tensors.keys() for name in sorted(group)]
+    for name in (*_ALWAYS, *signals, *companions):
+        if name not in tensors:
+            raise InputError(f"the column {name!r} is missing; {_DAMAGED}")
+    dtypes = _DTYPES | signals
+    for name, tensor in tensors.items():
+        if name not in dtypes:
+            raise InputError(f"has the unknown column {name!r}; {_DAMAGED}")
+        if tensor.dtype != dtypes[name]:
+            raise InputError(f"the column {name!r} is {tensor.dtype}, not {dtypes[name]}; {_DAMAGED}")
+        if not tensor.numel():
+            raise InputError(f"the column {name!r} is empty; {_DAMAGED}")
+
+
+def _check_sizes(tensors: Mapping[str, Tensor], header: Header) -> None:
+    shapes = {name: tensors[name].shape for name in ("predictions", *tensors)}
+    if "gate_logits" in shapes:  # they are stored as the model gave them, perhaps with a last axis of size 1
+        shapes["gate_logits"] = shapes["gate_logits"][:2]
+    sampled = {name: shapes.pop(name) for name in _SAMPLED if name in shapes}
+    sizes = check_shapes(shapes, fix=_DAMAGED)
+    check_shapes(sampled, fix=_DAMAGED, loops=sizes["loops"], positions=sizes["positions"])
+    if header.class_names and "logits" in shapes and len(header.class_names) != sizes["choices"]:
+        raise InputError(f"has {len(header.class_names)} class names, unlike its logits; {_DAMAGED}")
 
 
 def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) -> None:

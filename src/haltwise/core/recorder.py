@@ -14,6 +14,7 @@ from torch import Tensor
 from haltwise.core.labels import Labels
 from haltwise.core.protocols import check_has_logits
 from haltwise.core.readouts import READOUTS, Direction, Observation, Readout, SignalTracker, check_readouts
+from haltwise.core.shapes import check_shapes
 from haltwise.utils.errors import InputError
 
 HIDDEN_BYTES = 2**30
@@ -176,10 +177,7 @@ def score(
     logits: Tensor, predictions: Tensor, labels: Tensor, mask: Tensor | None
 ) -> list[tuple[str, Tensor]]:
     """Each row's cross-entropy, averaged over its positions, and whether all of them are right."""
-    if labels.shape != predictions.shape:
-        raise InputError(
-            f"each label has shape {list(labels.shape[1:])}, but answers have {list(logits.shape[1:-1])}"
-        )
+    check_shapes({"logits": logits.shape, "labels": labels.shape}, rows=len(logits), loops=None)
     counted = torch.ones_like(labels, dtype=torch.bool) if mask is None else mask
     outside = counted & ((labels < 0) | (labels >= logits.shape[-1]))
     if outside.any():

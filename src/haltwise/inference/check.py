@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from haltwise.core.policy import Policy, exit_depths
-from haltwise.core.protocols import LoopedModel, check_shapes, optional_method
+from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.recorder import are_probabilities, check_observation
+from haltwise.core.shapes import check_observed_shapes
 from haltwise.inference.engine import FIELDS
 from haltwise.inference.model import Model, runner_of
 from haltwise.tasks.base import Dataset, as_rows, pick
@@ -181,9 +182,9 @@ def _check_fields(shown: Mapping[str, Tensor], count: int) -> None:
         raise unknown("field", name, (*FIELDS, "mask"))
     if "logits" not in shown:
         raise InputError('observe must give "logits" when they are asked for')
-    check_shapes(shown, count)
-    if "mask" in shown and (shown["mask"].dtype != torch.bool or shown["logits"].ndim != 3):
-        raise InputError("mask must be a bool tensor, and needs logits [rows, positions, choices]")
+    check_observed_shapes({name: value.shape for name, value in shown.items()}, count)
+    if "mask" in shown and shown["mask"].dtype != torch.bool:
+        raise InputError(f"mask must be a bool tensor, not {shown['mask'].dtype}; call .bool() on it")
     check_observation(shown, np.arange(count))
 
 

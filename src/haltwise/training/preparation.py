@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from haltwise.core.labels import PLACEHOLDERS, as_numbers
 from haltwise.core.losses import NO_LABEL
-from haltwise.core.protocols import LoopedModel, check_has_logits, check_shapes, modules_of
+from haltwise.core.protocols import LoopedModel, check_has_logits, modules_of
+from haltwise.core.shapes import check_observed_shapes, check_shapes
 from haltwise.tasks.base import Dataset, pick
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule, check_labels
@@ -152,12 +153,9 @@ def _check_observation(
             'and give its input as "hidden"'
         )
     used = seen.keys() & {*objective.observed_fields, "mask"}
-    check_shapes({name: seen[name] for name in used}, min(len(labels), PROBED_ROWS))
+    check_observed_shapes({name: seen[name].shape for name in used}, min(len(labels), PROBED_ROWS))
     logits = seen["logits"]
-    if labels.shape[1:] != logits.shape[1:-1]:
-        raise InputError(
-            f"each label has shape {list(labels.shape[1:])}, but answers have {list(logits.shape[1:-1])}"
-        )
+    check_shapes({"logits": (len(labels), *logits.shape[1:]), "labels": labels.shape}, loops=None)
     if "mask" not in seen:  # else that may leave some out, so each batch is checked when it comes
         check_labels(torch.from_numpy(labels), logits.shape[-1])
 
