@@ -66,7 +66,7 @@ def test_depths_by_hand():
     margins = np.array([[3, 0, 0, 0], [1, 2, 5, 0], [0, 1, 1, 1]])
     record = Trajectories.from_arrays(np.stack([margins, 0 * margins], -1))
     assert Policy("margin", 2).depths(record).tolist() == [1, 2, 4]
-    assert Policy("margin", 2).depths(record, max_depth=3).tolist() == [1, 2, 3]
+    assert Policy("margin", 2, max_depth=3).depths(record).tolist() == [1, 2, 3]
     assert Policy("margin", 4, max_depth=2).depths(record).tolist() == [2, 2, 2]
     assert Policy("logit_change", np.inf).depths(record).tolist() == [2, 2, 2]
     assert Policy.fixed(3).depths(record).tolist() == [3, 3, 3]

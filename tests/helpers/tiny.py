@@ -59,12 +59,10 @@ def network(shape="small", *, gate="linear", task=TASK, **changes):
     return made
 
 
-def saved(folder, shape="small", *, task=TASK, **changes):
+def saved(folder, shape="small", *, task=TASK, gate="linear", **changes):
     about = TaskMetadata(task=task, alphabet=task.vocabulary(), seed=0)
-    made, sizes = network(shape, task=task, **changes), {"vocabulary": len(about.alphabet.symbols)}
-    architecture = checkpoint.Architecture(
-        model=made.settings, classes=made.classes, gate=made.gate_kind, **sizes
-    )
+    made, sizes = network(shape, task=task, gate=gate, **changes), {"vocabulary": len(about.alphabet.symbols)}
+    architecture = checkpoint.Architecture(model=made.settings, classes=made.classes, gate=gate, **sizes)
     checkpoint.save(made, architecture, about.model_dump(), folder)
     return folder
 

@@ -73,13 +73,10 @@ class Policy:
         cap = f" (up to loop {self.max_depth})" if self.max_depth else ""
         return f"{self.name} {sign} {self.threshold:.6g}{cap}"
 
-    def depths(
-        self, record: Trajectories, *, max_depth: int | None = None, force: bool = False
-    ) -> NDArray[np.int64]:
+    def depths(self, record: Trajectories, *, force: bool = False) -> NDArray[np.int64]:
         """[N], from 1 to T: where each of the record's rows stops."""
         check_is_record(record, "record")
         cap = depth_cap(self, record.loops, record.origin, force=force)
-        cap = cap if max_depth is None else min(cap, _depth(max_depth))
         if self.readout is None:
             return np.full(len(record), cap)
         return exit_depths(record.signal(self.readout), record.stops(self.readout), self.threshold, cap)

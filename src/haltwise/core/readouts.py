@@ -200,7 +200,7 @@ def _from_signature(name: str, function: Signal, reads: Field, stops: Direction,
     first_loop = max(1, len(arguments.args) - len(arguments.defaults or ()))
     more |= {
         "reads_all_loops": bool(arguments.varargs),
-        "has_state": "state" in arguments.kwonlyargs and not (arguments.kwonlydefaults or {}).get("state"),
+        "has_state": "state" in arguments.kwonlyargs,
     }
     return Readout(name, reads, stops, function, first_loop, **more)
 

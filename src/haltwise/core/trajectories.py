@@ -79,19 +79,17 @@ class Trajectories:
         recorder = record_arrays(fields | rows | {"class_names": class_names}, readouts)
         return cls(recorder.columns, recorder.directions, Provenance(), recorder.class_names)
 
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
+    @staticmethod
+    def load(path: PathLike) -> "Trajectories":
         """Open a saved record, or an `.npz` file of arrays under the names that `from_arrays` takes."""
         if Path(path).suffix.lower() in (".npy", ".pt", ".pth", ".pkl"):
             raise InputError(f"{path}: is not a record; {SAVE_ARRAYS}")
         if Path(path).suffix.lower() == ".npz":
             with error_context(path):
-                record = from_recorder(record_arrays(read_npz(path, ARRAY_NAMES), ()), Provenance())
-        else:
-            stored = read_tensors(path, "record", hint=SAVE_ARRAYS)
-            with error_context(path):
-                record = from_tensors(*stored)
-        return cls(**vars(record))
+                return from_recorder(record_arrays(read_npz(path, ARRAY_NAMES), ()), Provenance())
+        stored = read_tensors(path, "record", hint=SAVE_ARRAYS)
+        with error_context(path):
+            return from_tensors(*stored)
 
     def save(self, path: PathLike) -> None:
         if Path(path).suffix.lower() == ".npz":

@@ -123,12 +123,15 @@ def with_local_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silence the exporter and the quantiser, whose advice is for people who call them directly."""
-    level, handler = logging.root.manager.disable, logging.NullHandler()
+    """Silence the exporter and the quantiser, whose advice is for people who call them directly.
+
+    No logger's level is enough: the exporter also warns, and prints a graph that it could not trace.
+    """
+    level = logging.root.manager.disable
+    # Without a handler, the quantiser's first message installs one that prints all of haltwise's twice.
+    handler = logging.NullHandler()
     logging.disable(logging.WARNING)
-    logging.root.addHandler(
-        handler
-    )  # or their first message would install one that prints all of haltwise's twice
+    logging.root.addHandler(handler)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             yield

@@ -93,7 +93,8 @@ class LoopedTransformer(nn.Module):
     ) -> None:
         super().__init__()
         width = settings.width
-        self.settings, self.classes, self.gate_kind = settings, classes, gate
+        self.settings = settings
+        self.classes = classes
         self.embedding = nn.Embedding(vocabulary, width)
         self.position = nn.Embedding(settings.block, width) if settings.positions == "learned" else None
         rope_cos_sin = _rope_table(settings) if settings.positions == "rope" else None
