@@ -12,32 +12,11 @@ import haltwise as hw
 from haltwise.cli import COMMANDS
 from haltwise.inference.language import LanguageModel
 
-FLAGS = Path(__file__).with_name("released-flags.txt").read_text(encoding="utf-8")
-ADDED_FLAGS = {
-    "study": "--import",
-    "train": "--import",
-    "evaluate": "--baseline --by-position --import --mean-depth --sbatch --slurm --workers",
-    "finetune": "--answer-column --classes --confidence --device --dry-run --dtype --heads-only --import "
-    "--json --max-drop --out --pair-column --revision --sbatch --set --slurm --task --test --text-column "
-    "--workers",
-    "export": "--import --int8 --json --out --policy --signal",
-    "record": "--import",
-    "predict": "--import --readout --show-confidence --threshold",
-    "generate": "--readout --threshold",
-    "calibrate-generation": "--batch-size --chat --confidence --device --difference --dtype --exits --file "
-    "--json --loops --max-difference --max-new-tokens --out --readout --revision --signal --state-seed "
-    "--stop --system --thinking",
-    "bench": "--baseline --import",
-    "compare": "--by-position",
-    "diagnose": "--by-position --no-refit --policy",
-    "calibrate": "--against --by-position --max-class-drop",
-    "audit": "--against --by-position",
-    "report": "--by-position --confidence --max-drop --out --signal",
-}
-SHARED_FLAGS = {
-    "--verbose": "audit bench calibrate compare diagnose evaluate finetune report study",
-    "--encoding": "bench calibrate-generation evaluate finetune generate predict record",
-    "--shuffle-choices": "bench evaluate predict record",
+FLAGS = {
+    command: flags
+    for command, *flags in map(
+        str.split, Path(__file__).with_name("flags.txt").read_text("utf-8").splitlines()
+    )
 }
 VALUES = np.random.default_rng(0).normal(size=(40, 3, 4))
 RECORD = hw.Trajectories.from_arrays(logits=VALUES, labels=np.arange(40) % 4, hidden=VALUES)
@@ -91,18 +70,11 @@ def test_the_public_members_of_readouts():
     assert hw.fit_gate(RECORD).name.startswith("fitted_")
 
 
-@pytest.mark.parametrize(
-    "line",
-    [*FLAGS.splitlines(), "calibrate-generation", "export", "finetune"],
-    ids=lambda line: line.split()[0],
-)
-def test_a_commands_flags(cli, line):
-    command, *released = line.split()
-    flags = [*released, *ADDED_FLAGS.get(command, "").split()]
-    flags = sorted(
-        [*flags, *(flag for flag, commands in SHARED_FLAGS.items() if command in commands.split())]
-    )
-    assert sorted(re.findall(r"^[│ ]{1,3}(--[a-z][a-z0-9-]*)", cli(command, "--help").out, re.M)) == flags
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_flags(cli, command):
+    """A new flag is added to flags.txt on purpose. One that was released is never taken out."""
+    shown = re.findall(r"^[│ ]{1,3}(--[a-z][a-z0-9-]*)", cli(command, "--help").out, re.M)
+    assert sorted(shown) == sorted(FLAGS[command])
 
 
 @pytest.mark.parametrize(
