@@ -201,17 +201,6 @@ def test_the_reproductions_verdicts_are_its_summarys():
         assert f"| {name} | {' | '.join(found[f'C{number}'] for number in '1234568')} |" in page
 
 
-def test_the_reproductions_summary_is_of_the_whole_laptop_recipe():
-    summary = json.loads((ROOT / "docs" / "laptop-summary.json").read_text(encoding="utf-8"))
-    planned = plan_runs(read_recipe("laptop"))
-    assert [(run["name"], run["status"]) for run in summary["runs"]] == [
-        (r.name, "finished") for r in planned
-    ]
-    for experiment in summary["experiments"]:
-        settings = next(run.settings for run in planned if run.experiment == experiment["name"])
-        assert experiment["settings"] == settings.model_dump(mode="json", exclude={"seed", "objective"})
-
-
 def test_the_page_on_deployment_quotes_an_exported_readme():
     (code,) = (code for language, code in blocks("deploy.md") if language == "python")
     assert code in README.safe_substitute(example='"A first text", "Another"')

@@ -1,5 +1,6 @@
 """`hw.train`, on a user's own model."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -155,6 +156,26 @@ def test_a_mask_hides_labels_and_an_adapter_need_not_be_a_module():
         hw.train(adapter, inputs, given, mask=mask, steps=5, objective="gate")
     assert torch.equal(*(weights(each.net) for each in trained))
     assert not torch.equal(weights(trained[0].net), weights(toy.Toy()))
+
+
+def test_a_folder_resumes_whose_manifest_lacks_settings_that_have_their_defaults(tmp_path):
+    """Release 0.4.0 wrote these only where they were used."""
+    trained = toy.Toy()
+    hw.train(trained, INPUTS, LABELS, steps=2, out=tmp_path)
+    file = tmp_path / "training.json"
+    manifest = json.loads(file.read_bytes())
+    for table, keys in {
+        "objective": ("last", "sampling", "smoothing"),
+        "train": ("epochs", "head_lr"),
+    }.items():
+        for key in keys:
+            del manifest["settings"][table][key]
+    file.write_text(json.dumps(manifest), encoding="utf-8")
+    with pytest.raises(hw.InputError, match="other settings"):
+        hw.train(toy.Toy(), INPUTS, LABELS, steps=2, out=tmp_path, smoothing=0.1)
+    loaded = toy.Toy()
+    hw.train(loaded, INPUTS, LABELS, steps=2, out=tmp_path)
+    assert torch.equal(weights(loaded), weights(trained))
 
 
 def test_a_stopped_training_resumes_exactly_and_a_finished_one_loads(tmp_path):

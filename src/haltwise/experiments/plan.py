@@ -24,7 +24,7 @@ from haltwise.tasks.registry import TASKS
 from haltwise.tasks.text import Text
 from haltwise.training.objectives import AnyObjective, FixedPrior, slug
 from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
-from haltwise.utils.config import SettingError, Settings, omitted
+from haltwise.utils.config import SettingError, Settings
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.imports import is_reference
 from haltwise.utils.storage import Json, read_json
@@ -49,10 +49,10 @@ class AnalysisSettings(Settings):
     confidence: Rate = 0.95
     certify: bool = True
     # For D@X. By default they follow the accuracy that the runs reach.
-    targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] | None = omitted(None, min_length=1)
+    targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] | None = Field(None, min_length=1)
     fit_gates: bool = True  # whether gates and probes are fitted to the frozen trajectory
-    against: Literal["last", "best"] = omitted("last")
-    by_position: bool | None = omitted(None)
+    against: Literal["last", "best"] = "last"
+    by_position: bool | None = None
 
 
 class RunSettings(Settings):
@@ -101,7 +101,7 @@ class EvaluationSettings(LoadOptions, ReadOptions):
     max_drop: Rate = 0.01
     confidence: Rate = 0.95
     mean_depth: float | None = Field(None, ge=1)
-    by_position: bool | None = omitted(None)
+    by_position: bool | None = None
 
     @property
     def loading(self) -> LoadOptions:

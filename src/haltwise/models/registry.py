@@ -55,7 +55,7 @@ class Transformer(ModelSettings, ModelFamily):
 
     packs_sequences: ClassVar[bool] = True
 
-    name: str = Field("transformer", exclude=True)  # stored settings that name no family mean this one
+    name: str = "transformer"
 
     def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> LoopedTransformer:
         return LoopedTransformer(self, vocabulary=vocabulary, classes=classes, gate=gate)

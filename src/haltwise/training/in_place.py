@@ -19,7 +19,7 @@ from haltwise.training.preparation import prepare_training
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import choose_dtype, dtype_name
 from haltwise.utils.distributed import init_distributed
-from haltwise.utils.errors import InputError, unknown
+from haltwise.utils.errors import InputError, error_context, unknown
 from haltwise.utils.progress import progress, progress_hidden
 from haltwise.utils.result import Result, data_frame
 from haltwise.utils.storage import Json, PathLike, check_out, digest, locked, read_json, write_json
@@ -108,11 +108,10 @@ def train(
         if not distributed.is_main:
             stack.enter_context(progress_hidden())
         elif folder:
-            stored = settings.model_dump(mode="json", exclude={"train": set(FREE_TO_CHANGE)})
             manifest = {
                 "model": digest(module.loops, _structure(parts)),
                 "data": data.fingerprint(),
-                "settings": stored | {"dtype": dtype_name(precision)},
+                "settings": _deciding(settings, dtype_name(precision)),
             }
             stack.enter_context(_claimed(folder, manifest))
         distributed.barrier()
@@ -146,6 +145,22 @@ def _structure(parts: nn.Module) -> Json:
     }
 
 
+def _deciding(settings: _Settings, dtype: str | None) -> Json:
+    """The settings that decide what is learned, as a manifest holds them."""
+    return settings.model_dump(mode="json", exclude={"train": set(FREE_TO_CHANGE)}) | {"dtype": dtype}
+
+
+def _read_manifest(file: Path) -> Json:
+    """A stored manifest, in which each setting that its release did not write has its default."""
+    stored = read_json(file, "run")
+    given = stored.get("settings")
+    with error_context(file):
+        if not isinstance(given, dict):
+            raise InputError("settings is missing; restore that file, or delete its folder to train again")
+        dtype = given.pop("dtype", None)
+        return stored | {"settings": _deciding(_Settings.parse(given), dtype)}
+
+
 @contextmanager
 def _claimed(folder: Path, manifest: Json) -> Iterator[None]:
     """Lock the folder, and refuse one whose saved state is of another model, other data or other settings."""
@@ -156,7 +171,7 @@ def _claimed(folder: Path, manifest: Json) -> Iterator[None]:
                 raise InputError(
                     f"{folder / taken[0]} exists but is not from haltwise.train; use another out"
                 )
-        elif (folder / "state.safetensors").exists() and (stored := read_json(file, "run")) != manifest:
+        elif (folder / "state.safetensors").exists() and (stored := _read_manifest(file)) != manifest:
             changes = {"model": "another model", "data": "other data", "settings": "other settings"}
             change = " and ".join(words for key, words in changes.items() if stored.get(key) != manifest[key])
             raise InputError(

@@ -5,12 +5,12 @@ from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 from torch import Tensor
 
 from haltwise.core import losses
 from haltwise.core.losses import GateKind
-from haltwise.utils.config import Registry, Settings, omitted
+from haltwise.utils.config import Registry, Settings
 from haltwise.utils.errors import InputError
 
 
@@ -40,9 +40,9 @@ class Objective(Settings):
     prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"  # a number is a geometric prior's λ
     gate: Literal["linear", "mlp", "own"] = "linear"  # a user's model brings its own
     beta: NonNegativeFloat = 0.1
-    last: float = omitted(0.0, ge=0, lt=1)  # the fraction of the prior's weight that moves to the last loop
-    sampling: float = omitted(0.0, ge=0, le=1)  # the exponent of sampled depth; at 0 every loop is run
-    smoothing: float = omitted(0.0, ge=0, lt=1)  # label smoothing
+    last: float = Field(0.0, ge=0, lt=1)  # the fraction of the prior's weight that moves to the last loop
+    sampling: float = Field(0.0, ge=0, le=1)  # the exponent of sampled depth; at 0 every loop is run
+    smoothing: float = Field(0.0, ge=0, lt=1)  # label smoothing
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:

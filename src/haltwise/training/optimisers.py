@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from haltwise.utils.config import Settings, omitted
+from haltwise.utils.config import Settings
 
 # These say how a run is watched and sped up, not what it learns, so they may change between invocations.
 FREE_TO_CHANGE = ("compile", "log_every", "checkpoint_seconds", "tensorboard")
@@ -22,11 +22,11 @@ class TrainSettings(Settings):
     """The `[train]` section of a recipe. The defaults are the paper's."""
 
     steps: PositiveInt = 40_000
-    epochs: PositiveFloat | None = omitted(None)  # in fine-tuning, another way to give the steps
+    epochs: PositiveFloat | None = None  # in fine-tuning, another way to give the steps
     batch: int = Field(1024, ge=1, le=1_000_000)  # examples in a step, over all processes
     optimiser: Literal["adamw", "muon"] = "adamw"  # Muon takes the block's matrices, AdamW the rest
     lr: PositiveFloat = 5e-4
-    head_lr: PositiveFloat | None = omitted(None)  # of the new heads and gate of a pretrained model
+    head_lr: PositiveFloat | None = None  # of the new heads and gate of a pretrained model
     muon_lr: PositiveFloat = 6e-3
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.1
