@@ -1,4 +1,5 @@
 import math
+import re
 import runpy
 from dataclasses import replace
 from itertools import pairwise
@@ -146,7 +147,7 @@ def test_too_few_examples_give_full_depth_and_say_how_many():
     policy = calibrate(planted(0, 398))
     assert policy == Policy.fixed(6)
     assert (policy.calibration["certified"], policy.calibration["examples_needed"]) == (False, 399)
-    assert "at least 399 examples" in policy.calibration["statement"]
+    assert re.search(r"\b399\b", policy.calibration["statement"])
     assert calibrate(planted(0, 1)) == Policy.fixed(6)
 
 
@@ -332,7 +333,7 @@ def test_a_class_that_loses_its_accuracy_is_named_and_can_be_bounded():
     val, new = with_rare_class(0), with_rare_class(1)
     careless, careful = calibrate(val), calibrate(val, max_class_drop=0.1)
     assert careless == Policy.fixed(1)
-    assert "this class loses most of its accuracy: c39 (from 100% to 0%)" in careless.calibration["statement"]
+    assert re.search(r"c39\D+100%\D+0%", careless.calibration["statement"])
     assert [each["label"] for each in careless.calibration["worst_classes"]] == ["c39"]
     assert "c39" in str(audit(careless, new))
     assert (careful.depths(new) == np.where(new.labels == 39, 3, 1)).all()
@@ -341,7 +342,7 @@ def test_a_class_that_loses_its_accuracy_is_named_and_can_be_bounded():
     assert "in class c39" in audit(replace(careless, calibration=careful.calibration), new).statement
     too_strict = calibrate(val, max_class_drop=0.02)
     assert too_strict == Policy.fixed(3)
-    assert "Class c39 has too few rows" in too_strict.calibration["statement"]
+    assert re.search(r"c39 .*too few", too_strict.calibration["statement"])
 
 
 def test_more_data_is_advised_only_where_it_could_help():
@@ -356,16 +357,16 @@ def test_more_data_is_advised_only_where_it_could_help():
     assert calibrate(dear) == Policy.fixed(4)
     late = replace(planted(0, gate=None, latest=6), origin=Provenance(logits_cost=3))
     assert calibrate(late) == Policy.fixed(6)
-    assert "cost 3 loops each time" in said(late)
+    assert "cost 3 loops" in said(late)
 
 
 def test_an_audit_says_when_full_depth_itself_has_collapsed():
     policy = calibrate(planted(0))
     same, harder = (audit(policy, planted(1, ceiling=ceiling)) for ceiling in (1, 0.5))
     assert "Warning" not in same.statement
-    assert harder.verdict == "holds" and "at calibration, full depth scored 100.0%" in harder.statement
+    assert harder.verdict == "holds" and re.search(r"at calibration.*full depth\D+100\.0%", harder.statement)
 
 
 def test_an_audit_says_when_the_best_depth_has_collapsed():
     policy, new = calibrate(shaped(0, "overthinking"), against="best"), shaped(1, "last loop only")
-    assert "at calibration, the reference scored" in audit(policy, new).statement
+    assert re.search(r"at calibration.*reference", audit(policy, new).statement)

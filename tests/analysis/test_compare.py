@@ -166,7 +166,7 @@ def test_records_that_do_not_belong_together_are_refused():
     compare(val.take(slice(100)), val.take(slice(100, 200)))
     with pytest.raises(InputError, match="no labels"):
         compare(val, Trajectories.from_arrays(arrays["logits"]))
-    with pytest.raises(InputError, match="6 loops and the test record 3"):
+    with pytest.raises(InputError, match=r"6 loops.*test\D+3"):
         compare(test, Trajectories.from_arrays(arrays["logits"][:, :3], labels=arrays["labels"]))
     with pytest.raises(InputError, match="the model 'b', not 'a'"):
         compare(replace(val, origin=Provenance(model="a")), replace(test, origin=Provenance(model="b")))

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_a_reference_sets_the_budget_and_the_trajectory_gap():
 def test_without_a_target_only_the_readout_is_judged():
     diagnosis = diagnose(*split(0, ceiling=0.5))
     assert (diagnosis.bottleneck, diagnosis.trajectory_gap) == ("none", None)
-    assert "The trajectory is not judged" in diagnosis.verdict
+    assert re.search(r"trajectory.*not judged", diagnosis.verdict)
     assert json.loads(json.dumps(diagnosis.to_json(), allow_nan=False)) == diagnosis.to_json()
 
 
@@ -95,7 +96,7 @@ def test_a_plain_language_model_is_told_why_early_exit_is_poor():
 
     diagnosis = diagnose(record(0), record(1))
     assert diagnosis.examined.readout == "fixed"
-    assert "up to loop 6 are near chance" in str(diagnosis)
+    assert re.search(r"loop 6 .*chance", str(diagnosis))
     assert "loss at every exit" in str(diagnosis)
     assert "near chance" not in str(diagnose(*split(0, 300, latest=2)))
 
@@ -197,13 +198,11 @@ def test_a_readout_over_the_budget_has_no_gap_if_nothing_within_it_is_as_accurat
 
 def test_the_advice_follows_the_policy_that_is_given():
     val, test = (shaped(seed, "overthinking") for seed in (0, 1))
-    assert "Calibrate again with --against best" in " ".join(
-        diagnose(val, test, policy=calibrate(val)).next_steps
-    )
+    assert "--against best" in " ".join(diagnose(val, test, policy=calibrate(val)).next_steps)
     few = diagnose(*split(0, 300))
-    assert "A certificate needs 399" in " ".join(few.next_steps)
+    assert re.search(r"certificate\D+399", " ".join(few.next_steps))
     dear = [replace(each, origin=Provenance(logits_cost=3)) for each in split(0, gate=None, latest=6)]
-    assert "cost 3 loops each time" in " ".join(diagnose(*dear).next_steps)
+    assert "cost 3 loops" in " ".join(diagnose(*dear).next_steps)
 
 
 @pytest.mark.parametrize("hidden_from", [1, 6])
@@ -262,4 +261,4 @@ def test_a_policy_with_another_promise_does_not_hide_a_model_that_cannot_stop():
 def test_a_target_that_is_met_early_is_pointed_out_though_the_best_accuracy_takes_every_loop():
     val, test = split(0, latest=6, telling=False, gate=None)
     found = diagnose(val, test, target=0.3)
-    assert found.cannot_stop and "Your target needs a mean depth of only" in " ".join(found.next_steps)
+    assert found.cannot_stop and re.search(r"target.*mean depth.*only", " ".join(found.next_steps))

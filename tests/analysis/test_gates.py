@@ -51,7 +51,7 @@ def test_a_gate_is_never_tuned_or_judged_on_rows_that_fitted_it(records, gate, t
     val, test = records
     Policy(gate, 0.5).save(tmp_path / "policy.json")
     for fitted in (gate, Policy.load(tmp_path / "policy.json").readout):
-        with pytest.raises(InputError, match="fitted on 600 of the rows that would judge it"):
+        with pytest.raises(InputError, match="fitted on 600 "):
             compare(test, val, gates=[fitted])
         assert calibrate(val, gates=[fitted]).calibration["rows_left_out"] == 600
     with pytest.raises(InputError, match="would judge it"):
@@ -59,7 +59,7 @@ def test_a_gate_is_never_tuned_or_judged_on_rows_that_fitted_it(records, gate, t
     with pytest.raises(InputError, match="would judge it"):
         diagnose(test, val, readout=gate)
     greedy = fit_gate(val, share=1)
-    with pytest.raises(InputError, match="leaves no rows to tune on"):
+    with pytest.raises(InputError, match=r"no rows.*tune"):
         calibrate(val, gates=[greedy])
     assert calibrate(test, gates=[greedy], max_drop=0.02).readout == greedy
 

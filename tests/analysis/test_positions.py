@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -42,11 +43,11 @@ def test_all_or_nothing_stays_the_default_where_rows_are_solved_and_shows_positi
     assert [p.test.position_accuracy for p in comparison.frontiers["fixed"].points] == pytest.approx(
         by_hand(test)
     )
-    assert f"By position, they go from {by_hand(test)[0]:.1%}" in " ".join(hw.diagnose(val, test).findings)
+    assert re.search(rf"By position\D+{by_hand(test)[0]:.1%}", " ".join(hw.diagnose(val, test).findings))
     assert hw.compare(val, test, by_position=True).forced_exits.accuracy == pytest.approx(by_hand(test))
     blind = hw.calibrate(grids(0), by_position=False)
     assert blind == hw.Policy.fixed(1)
-    assert "Warning: by position, the policy gets " in blind.calibration["statement"]
+    assert re.search(r"Warning.*by position\D+\d", blind.calibration["statement"])
 
 
 def test_without_labels_a_changed_position_counts_by_itself():

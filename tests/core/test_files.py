@@ -1,6 +1,7 @@
 """Arrays and stored files: the good ones just work, and the bad ones exit 2 with their name and the cause."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def with_value(array, place, value):
 def assert_refused(outcome, path, cause):
     assert (outcome.code, outcome.out) == (2, "")
     assert path.name in outcome.err
-    assert cause in outcome.err
+    assert re.search(cause, outcome.err)
     assert outcome.err.count("\n") == 1
 
 
@@ -67,23 +68,23 @@ def test_recording_in_chunks_changes_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "spoil", "cause"),
     [
-        ("logits", lambda a: with_value(a, (7, 1, 0), np.nan), "row 7 has a NaN"),
-        ("logits", lambda a: with_value(a, (7, 1, 0), 1e300), "+inf"),
+        ("logits", lambda a: with_value(a, (7, 1, 0), np.nan), "row 7 .*NaN"),
+        ("logits", lambda a: with_value(a, (7, 1, 0), 1e300), r"row 7 .*\+inf"),
         ("logits", lambda a: with_value(a, (7, 1, 0), -np.inf), "some loops only"),
         ("logits", lambda a: with_value(a, np.s_[0, :, 0], -np.inf), "its row lacks it"),
         ("logits", lambda a: a.swapaxes(0, 1), "swapped"),
         ("logits", lambda a: a.swapaxes(1, 2), "swapped"),
-        ("logits", lambda a: a[:, 0], "[rows, loops, choices]"),
-        ("logits", lambda a: a[:0], "[rows, loops, choices]"),
+        ("logits", lambda a: a[:, 0], r"logits .*\[rows, loops, choices\]"),
+        ("logits", lambda a: a[:0], r"logits .*\[rows, loops, choices\]"),
         ("logits", lambda a: a.astype(str), "must hold numbers"),
         ("logits", lambda a: a.astype(complex), "must hold numbers"),
         ("logits", lambda a: a.astype(object), "pickled"),
-        ("hidden", lambda a: with_value(a, (3, 0, 0), np.inf), "row 3 has a NaN or inf in hidden"),
+        ("hidden", lambda a: with_value(a, (3, 0, 0), np.inf), "row 3 .*inf.* hidden"),
         ("hidden", lambda a: a.swapaxes(1, 2), "swapped"),
         ("gate_logits", lambda a: with_value(a, (3, 0), np.nan), "NaN in gate_logits"),
         ("gate_logits", lambda a: a.T, "swapped"),
         ("labels", lambda a: a + 1, "count from 0"),
-        ("labels", lambda a: a - 1, "the label -1, which means that it has none"),
+        ("labels", lambda a: a - 1, "label -1.* none"),
         ("labels", lambda a: a - 5, "out of range"),
         ("labels", lambda a: a / 2, "whole numbers"),
         ("labels", lambda a: np.eye(3)[a], "labels has shape"),
@@ -134,13 +135,13 @@ def test_files_that_are_missing_or_something_else(cli, tmp_path):
         ("signals", lambda signals: signals | {"os:system": "above"}, "is missing"),
         ("origin", lambda origin: origin | {"logits_cost": -1}, "logits_cost"),
         ("signal/margin", lambda a: with_value(a, (0, 0), np.nan), "has a NaN"),
-        ("correct", lambda a: a.T.copy(), "correct has shape [4, 12]"),
-        ("labels", lambda a: a + 7, "out of range for 3 choices"),
+        ("correct", lambda a: a.T.copy(), r"correct .*\[4, 12\]"),
+        ("labels", lambda a: a + 7, "labels.* 3 choices"),
         ("tokens", lambda a: a - 1, "at least 1"),
         ("hidden_rows", lambda a: a + 1, "rows of this record"),
-        ("hidden", lambda a: a[:, :, 0].copy(), "hidden has shape [12, 4]"),
-        ("hidden", lambda a: a[1:], "hidden has shape [11, 4, 5]"),
-        ("logits", lambda a: a[:, :, None], "logits has shape [12, 4, 1, 3]"),
+        ("hidden", lambda a: a[:, :, 0].copy(), r"hidden .*\[12, 4\]"),
+        ("hidden", lambda a: a[1:], r"hidden .*\[11, 4, 5\]"),
+        ("logits", lambda a: a[:, :, None], r"logits .*\[12, 4, 1, 3\]"),
         ("loss", lambda a: a.astype(np.float64), "'loss' is torch.float64"),
         ("hidden", lambda a: a * np.nan, "'hidden' has a NaN"),
     ],

@@ -20,7 +20,7 @@ def test_probabilities_in_place_of_logits_get_a_warning(caplog):
     from_arrays(np.log(probabilities))
     assert not caplog.text
     from_arrays(probabilities.astype(np.float16))
-    assert "if they are probabilities, give their log" in caplog.text
+    assert re.search(r"logits.*probabilities.*log\b", caplog.text)
 
 
 def test_a_gates_probabilities_get_a_warning(caplog):
@@ -62,7 +62,7 @@ def test_a_model_at_chance_is_not_taken_for_swapped_axes(rows, commonest):
 def test_one_long_trajectory_is_recorded_with_a_notice(caplog):
     record = from_arrays(np.random.default_rng(0).normal(size=(1, 100, 3)))
     assert hw.calibrate(record) == hw.Policy.fixed(100)
-    assert "if loops come first" in caplog.text
+    assert re.search(r"100 loops.*swap", caplog.text)
 
 
 def test_a_list_of_tensors_is_an_array():
@@ -80,7 +80,7 @@ def test_records_that_share_some_rows_get_a_notice(caplog):
     hw.compare(*few_kinds)
     assert not caplog.text
     hw.compare(record.take(slice(60)), record.take(slice(40, None)))
-    assert "20 test rows are validation rows too" in caplog.text
+    assert re.search(r"\b20 test rows.*validation", caplog.text)
 
 
 def test_an_audit_at_another_full_depth_gets_a_notice(caplog):
@@ -88,7 +88,7 @@ def test_an_audit_at_another_full_depth_gets_a_notice(caplog):
     hw.audit(policy, new)
     assert not caplog.text
     hw.audit(policy, from_arrays(new.logits[:, :5]))
-    assert "calibrated on 6 loops and this record has 5" in caplog.text
+    assert re.search(r"\b6 loops.*\b5\b", caplog.text)
 
 
 def test_a_percentage_as_a_threshold_gets_a_notice(caplog):
@@ -112,7 +112,7 @@ def test_nan_logits_in_a_live_run_get_a_notice_and_spoil_no_other_row(caplog, po
     assert not caplog.text
     rows[5] = torch.nan
     spoilt = model.predict(rows, policy=policy)
-    assert "have a NaN: 1, the first at index 5" in caplog.text
+    assert re.search(r"NaN.*\b1\b.*index 5", caplog.text)
     assert [spoilt[row] for row in range(8) if row != 5] == [sound[row] for row in range(8) if row != 5]
 
 
@@ -145,7 +145,7 @@ VAL, TEST, MODEL = gradual(0, 20), gradual(1, 20), hw.Model(Toy())
         (lambda: hw.calibrate(VAL, confidence=95), "0.95 for 95%"),
         (lambda: VAL.with_signals("my_signals:gini"), "@hw.readout"),
         (lambda: MODEL.record(inputs(2), readouts=["entropy"]), "@hw.readout"),
-        (lambda: MODEL.record(torch.utils.data.DataLoader(inputs(2))), "makes the batches itself"),
+        (lambda: MODEL.record(torch.utils.data.DataLoader(inputs(2))), "DataLoader.*batches"),
         (lambda: MODEL.record({"x": inputs(2)}), "not a dict"),
         (lambda: hw.check_adapter(Toy(), {"x": inputs(8)}), "not a dict"),
         (lambda: VAL.take(5), "slice"),

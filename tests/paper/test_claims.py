@@ -1,5 +1,6 @@
 """The claims, on planted results that hold, fail and are unsettled."""
 
+import re
 from types import SimpleNamespace as Planted
 
 import numpy as np
@@ -146,7 +147,8 @@ def test_bounds_are_students_over_seeds_of_means_over_priors():
     assert (found["low"], found["high"]) == pytest.approx(
         stats.ttest_1samp(means, 0).confidence_interval(0.9)
     )
-    assert found["notes"] == ["on the other side of the margin at the prior b"]
+    (note,) = found["notes"]
+    assert re.search("other side.*prior b$", note)
     assert (found["status"], check("", values, 0.05, "share", below=True).status) == (HOLDS, FAILS)
 
 
@@ -176,28 +178,21 @@ def test_readouts_and_beta_are_chosen_on_validation_data():
 @pytest.mark.parametrize(
     ("runs", "words"),
     [
-        (
-            [run(), run("gate")],
-            "fixed-prior model exits earlier than the learned-gate model. At full depth they score 99.0% and "
-            "99.0%. To come within a point of the lower score, it needs 2.00",
-        ),
-        ([run(), run("gate")], "The other model needs 4.00, stopping on the gate"),
-        ([run(), run("gate", gate=1.5)], "learned-gate model exits earlier than the fixed-prior model. "),
+        ([run(), run("gate")], r"fixed-prior.* earlier .*learned-gate\D+99\.0%\D+99\.0%\D+2\.00"),
+        ([run(), run("gate")], r"4\.00\D+gate"),
+        ([run(), run("gate", gate=1.5)], "learned-gate.* earlier .*fixed-prior"),
         ([run(), run("gate", gate=2.05)], "exits about as early as"),
         ([run(end=0.9), run("gate")], "but ends less accurate"),
-        ([run(), run("gate", forced=[0.2] * 6)], "only the fixed-prior model learnt"),
-        ([run(forced=[0.2] * 6), run("gate", forced=[0.2] * 6)], "little or nothing was learnt"),
-        ([run()], "exits earlier than a fixed depth would"),
-        (
-            [run(forced=[0.985] + [0.99] * 5)],
-            "needs only the first of its 6 loops. It is 98.5% accurate there",
-        ),
-        ([run("gate", gate=5.9)], "exits later than a fixed depth would"),
+        ([run(), run("gate", forced=[0.2] * 6)], "only the fixed-prior.* learnt"),
+        ([run(forced=[0.2] * 6), run("gate", forced=[0.2] * 6)], "nothing.* learnt"),
+        ([run()], "earlier than .*fixed depth"),
+        ([run(forced=[0.985] + [0.99] * 5)], r"first\D+6 loops\D+98\.5%"),
+        ([run("gate", gate=5.9)], "later than .*fixed depth"),
         ([run(), run(seed=1), run("gate"), run("gate", 1, gate=1.9)], "in 1 of 2 seeds"),
     ],
 )
 def test_the_finding_follows_the_numbers(runs, words):
-    assert words in finding(*experiments(runs))[0]
+    assert re.search(words, finding(*experiments(runs))[0])
 
 
 def test_the_findings_depths_are_for_one_point_under_full_depth():

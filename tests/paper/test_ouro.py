@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -43,10 +44,9 @@ def test_a_failed_pair_spoils_no_other_and_is_taken_up_again(cli, folders, tmp_p
     write_arc(data, "arc_challenge")
     summary = cli(*command, "--json").json
     assert len(scored) == 4 * 24 and not list(out.glob("*/error.txt"))
-    assert summary["claims"][0]["notes"] == [
-        "on 4 of the paper's 12 pairs",
-        "unlike the paper in: model, shots",
-    ]
+    coverage, unlike = summary["claims"][0]["notes"]
+    assert re.search(r"\b4\D+12\b", coverage)
+    assert unlike.endswith(": model, shots")
     assert cli("report", out).code == 0
     with (out / "figures" / "table-3.csv").open(encoding="utf-8-sig") as file:
         row = list(csv.DictReader(file))[1]

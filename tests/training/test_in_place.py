@@ -1,6 +1,7 @@
 """`hw.train`, on a user's own model."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -116,8 +117,8 @@ def test_a_batch_norm_that_the_loops_share_gets_a_warning(caplog):
     hw.train(OneEach(), INPUTS, LABELS, steps=2)
     assert "BatchNorm" not in caplog.text
     hw.train(Normed(), INPUTS, LABELS, steps=2)
-    assert "the loops share a BatchNorm" in caplog.text
-    with pytest.raises(hw.InputError, match="too few for this model's BatchNorm"):
+    assert re.search(r"BatchNorm.*use LayerNorm", caplog.text)
+    with pytest.raises(hw.InputError, match=r"sampling.*BatchNorm.*LayerNorm"):
         hw.train(OneEach(), INPUTS, LABELS, sampling=0.7)
 
 
@@ -125,7 +126,7 @@ def test_a_lazy_batch_norm_gets_that_warning_too(caplog):
     module = toy.Toy()
     module.block = nn.Sequential(module.block, nn.LazyBatchNorm1d())
     hw.train(module, INPUTS, LABELS, steps=2)
-    assert "the loops share a BatchNorm" in caplog.text
+    assert re.search(r"BatchNorm.*use LayerNorm", caplog.text)
 
 
 def test_a_detached_gate_may_be_a_plain_layer_in_any_dtype():
@@ -244,7 +245,7 @@ def test_what_cannot_be_trained_is_refused():
     for message, (module, labels, options) in refusals.items():
         with pytest.raises(hw.InputError, match=message):
             hw.train(module, INPUTS, labels, **options)
-    with pytest.raises(hw.InputError, match="label 4 is out of range"):  # within the model's own mask
+    with pytest.raises(hw.InputError, match=r"label 4 .*range"):  # within the model's own mask
         hw.train(toy.Toy(), toy.inputs(8, positions=3), torch.full((8, 3), 4))
 
 

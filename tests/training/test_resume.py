@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -102,7 +103,7 @@ def test_changed_settings_neither_reuse_nor_overwrite_a_run(cli, recipe):
     before = {path: path.read_bytes() for path in (recipe.parent / "run").rglob("[!.]*.*")}
     outcome = cli(*arguments(recipe, "run", "train.lr=0.02"))
     assert outcome.code == 2
-    assert "train.lr was 0.01 and is now 0.02" in outcome.err
+    assert re.search(r"train\.lr .*0\.01.*0\.02.*another", outcome.err)
     assert before == {path: path.read_bytes() for path in before}
     assert cli(*arguments(recipe, "run", "train.log_every=1")).code == 0
 
@@ -125,15 +126,15 @@ def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
     assert "recorded whole" in cli(*record, "--task", recipe.parent / "task.csv", "--split", "test").err
     (recipe.parent / "task.csv").write_text(rows + "a1 a1,no\n", encoding="utf-8")
     assert "has changed since" in cli(*record).err
-    assert "its data has changed" in cli(*command).err
+    assert re.search(r"data .*changed", cli(*command).err)
     alone = shutil.copytree(recipe.parent / "run" / "model", recipe.parent / "copies" / "model")
-    assert "cannot tell whether this file has changed" in cli("record", alone, *record[2:]).err
+    assert re.search(r"cannot tell .*changed", cli("record", alone, *record[2:]).err)
 
 
 def test_two_processes_cannot_work_on_one_run(cli, recipe, monkeypatch):
     monkeypatch.setattr("haltwise.utils.storage.LOCK_PATIENCE", 0)
     with FileLock(recipe.parent / "run" / ".lock"):
-        assert "another process is working here" in cli(*arguments(recipe, "run")).err
+        assert re.search(r"run: another process.*wait", cli(*arguments(recipe, "run")).err)
 
 
 def test_a_full_disk_keeps_the_earlier_state_and_says_so(cli, recipe, monkeypatch):
@@ -144,7 +145,7 @@ def test_a_full_disk_keeps_the_earlier_state_and_says_so(cli, recipe, monkeypatc
     at_step(monkeypatch, 5, lambda _: monkeypatch.setattr("safetensors.torch.save_file", full))
     outcome = cli(*arguments(recipe, "run", "train.checkpoint_seconds=0"))
     assert outcome.code == 1
-    assert "state.safetensors: could not be written (No space left on device)" in outcome.err
+    assert re.search(r"state\.safetensors: .*No space left.*intact", outcome.err)
     assert read_tensors(recipe.parent / "run" / "state.safetensors", "training state")[1]["step"] == 5
     assert not list((recipe.parent / "run").glob("*.draft"))
 
