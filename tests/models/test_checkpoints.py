@@ -1,8 +1,5 @@
 """Finding and opening checkpoints, and refusing the broken ones."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from helpers.tiny_lm import altered, open_model, write_json
@@ -139,22 +136,25 @@ def test_more_loops_than_in_training_never_run_unannounced(folders, ouro, caplog
     assert "trained with 4 loops" in caplog.text
 
 
-@pytest.mark.slow
-def test_neither_transformers_nor_the_checkpoints_code_is_imported(folders, tmp_path):
-    altered(folders["ouro"], tmp_path, config={"auto_map": {"AutoModel": "modeling_ouro.OuroModel"}})
-    (tmp_path / "modeling_ouro.py").write_text("", encoding="utf-8")
-    script = (
-        "import sys, haltwise; haltwise.load('.').score('a', [' b']);"
-        "assert not {'transformers', 'modeling_ouro'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+def test_a_checkpoints_code_is_never_run(folders, tmp_path):
+    code = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    altered(folders["ouro"], tmp_path, config={"auto_map": code})
+    (tmp_path / "own.py").write_text("raise SystemExit", encoding="utf-8")
+    classes = {"AutoTokenizer": ["own.Own", None]}
+    for settings in ({}, {"tokenizer_class": "GPT2Tokenizer", "auto_map": classes}):
+        write_json(tmp_path / "tokenizer_config.json", settings)
+        assert open_model(tmp_path).score("a", [" b"]).shape == (4, 1)
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "Own", "auto_map": classes})
+    with pytest.raises(InputError, match="Own is the checkpoint's own code"):
+        open_model(tmp_path)
 
 
 def test_folders(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
+    (tmp_path / "mine").mkdir()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("asked the hub"))
     assert locate(str(folders["ouro"])) == folders["ouro"]
-    for mistyped in ("./runs/modle", "a/b/c", "modle", tmp_path / "a"):
+    for mistyped in ("./modle", "runs/modle", "mine/modle", "a/b/c", "model.py", tmp_path / "a"):
         with pytest.raises(InputError, match="no such folder"):
             locate(mistyped)
     with pytest.raises(InputError, match="give the checkpoint's folder"):
@@ -201,14 +201,72 @@ def test_only_data_is_downloaded(folders, monkeypatch):
     assert locate("owner/name") == folders["ouro"]
 
 
-def test_a_failed_download_is_a_message_and_a_publishers_folder_does_not_hide_its_name(tmp_path, monkeypatch):
+def test_a_failed_download_is_a_message(monkeypatch):
     import huggingface_hub
 
     def fail(*_, **__):
         raise RuntimeError("Data processing error: CAS service error")
 
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "owner").mkdir()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(InputError, match=r"CAS service error.*HF_HUB_DISABLE_XET"):
         locate("owner/name")
+
+
+@pytest.fixture
+def cached(folders, tmp_path, monkeypatch):
+    """Puts a tiny Ouro in an empty cache under a hub name, with the hub switched off."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+
+    def put(name):
+        repository = tmp_path / "cache" / f"models--{name.replace('/', '--')}"
+        (repository / "refs").mkdir(parents=True)
+        (repository / "refs/main").write_text("a" * 40, encoding="utf-8")
+        return altered(folders["ouro"], repository / "snapshots" / ("a" * 40))
+
+    return put
+
+
+def test_a_hub_name_needs_no_owner(cached):
+    folder = cached("tiny-base-uncased")
+    assert locate("tiny-base-uncased") == folder
+
+
+def test_a_folder_named_like_an_owner_does_not_hide_a_cached_model_or_a_revision(cached, tmp_path):
+    (tmp_path / "owner").mkdir()
+    with pytest.raises(InputError, match=r"no such folder.*revision main"):
+        locate("owner/name")
+    with pytest.raises(InputError, match="could not be reached"):
+        locate("owner/name", "main")
+    folder = cached("owner/name")
+    assert locate("owner/name") == folder
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "tokenizer.json", "a shard"])
+def test_a_partial_cache_is_blamed_on_the_connection(cached, lost):
+    folder = cached("owner/name")
+    if lost == "a shard":
+        (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+        shards = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
+        write_json(folder / "model.safetensors.index.json", {"weight_map": shards})
+    else:
+        (folder / lost).unlink()
+    with pytest.raises(InputError, match=r"cache lacks.*connection"):
+        locate("owner/name")
+
+
+def test_a_vocabulary_is_downloaded_where_there_is_no_tokenizer_json(folders, tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    offered = ["vocab.txt", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"]
+    (altered(folders["ouro"], tmp_path) / "tokenizer.json").unlink()
+
+    def download(name, *, revision, **patterns):
+        for file in filter_repo_objects(offered, **patterns):
+            (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: tmp_path / "config.json")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert all((locate("owner/name") / file).is_file() for file in offered)

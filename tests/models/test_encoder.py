@@ -123,7 +123,7 @@ def test_an_older_berts_files(tmp_path):
         ({"is_decoder": True}, "is_decoder"),
         ({"hidden_act": "silu"}, "hidden_act"),
         ({"num_hidden_layers": 5}, "lack the tensor bert.encoder.layer.4"),
-        ({"intermediate_size": 25}, "not the shape"),
+        ({"intermediate_size": 25}, "does not fit the model"),
         ({"vocab_size": 9}, "belongs to another model"),
         ({"problem_type": "multi_label_classification"}, "no head that gives one class"),
         ({"architectures": ["BertForTokenClassification"]}, "no head that gives one class"),
@@ -174,8 +174,7 @@ def test_real_weights_and_tokenizers_equal_transformers(name):
     )
     head = transformers.AutoModelForSequenceClassification if checkpoint.exits else transformers.AutoModel
     theirs, pairs = head.from_pretrained(name), ([text] if isinstance(text, str) else text for text in texts)
-    types = getattr(theirs.config, "type_vocab_size", 0) > 1
-    encoded = [tokenizer(*pair, return_tensors="pt", return_token_type_ids=types) for pair in pairs]
+    encoded = [tokenizer(*pair, return_tensors="pt") for pair in pairs]
     wanted = [theirs(**each, output_hidden_states=True) for each in encoded]
     for depth, x in enumerate(each_depth(checkpoint, texts), 1):
         torch.testing.assert_close(
@@ -203,3 +202,17 @@ def test_added_tokens_and_the_side_of_truncation_are_read_as_transformers_reads_
     (tokens,), truncated = read_encoder(tmp_path).tokenizer.encode([text])
     wanted = transformers.AutoTokenizer.from_pretrained(tmp_path)(text, truncation=True)["input_ids"]
     assert (tokens[:, 0].tolist(), truncated) == (wanted, 1) and wanted[-2] == len(WORDS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"type_vocab_size": 2, "layer_norm_eps": 0.1, "hidden_act": "relu", "classifier_act": "tanh"},
+        {"position_embedding_type": "relative_key", "add_cross_attention": True},
+    ],
+)
+def test_distilbert_ignores_the_options_that_transformers_ignores(tmp_path, options):
+    theirs = write_encoder(tmp_path, "distilbert")
+    edit_config(tmp_path, activation=None, **options)
+    logits = hw.load(tmp_path, device="cpu").record(TEXTS[:1]).logits[0, -1]
+    np.testing.assert_allclose(logits, oracle(theirs, TEXTS[0]).logits[0], atol=1e-4)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from transformers import AutoTokenizer
 
 from haltwise import InputError
 from haltwise.inference.generation.generator import Continuation, Decoding
+from haltwise.models.lm.checkpoint import read_checkpoint, save_lenses
 from haltwise.models.lm.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "Hé?"}, {"role": "assistant", "content": "First:\n"}]
@@ -113,3 +116,53 @@ def test_options_that_would_change_the_output_are_not_ignored(folders, tmp_path,
     write_json(tmp_path / "generation_config.json", {"repetition_penalty": 1.3, "num_beams": 1})
     open_model(altered(folders["llama"], tmp_path)).generate(["Hi"], max_new_tokens=1)
     assert "sets repetition_penalty" in caplog.text and "num_beams" not in caplog.text
+
+
+def test_a_token_beyond_the_embeddings_is_refused_only_where_it_occurs(folders, tmp_path):
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"}
+    write_json(altered(folders["llama"], tmp_path) / "tokenizer_config.json", settings)
+    model = open_model(tmp_path)
+    np.testing.assert_array_equal(model.score("a", [" b"]), open_model(folders["llama"]).score("a", [" b"]))
+    with pytest.raises(InputError, match=r"'<pad>'.*no embedding"):
+        model.score("a <pad>", [" b"])
+    with pytest.raises(InputError, match="belongs to another model"):
+        open_model(altered(folders["llama"], tmp_path, config={"vocab_size": 100}))
+
+
+def test_a_vocabulary_with_merges_is_read_as_transformers_reads_it(folders, tmp_path):
+    (altered(folders["ouro"], tmp_path) / "tokenizer.json").unlink()
+    write_json(tmp_path / "vocab.json", byte_tokenizer().get_vocab() | {"ab": 259})
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
+    with pytest.raises(InputError, match=r"merges|transformers cannot open"):
+        Tokenizer.load(tmp_path)
+    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n", encoding="utf-8")
+    wanted = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=False)("cab é")["input_ids"]
+    assert Tokenizer.load(tmp_path).encode(["cab é"])[0].tolist() == wanted
+    assert 259 in wanted
+
+
+def test_a_saved_model_keeps_what_transformers_applied_and_does_not_import_it(folders, tmp_path):
+    source = altered(folders["llama"], tmp_path / "source")
+    (source / "chat_template.jinja").write_text(TEMPLATES["special tokens"], encoding="utf-8")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATES["json"], encoding="utf-8")
+    ours, theirs = both(source, unk_token="<unknown>")
+    network = read_checkpoint(source, device=torch.device("cpu"), dtype=torch.float32).network
+    saved = tmp_path / "saved"
+    save_lenses(network.new_lenses(), network.exits, source, saved)
+    assert Tokenizer.load(saved).backend.to_str() == ours.backend.to_str()
+    assert Tokenizer.load(saved).eos == ours.eos
+    for reference in (theirs, AutoTokenizer.from_pretrained(saved)):
+        assert_same_prompts(Tokenizer.load(saved), reference)
+        assert_same_prompts(Tokenizer.load(saved), reference, tools=[{"type": "function"}])
+    script = (
+        "import sys, haltwise; haltwise.load('.').score('a', [' b']); exit('transformers' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=saved, check=True)
+
+
+@pytest.mark.parametrize("option", ["tokenize", "chat_template"])
+def test_transformers_own_arguments_are_not_chat_options(tmp_path, option):
+    ours, _ = both(tmp_path, chat_template=TEMPLATES["trimmed"])
+    with pytest.raises(InputError, match=f"{option} is not an option"):
+        ours.render_chat(CHAT, {option: True})

@@ -204,7 +204,7 @@ def test_what_cannot_be_run_is_refused(tmp_path):
     for message, changes in {
         "'other@Model' is not implemented": {"name": "other@Model"},
         "causal = True is not implemented": {"causal": True},
-        "does not fit the model": {"L_layers": 3},
+        "lack the tensor L_level.2": {"L_layers": 3},
     }.items():
         write(tmp_path, **changes)
         with pytest.raises(hw.InputError, match=message):

@@ -13,7 +13,7 @@ from haltwise.experiments.training import Setup
 from haltwise.inference.loading import locate_language_model
 from haltwise.inference.timing import seconds_of
 from haltwise.models import hub
-from haltwise.models.lm.checkpoint import build, load_weights, save_lenses
+from haltwise.models.lm.checkpoint import build, load_tokenizer, load_weights, save_lenses
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.models.registry import PretrainedDecoder
@@ -42,7 +42,7 @@ class LensJob(TextJob):
         return [*super().files, *hub.weight_files(self.source)]
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.source)
+        return load_tokenizer(self.source)
 
     def setup(self, distributed: Distributed) -> Setup:
         batches, module = self.batches(distributed), self._module(distributed.device)

@@ -20,7 +20,7 @@ from haltwise.inference.inputs.tokens import TokenInputs
 from haltwise.inference.language import LanguageModel
 from haltwise.inference.runner import Runner
 from haltwise.inference.scoring.scorer import language_backend
-from haltwise.models.lm.checkpoint import build, locate, read_checkpoint, save_ouro
+from haltwise.models.lm.checkpoint import build, load_tokenizer, locate, read_checkpoint, save_ouro
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.models.registry import Transformer
@@ -132,7 +132,7 @@ class TextJob(TrainingJob):
 
     def tokenizer(self) -> Tokenizer:
         if self.settings.start:
-            return Tokenizer.load(locate(self.settings.start))
+            return load_tokenizer(locate(self.settings.start))
         if self.task.tokenizer:
             return Tokenizer.load(self._tokenizer_folder)
         return Tokenizer(train_tokenizer(self.task.training_texts(), self.task.vocabulary), bos=0, eos=(0,))

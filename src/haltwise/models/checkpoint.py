@@ -8,7 +8,8 @@ from pydantic import PositiveInt
 
 from haltwise.core.losses import GateKind
 from haltwise.models.registry import AnyModel
-from haltwise.utils.config import Settings, omitted
+from haltwise.models.weights import check_state, index_tensors, load_state
+from haltwise.utils.config import Settings
 from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import Json, digest, read_json, read_tensors, write_json, write_tensors
@@ -25,7 +26,7 @@ class Architecture(Settings):
     vocabulary: PositiveInt
     classes: PositiveInt
     gate: GateKind | None
-    act: bool = omitted(False)  # whether its answers are ACT's mix of its loops
+    act: bool = False  # whether its answers are ACT's mix of its loops
 
     def build(self) -> Any:
         return self.model.build(vocabulary=self.vocabulary, classes=self.classes, gate=self.gate)
@@ -48,17 +49,17 @@ def load(folder: Path) -> tuple[Any, Config]:
     stored = read_json(folder / CONFIG, "checkpoint")
     with error_context(folder / CONFIG):
         config = Config.parse(stored)
-    weights, _ = read_tensors(folder / WEIGHTS, "checkpoint")
+    read_tensors(folder / WEIGHTS, "checkpoint")  # refuses a newer format
+    tensors = index_tensors([folder / WEIGHTS])
     with on_meta_device():
-        wanted = config.build().state_dict()
-    for name in sorted(wanted.keys() | weights.keys()):
-        if name not in wanted or name not in weights or weights[name].shape != wanted[name].shape:
-            raise InputError(f"{folder / WEIGHTS}: the tensor {name} does not fit the model in {CONFIG}")
-    if _fingerprint(weights) != config.fingerprint:
-        raise InputError(f"{folder / WEIGHTS}: these are not the weights that {CONFIG} was saved with")
+        outline = config.build()
+    check_state(outline, tensors, folder / CONFIG)  # before a wrong size can fill the memory
     with torch.random.fork_rng(devices=[]):  # loading leaves the user's random numbers alone
         network = config.build()
-    network.load_state_dict(weights)
+    # The fingerprint covers every value, and a registered model may hold a mask of infinities.
+    load_state(network, tensors, folder / CONFIG, must_be_finite=False)
+    if _fingerprint(network.state_dict()) != config.fingerprint:
+        raise InputError(f"{folder / WEIGHTS}: these are not the weights that {CONFIG} was saved with")
     return network, config
 
 

@@ -7,23 +7,23 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-import tokenizers
-import torch
 from pydantic import Field
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from haltwise.utils.config import Settings
-from haltwise.utils.errors import InputError, error_context
+from haltwise.utils.errors import InputError
 from haltwise.utils.storage import PathLike, read_text
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX)
-_SAMPLED = 4096  # weights of each tensor, for a fingerprint
+TOKENIZER = "tokenizer.json"
+# What transformers builds a tokenizer from where there is no tokenizer.json.
+VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "*.model", "tekken.json")
+RUNS = "runs"  # the folder that commands write to by default
 MAX_LOOPS = 1024
 Count = Annotated[int, Field(ge=1, le=MAX_LOOPS)]  # of layers or loops
 
@@ -36,6 +36,9 @@ _IGNORED_KEYS = re.compile(
     r"|top_[kp]|max_(sequence_)?length"
 )
 
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".py", ".json", ".toml", ".yaml", ".safetensors", ".onnx", ".bin", ".pt")
+
 
 def read_object(path: Path) -> dict[str, Any]:
     """Read one of a checkpoint's JSON files, which must hold an object."""
@@ -46,6 +49,11 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: must hold a JSON object")
     return content
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    """`read_object` for a file that a checkpoint need not have."""
+    return read_object(path) if path.is_file() else {}
 
 
 class Config(Settings):
@@ -91,8 +99,7 @@ def locate_config(source: PathLike, revision: str | None) -> Path:
         return path / "config.json"
     if path.exists():
         raise InputError(f"{source} is a file; give the checkpoint's folder")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
+    source = _hub_name(source, revision)
     with _hub(source, revision) as hub:
         return Path(hub.hf_hub_download(source, "config.json", revision=revision))
 
@@ -105,10 +112,43 @@ def locate(
     if Path(source).expanduser().is_dir():
         return config.parent
     check(config)
-    with _hub(str(source), revision) as hub:
-        return Path(
-            hub.snapshot_download(source, revision=revision, allow_patterns=files, ignore_patterns="model*/*")
+    name = str(source)
+    with _hub(name, revision) as hub:
+        download = partial(hub.snapshot_download, name, revision=revision, ignore_patterns="model*/*")
+        folder = Path(download(allow_patterns=files))
+        if not (folder / TOKENIZER).is_file():
+            download(allow_patterns=VOCABULARY_FILES)
+        if not _is_whole(folder):
+            # Without a connection, the client returns whatever is cached. This raises in that case.
+            hub.list_repo_files(name, revision=revision)
+    return folder
+
+
+def _hub_name(source: PathLike, revision: str | None) -> str:
+    """A source that is no folder, unless it looks like a mistyped path, which the hub should not be told."""
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or source.endswith(_FILE_SUFFIXES):
+        raise InputError(f"{source}: no such folder. A hub name looks like ByteDance/Ouro-1.4B")
+    first = source.partition("/")[0]
+    if first == RUNS:
+        raise InputError(f"{source}: no such folder; check the spelling and the working directory")
+    if Path(first).is_dir() and revision is None and not _is_cached(source):
+        raise InputError(
+            f"{source}: no such folder in {Path(first).resolve()}. If you mean the hub's model of that name, "
+            f"give the revision main, or first run: hf download {source} config.json"
         )
+    return source
+
+
+def _is_cached(name: str) -> bool:
+    with _hub(name, None) as hub:
+        return isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether a folder has all its weights, and a tokenizer."""
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in (TOKENIZER, *VOCABULARY_FILES))
+    has_weights = (folder / WEIGHTS).is_file() or (folder / INDEX).is_file()
+    return has_tokenizer and has_weights and all(file.is_file() for file in weight_files(folder))
 
 
 @contextmanager
@@ -131,25 +171,15 @@ def _hub(name: str, revision: str | None) -> Iterator[Any]:
     # The HTTP library's errors come through, as do Xet's, and their classes vary with the client's version.
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        at = f" at {revision!r}" if revision else ""
         problem = (
-            f"is neither a folder nor in the hub's cache{f' at {revision!r}' if revision else ''}, and "
+            f"is not a folder, the hub's cache lacks some or all of its files{at}, and "
             f"the hub could not be reached or refused it ({cause}); check the name and the connection. "
             "Files already downloaded are kept. Behind a proxy, HF_HUB_DISABLE_XET=1 may help"
         )
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
             problem = "has no config.json on the hub; check the name and the revision"
     raise InputError(f"{name} {problem}")
-
-
-def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise InputError(f"{path}: no such file; transformers' tokenizer.save_pretrained writes one")
-    text = read_text(path)
-    try:
-        return tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise InputError(f"{path}: truncated, or not a tokenizer ({error})") from None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -171,20 +201,3 @@ def weight_files(folder: Path) -> list[Path]:
                 f"{folder / INDEX}: {name!r} points outside the folder; shards must lie beside it"
             )
     return [folder / name for name in names]
-
-
-@contextmanager
-def open_weights(path: Path) -> Iterator[Any]:
-    with error_context(path):
-        if not path.is_file():
-            raise InputError("no such file; download or copy the checkpoint again")
-        try:
-            with safe_open(path, framework="pt") as file:
-                yield file
-        except SafetensorError as error:
-            raise InputError(f"truncated, or not a safetensors file ({error}); fetch it again") from None
-
-
-def sample(tensor: Tensor) -> Tensor:
-    # An odd stride, so that the samples do not all fall in one column.
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)

@@ -17,6 +17,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from haltwise.models import hub
+from haltwise.models.weights import index_tensors, load_state
 from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import Json, read_text
@@ -245,11 +246,9 @@ def read_checkpoint(folder: Path) -> RecursiveModel:
             f"{folder}: has no {hub.WEIGHTS}, and haltwise never opens a pickle. If you trust yours, "
             f'convert it in that folder with: python -c "{CONVERT.format(pickled)}"'
         )
-    with hub.open_weights(file) as stored:
-        names = stored.keys()
-        tensors = {_own_name(name): stored.get_tensor(name).to(torch.float32, copy=True) for name in names}
+    tensors = index_tensors([file], _own_name)
     with error_context(file):
-        sizes = {name: each.shape for name, each in tensors.items() if each.ndim == 2}
+        sizes = {name: each.shape for name, each in tensors.items() if len(each.shape) == 2}
         fixed = sizes.get("embed_pos.weight") or sizes.get("L_level.0.mlp_t.down_proj.weight")
         with on_meta_device():
             model = RecursiveModel(
@@ -258,11 +257,7 @@ def read_checkpoint(folder: Path) -> RecursiveModel:
                 identifiers=sizes.get("puzzle_emb.weight", [1])[0],
                 positions=fixed[0] - config.prefix if fixed else None,
             )
-        wanted = model.state_dict()
-        for name in sorted(wanted.keys() | tensors.keys()):
-            if name not in wanted or name not in tensors or tensors[name].shape != wanted[name].shape:
-                raise InputError(f"the tensor {name} is missing, or does not fit the model in {CONFIG}")
-    model.load_state_dict(tensors, assign=True)
+    load_state(model, tensors, folder / CONFIG)
     return model.eval()
 
 

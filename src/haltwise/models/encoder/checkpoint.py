@@ -19,13 +19,15 @@ from haltwise.core.labels import check_class_names
 from haltwise.core.losses import GateKind
 from haltwise.models import hub
 from haltwise.models.encoder.config import EncoderConfig
+from haltwise.models.encoder.heads import classifier_size, other_head
 from haltwise.models.encoder.network import Encoder, Heads
-from haltwise.models.encoder.tokenizer import EncoderTokenizer
-from haltwise.utils.config import Settings, omitted
+from haltwise.models.encoder.tokenizer import EXITS, EncoderTokenizer
+from haltwise.models.tokenizer_files import SETTINGS_FILES
+from haltwise.models.weights import StoredTensor, StoredTensors, index_tensors, load_state
+from haltwise.utils.config import Settings
 from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import (
-    Json,
     PathLike,
     atomic,
     digest,
@@ -35,9 +37,7 @@ from haltwise.utils.storage import (
     write_text,
 )
 
-EXITS = "exits.safetensors"
-TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "vocab.txt", "added_tokens.json")
-FILES = ["config.json", *hub.WEIGHT_FILES, EXITS, "tokenizer.json", *TOKENIZER_FILES]
+FILES = ["config.json", *hub.WEIGHT_FILES, EXITS, hub.TOKENIZER, *SETTINGS_FILES]
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # the first BERTs'
 
 
@@ -53,7 +53,7 @@ class Exits(Settings):
     )
     labels: tuple[str, ...] = ()  # as the training file wrote each class
     columns: dict[str, str]  # the names of the training file's columns, by the option that gives each
-    act: bool = omitted(False)  # whether its answers are ACT's mix of its depths
+    act: bool = False  # whether its answers are ACT's mix of its depths
 
     @property
     def takes_pairs(self) -> bool:
@@ -97,6 +97,17 @@ def unsupported_head(folder: Path) -> str | None:
     return None
 
 
+def unsupported_head(folder: Path) -> str | None:
+    """A phrase for the checkpoint's own head, if that is anything but a classifier with one class for a text.
+
+    A backbone that is bare, or has only the heads that pretrained it, gives None.
+    """
+    if (folder / EXITS).is_file():
+        return None
+    config = folder / "config.json"
+    return other_head(EncoderConfig.read(config), hub.read_object(config), _tensors(folder))
+
+
 def trained_on(folder: Path) -> NDArray[np.int64]:
     return _read_exits(folder)[0].get("trained_on", torch.empty(0, dtype=torch.int64)).numpy().copy()
 
@@ -110,17 +121,12 @@ def longest_of(folder: Path) -> int:
 def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None = None) -> EncoderCheckpoint:
     """Load it on the CPU in float32. `loops` and `longest` replace its own depth and length."""
     config = (whole := EncoderConfig.read(folder / "config.json")).with_depth(loops)
-    own, (extra, exits) = _own_classes(folder, config), _read_exits(folder)
+    own = _own_classes(folder, config)
+    exits = _read_exits(folder)[1]
     if exits and exits.heads and config.num_hidden_layers < whole.num_hidden_layers:
         own = None  # its place is the last depth, which is cut off
     limit = min(config.longest, longest or longest_of(folder))
-    tokenizer = EncoderTokenizer(folder, limit)
-    vocabulary = tokenizer.backend.get_vocab()
-    if (largest := max(vocabulary.values(), default=0)) >= config.vocab_size:
-        raise InputError(
-            f"{folder}: the tokenizer has the token id {largest}, but config.json has a vocabulary of "
-            f"{config.vocab_size}; it belongs to another model"
-        )
+    tokenizer = EncoderTokenizer(folder, limit, config.vocab_size)
     with on_meta_device():
         network = Encoder(config, len(own or ()))
         backbone = list(network.state_dict())
@@ -128,23 +134,20 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
             network.add_exits(len(exits.class_names), exits.heads, exits.gate)
     if exits and exits.heads == "each" and network.loops > whole.num_hidden_layers:
         raise InputError(f"this model has a head for each of {whole.num_hidden_layers} depths, and no more")
-    tensors, weights = _tensor_files(folder), {}
-    for name, wanted in network.state_dict().items():
-        stored = config.stored_name(name, _prefix(tensors, config)) if name in backbone else name
-        if stored not in (tensors if name in backbone else extra):
-            raise InputError(f"{folder}: the weights lack the tensor {stored}, which its settings imply")
-        weights[name] = _read(*tensors[stored]) if name in backbone else extra[name].clone()
-        if weights[name].shape != wanted.shape or not weights[name].isfinite().all():
-            raise InputError(
-                f"{folder}: the tensor {stored} has a NaN, or not the shape {list(wanted.shape)} that its "
-                "settings imply"
-            )
-    network.load_state_dict(weights, assign=True)
+    tensors = _tensors(folder) | index_tensors([folder / EXITS] if exits else [])
+    prefix = _prefix(tensors, config)
+    samples = load_state(
+        network,
+        tensors,
+        folder / "config.json",
+        stored_name=lambda name: config.stored_name(name, prefix) if name in backbone else name,
+        spare=tensors,  # such as a pooler, a pretraining head, or layers beyond `loops`
+    )
     if own and not exits:
         exits = Exits(
             class_names=own, heads=None, gate=None, longest=tokenizer.longest, numbered=True, columns={}
         )
-    samples = (hub.sample(weights[name]).numpy().tobytes() for name in sorted(weights))
+    vocabulary = tokenizer.backend.get_vocab()
     fingerprint = digest(*samples, config.model_dump(exclude_defaults=True), vocabulary, tokenizer.longest)
     return EncoderCheckpoint(folder, network.eval(), tokenizer, exits, trained_on(folder), fingerprint)
 
@@ -153,24 +156,29 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     """Write a trained checkpoint. It takes its tokenizer's files and its pooler from the one it began as."""
     network, source, exits = checkpoint.network, checkpoint.folder, checkpoint.exits
     assert exits
-    config, tensors = network.config, _tensor_files(source)
+    config, tensors = network.config, _tensors(source)
     weights = {name: weight.cpu().contiguous() for name, weight in network.state_dict().items()}
     extra = {name: weights.pop(name) for name in list(weights) if name.startswith(("heads.", "gate."))}
     prefix, was = f"{config.model_type}." if network.classifier else "", _prefix(tensors, config)
     poolers = (name for name in tensors if name.startswith(f"{was}pooler."))
-    stored = {prefix + name.removeprefix(was): _read(*tensors[name]) for name in poolers}
+    stored = {
+        prefix + name.removeprefix(was): tensors[name].read().to(torch.float32, copy=True) for name in poolers
+    }
     stored |= {config.stored_name(name, prefix): weight for name, weight in weights.items()}
     with atomic(folder / hub.WEIGHTS) as temporary:
         save_file(stored, temporary, metadata={"format": "pt"})
     extra["trained_on"] = torch.from_numpy(checkpoint.trained_on)
     write_tensors(folder / EXITS, "checkpoint", extra, exits.model_dump())
-    write_text(folder / "tokenizer.json", checkpoint.tokenizer.backend.to_str())
-    for name in filter(lambda name: (source / name).is_file(), TOKENIZER_FILES):
+    write_text(folder / hub.TOKENIZER, checkpoint.tokenizer.to_json())
+    for name in filter(lambda name: (source / name).is_file(), (*SETTINGS_FILES, "vocab.txt")):
         write_text(folder / name, read_text(source / name))
     settings = hub.read_object(source / "config.json")
     dropped = ["torch_dtype", "dtype", "_name_or_path"]
     dropped += [] if network.classifier else ["architectures", "id2label", "label2id", "problem_type"]
     settings = {key: value for key, value in settings.items() if key not in dropped}
+    if network.classifier:
+        settings["id2label"] = {str(number): name for number, name in enumerate(exits.class_names)}
+        settings["label2id"] = {name: number for number, name in enumerate(exits.class_names)}
     settings[config.family.renamed.get("num_hidden_layers", "num_hidden_layers")] = network.loops
     write_text(folder / "config.json", json.dumps(settings, indent=1, sort_keys=True) + "\n")
 
@@ -185,39 +193,26 @@ def _read_exits(folder: Path) -> tuple[dict[str, Tensor], Exits | None]:
 
 def _own_classes(folder: Path, config: EncoderConfig) -> tuple[str, ...] | None:
     """The classes of the checkpoint's own head, if that gives one class for a whole text."""
-    stored: Json = hub.read_object(folder / "config.json")
-    tensors, last = _tensor_files(folder), f"{config.family.classifier[1]}.bias"
-    kinds = stored.get("architectures") or ["ForSequenceClassification"]
-    if last not in tensors or not str(kinds[0]).endswith("ForSequenceClassification"):
+    count = classifier_size(config, _tensors(folder))
+    if not count or unsupported_head(folder):
         return None
-    count, names = len(_read(*tensors[last])), stored.get("id2label") or {}
-    if count < 2 or stored.get("problem_type") not in (None, "single_label_classification"):
-        return None
+    names = hub.read_object(folder / "config.json").get("id2label") or {}
     with error_context(folder / "config.json"):
         if not isinstance(names, dict):
             raise InputError("id2label must map each class's number to its name")
         return check_class_names([names.get(str(number), f"LABEL_{number}") for number in range(count)])
 
 
-def _tensor_files(folder: Path) -> dict[str, tuple[Path, str]]:
-    """Each tensor's file and its name there, by the name that transformers uses today."""
-    found = {}
-    for path in hub.weight_files(folder):
-        with hub.open_weights(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                old = next((old for old in _OLD_NAMES if name.endswith(old)), None)
-                found[name.removesuffix(old) + _OLD_NAMES[old] if old else name] = path, name
-    return found
+def _tensors(folder: Path) -> dict[str, StoredTensor]:
+    """The checkpoint's tensors, by the names that transformers uses today."""
+    return index_tensors(hub.weight_files(folder), _current_name)
 
 
-def _prefix(tensors: dict[str, tuple[Path, str]], config: EncoderConfig) -> str:
+def _current_name(stored: str) -> str:
+    old = next((old for old in _OLD_NAMES if stored.endswith(old)), None)
+    return stored.removesuffix(old) + _OLD_NAMES[old] if old else stored
+
+
+def _prefix(tensors: StoredTensors, config: EncoderConfig) -> str:
     """A backbone's tensors have a prefix if it was saved with any head."""
     return "" if "embeddings.word_embeddings.weight" in tensors else f"{config.model_type}."
-
-
-def _read(path: Path, name: str) -> Tensor:
-    with hub.open_weights(path) as file:
-        tensor = file.get_tensor(name)
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-            raise InputError(f"the tensor {name} is {tensor.dtype}; quantised weights are not implemented")
-        return tensor.to(torch.float32, copy=True)

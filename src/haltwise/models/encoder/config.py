@@ -18,8 +18,10 @@ class Family:
     layer: str  # the start of a layer's tensor names
     parts: str  # its names for q, k, v, the output, its norm, the MLP's two matrices, and its norm
     classifier: tuple[str, str]  # its two matrices; {} is the backbone's prefix
+    algorithm: str  # of its usual tokenizer
     defaults: Json = field(default_factory=dict)  # where transformers' differ from `EncoderConfig`'s
     renamed: dict[str, str] = field(default_factory=dict)  # its own names of options, by the usual ones
+    unread: tuple[str, ...] = ()  # the other families' options that transformers ignores in this one
 
 
 _BERT_PARTS = (
@@ -33,20 +35,30 @@ FAMILIES = {
         "attention.query attention.key attention.value attention.dense attention.LayerNorm ffn ffn_output "
         "full_layer_layer_norm",
         ("{}pooler", "classifier"),
+        "Unigram",
         {"hidden_act": "gelu_new", "embedding_size": 128, "num_hidden_groups": 1, "inner_group_num": 1},
     ),
-    "bert": Family("encoder.layer.{group}", _BERT_PARTS, ("{}pooler.dense", "classifier")),
+    "bert": Family("encoder.layer.{group}", _BERT_PARTS, ("{}pooler.dense", "classifier"), "WordPiece"),
     "roberta": Family(
-        "encoder.layer.{group}", _BERT_PARTS, ("classifier.dense", "classifier.out_proj"), {"pad_token_id": 1}
+        "encoder.layer.{group}",
+        _BERT_PARTS,
+        ("classifier.dense", "classifier.out_proj"),
+        "BPE",
+        {"pad_token_id": 1},
     ),
     "distilbert": Family(
         "transformer.layer.{group}",
         "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm ffn.lin1 ffn.lin2 "
         "output_layer_norm",
         ("pre_classifier", "classifier"),
+        "WordPiece",
         {"type_vocab_size": 0, "classifier_act": "relu"},
         {"hidden_size": "dim", "intermediate_size": "hidden_dim", "hidden_act": "activation"}
         | {"num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"},
+        (
+            *("type_vocab_size", "layer_norm_eps", "hidden_act", "intermediate_size", "classifier_act"),
+            *("position_embedding_type", "is_decoder", "add_cross_attention"),
+        ),
     ),
 }
 _LAYER_PARTS = "q_proj k_proj v_proj o_proj attention_norm up_proj down_proj mlp_norm"
@@ -97,6 +109,7 @@ class EncoderConfig(Config):
     def standardise(cls, stored: Json) -> Json:
         """Keep the options that transformers reads for this family. It ignores any others, too."""
         family = FAMILIES[stored["model_type"]]
+        stored = {key: value for key, value in stored.items() if key not in family.unread}
         read = [key for key in cls.model_fields if key not in _NOT_FOR_ALL or key in family.defaults]
         given = {key: stored.get(family.renamed.get(key, key), stored.get(key)) for key in read}
         return family.defaults | {key: value for key, value in given.items() if value is not None}

@@ -1,64 +1,89 @@
 """An encoder's tokenizer, which takes texts or pairs of texts and truncates them to the model's length."""
 
+import json
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers.implementations import BertWordPieceTokenizer
 
+from haltwise.models.encoder.config import FAMILIES, is_encoder
 from haltwise.models.encoder.network import Tokens
-from haltwise.models.hub import read_object, read_tokenizer
+from haltwise.models.encoder.truncation import Text, Truncation
+from haltwise.models.hub import read_optional
+from haltwise.models.tokenizer_files import (
+    SETTINGS,
+    TokenLimit,
+    is_bare,
+    open_with_transformers,
+    read_tokenizer,
+)
 from haltwise.utils.errors import InputError
 
-Text = str | tuple[str, str]
-
-MOST_CHARACTERS_PER_TOKEN = 100  # of a text; the rest of a huge one is cut before it is tokenised
-CHUNK = 4096  # texts that are tokenised at once
+EXITS = "exits.safetensors"
+_OWN_FILES = (EXITS, "export.json")  # either marks a folder that haltwise wrote
 
 
 class EncoderTokenizer:
-    """A folder's tokenizer.json or, for an older BERT, its vocab.txt."""
+    """A folder's tokenizer: as it was trained if haltwise saved it, and otherwise as transformers opens it.
 
-    def __init__(self, folder: Path, longest: int) -> None:
-        file = folder / "tokenizer_config.json"
-        settings = read_object(file) if file.is_file() else {}
-        if (folder / "tokenizer.json").is_file() or not (folder / "vocab.txt").is_file():
+    `embeddings` is the size of the model's vocabulary. `backend` itself neither pads nor truncates.
+    """
+
+    def __init__(self, folder: Path, longest: int, embeddings: int | None = None) -> None:
+        if any((folder / name).is_file() for name in _OWN_FILES) or is_bare(folder):
             self.backend = read_tokenizer(folder)
+            side = (self.backend.truncation or {}).get("direction", "right")
+            own = read_optional(folder / SETTINGS).get("model_max_length")
+            _switch_off_batching(self.backend)
         else:
-            self.backend = _word_piece(folder / "vocab.txt", settings)
-        own = settings.get("model_max_length")
+            opened = open_with_transformers(folder, _usual_algorithm(folder))
+            self.backend = opened.backend_tokenizer
+            side = opened.truncation_side
+            own = opened.model_max_length
+            _switch_off_batching(self.backend)
+            if "token_type_ids" not in opened.model_input_names:
+                _give_one_token_type(self.backend)
         self.longest = int(min(longest, own)) if isinstance(own, int | float) and own > 0 else longest
-        if self.longest < (least := self.backend.num_special_tokens_to_add(is_pair=True) + 2):
+        least = self.backend.num_special_tokens_to_add(is_pair=True) + 2
+        if self.longest < least:
             raise InputError(f"a text must be allowed at least {least} tokens, not {self.longest}")
-        self.backend.no_padding()  # some files switch on padding and truncation of their own
-        is_left = "left" in (
-            settings.get("truncation_side"),
-            (self.backend.truncation or {}).get("direction"),
-        )
-        side = "left" if is_left and settings.get("truncation_side") != "right" else "right"
-        self.backend.enable_truncation(self.longest, direction=side)
+        self._truncation = Truncation(self.backend, self.longest, side)
+        self._limit = TokenLimit(self.backend, embeddings, folder) if embeddings else None
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = np.array([number for number, token in added.items() if token.special], np.int32)
 
     def encode(self, texts: Sequence[Text]) -> tuple[list[Tokens], int]:
         """Each text's tokens, and the number of texts that were truncated."""
-        most, tokens, truncated = MOST_CHARACTERS_PER_TOKEN * self.longest, [], 0
-        cut = [text[:most] if isinstance(text, str) else (text[0][:most], text[1][:most]) for text in texts]
-        for first in range(0, len(cut), CHUNK):
-            try:
-                encodings = self.backend.encode_batch_fast(cut[first : first + CHUNK])
-            except TypeError:
-                raise InputError("a text is not valid Unicode; remove its unpaired surrogates") from None
-            tokens += [np.array([each.ids, each.type_ids], np.int32).T for each in encodings]
-            truncated += sum(bool(each.overflowing) for each in encodings)
+        try:
+            tokens, truncated = self._truncation.encode(texts)
+        except (TypeError, UnicodeEncodeError):
+            raise InputError("a text is not valid Unicode; remove its unpaired surrogates") from None
         if not all(map(len, tokens)):
             raise InputError("a text gives no tokens, because the tokenizer adds no special ones; remove it")
+        if self._limit:
+            self._limit.check(each[:, 0] for each in tokens)
         return tokens, truncated
 
-    def with_padding(self) -> str:
-        """A tokenizer.json that also pads each batch on the right. Under a mask, any token will do."""
+    def to_json(self) -> str:
+        """A tokenizer.json that gives these tokens by itself, truncation included."""
         copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        copy.enable_truncation(self.longest, direction=self._truncation.side)
+        return str(copy.to_str())
+
+    def with_padding(self) -> str:
+        """A tokenizer.json that also pads each batch on the right. Under a mask, any token will do.
+
+        It lacks the added tokens that have no embedding, so that no text can index beyond a graph's weights.
+        """
+        stored = json.loads(self.to_json())
+        if self._limit:
+            added = stored["added_tokens"]
+            stored["added_tokens"] = [token for token in added if token["id"] < self._limit.embeddings]
+        copy = tokenizers.Tokenizer.from_str(json.dumps(stored))
         token = next(
             filter(lambda each: copy.token_to_id(each) is not None, ("[PAD]", "<pad>")),
             str(copy.id_to_token(0)),
@@ -67,21 +92,38 @@ class EncoderTokenizer:
         return str(copy.to_str())
 
 
-def _word_piece(vocabulary: Path, settings: dict) -> tokenizers.Tokenizer:
-    try:
-        made = BertWordPieceTokenizer(
-            str(vocabulary),
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+def _usual_algorithm(folder: Path) -> str | None:
+    config = read_optional(folder / "config.json")
+    return FAMILIES[config["model_type"]].algorithm if is_encoder(config) else None
+
+
+def _switch_off_batching(backend: tokenizers.Tokenizer) -> None:
+    """Some files switch on padding and truncation of their own."""
+    backend.no_padding()
+    backend.no_truncation()
+
+
+def _give_one_token_type(backend: tokenizers.Tokenizer) -> None:
+    """Make every token's type 0, as a model takes it when it is given none, and keep the special tokens."""
+    text = f"a {backend.id_to_token(0)}"  # gives a token, even where unknown letters are dropped
+    single = backend.encode(text)
+    pair = backend.encode(text, text)
+    if any(single.type_ids) or any(pair.type_ids):
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=_template(single),
+            pair=_template(pair),
+            special_tokens=list(_special_tokens(single) | _special_tokens(pair)),
         )
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise InputError(f"{vocabulary}: is not a WordPiece vocabulary ({error})") from None
-    if (file := vocabulary.with_name("added_tokens.json")).is_file():
-        added = read_object(file)
-        made.add_tokens(sorted(added, key=lambda token: str(added[token]).zfill(10)))
-        if any(made.token_to_id(token) != number for token, number in added.items()):
-            raise InputError(
-                f"{file}: its ids do not follow those of vocab.txt; save a tokenizer.json instead"
-            )
-    return tokenizers.Tokenizer.from_str(made.to_str())
+
+
+def _template(encoding: Any) -> list[str]:
+    """The special tokens that were added to an encoding, with $A and $B in place of its texts."""
+    template = []
+    for text, run in groupby(zip(encoding.sequence_ids, encoding.tokens, strict=True), itemgetter(0)):
+        template += [token for _, token in run] if text is None else [("$A", "$B")[text]]
+    return template
+
+
+def _special_tokens(encoding: Any) -> set[tuple[str, int]]:
+    each = zip(encoding.sequence_ids, encoding.tokens, encoding.ids, strict=True)
+    return {(token, number) for text, token, number in each if text is None}

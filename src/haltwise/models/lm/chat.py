@@ -1,77 +1,61 @@
-"""A checkpoint's chat template, rendered as transformers does. It is untrusted, so it runs in a sandbox."""
+"""A checkpoint's chat templates, which transformers renders in Jinja's sandbox."""
 
-import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
-from functools import cache, partial
-from typing import Any, ClassVar, NoReturn
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
 
-from jinja2 import Template, TemplateError, meta, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import tokenizers
+from jinja2 import Environment, meta
 
 from haltwise.utils.errors import InputError
 
 Messages = Sequence[Mapping[str, Any]]
 
-# The options that every template gets.
-DEFAULTS = {"add_generation_prompt": True, "continue_final_message": False, "tools": None, "documents": None}
-_END = "END_OF_FINAL_MESSAGE"
+_GENERATION_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")  # transformers' addition to Jinja
+_FOR_ANY_TEMPLATE = {"add_generation_prompt", "continue_final_message"}
+# Arguments of apply_chat_template that would not reach the template, or would change what it returns.
+_RESERVED = {"conversation", "messages", "chat_template", "tokenize", "return_assistant_tokens_mask"}
 
 
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's tokens for training. In a prompt, it only renders its body."""
+@dataclass(frozen=True)
+class Chat:
+    """The templates by name, of which "default" is the usual one, and the special tokens that they read."""
 
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+    templates: Mapping[str, str] = field(default_factory=dict, repr=False)
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # by name, such as pad_token
 
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+    def render(self, messages: Messages, options: Mapping[str, Any], warn: Callable[[str], object]) -> str:
+        """Format a chat for the assistant's next turn or, with `continue_final_message`, for its last."""
+        if not self.templates:
+            raise InputError("this checkpoint has no chat template; give it a plain prompt")
+        for name in sorted(options.keys() & _RESERVED):
+            raise InputError(f"{name} is not an option of a chat template; leave it out")
+        values = {"add_generation_prompt": True, **self.special_tokens, **options}
+        if values.get("continue_final_message"):
+            values["add_generation_prompt"] = False
+        try:
+            template = self._renderer.get_chat_template(tools=options.get("tools"))
+            text = self._renderer.apply_chat_template(list(messages), tokenize=False, **values)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the checkpoint's chat template failed: {error}") from None
+        for name in sorted(options.keys() - _FOR_ANY_TEMPLATE):
+            if name not in _variables(template):
+                warn(f"this checkpoint's chat template has no option {name}, so that does nothing")
+        return str(text)
 
+    @cached_property
+    def _renderer(self) -> Any:
+        """A tokenizer with no vocabulary, since it only ever gives text."""
+        from transformers import PreTrainedTokenizerFast  # slow to import
 
-def _fail(message: str) -> NoReturn:
-    raise TemplateError(message)
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        return PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=dict(self.templates))
 
 
 @cache
-def _compiled(source: str) -> tuple[Template, set[str]]:
-    """The template, and the variables that it reads."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    helpers = {"raise_exception": _fail, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return sandbox.from_string(source, helpers), meta.find_undeclared_variables(sandbox.parse(source))
-
-
-def render(
-    source: str,
-    messages: Messages,
-    special_tokens: Mapping[str, str],
-    options: Mapping[str, Any],
-    warn: Callable[[str], object],
-) -> str:
-    """Format a chat for the assistant's next turn or, with `continue_final_message`, for more of the last."""
-    values = {**DEFAULTS, **special_tokens, **options}
-    if continues := values["continue_final_message"]:
-        if not messages or not isinstance(last := messages[-1].get("content"), str):
-            raise InputError("continue_final_message needs a last message whose content is text")
-        # The space after the mark shows whether the template trims a message.
-        messages = [*messages[:-1], {**messages[-1], "content": f"{last}{_END} "}]
-        values["add_generation_prompt"] = False
-    try:
-        template, variables = _compiled(source)
-        text = template.render(values, messages=messages)
-    except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"the checkpoint's chat template failed: {error}") from None
-    for name in sorted(options.keys() - variables - {"add_generation_prompt", "continue_final_message"}):
-        warn(f"this checkpoint's chat template has no option {name}, so that does nothing")
-    if not continues:
-        return text
-    before, found, after = text.rpartition(_END)
-    if not found:
-        raise InputError(
-            "the checkpoint's chat template leaves out the last message, so it cannot be continued"
-        )
-    return before if after.startswith(" ") else before.rstrip()
+def _variables(template: str) -> set[str]:
+    """The variables that a template reads."""
+    plain = _GENERATION_TAG.sub("", template)
+    return meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))

@@ -3,9 +3,9 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -19,7 +19,9 @@ from haltwise.models.lm.huginn import Huginn
 from haltwise.models.lm.llama import Llama
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.ouro import ACTOuro, Ouro
-from haltwise.models.lm.tokenizer import TOOL_TEMPLATE, Tokenizer
+from haltwise.models.lm.tokenizer import LENSES, PROVENANCE, Tokenizer
+from haltwise.models.tokenizer_files import NAMED_TEMPLATES, SETTINGS_FILES, TEMPLATE
+from haltwise.models.weights import index_tensors, load_state, sample
 from haltwise.utils.devices import dtype_name, on_meta_device
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import (
@@ -43,14 +45,9 @@ FAMILIES: dict[str, type[Network]] = {
     "dory": Dory,
 }
 
-PROVENANCE = "provenance.json"  # only in checkpoints that haltwise wrote
-LENSES = "lenses.safetensors"  # beside a Llama's own weights, after `finetune --heads-only`
 # The files to download, which include no code and no pickles.
-FILES = [
-    *("config.json", "generation_config.json", PROVENANCE, LENSES, *hub.WEIGHT_FILES),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-    TOOL_TEMPLATE,
-]
+_MODEL_FILES = ("config.json", "generation_config.json", PROVENANCE, LENSES, *hub.WEIGHT_FILES)
+FILES = [*_MODEL_FILES, hub.TOKENIZER, *SETTINGS_FILES, TEMPLATE, NAMED_TEMPLATES]
 
 
 # transformers' options that change even greedy text, with the values at which they do nothing.
@@ -113,26 +110,25 @@ def read_checkpoint(
         raise InputError(f"the seed must be a whole number of at least 0, not {seed!r}")
     if (folder / PROVENANCE).is_file():
         read_json(folder / PROVENANCE, "checkpoint")  # refuses a newer format
-    lenses, header = read_tensors(folder / LENSES, "lenses") if (folder / LENSES).is_file() else ({}, {})
+    header = read_tensors(folder / LENSES, "lenses")[1] if (folder / LENSES).is_file() else {}
     exits = header.get("exits") if exits is None else exits
     network = build(folder / "config.json", exits=exits, seed=seed, loops=loops)
     if loops is not None and loops > (trained := build(folder / "config.json").trained_loops):
         log.warning(f"this model was trained with {trained} loops; with {loops} its output may be worse")
-    tokenizer = Tokenizer.load(folder)
-    if (largest := max(tokenizer.vocabulary.values(), default=0)) >= len(network.embeddings):
-        raise InputError(
-            f"{folder / 'tokenizer.json'}: has the token id {largest}, but config.json has a vocabulary of "
-            f"{len(network.embeddings)}; it belongs to another model"
-        )
+    tokenizer = Tokenizer.load(folder, len(network.embeddings))
     weights = load_weights(network, folder, device, dtype)
     if header:
-        with error_context(folder / LENSES):
-            weights = digest(weights, _add_lenses(network, lenses, header.get("exits")))
+        weights = digest(weights, _add_lenses(network, folder, header.get("exits")))
     config = network.config.model_dump(exclude_defaults=True)
     fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
-    defaults = read_object(file) if (file := folder / "generation_config.json").is_file() else {}
+    defaults = hub.read_optional(folder / "generation_config.json")
     changed = (key for key, neutral in NEUTRAL_DECODING.items() if defaults.get(key) not in (None, neutral))
     return Checkpoint(network, tokenizer, fingerprint, tuple(changed))
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """A checkpoint's tokenizer, which refuses the tokens that its model has no embeddings for."""
+    return Tokenizer.load(folder, len(build(folder / "config.json").embeddings))
 
 
 def save_ouro(
@@ -170,8 +166,11 @@ def save_ouro(
 def save_lenses(lenses: nn.Module, exits: Sequence[int], source: Path, folder: Path) -> None:
     """Write a copy of the checkpoint in `source`, with lenses for its exits."""
     folder.mkdir(parents=True, exist_ok=True)
-    for file in {file for pattern in FILES for file in source.glob(pattern)} | {*hub.weight_files(source)}:
+    files = {file for pattern in _MODEL_FILES for file in source.glob(pattern)}
+    for file in files | {*hub.weight_files(source)}:
         shutil.copyfile(file, folder / file.name)
+    # The copied configs hold these ids. As named tokens, they could change what a chat template writes.
+    replace(Tokenizer.load(source), bos=None, eos=()).save(folder)
     write_tensors(folder / LENSES, "lenses", lenses.state_dict(), {"exits": list(exits)})
 
 
@@ -182,87 +181,36 @@ def locate(source: PathLike, revision: str | None = None) -> Path:
 
 def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
     """Fill a network that was built on the meta device, and return the stored weights' fingerprint."""
-    places = _index_tensors(folder, network)
-    weights, samples = {}, []
-    for name in sorted(network.state_dict()):
-        stored = places[name].read()
-        samples.append(hub.sample(stored).numpy().tobytes())
-        with error_context(places[name].file):
-            weights[name] = _finite(name, stored.to(device, dtype, copy=True))
-    network.load_state_dict(weights, assign=True)
+    tensors = index_tensors(hub.weight_files(folder), network.tensor_name)
+    optional = network.optional_tensors()
+    # Of two tied tensors, a file may hold either one.
+    for name, weight in network.state_dict(keep_vars=True).items():
+        for other in optional.keys() & tensors.keys():
+            if optional[other] is weight:
+                tensors.setdefault(name, tensors[other])
+    samples = load_state(network, tensors, folder / "config.json", spare=optional, device=device, dtype=dtype)
     for name, values in network.optional_tensors().items():
-        if name in places and values is not None and not _nearly_equal(places[name].read(), values):
+        if name in tensors and values is not None and not _nearly_equal(tensors[name].read(), values):
             raise InputError(
-                f"{places[name].file}: the tensor {name} has other values than config.json implies; "
+                f"{tensors[name].file}: the tensor {name} has other values than config.json implies; "
                 "check that the config belongs to these weights"
             )
     return digest(*samples)
 
 
-class _Place(NamedTuple):
-    """Where a tensor is stored, and under which name."""
-
-    file: Path
-    name: str
-
-    def read(self) -> Tensor:
-        # A file is opened anew for each tensor, so that the pages already read do not stay mapped.
-        with hub.open_weights(self.file) as file:
-            return file.get_tensor(self.name)
-
-
-def _index_tensors(folder: Path, network: Network) -> dict[str, _Place]:
-    """Return the place of each tensor. All names and shapes are checked before any weight is read."""
-    wanted, optional = network.state_dict(keep_vars=True), network.optional_tensors()
-    # Of two tied tensors, a file may hold either one.
-    ties = {other: name for other, values in optional.items() for name in wanted if wanted[name] is values}
-    places: dict[str, _Place] = {}
-    for path in hub.weight_files(folder):
-        with hub.open_weights(path) as file:
-            for stored in file.keys():  # noqa: SIM118
-                name, part = network.tensor_name(stored), file.get_slice(stored)
-                if name in places:
-                    raise InputError(
-                        f"the tensor {stored} is also in {places[name].file.name}; keep one copy"
-                    )
-                if name not in wanted and name not in optional:
-                    raise InputError(f"unexpected tensor {stored}: config.json describes another model")
-                like = wanted.get(ties.get(name, name))
-                if like is not None and part.get_shape() != list(like.shape):
-                    implied = f"config.json implies {list(like.shape)}"
-                    raise InputError(f"the tensor {stored} is {part.get_shape()}, but {implied}")
-                if (kind := part.get_dtype()) not in ("BF16", "F16", "F32", "F64"):
-                    raise InputError(f"the tensor {stored} is {kind}; quantised weights are not implemented")
-                places[name] = _Place(path, stored)
-    places = {name: places[other] for other, name in ties.items() if other in places} | places
-    if missing := sorted(wanted.keys() - places.keys()):
-        others = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise InputError(
-            f"{folder}: the weights lack the tensor {missing[0]}{others}, which config.json implies"
-        )
-    return places
-
-
-def _add_lenses(network: Network, stored: dict[str, Tensor], exits: Any) -> str:
+def _add_lenses(network: Network, folder: Path, exits: Any) -> str:
     """Give a loaded Llama its lenses, and return their fingerprint."""
     if not isinstance(network, Llama) or list(network.exits) != exits:
-        raise InputError(f"these lenses are for a Llama with the exits {exits!r:.80}; choose no other exits")
+        raise InputError(
+            f"{folder / LENSES}: these lenses are for a Llama with the exits {exits!r:.80}; choose no other "
+            "exits"
+        )
     lenses = network.new_lenses()
-    if {name: each.shape for name, each in lenses.state_dict().items()} != {
-        name: each.shape for name, each in stored.items()
-    }:
-        raise InputError("these lenses do not fit the model in config.json")
-    lenses.load_state_dict({name: _finite(name, each) for name, each in stored.items()})
+    samples = load_state(lenses, index_tensors([folder / LENSES]), folder / "config.json")
     network.lenses = lenses.to(network.embeddings)
-    return digest(*(hub.sample(stored[name]).numpy().tobytes() for name in sorted(stored)))
-
-
-def _finite(name: str, tensor: Tensor) -> Tensor:
-    if not torch.stack(tensor.aminmax()).isfinite().all():
-        raise InputError(f"the tensor {name} has a NaN, or a value beyond the range of {tensor.dtype}")
-    return tensor
+    return digest(*samples)
 
 
 def _nearly_equal(stored: Tensor, values: Tensor) -> bool:
     """Return whether samples of two tensors are equal, up to rounding to 16 bits."""
-    return stored.numel() == values.numel() and hub.sample(stored).allclose(hub.sample(values), 1e-2, 2e-3)
+    return stored.numel() == values.numel() and sample(stored).allclose(sample(values), 1e-2, 2e-3)

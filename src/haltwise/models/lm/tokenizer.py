@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json, with its special tokens and its chat template."""
+"""A language model's tokenizer, with its start and end tokens and its chat templates."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +11,27 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from haltwise.models.hub import read_object, read_tokenizer
-from haltwise.models.lm import chat
+from haltwise.models.hub import TOKENIZER, read_optional
+from haltwise.models.lm.chat import Chat, Messages
+from haltwise.models.tokenizer_files import (
+    NAMED_TEMPLATES,
+    PLAIN_CLASS,
+    SETTINGS,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TokenLimit,
+    is_bare,
+    open_with_transformers,
+    read_tokenizer,
+)
 from haltwise.utils.errors import InputError, log
-from haltwise.utils.storage import read_text, write_text
+from haltwise.utils.storage import Json, read_text, write_text
 
 Ids = NDArray[np.int64]
 
-TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROVENANCE = "provenance.json"  # only in checkpoints that haltwise wrote
+LENSES = "lenses.safetensors"  # beside a Llama's own weights, after `finetune --heads-only`
+_SAVED_BY = "saved_by_haltwise"  # the key that marks a saved tokenizer's settings, which may have no model
 # A chat stops on these too, where the vocabulary has them: configs often name only one end token.
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|end_turn|>", "<|eot_id|>")
 
@@ -30,42 +43,51 @@ class Tokenizer:
     backend: tokenizers.Tokenizer
     bos: int | None = None
     eos: tuple[int, ...] = ()
-    chat_template: str | None = field(default=None, repr=False)
-    tool_template: str | None = field(default=None, repr=False)  # replaces it in a chat that has tools
-    special_tokens: Mapping[str, str] = field(default_factory=dict)  # by name, such as pad_token
+    chat: Chat = field(default_factory=Chat)
+    limit: TokenLimit | None = None
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
         self.backend.no_padding()
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Load a folder's tokenizer.json, and the special tokens and chat template from its other files."""
-        backend = read_tokenizer(folder)
-        paths = [folder / f"{name}config.json" for name in ("tokenizer_", "generation_", "")]
-        files = {path: read_object(path) if path.is_file() else {} for path in paths}
-        settings = files[paths[0]]
-        older = read_object(file) if (file := folder / "special_tokens_map.json").is_file() else {}
-        # transformers reads that older file only where the newer one has no list of added tokens.
-        settings |= {} if "added_tokens_decoder" in settings else older
-        extra = each if isinstance(each := settings.get("extra_special_tokens"), dict) else {}
-        names = {
-            key: _token_name(value) for key, value in (settings | extra).items() if key.endswith("_token")
-        }
-        bos, eos = (_ids_of(kind, backend, files) for kind in ("bos", "eos"))
-        templates = _templates(folder, settings.get("chat_template"))
-        special = {key: name for key, name in names.items() if name is not None}
-        return cls(
-            backend, next(iter(bos), None), eos, templates.get("default"), templates.get("tool_use"), special
-        )
+    def load(cls, folder: Path, embeddings: int | None = None) -> Self:
+        """Load a folder's tokenizer: as it was trained if haltwise saved it, and otherwise by transformers.
+
+        `embeddings` is the size of the model's vocabulary.
+        """
+        if _is_saved(folder) or is_bare(folder):
+            backend = read_tokenizer(folder)
+            chat = _saved_chat(folder)
+        else:
+            opened = open_with_transformers(folder)
+            backend = opened.backend_tokenizer
+            chat = Chat(_by_name(opened.chat_template), _special_tokens(opened.special_tokens_map))
+        limit = TokenLimit(backend, embeddings, folder) if embeddings else None
+        starts = _ids_of("bos", backend, chat, folder)
+        ends = _ids_of("eos", backend, chat, folder)
+        if embeddings:
+            starts = [token for token in starts if token < embeddings]
+            ends = [token for token in ends if token < embeddings]
+        return cls(backend, next(iter(starts), None), tuple(ends), chat, limit)
 
     def save(self, folder: Path) -> None:
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": self.chat_template}
-        write_text(folder / "tokenizer.json", self.backend.to_str())
-        write_text(
-            folder / "tokenizer_config.json",
-            json.dumps(settings | self._bos_eos | dict(self.special_tokens), indent=1) + "\n",
-        )
+        """Write files that give the same tokens and prompts, both here and in transformers."""
+        named = [{"name": name, "template": text} for name, text in self.chat.templates.items()]
+        settings = {
+            _SAVED_BY: True,
+            "tokenizer_class": PLAIN_CLASS,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "chat_template": named if self.chat.templates.keys() - {"default"} else self.chat_template,
+            **self._bos_eos,
+            **self.chat.special_tokens,
+        }
+        write_text(folder / TOKENIZER, self.backend.to_str())
+        write_text(folder / SETTINGS, json.dumps(settings, indent=1) + "\n")
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat.templates.get("default")
 
     @property
     def prefix(self) -> int | None:
@@ -109,18 +131,19 @@ class Tokenizer:
         except TypeError:
             raise InputError("the text is not valid Unicode; remove its unpaired surrogates") from None
         end = -self._appended if adding and self._appended else None
-        return [np.array(encoding.ids[:end], np.int64) for encoding in encodings]
+        ids = [np.array(encoding.ids[:end], np.int64) for encoding in encodings]
+        if self.limit:
+            self.limit.check(ids)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
     def render_chat(
-        self, messages: chat.Messages, options: Mapping[str, Any], warn: Callable[[str], object] = log.warning
+        self, messages: Messages, options: Mapping[str, Any], warn: Callable[[str], object] = log.warning
     ) -> str:
         """Format a chat as the prompt for the assistant's next turn."""
-        if not (template := (options.get("tools") and self.tool_template) or self.chat_template):
-            raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        return chat.render(template, messages, self.special_tokens, options, warn)
+        return self.chat.render(messages, options, warn)
 
     @property
     def _bos_eos(self) -> dict[str, str | None]:
@@ -130,29 +153,42 @@ class Tokenizer:
         return None if token is None else self.backend.id_to_token(token)
 
 
-def _token_name(stored: Any) -> str | None:
-    name = stored.get("content") if isinstance(stored, dict) else stored
-    return name if isinstance(name, str) else None
+def _is_saved(folder: Path) -> bool:
+    is_in_a_model = (folder / PROVENANCE).is_file() or (folder / LENSES).is_file()
+    return is_in_a_model or _SAVED_BY in read_optional(folder / SETTINGS)
 
 
-def _templates(folder: Path, stored: Any) -> dict[Any, Any]:
-    """The chat templates by name. Files take the place of those in tokenizer_config.json."""
-    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
-    if found := {name: read_text(path) for name, path in files.items() if path.is_file()}:
-        return found
-    if isinstance(stored, list):
-        return {each.get("name"): each.get("template") for each in stored if isinstance(each, dict)}
-    return {"default": stored}
+def _saved_chat(folder: Path) -> Chat:
+    """The templates and special tokens of a saved model. Lenses may lie beside their source's own files."""
+    settings = read_optional(folder / SETTINGS)
+    if "added_tokens_decoder" not in settings:
+        settings |= read_optional(folder / SPECIAL_TOKENS)
+    templates = {file.stem: read_text(file) for file in folder.glob(NAMED_TEMPLATES)}
+    if (folder / TEMPLATE).is_file():
+        templates["default"] = read_text(folder / TEMPLATE)
+    return Chat(templates or _by_name(settings.get("chat_template")), _special_tokens(settings))
 
 
-def _ids_of(kind: str, backend: tokenizers.Tokenizer, files: dict[Path, dict[str, Any]]) -> tuple[int, ...]:
-    """Return all the ids that the files give for "bos" or "eos", by name or by number."""
-    found = []
-    for path, content in files.items():
-        name = _token_name(content.get(f"{kind}_token"))
-        given = backend.token_to_id(name) if isinstance(name, str) else content.get(f"{kind}_token_id")
+def _special_tokens(settings: Json) -> dict[str, str]:
+    texts = {key: each.get("content") if isinstance(each, dict) else each for key, each in settings.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {each["name"]: each["template"] for each in templates}
+    return {"default": templates} if isinstance(templates, str) else dict(templates or {})
+
+
+def _ids_of(kind: str, backend: tokenizers.Tokenizer, chat: Chat, folder: Path) -> list[int]:
+    """All the ids for "bos" or "eos": the tokenizer's own, and those that the model's configs give."""
+    name = chat.special_tokens.get(f"{kind}_token")
+    own = None if name is None else backend.token_to_id(name)
+    found = [] if own is None else [own]
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        given = read_optional(path).get(f"{kind}_token_id")
         for token in given if isinstance(given, list) else [] if given is None else [given]:
             if not isinstance(token, int) or not 0 <= token < 2**32 or backend.id_to_token(token) is None:
-                raise InputError(f"{path}: {kind}_token_id {token!r} is not a token of tokenizer.json")
+                raise InputError(f"{path}: {kind}_token_id {token!r} is not a token of the tokenizer")
             found.append(token)
-    return tuple(dict.fromkeys(found))
+    return list(dict.fromkeys(found))
