@@ -277,7 +277,7 @@ def test_the_defaults_follow_the_model_and_the_data(cli):
             "leave out block",
         ),
         (("bert", "--task", "trian.csv"), "trian.csv"),
-        (("bret", "--task", "train.csv"), "no such folder"),
+        (("./bret", "--task", "train.csv"), "no such folder"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(cli, arguments, message):
