@@ -198,7 +198,9 @@ def test_a_folder_that_is_busy_or_not_an_evaluation_is_refused(
     assert "is not a folder" in cli(*command, questions).err
 
 
-def test_all_data_and_flags_are_checked_before_the_model_is_looked_for(cli, tmp_path):
+def test_all_data_and_flags_are_checked_before_the_weights_are_looked_for(cli, folders, tmp_path):
+    (tmp_path / "absent").mkdir()
+    shutil.copy(folders["llama"] / "config.json", tmp_path / "absent")
     data = write_arc(tmp_path / "data")
     (data / "arc_easy" / "validation.jsonl").write_text("{", encoding="utf-8")
     command = "evaluate", tmp_path / "absent", "--task", "arc_easy", "--data", data, "--out", tmp_path / "out"
@@ -210,7 +212,7 @@ def test_all_data_and_flags_are_checked_before_the_model_is_looked_for(cli, tmp_
     ):
         refused = cli(*command, *flags)
         assert refused.code == 2 and cause in refused.err
-    assert "absent: no such folder" in cli(*command, "--validation-fraction", 0.5).err
+    assert "tokenizer.json: no such file" in cli(*command, "--validation-fraction", 0.5).err
     assert not (tmp_path / "out").exists()
 
 

@@ -187,7 +187,7 @@ def test_predict_and_bench_take_the_folder(run, exported, cli, tmp_path):
     hw.Policy.fixed(2).save(tmp_path / "other.json")
     refusals = {
         "always runs the policy": ("predict", exported, table, "--policy", tmp_path / "other.json"),
-        "takes no options": ("predict", exported, table, "--loops", 2),
+        "--loops does not apply": ("predict", exported, table, "--loops", 2),
         "cannot be recorded": ("record", exported, "--task", table, "--out", tmp_path / "r.safetensors"),
         "cannot be recorded or evaluated": ("evaluate", exported, "--task", table, "--out", tmp_path / "e"),
         "give the policy": ("bench", run, "--task", table),
@@ -272,7 +272,7 @@ def test_without_the_extra_it_says_how_to_install_it(run, tmp_path, monkeypatch)
 
 
 def test_a_model_of_single_texts_refuses_pairs(exported):
-    with pytest.raises(hw.InputError, match="cannot read pairs"):
+    with pytest.raises(hw.InputError, match="trained on single texts"):
         hw.load(exported).predict([("a cat", "a saw")])
 
 

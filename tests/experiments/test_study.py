@@ -235,6 +235,7 @@ def test_predict_reads_a_file_as_saved_or_standard_input(cli, study, tmp_path, m
             texts, hw.load(study / RUNS[0]).predict(texts, policy=policy), strict=True
         )
     ]
+    want.insert(1, {"input": "", "answer": None, "depth": None})
     command = ("predict", study / RUNS[0], "--policy", tmp_path / "policy.json", "--json")
     saved = b"\xef\xbb\xbf+ 1 2\r\n\r\n  * - 0 1 2 \r\n"
     (tmp_path / "a.txt").write_bytes(saved)
@@ -248,7 +249,7 @@ def test_predict_reads_a_file_as_saved_or_standard_input(cli, study, tmp_path, m
 
 
 def test_a_malformed_expression_is_one_message_with_its_line(cli, study, tmp_path):
-    (tmp_path / "a.txt").write_text("+ 1 2\n\n+ 1 \x1b\n", encoding="utf-8")
+    (tmp_path / "a.txt").write_text("+ 1 2\n+ 2 1\n+ 1 \x1b\n", encoding="utf-8")
     outcome = cli("predict", study / RUNS[0], tmp_path / "a.txt")
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert "a.txt: line 3: '\\x1b' is not among" in outcome.err

@@ -15,7 +15,7 @@ TEXTS = ["The cat sat on the mat.", "No", "The cat ran off!"]
 
 def test_a_record_of_tokens_is_that_of_the_plain_pass(model, monkeypatch, tmp_path):
     monkeypatch.setattr(scoring, "CPU_LOGITS", 5 * 259)
-    model.record_text(TEXTS, window=9, task="cats").save(tmp_path / "record.safetensors")
+    model.record_text(TEXTS, window=9).save(tmp_path / "record.safetensors")
     record, texts = Trajectories.load(tmp_path / "record.safetensors"), model._tokenizer.encode(TEXTS)
     windows = [ids[:-1][start : start + 9] for ids in texts for start in range(0, len(ids) - 1, 9)]
     logits = torch.cat([all_logits(model._network, ids) for ids in windows], 1).transpose(0, 1)
@@ -23,7 +23,7 @@ def test_a_record_of_tokens_is_that_of_the_plain_pass(model, monkeypatch, tmp_pa
     np.testing.assert_allclose(record.loss, expected.loss, atol=1e-4)
     np.testing.assert_allclose(record.signal("kl"), expected.signal("kl"), atol=1e-4)
     assert (record.predictions == expected.predictions).all()
-    assert (record.logits, record.origin.unit, record.origin.task) == (None, "token", "cats")
+    assert (record.logits, record.origin.unit) == (None, "token")
     assert [np.count_nonzero(record.groups == record.groups[row]) for row in (0, 22, 23)] == [22, 1, 15]
     assert len(set(record.ids)) == len(record)
 

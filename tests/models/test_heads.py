@@ -8,7 +8,7 @@ import transformers
 from helpers.tiny_encoder import write_encoder
 from helpers.tiny_lm import altered
 
-from haltwise.models.encoder.checkpoint import class_names_of, read_encoder, save_encoder, unsupported_head
+from haltwise.models.encoder.checkpoint import exits_of, read_encoder, save_encoder, unsupported_head
 
 FAMILIES = ["albert", "bert", "roberta", "distilbert"]
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -34,7 +34,7 @@ def test_a_head_is_named_with_or_without_architectures(tmp_path, family, head, o
     for folder in (named, altered(named, tmp_path / "unnamed", config={"architectures": None})):
         found = unsupported_head(folder)
         assert any(each in found for each in words.split("|")) if words else found is None
-        assert (class_names_of(folder) is not None) == (head == CLASSIFIER and not words)
+        assert (exits_of(folder) is not None) == (head == CLASSIFIER and not words)
 
 
 def test_a_tagger_with_a_pooler_is_known_by_its_labels(tmp_path):

@@ -52,9 +52,9 @@ def test_plain_text_is_cut_at_line_ends_and_nothing_is_lost(tmp_path):
     ("content", "cause"),
     [
         (b'{"text": "a"}\n\n{"body": "b"}', "line 3: has no text"),
-        (b"{", "line 1: not JSON"),
+        (b"{", "line 1: .*not JSON"),
         (b" \n", "has no text"),
-        (b"caf\xe9", "not UTF-8"),
+        (b"caf\xe9", "line 1: not UTF-8"),
     ],
 )
 def test_a_bad_text_file_is_explained(tmp_path, content, cause):
@@ -63,16 +63,11 @@ def test_a_bad_text_file_is_explained(tmp_path, content, cause):
         read_texts(tmp_path / "a.jsonl")
 
 
-def test_ndjson_is_jsonl_and_doubtful_files_get_a_notice(tmp_path, caplog):
-    (tmp_path / ".cache").mkdir()
-    for name in ("a.ndjson", "a.json", ".cache/a.txt"):
-        (tmp_path / name).write_text('{"text": "caf\\u00e9"}', encoding="utf-8")
-    assert (
-        read_texts(tmp_path / "a.ndjson") == ["café"] and read_texts(tmp_path / ".cache") and not caplog.text
-    )
-    for path, notice in ((tmp_path / "a.json", "as plain text"), (tmp_path, "hidden folders")):
-        read_texts(path)
-        assert notice in caplog.text
+def test_a_table_is_read_by_its_column_and_hidden_folders_are_skipped(tmp_path, write):
+    write(".cache/a.txt", "hidden")
+    for name in ("a.ndjson", "a.json", "a.jsonl"):
+        assert read_texts(write(name, '{"text": "caf\\u00e9"}')) == ["café"]
+    assert read_texts(tmp_path) == ["café"]
 
 
 def test_no_copy_of_a_held_out_text_is_trained_on(recipe):

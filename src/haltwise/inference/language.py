@@ -23,7 +23,7 @@ from haltwise.inference.generation.measure import (
 )
 from haltwise.inference.inputs.questions import QuestionInputs
 from haltwise.inference.inputs.tokens import TokenInputs
-from haltwise.inference.model import Model
+from haltwise.inference.model import Model, runner_of
 from haltwise.inference.runner import Runner
 from haltwise.inference.scoring.questions import Encoder, as_questions
 from haltwise.inference.scoring.scorer import language_backend
@@ -51,7 +51,7 @@ class LanguageModel(Model):
         self._tokenizer = checkpoint.tokenizer
 
     def __repr__(self) -> str:
-        return f"<{type(self._network).__name__}: {self.loops} loops, on {self._runner.device}>"
+        return f"<{type(self._network).__name__}: {self.loops} loops, on {runner_of(self).device}>"
 
     @torch.inference_mode()
     def score(self, prompt: str, choices: Sequence[str]) -> NDArray[np.float32]:
@@ -126,7 +126,7 @@ class LanguageModel(Model):
 
         A text is read in windows of the model's context, or of `window` tokens.
         """
-        runner = Runner(self._runner.backend, TokenInputs(self._texts.checkpoint, window))
+        runner = Runner(runner_of(self).backend, TokenInputs(self._texts.checkpoint, window))
         return runner.recording(Dataset(inputs=texts), readouts, batch_size, hidden_bytes).run()
 
     def measure_exits(
@@ -230,13 +230,13 @@ def conditions(
         "stop": [stop] if isinstance(stop, str) else sorted(stop),
         "stop_tokens": sorted(set(stop_tokens)),
         "temperature": temperature,
-        "dtype": dtype_name(model._runner.dtype),
+        "dtype": dtype_name(runner_of(model).dtype),
     }
 
 
 def text_runner(model: LanguageModel) -> Runner[TokenInputs]:
     """The runner for a model's texts and prompts."""
-    return Runner(model._runner.backend, model._texts)
+    return Runner(runner_of(model).backend, model._texts)
 
 
 def token_policy(model: LanguageModel, policy: Policy | None, force: bool) -> LivePolicy:

@@ -143,9 +143,10 @@ class FileTask(SequenceTask):
                     "every input is a single word; put spaces between symbols, or set task.symbols = "
                     '"characters"'
                 )
-        # A target is a symbol, so -1 or ? is one like any other. Only among numbers is NA a missing one.
+        # A target is a symbol, such as -1, ? or None. Only among numbers is NA a missing one.
         labels = set(table.different_labels)
         marks = {mark for mark in missing_marks(labels) if any(map(str.isalpha, mark))}
+        marks -= {label for label in labels if label.casefold() == "none"}
         if labels - marks != label_numbers(table).keys():
             marks = set()
         return table.leaving_out([label not in {"", *marks} for label in table.labels()], "target")

@@ -94,10 +94,6 @@ def exits_of(folder: Path) -> Exits | None:
 
 
 def unsupported_head(folder: Path) -> str | None:
-    return None
-
-
-def unsupported_head(folder: Path) -> str | None:
     """A phrase for the checkpoint's own head, if that is anything but a classifier with one class for a text.
 
     A backbone that is bare, or has only the heads that pretrained it, gives None.
