@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import haltwise as hw
-from haltwise.core.trajectories import with_columns
 
 MAX_DROP, CLASS_DROP, CONFIDENCE = 0.02, 0.06, 0.95
 ROWS, CHOICES, SETS = 40_000, 4, 200
@@ -43,7 +42,9 @@ class Population:
         return right.mean(2) if right.ndim == 3 else right.astype(float)
 
     def calibrated(self, rows: NDArray, **options: Any) -> hw.Policy:
-        val = with_columns(self.table.take(rows), groups=np.arange(len(rows)) // self.group)
+        labels = None if self.labels is None else self.labels[rows]
+        groups = np.arange(len(rows)) // self.group
+        val = hw.Trajectories.from_arrays(self.logits[rows], labels=labels, groups=groups)
         if self.other is not None:
             options["against"] = hw.Trajectories.from_arrays(self.other[rows], ids=val.ids)
         return hw.calibrate(val, max_drop=MAX_DROP, confidence=CONFIDENCE, **options | self.options)

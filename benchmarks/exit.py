@@ -22,7 +22,7 @@ from haltwise.core.losses import Gate
 from haltwise.core.policy import live_readout
 from haltwise.core.readouts import READOUTS
 from haltwise.experiments.folder import RunFolder
-from haltwise.experiments.plan import stored_settings
+from haltwise.experiments.sources.trained import stored_settings
 from haltwise.inference.engine import Batches, LivePolicy, run
 from haltwise.inference.inputs.base import BATCH_VALUES
 from haltwise.inference.timing import interleave, time_policies

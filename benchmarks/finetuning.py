@@ -20,8 +20,8 @@ from haltwise.analysis.compare import operating_policy
 from haltwise.cli.output import show
 from haltwise.experiments.analyse import with_labels
 from haltwise.experiments.folder import RunFolder
-from haltwise.experiments.plan import stored_settings
-from haltwise.experiments.summary import RunAnalysis, read_result
+from haltwise.experiments.results import Analysis, read_result
+from haltwise.experiments.sources.trained import stored_settings
 from haltwise.inference.timing import interleave
 from haltwise.reporting.pieces import Table
 from haltwise.tasks.classification import TextLayout
@@ -41,7 +41,7 @@ def in_transformers(folder: Path, device: torch.device) -> Callable[[list[str]],
 
 def policies(folder: RunFolder) -> Iterator[tuple[str, hw.Policy]]:
     """The exit rules that are worth showing for a run's objective."""
-    objective, analysis = stored_settings(folder).objective, read_result(folder.analysis, RunAnalysis)
+    objective, analysis = stored_settings(folder).objective, read_result(folder.analysis, Analysis)
     yield "certified", hw.Policy.load(folder.policy)
     readouts = [objective.own_readout or analysis.best_readout]
     if objective.is_baseline:

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from haltwise import api
-from haltwise.experiments.plan import RunSettings, plan_runs
+from haltwise import commands
+from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
+from haltwise.experiments.settings import RunOptions, RunSettings
 from haltwise.models.transformer.network import LoopedTransformer
 from haltwise.utils.storage import digest
 
@@ -26,10 +27,10 @@ def untrained(size: str, *overrides: str) -> tuple[RunSettings, LoopedTransforme
 
 def trained(recipe: str, out: Path, seed: int, overrides: dict) -> Path:
     """The folder of the recipe's first run with these changes, which is trained unless `out` has it."""
-    overrides = overrides | {"seed": seed}
-    run = plan_runs(read_recipe(recipe, overrides))[0]
+    changed = read_recipe(recipe, overrides | {"seed": seed})
+    run = plan_runs(changed)[0]
     folder = out / f"{run.name}-{digest(run.settings.model_dump_json())}"
-    api.train_run(recipe, out=folder, overrides=overrides, run=run.name, device="cpu", dtype="float32")
+    commands.train(changed, run.name, folder, RunOptions(device="cpu", dtype="float32"))
     return folder
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers.made_up import write_questions
+from helpers.tiny_encoder import LEARN, drawn, write_encoder, write_table
 from helpers.tiny_lm import CONFIGS, open_model, write_checkpoint
 from hypothesis import HealthCheck, settings
 
+import haltwise as hw
 from haltwise.cli import main
 from haltwise.inference.recording import Recording
 
@@ -107,7 +110,7 @@ def questions(tmp_path):
 @pytest.fixture
 def no_pages(monkeypatch):
     """Drawing takes longer than all the rest."""
-    monkeypatch.setattr("haltwise.api.write_page", lambda page, folder: None)
+    monkeypatch.setattr("haltwise.commands.write_page", lambda page, folder: None)
 
 
 @pytest.fixture
@@ -153,3 +156,21 @@ def write(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture(scope="session")
+def fine_tuned(tmp_path_factory):
+    """A folder with a tiny ALBERT `base`, the table `train.csv`, and their certified fine-tuning `run`."""
+    folder = tmp_path_factory.mktemp("fine-tuned")
+    write_encoder(folder / "base", "albert", "AutoModel", spread=0.1)
+    table = write_table(folder / "train.csv", drawn(2500))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("haltwise.commands.write_page", lambda page, folder: None)
+        hw.finetune(folder / "base", table, out=folder / "run", max_drop=0.03, overrides=LEARN, device="cpu")
+    return folder
+
+
+@pytest.fixture
+def in_copy(fine_tuned, tmp_path, monkeypatch):
+    """Work in a copy of that folder."""
+    monkeypatch.chdir(shutil.copytree(fine_tuned, tmp_path / "copy"))

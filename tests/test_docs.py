@@ -19,9 +19,10 @@ from helpers.questions import format_whole_file
 from helpers.tiny_lm import write_checkpoint
 
 import haltwise as hw
-from haltwise.experiments.export import README
-from haltwise.experiments.plan import RunSettings, plan_runs
+from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
+from haltwise.experiments.settings import RunSettings
+from haltwise.inference.export.folder import README
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.options import QuestionOptions
 from haltwise.tasks.tables.labels import describe_rows

@@ -11,7 +11,7 @@ from helpers import tiny
 from helpers.page import text_of
 
 import haltwise as hw
-from haltwise.experiments import launch
+from haltwise.experiments import workers
 from haltwise.training.objectives import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def test_each_extension_goes_through_a_study_to_the_report(tmp_path):
 
 
 def test_every_objective_goes_through_a_study_to_the_report(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
+    monkeypatch.setattr(workers, "launch_locally", tiny.in_this_process)
     (tmp_path / "all.toml").write_text(tiny.RECIPE, encoding="utf-8")
     kinds = {kind: each for kind, each in OBJECTIVES.items() if not each.distils}  # that needs a classifier
     grid = {"grid.objective.kind": list(kinds)}
@@ -82,7 +82,7 @@ def private_names_of_others(tree):
 
 def test_no_module_uses_the_private_names_of_another():
     assert private_names_of_others(ast.parse("from a import _b\nx._c\nself._d = self._d")) == {"_b", "_c"}
-    of_libraries = {"_replace", "_exit", "_version"}  # of a named tuple, of os, and of a tensor
+    of_libraries = {"_replace", "_asdict", "_exit", "_version"}  # of a named tuple, of os, and of a tensor
     found = {
         str(file.relative_to(ROOT)): names
         for file in (ROOT / "src").rglob("*.py")

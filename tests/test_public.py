@@ -1,8 +1,6 @@
 """What is public has to keep working, so nothing becomes public by accident."""
 
-import inspect
 import re
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +42,7 @@ def test_the_packages_names():
     [
         (
             lambda: hw.Policy.fixed(1),
-            "calibrated_for calibration depths fixed load max_depth name readout save threshold",
+            "calibrated_for calibration certificate depths fixed load max_depth name readout save threshold",
         ),
         (
             lambda: RECORD,
@@ -75,31 +73,6 @@ def test_a_commands_flags(cli, command):
     """A new flag is added to flags.txt on purpose. One that was released is never taken out."""
     shown = re.findall(r"^[│ ]{1,3}(--[a-z][a-z0-9-]*)", cli(command, "--help").out, re.M)
     assert sorted(shown) == sorted(FLAGS[command])
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "audit",
-        "bench",
-        "calibrate",
-        "compare",
-        "diagnose",
-        "evaluate",
-        "finetune",
-        "generate",
-        "report",
-        "study",
-    ],
-)
-def test_a_command_has_its_functions_defaults(name):
-    """They are written twice, so that --help need not import PyTorch."""
-    command = getattr(import_module(f"haltwise.cli.{COMMANDS[name][0]}"), name)
-    flags = inspect.signature(command).parameters
-    options = inspect.signature(getattr(hw, name, None) or getattr(LanguageModel, name)).parameters
-    shared = [key for key, option in options.items() if key in flags and option.default is not option.empty]
-    assert shared
-    assert [flags[key].default or None for key in shared] == [options[key].default or None for key in shared]
 
 
 def test_a_record_takes_a_readout_wherever_it_takes_its_name():

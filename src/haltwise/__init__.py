@@ -4,9 +4,11 @@ The names in `__all__` are the public interface. They load on first use, so that
 starts without PyTorch.
 """
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from haltwise.utils import display as _display
 from haltwise.utils.errors import InputError
 from haltwise.version import __version__
 
@@ -23,11 +25,13 @@ if TYPE_CHECKING:
     from haltwise.core.protocols import LoopedModel
     from haltwise.core.readouts import readout
     from haltwise.core.trajectories import Trajectories
-    from haltwise.experiments.generation import calibrate_generation
+    from haltwise.experiments.calibrate_generation import calibrate_generation
     from haltwise.inference.check import check_adapter
     from haltwise.inference.loading import load
     from haltwise.inference.model import Model
     from haltwise.training.in_place import train
+
+_display.current = partial(import_module, "haltwise.reporting.display")
 
 _HOMES = {
     "LoopedModel": "core.protocols",
@@ -36,7 +40,7 @@ _HOMES = {
     "Trajectories": "core.trajectories",
     "audit": "analysis.audit",
     "calibrate": "analysis.calibrate",
-    "calibrate_generation": "experiments.generation",
+    "calibrate_generation": "experiments.calibrate_generation",
     "check_adapter": "inference.check",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",

@@ -18,7 +18,7 @@ from haltwise.inference.scoring.scorer import tree_batches
 from haltwise.models.lm.checkpoint import NEUTRAL_DECODING
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.progress import progress
-from haltwise.utils.storage import PathLike
+from haltwise.utils.storage import PathLike, digest
 
 if not TYPE_CHECKING:
     try:
@@ -104,7 +104,7 @@ class HaltwiseLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self._texts.checkpoint.fingerprint
+        return digest(*self._texts.checkpoint.fingerprints)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         special = self.add_bos_token if add_special_tokens is None else add_special_tokens

@@ -19,6 +19,7 @@ from haltwise.analysis.candidates import chains
 from haltwise.analysis.compare import compare
 from haltwise.analysis.frontiers import Sweeper
 from haltwise.analysis.risk import betting_p_value, fewest_units, most_harm, p_value
+from haltwise.core.policy import certified_by
 from haltwise.core.readouts import READOUTS
 from haltwise.core.record_format import Provenance
 
@@ -268,8 +269,8 @@ def test_an_audit_uses_the_test_that_certified_the_policy(populations):
     assert (found.test, found.verdict) == ("net drop", "holds")
     assert found.harm_rate > 0.035
     assert audit(policy, new, max_drop=found.drop / 4).verdict == "broken"
-    stored_before = {key: value for key, value in policy.calibration.items() if key != "test"}
-    assert audit(replace(policy, calibration=stored_before), new).verdict == "broken"
+    stored_before = replace(policy.certificate, test=None)
+    assert audit(replace(policy, certificate=stored_before), new).verdict == "broken"
 
 
 def test_an_overthinking_model_is_held_to_its_best_depth(populations):
@@ -282,7 +283,7 @@ def test_an_overthinking_model_is_held_to_its_best_depth(populations):
     found = audit(strong, new)
     assert audit(weak, new).accuracy < best - 0.05 < best - 0.01 < found.accuracy
     assert (found.verdict, found.reference_accuracy) == ("holds", pytest.approx(best, abs=0.003))
-    assert audit(replace(weak, calibration=strong.calibration), new).verdict == "broken"
+    assert audit(certified_by(weak, strong.certificate), new).verdict == "broken"
 
 
 def test_the_last_loop_stays_the_best_depth_unless_another_clearly_beats_it(val):
@@ -331,15 +332,15 @@ def with_rare_class(seed, rows=12_000, classes=40):
 
 def test_a_class_that_loses_its_accuracy_is_named_and_can_be_bounded():
     val, new = with_rare_class(0), with_rare_class(1)
-    careless, careful = calibrate(val), calibrate(val, max_class_drop=0.1)
+    careless, careful = calibrate(val, certify=False), calibrate(val, max_class_drop=0.1)
     assert careless == Policy.fixed(1)
-    assert re.search(r"c39\D+100%\D+0%", careless.calibration["statement"])
+    assert re.search(r"c39\D+100.0%\D+0.0%", careless.calibration["statement"])
     assert [each["label"] for each in careless.calibration["worst_classes"]] == ["c39"]
     assert "c39" in str(audit(careless, new))
     assert (careful.depths(new) == np.where(new.labels == 39, 3, 1)).all()
     assert "Warning" not in careful.calibration["statement"]
     assert audit(careful, new).verdict == "holds"
-    assert "in class c39" in audit(replace(careless, calibration=careful.calibration), new).statement
+    assert "in class c39" in audit(certified_by(careless, careful.certificate), new).statement
     too_strict = calibrate(val, max_class_drop=0.02)
     assert too_strict == Policy.fixed(3)
     assert re.search(r"c39 .*too few", too_strict.calibration["statement"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis.compare import compare, lead_over_gate, operating_policy
+from haltwise.analysis.compare import compare, held_out_losses, lead_over_gate, operating_policy
 from haltwise.analysis.frontiers import Sweeper, grid
 from haltwise.analysis.statistics import Groups
 from haltwise.core.readouts import READOUTS
@@ -194,15 +194,19 @@ def test_a_few_equal_values_do_not_give_certainty():
 
 def test_the_lead_over_a_gate_is_the_accuracy_that_the_gate_loses_at_the_same_depth():
     """Confidence stops each row as it is solved. A gate that never fires must stop rows at random."""
+
+    def lead_of(val, test):
+        return lead_over_gate(*held_out_losses(val, test, None))
+
     val, test = split(0, 4000, gate="last")
-    lead = lead_over_gate(val, test)
+    lead = lead_of(val, test)
     by_depth = np.interp(lead.budget, [1, 6], test.correct.mean(0)[[0, -1]])
     assert lead.budget == pytest.approx(val.difficulty.mean(), abs=0.05)
     assert lead.low < lead.value == pytest.approx(0.99 - by_depth, abs=0.015) and lead.value > 0.3
     val, test = split(0, 4000, gate="first")
-    assert lead_over_gate(val, test).value == pytest.approx(0.99 - test.correct[:, 0].mean(), abs=0.015)
-    assert abs(lead_over_gate(*split(0, 4000, gate="good")).value) < 0.015
-    assert lead_over_gate(*split(0, 400, gate=None)) is None
+    assert lead_of(val, test).value == pytest.approx(0.99 - test.correct[:, 0].mean(), abs=0.015)
+    assert abs(lead_of(*split(0, 4000, gate="good")).value) < 0.015
+    assert lead_of(*split(0, 400, gate=None)) is None
 
 
 def test_loops_after_convergence_do_not_coarsen_a_frontier():

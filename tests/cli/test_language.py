@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,18 +12,19 @@ from helpers.questions import format_whole_file
 
 import haltwise as hw
 from haltwise.cli.output import show
+from haltwise.core.policy import certified_by
+from haltwise.core.trajectories import scope_of
 from haltwise.reporting.pieces import Table
 from haltwise.tasks.multiple_choice import load_task
 from haltwise.tasks.options import QuestionOptions
 
 
 def adaptive(policy_file, record):
-    """Put a threshold that divides the rows in place of the policy's, and keep what it was made for."""
-    stored = json.loads(policy_file.read_text(encoding="utf-8"))
+    """Put a threshold that divides the rows in place of the policy's, as if that had been certified."""
     margins = np.sort(record.signal("margin")[:, 0])
     threshold = float(margins[len(margins) // 2 - 1 :][:2].mean())
-    stored |= {"readout": "margin", "threshold": threshold, "max_depth": None}
-    policy_file.write_text(json.dumps(stored), encoding="utf-8")
+    certificate = replace(hw.Policy.load(policy_file).certificate, certified=True)
+    certified_by(hw.Policy("margin", threshold), certificate).save(policy_file)
     return hw.Policy.load(policy_file)
 
 
@@ -46,7 +48,7 @@ def test_predict_loads_and_formats_as_the_policy_was_made(cli, folders, question
         saved = [row["answer"] for row in csv.DictReader(file)]
     assert saved == [row["answer"].replace("=", "'=") for row in rows]
 
-    assert "--exits 1 3" in cli("predict", llama, new, *policy, "--exits", 2).err
+    assert "exits [1, 3]" in cli("predict", llama, new, *policy, "--exits", 2).err
     assert "--exits 1 3" in cli("predict", folders["ouro"], new, *policy).err
     assert cli("predict", llama, new, *policy, "--exits", 2, "--force").code == 0
     assert "--template does not apply" in cli("predict", llama, new, *policy, "--template", "{question}").err
@@ -55,7 +57,7 @@ def test_predict_loads_and_formats_as_the_policy_was_made(cli, folders, question
     )
     more = write_questions(tmp_path / "more.csv", seed=1)
     assert cli("record", llama, *policy, "--task", more, "--out", tmp_path / "more.safetensors").code == 0
-    assert not test.origin.conflicts(hw.Trajectories.load(tmp_path / "more.safetensors").origin)
+    assert scope_of(test) == scope_of(hw.Trajectories.load(tmp_path / "more.safetensors"))
 
 
 def test_python_formats_dicts_as_the_command_formats_a_file(cli, folders, questions, tmp_path, quick, caplog):
@@ -85,7 +87,7 @@ def test_python_formats_dicts_as_the_command_formats_a_file(cli, folders, questi
     assert "calibrated in" not in caplog.text
     model.predict([("Is it?", [" yes", " no"])], policy=policy, normalisation="characters")
     assert "scored as they are" in caplog.text
-    with pytest.raises(hw.InputError, match=r"own model with hw.load\('.*ouro\d*', like=policy\)"):
+    with pytest.raises(hw.InputError, match=r"own model \(ouro\d*.*like=policy"):
         hw.load(ouro, loops=3).predict(new, policy=policy)
     hw.load(ouro, dtype="bfloat16").predict(new[:1], policy=policy)
     assert "calibrated in float32 and runs in bfloat16" in caplog.text
@@ -95,7 +97,7 @@ def test_python_formats_dicts_as_the_command_formats_a_file(cli, folders, questi
 def test_a_name_that_no_chart_could_hold_is_spelt_out(cli, folders, tmp_path):
     file = write_questions(tmp_path / "q\x1b[31m\uffff.csv", 8)
     assert cli("evaluate", folders["llama"], "--task", file, "--out", tmp_path / "out").code == 0
-    for page in ("report.html", "figures/frontiers.svg"):
+    for page in ("report.html", "figures/lead.svg"):
         assert r"q\x1b[31m\uffff.csv" in (tmp_path / "out" / page).read_text(encoding="utf-8")
 
 

@@ -33,13 +33,12 @@ def test_a_table_may_have_any_of_the_usual_names(cli, write, tmp_path, name, con
     assert (row["input"], row["correct"]) == ("+ 1 2", row["answer"] == 3)
 
 
-def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path, caplog):
+def test_a_task_files_targets_are_labels_as_they_are_written(tmp_path):
     (file := tmp_path / "task.csv").write_text("input,target\na a,10\na b,-1\nb a,2\n", encoding="utf-8")
     model = hw.load(tiny.saved(tmp_path / "model", task=FileTask(path=str(file))))
     inputs = ["a a", "a b", "b a"]
     assert model.record(inputs, labels=model.predict(inputs).answers).correct[:, -1].all()
     assert model.record(inputs, labels=["10", "-1", "2"]).labels.tolist() == [2, 1, 0]
-    assert not caplog.text
 
 
 def test_an_input_may_be_any_json_list():

@@ -10,7 +10,7 @@ import pytest
 
 import haltwise as hw
 from haltwise.cli import COMMANDS, output
-from haltwise.experiments.pipeline import RunOptions
+from haltwise.experiments.settings import RunOptions
 
 HALTWISE = [sys.executable, "-m", "haltwise"]
 

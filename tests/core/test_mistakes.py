@@ -83,12 +83,10 @@ def test_records_that_share_some_rows_get_a_notice(caplog):
     assert re.search(r"\b20 test rows.*validation", caplog.text)
 
 
-def test_an_audit_at_another_full_depth_gets_a_notice(caplog):
+def test_an_audit_at_another_full_depth_is_refused():
     policy, new = hw.calibrate(gradual(0, 100), certify=False, readouts=["margin"]), gradual(1, 100)
-    hw.audit(policy, new)
-    assert not caplog.text
-    hw.audit(policy, from_arrays(new.logits[:, :5]))
-    assert re.search(r"\b6 loops.*\b5\b", caplog.text)
+    with pytest.raises(hw.InputError, match="full depth 6, not 5"):
+        hw.audit(policy, from_arrays(new.logits[:, :5]))
 
 
 def test_a_percentage_as_a_threshold_gets_a_notice(caplog):

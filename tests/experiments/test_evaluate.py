@@ -9,7 +9,8 @@ from helpers.made_up import write_arc, write_questions
 from helpers.tiny_lm import altered
 
 import haltwise as hw
-from haltwise.experiments.summary import read_summary
+from haltwise.experiments.findings import policy_finding
+from haltwise.experiments.summarise import read_summary
 from haltwise.inference import recording
 from haltwise.inference.model import runner_of
 from haltwise.tasks.base import Dataset
@@ -56,14 +57,14 @@ def test_the_summary_holds_what_the_records_say_and_the_page_is_made_from_it(cli
     assert policy == hw.calibrate(validation, max_drop=0.4) != hw.Policy.fixed(4)
     assert (summary["timing"]["policy"], summary["timing"]["certified"]) == (str(policy), True)
     for greatest, slower in ((0.9, True), (1.1, False)):
-        stored = read_summary(out)
-        timed = replace(stored, timing=replace(stored.timing, speedup_range=(0.8, greatest)))
-        assert ("slower than full depth" in str(timed)) == slower
+        (run,) = read_summary(out).runs
+        found = policy_finding("", "", run, replace(run.timing, speedup_range=(0.8, greatest)))
+        assert ("slower than full depth" in found.text) == slower
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;.csv" in page and "<b>.csv" not in page
     (out / "report.html").unlink()
     assert cli("report", out).code == 0
-    assert (out / "report.html").exists() and (out / "figures" / "frontiers.svg").exists()
+    assert (out / "report.html").exists() and (out / "figures" / "lead.svg").exists()
 
 
 def test_without_labels_agreement_takes_the_place_of_accuracy(cli, folders, tmp_path, quick):
@@ -74,7 +75,7 @@ def test_without_labels_agreement_takes_the_place_of_accuracy(cli, folders, tmp_
     assert not test.labelled and summary["accuracy"] is summary["acc"] is summary["table"]["gate"] is None
     assert summary["evidence"]["forced_exits"]["accuracy"] == test.agrees.mean(0).tolist()
     assert not hw.Policy.load(out / "policy.json").calibration["labelled"]
-    assert "The task has no labels" in done.out and "399" in done.out
+    assert "Without labels" in done.out and "399" in done.out
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, OSError])
@@ -151,7 +152,7 @@ def test_results_of_anything_else_are_neither_reused_nor_replaced(
         assert refused.code == 2 and cause in refused.err and files(out) == before
     moved = shutil.copytree(ouro, tmp_path / "moved")
     assert cli("evaluate", moved, "--task", questions, "--out", out).code == 0
-    assert "is replaced" in cli("evaluate", ouro, "--task", questions, "--out", out, "--max-drop", 0.4).err
+    assert "made again" in cli("evaluate", ouro, "--task", questions, "--out", out, "--max-drop", 0.4).err
     assert len(scored) == 40
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -29,21 +28,13 @@ TEXTS = [text for text, _ in NEW]
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """A fine-tuned ALBERT that has a gate."""
-    folder = tmp_path_factory.mktemp("export")
-    write_encoder(folder / "albert", "albert", "AutoModel", spread=0.1)
-    settings = {"train.steps": 80, "train.lr": 0.01, "train.head_lr": 0.02, "analysis.fit_gates": False}
-    settings |= {"objective.kind": "detached", "task.token_dropout": 0, "model.loops": 4}
-    table = write_table(folder / "train.csv", ROWS)
-    hw.finetune(folder / "albert", table, out=folder / "run", max_drop=0.03, overrides=settings, device="cpu")
-    return folder / "run"
+def run(fine_tuned):
+    return fine_tuned / "run"
 
 
 @pytest.fixture(scope="module")
-def exported(run):
-    hw.export(run, out=run.parent / "exported")
-    return run.parent / "exported"
+def exported(run, tmp_path_factory):
+    return Path(hw.export(run, out=tmp_path_factory.mktemp("exported")).folder)
 
 
 def in_runtime(folder, texts):
@@ -200,7 +191,9 @@ def test_int8_is_certified_again_and_answers_alike_in_any_batch(run, tmp_path):
     made, old = hw.export(run, out=tmp_path, int8=True), hw.Policy.load(run / "policy.json")
     new, model = hw.Policy.load(tmp_path / "policy.json"), onnx.load(tmp_path / "model.onnx")
     assert made.certified and "below the float model's" in made.statement
-    assert new.calibration["max_drop"] == 0.03 and new.calibrated_for.model != old.calibrated_for.model
+    assert (
+        new.calibration["max_drop"] == 0.03 and new.calibration["dtype"] == "int8" != old.calibration["dtype"]
+    )
     assert {each.key: each.value for each in model.metadata_props}["certificate"] == made.statement
     assert (
         sum(
@@ -245,24 +238,18 @@ def test_a_graph_that_differs_from_the_model_is_not_written(run, tmp_path, monke
 
 def test_what_cannot_be_exported_is_refused(run, tmp_path):
     stored = Path(__file__).parents[1] / "stored" / "version-1"
-    moved = shutil.copytree(run, tmp_path / "moved")
-    manifest = json.loads((moved / "run.json").read_text(encoding="utf-8"))
-    manifest["settings"]["task"]["path"] = str(write_table(tmp_path / "changed.csv", ROWS[1:]))
-    (moved / "run.json").write_text(json.dumps(manifest), encoding="utf-8")
     refusals = {
         "only a text classifier": (stored / "run", {}),
         "only a text classifier can": (stored / "text-model", {}),
         "has no policy.json": (run / "model", {}),
         "row_by_row cannot be exported": (run, {"policy": hw.Policy(row_by_row, 1)}),
-        "is not the folder of a run": (run / "model", {"policy": run / "policy.json", "int8": True}),
-        "has changed": (moved, {"int8": True}),
+        "no kept validation rows.*--task": (run / "model", {"policy": run / "policy.json", "int8": True}),
         "is not an export's": (run, {"out": run}),
     }
     for message, (source, options) in refusals.items():
         with pytest.raises(hw.InputError, match=message):
             hw.export(source, **{"out": tmp_path / "out"} | options)
     assert not (tmp_path / "out").exists()
-    assert hw.export(moved, out=tmp_path / "out").certified
 
 
 def test_without_the_extra_it_says_how_to_install_it(run, tmp_path, monkeypatch):
@@ -280,5 +267,3 @@ def test_int8_keeps_a_policy_that_promises_nothing(run, tmp_path):
     made = hw.export(run, out=tmp_path, policy=hw.Policy.fixed(2), int8=True)
     assert (made.policy, made.certified) == ("fixed depth 2", False)
     assert hw.load(tmp_path).predict(TEXTS[:2]).depths.tolist() == [2, 2]
-    with pytest.raises(hw.InputError, match="for another model"):
-        hw.export(run, out=tmp_path, policy=tmp_path / "policy.json")

@@ -17,8 +17,8 @@ from helpers.tiny_encoder import CLASSES, TOPICS, drawn, oracle, write_encoder, 
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.experiments import launch
-from haltwise.experiments.finetuning import CachedExits
+from haltwise.experiments import workers
+from haltwise.experiments.sources.cached_exits import CachedExits
 from haltwise.models.encoder.checkpoint import read_encoder
 from haltwise.training.batching import RowBatch
 from haltwise.training.loss_modules import LoopedLossModule
@@ -122,9 +122,7 @@ def test_heads_only_distils_without_labels_and_leaves_the_original_untouched(fam
         return (log_p[:, -1:].exp() * (log_p[:, -1:] - log_p[:, :-1])).sum(-1).mean()
 
     assert distance(after) < distance(before)
-    assert (
-        not summary.runs[0].policy.calibration.labelled and "agreement with the original" in summary.caution
-    )
+    assert not summary.policy.calibration.labelled and "agreement" in summary.finding
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained("out/model")
     np.testing.assert_allclose(oracle(theirs, texts[0]).logits[0], before.logits[0, -1], atol=1e-4)
 
@@ -163,7 +161,7 @@ def test_heads_only_keeps_the_last_head_of_an_earlier_run(no_pages):
 
 
 def test_a_grid_takes_every_objective_that_needs_no_teacher(cli, monkeypatch):
-    monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
+    monkeypatch.setattr(workers, "launch_locally", tiny.in_this_process)
     write_encoder(Path("deep"), "albert", "AutoModel", num_hidden_layers=8)
     grid = ("--set", "grid.objective.kind=[last,fixed,gate,detached]")
     summary = cli("finetune", "deep", "--task", "train.csv", *BRIEF, *grid, "--json").json
@@ -331,7 +329,7 @@ def test_a_looser_drop_needs_no_training_and_another_releases_folder_keeps_to_it
     manifest = json.loads(Path("out/run.json").read_text(encoding="utf-8"))
     manifest["settings"]["train"]["lr"] = 0.5
     Path("out/run.json").write_text(json.dumps(manifest | {"recipe": "of another release"}), encoding="utf-8")
-    assert "data has changed" in cli("finetune", "roberta", "--task", "test.csv", *BRIEF).err
+    assert "other data" in cli("finetune", "roberta", "--task", "test.csv", *BRIEF).err
     outcome = cli("finetune", "bert", "--task", "test.csv", *BRIEF)
     assert outcome.code == 0 and "which are kept" in outcome.err
 

@@ -134,7 +134,7 @@ def test_a_data_frame_and_a_dataset_train_as_their_file_does():
     frame["mixed"] = [1, "a", None, {"b": 2}] * 100
     assert np.array_equal(weights(frame, "frame"), expected)
     assert np.array_equal(weights(frame, "frame"), expected)  # it resumes
-    with pytest.raises(hw.InputError, match="data has changed"):
+    with pytest.raises(hw.InputError, match="other data"):
         weights(frame.assign(mixed=0), "frame")
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=list(TOPICS)))
     backwards = datasets.Dataset.from_dict({"text": TEXTS[::-1], "label": NUMBERS[::-1]}, features)

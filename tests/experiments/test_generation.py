@@ -5,7 +5,8 @@ import pytest
 from helpers.tiny_lm import open_model
 
 import haltwise as hw
-from haltwise.analysis.generation import Bound, GenerationCertificate, Trial, certify, token_f1
+from haltwise.analysis.generation import TextBound, Trial, certify, token_f1
+from haltwise.core.certificate import GenerationCertificate
 
 PROMPTS = [f"{number} + {number % 7} =" for number in range(120)]
 OPTIONS = {"max_new_tokens": 4}
@@ -20,10 +21,12 @@ def test_token_f1():
 @pytest.mark.parametrize("difference", ["any", "f1"])
 def test_validity_in_simulation(difference):
     """Threshold t changes a prompt's text with probability t. Under f1, a change costs 1/2 on average."""
-    bound, rng = Bound(difference, 0.1, 0.9), np.random.default_rng(0)
+    bound, rng = TextBound(difference, 0.1, 0.9), np.random.default_rng(0)
     chain = [hw.Policy("hidden_l2", threshold) for threshold in np.arange(0.005, 0.4, 0.01)]
     scale = 1 if difference == "any" else 0.5
-    full = GenerationCertificate("full", *bound, 300, 4, 4.0, 0.0, None, {"max_new_tokens": 8})
+    limits = {"difference": difference, "max_difference": bound.limit, "confidence": bound.confidence}
+    figures = {"n": 300, "loops": 4, "depth": 4.0, "mean_difference": 0.0, "p_value": None}
+    full = GenerationCertificate(**limits, **figures, generation={"max_new_tokens": 8})
     certified, tuned = [], []
     for _ in range(300):
         fragility, cost = rng.random(300), 1 if difference == "any" else rng.random(300)
@@ -31,7 +34,7 @@ def test_validity_in_simulation(difference):
         def run(policy, fragility=fragility, cost=cost):
             return Trial((fragility < policy.threshold) * cost * 1.0, np.array([4 - 5 * policy.threshold]))
 
-        certified.append(scale * certify(chain, run, bound, full, 0)[0].threshold)
+        certified.append(scale * certify(chain, run, bound, full, 0).threshold)
         tuned.append(scale * max(each.threshold for each in chain if run(each).differences.mean() <= 0.1))
     assert np.mean(np.greater(certified, 0.1)) <= 0.1 < 0.3 < np.mean(np.greater(tuned, 0.1))
     assert np.mean(certified) > 0.05  # and it is not valid only by being useless
@@ -57,6 +60,7 @@ def test_the_certified_policy_keeps_its_promise_on_new_prompts(model, caplog):
     found = policy.calibration
     assert found["n"] == 90 and found["p_value"] <= 0.05 and found["depth"] < 3.8
     assert "at most 25% of continuations differ" in found["statement"]
+    assert "repeats counts once" in found["statement"]
     others = [f"{number} + {number % 7} =" for number in range(120, 320)]
     assert differing(model, others, policy) <= 0.25 < differing(model, others, hw.Policy.fixed(1))
     assert not caplog.text

@@ -7,7 +7,7 @@ from helpers import naive_lm as naive
 from helpers.tiny_lm import all_logits, middling, open_model
 
 import haltwise as hw
-from haltwise.experiments.lenses import LensLossModule
+from haltwise.experiments.sources.lenses import LensLossModule
 from haltwise.training.batching import window_batch
 from haltwise.training.objectives import Distillation
 
@@ -33,7 +33,7 @@ def text(tmp_path_factory):
 def run(folders, text, tmp_path_factory):
     out = tmp_path_factory.mktemp("lenses")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("haltwise.api.write_page", lambda page, folder: None)
+        patch.setattr("haltwise.commands.write_page", lambda page, folder: None)
         hw.finetune(folders["llama"], text, heads_only=True, out=out, overrides=SMALL)
     return out
 

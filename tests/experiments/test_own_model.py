@@ -13,7 +13,7 @@ from helpers import adapter, planted, tiny, toy
 from helpers.page import text_of
 
 import haltwise as hw
-from haltwise.experiments import launch
+from haltwise.experiments import workers
 
 MODEL = "mine.py:load"
 TEXTS = list(dict.fromkeys(adapter.texts(3000)))[:900]
@@ -33,7 +33,7 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def test_from_a_table_to_a_certified_policy_a_time_and_a_page(cli):
-    summary = cli(*EVALUATE, "--baseline", "mine.py:plain", "--json").json
+    summary = cli(*EVALUATE, "--baseline", "mine.py:plain", "--embed-texts", "--json").json
     assert (summary["accuracy"], summary["validation_rows"], summary["test_rows"]) == (1, 450, 450)
     assert summary["policy"]["calibration"]["certified"] and summary["policy"]["test"]["depth"] < 3.5
     assert summary["timing"]["baseline_name"] == "plain" and summary["timing"]["baseline"]["seconds"] > 0
@@ -109,7 +109,7 @@ def test_workers_share_a_recording(cli, quick, scored, monkeypatch):
             tiny.in_this_process([spec], *more)
             shards.append(len(scored))
 
-    monkeypatch.setattr(launch, "launch_locally", one_by_one)
+    monkeypatch.setattr(workers, "launch_locally", one_by_one)
     assert cli(*EVALUATE, "--workers", "2", "--batch-size", "75", "--json").json["accuracy"] == 1
     assert shards == [450, 900] and sorted(scored) == list(range(900))
 

@@ -45,7 +45,9 @@ def test_paper_mano_has_the_papers_settings(cli):
     }
     for section, settings in paper.items():
         assert {key: run["settings"][section][key] for key in settings} == settings
-    assert run["flops"] == 6 * (4 * 12 * 512**2) * 6 * (40_000 * 1024 * 13)
+    assert run["parameters"] == 4 * 12 * 512**2
+    # Six operations for each weight and token in each loop, and a little for attention and padding.
+    assert 1 <= run["flops"] / (6 * run["parameters"] * 6 * run["tokens"]) < 1.2
 
 
 def test_a_folder_goes_on_with_its_settings_when_a_built_in_recipe_changes(cli, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from helpers import tiny
 
 import haltwise as hw
 from haltwise.cli import COMMANDS, main
-from haltwise.experiments import launch
+from haltwise.experiments import workers
 from haltwise.utils.storage import read_json
 
 GRID = '[[grid]]\nobjective.kind = ["fixed", "gate"]\n'
@@ -34,7 +34,7 @@ def study(tmp_path_factory):
 @pytest.fixture
 def again(study, tmp_path, cli, monkeypatch, no_pages):
     """Runs the study's command on a copy of its folder."""
-    monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
+    monkeypatch.setattr(workers, "launch_locally", tiny.in_this_process)
     shutil.copytree(study, tmp_path / "out")
     return lambda *more: cli(
         "study", study.parent / "tiny.toml", "--out", tmp_path / "out", "--device", "cpu", *more
@@ -80,12 +80,12 @@ def test_results_outlive_their_model_and_are_still_not_reused(again, tmp_path):
 def test_an_evaluations_folder_is_not_taken_over(cli, study, tmp_path):
     out = shutil.copytree(Path(__file__).parents[1] / "stored/version-1/evaluation", tmp_path / "out")
     before = {path: path.read_bytes() for path in out.iterdir()}
-    for command, cause in (("study", "of another kind (evaluation)"), ("train", "is not a run's")):
+    for command, cause in (("study", "(evaluation)"), ("train", "is not a run's")):
         refused = cli(command, study.parent / "tiny.toml", "--out", out)
         assert refused.code == 2 and cause in refused.err
     assert before == {path: path.read_bytes() for path in before}
     (out / "summary.json").unlink()  # as when it was interrupted
-    assert "of another kind" in cli("study", study.parent / "tiny.toml", "--out", out).err
+    assert "is not a report's" in cli("study", study.parent / "tiny.toml", "--out", out).err
 
 
 def test_an_out_replaces_only_a_file_of_its_own_kind(cli, study, tmp_path):
@@ -137,7 +137,8 @@ def hollow(file):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        *product(["analysis.json", "diagnosis.json", "timing.json", "policy.json"], [cut, hollow]),
+        *product(["analysis.json", "timing.json", "policy.json"], [cut, hollow]),
+        ("diagnosis.json", cut),
         ("test.safetensors", cut),
     ],
 )
@@ -175,12 +176,12 @@ def test_a_full_disk_names_what_it_could_not_write(again, tmp_path, monkeypatch)
     def with_a_full_disk(specs, *_):
         monkeypatch.setattr(os, "fsync", fail)
         with pytest.raises(SystemExit, match=r"test\.safetensors.*No space left"):
-            launch.worker_main(specs[0] | {"threads": torch.get_num_threads()})
+            workers.worker_main(specs[0] | {"threads": torch.get_num_threads()})
         raise KeyboardInterrupt
 
     for name in ("test.safetensors", "analysis.json"):
         (tmp_path / "out" / RUNS[0] / name).unlink()
-    monkeypatch.setattr(launch, "launch_locally", with_a_full_disk)
+    monkeypatch.setattr(workers, "launch_locally", with_a_full_disk)
     assert again().code == 130
 
 

@@ -13,10 +13,10 @@ from haltwise.core.policy import Policy
 from haltwise.core.record_format import Provenance
 from haltwise.core.trajectories import Trajectories
 from haltwise.experiments import analyse
-from haltwise.experiments.analyse import analyse_records
+from haltwise.experiments.analyse import analyse_records, certify_record
 from haltwise.experiments.folder import RunFolder
-from haltwise.experiments.plan import AnalysisSettings
-from haltwise.reporting.tables import against_fixed_depth
+from haltwise.experiments.settings import AnalysisSettings
+from haltwise.reporting.overview import against_fixed_depth
 from haltwise.utils.storage import read_json
 
 
@@ -53,7 +53,7 @@ def test_token_records_keep_perplexity():
     val, test = (
         replace(record(split, 0), origin=Provenance(unit="token")) for split in ("validation", "test")
     )
-    found, _ = analyse.analyse_records((val, test), AnalysisSettings())
+    found = analyse_records((val, test), AnalysisSettings(), None)
     assert found.frontiers["fixed"].test.perplexity == pytest.approx(np.exp(test.loss.mean(0)), rel=1e-4)
 
 
@@ -114,7 +114,8 @@ def test_grids_that_cannot_share_a_table_are_kept_apart(tmp_path):
 
 def test_the_report_says_whether_adaptivity_adds_anything():
     def said(latest):
-        analysis, _ = analyse_records(planted.split(0, 2000, latest=latest), AnalysisSettings())
+        records, settings = planted.split(0, 2000, latest=latest), AnalysisSettings()
+        analysis = analyse_records(records, settings, certify_record(records, settings))
         return analysis.policy, against_fixed_depth(analysis.policy)
 
     policy, text = said(latest=4)

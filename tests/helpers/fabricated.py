@@ -4,12 +4,13 @@ import numpy as np
 
 from haltwise.core.trajectories import Trajectories
 from haltwise.experiments.folder import RunFolder
-from haltwise.experiments.launch import training_job
-from haltwise.experiments.pipeline import RunOptions
+from haltwise.experiments.job import Job
 from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
+from haltwise.experiments.results import write_result
+from haltwise.experiments.settings import RunOptions
+from haltwise.experiments.sources import source_of
 from haltwise.experiments.summarise import summarise
-from haltwise.experiments.summary import write_result
 from haltwise.inference.timing import Timing
 from haltwise.paper.claims import judge
 
@@ -53,7 +54,7 @@ def timing(speedup):
 
 
 def job(out, run):
-    return training_job(run.settings, out / run.name, RunOptions())
+    return Job(source_of(run.settings, out / run.name, RunOptions()))
 
 
 def late_gates(run):
@@ -73,7 +74,7 @@ def fabricate(out, grids, plant=late_gates, *, speedup=2.0, fit_gates=False, tar
         if (faults := plant(run)) is None:
             continue
         settings, folder = run.settings, job(out, run).folder
-        job(out, run).reserve()
+        job(out, run).claim()
         shape = {
             "loops": settings.model.loops,
             "gate": settings.objective.kind != "fixed",
@@ -88,7 +89,8 @@ def fabricate(out, grids, plant=late_gates, *, speedup=2.0, fit_gates=False, tar
 
 
 def summarise_in(out, recipe, runs, *more):
-    return summarise({run.name: RunFolder(out / run.name) for run in runs}, recipe, runs, *more)
+    folders = {run.name: RunFolder(out / run.name) for run in runs}
+    return summarise("study", recipe.name, recipe.description, runs, folders, *more)
 
 
 def study(out, grids, plant=late_gates, **options):

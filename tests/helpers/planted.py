@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from haltwise.core.certificate import Certificate
+from haltwise.core.policy import certified_by
 from haltwise.core.trajectories import Trajectories
 
 LOOPS, CHOICES = 6, 5
@@ -77,3 +79,8 @@ def shaped(seed, shape, gate=None, rows=3000):
         "last": noise - 30,
     }
     return Trajectories.from_arrays(logits, labels=labels, gate_logits=gates.get(gate))
+
+
+def certified(policy, record):
+    """The policy, as if this record had certified it."""
+    return certified_by(policy, Certificate(certified=True, origin=record.origin, loops=record.loops))

@@ -6,7 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from haltwise.experiments.launch import work
+from haltwise.experiments.workers import work
 from haltwise.inference.inputs.sequences import TaskMetadata
 from haltwise.models import checkpoint
 from haltwise.models.registry import Transformer

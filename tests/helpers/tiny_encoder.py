@@ -13,6 +13,11 @@ FILLERS = ["the", "a", "my", "old", "big", "red", "is", "here", "very", "not"]
 WORDS = [*SPECIAL, *FILLERS, *(word for words in TOPICS.values() for word in words)]
 CLASSES = ("no", "maybe", "yes")
 
+# Settings with which a random ALBERT learns the topics, and a gate.
+LEARN = {"train.steps": 80, "train.lr": 0.01, "train.head_lr": 0.02, "analysis.fit_gates": False}
+LEARN |= {"objective.kind": "detached", "task.token_dropout": 0, "model.loops": 4}
+LEARN_FLAGS = [f"--set={key}={str(value).lower()}" for key, value in LEARN.items()]
+
 _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
 CONFIGS = {
     "albert": ("albert", _SIZES | {"embedding_size": 8}),

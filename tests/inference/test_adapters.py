@@ -122,8 +122,8 @@ def trained(module):
     ],
 )
 def test_weights_are_hashed_once_and_a_policy_still_refuses_changed_ones(change, monkeypatch):
-    hashed, digest = [], fingerprint.digest
-    monkeypatch.setattr(fingerprint, "digest", lambda *parts: hashed.append(1) or digest(*parts))
+    hashed, checksum = [], fingerprint.checksum
+    monkeypatch.setattr(fingerprint, "checksum", lambda tensors: hashed.append(1) or checksum(tensors))
     model, inputs = hw.Model(toy.Toy()), toy.inputs(400)
     policy = hw.calibrate(model.record(inputs), max_drop=0.1)
     for _ in range(3):

@@ -1,12 +1,12 @@
 """Generation against the naive decoders, and its stops, streams, samples and chats."""
 
 import io
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from helpers import naive_lm as naive
+from helpers.planted import certified
 from helpers.tiny_lm import altered, byte_tokenizer, middling, open_model, write_checkpoint, write_json
 from hypothesis import given
 from hypothesis import strategies as st
@@ -285,12 +285,12 @@ def test_templates_run_in_a_sandbox(folders, tmp_path, template, message):
 
 
 def test_a_certificate_does_not_cover_generation(ouro, caplog):
-    policy = Policy("margin", 1.0, calibrated_for=ouro.record_text(["Once"]).origin, calibration={"any": 1})
+    policy = certified(Policy("margin", 1.0), ouro.record_text(["Once"]))
     written(ouro, policy=policy, lossless=True)
     assert "certificate" not in caplog.text
     written(ouro, policy=policy)
     assert "does not cover generation" in caplog.text
-    for_questions = replace(policy, calibrated_for=ouro.record([("a", ["b", "c"])]).origin)
+    for_questions = certified(policy, ouro.record([("a", ["b", "c"])]))
     with pytest.raises(InputError, match="calibrated for the unit 'question'"):
         written(ouro, policy=for_questions)
     assert written(ouro, policy=for_questions, force=True) == written(ouro, policy=policy)

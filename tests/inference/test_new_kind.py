@@ -12,6 +12,7 @@ from haltwise.inference.backend import ModelInfo, TorchBackend
 from haltwise.inference.engine import Batches
 from haltwise.inference.inputs.base import Inputs
 from haltwise.inference.runner import Runner
+from haltwise.models.fingerprints import Fingerprints
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.tables.columns import Layout
 from haltwise.tasks.tables.labels import Classes, read_labels
@@ -57,7 +58,11 @@ class ColourInputs(Inputs):
 
 
 def load_palette(request):
-    return hw.Model(Runner(TorchBackend(Sharpen(), ModelInfo(fingerprint=lambda: "sharpen")), ColourInputs()))
+    return hw.Model(
+        Runner(
+            TorchBackend(Sharpen(), ModelInfo(fingerprints=lambda: Fingerprints("sharpen"))), ColourInputs()
+        )
+    )
 
 
 @pytest.fixture

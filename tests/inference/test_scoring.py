@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from helpers.planted import certified
 from helpers.tiny_lm import all_logits, altered, open_model
 from hypothesis import given
 from hypothesis import strategies as st
@@ -83,7 +84,8 @@ def test_the_record(ouro, tmp_path):
     np.testing.assert_allclose(
         record.logits[2, :, :5], record._columns["choice_sums"][2, :, :5] / [1, 11, 5, 5, 1]
     )
-    assert record.origin.model_dump(exclude={"model", "logits_cost"}) == {
+    assert record.origin.model_dump(exclude={"model", "weights", "tokenizer", "logits_cost"}) == {
+        "dtype": "float32",
         "unit": "question",
         "prompt": {"shots": 3},
         "normalisation": "characters",
@@ -155,13 +157,15 @@ def test_a_threshold_of_one_never_exits_early_in_bfloat16(folders, tmp_path):
     assert depths == [1, 4]
 
 
-def test_a_policy_for_something_else_is_refused(ouro, folders):
+def test_a_policy_for_something_else_is_refused(ouro, folders, caplog):
     asked = questions(2)
-    policy = Policy("margin", 0.1, calibrated_for=ouro.record(asked).origin)
+    policy = certified(Policy("margin", 0.1), ouro.record(asked))
     assert len(ouro.predict(replace(asked, split="new"), policy=policy)) == 2
     assert len(ouro.predict(asked.questions, policy=policy, normalisation="characters")) == 2
+    caplog.clear()
+    assert len(ouro.predict(replace(asked, prompt={"shots": 0}), policy=policy)) == 2
+    assert "Uncertified" in caplog.text and "prompt" in caplog.text
     for model, inputs, cause in [
-        (ouro, replace(asked, prompt={"shots": 0}), "prompt"),
         (ouro, replace(asked, normalisation="none"), "normalisation"),
         (open_model(folders["llama"]), asked, "model"),
     ]:

@@ -1,7 +1,5 @@
 """Timing, under a fake clock that only the model's own calls advance."""
 
-from dataclasses import asdict
-
 import pytest
 import torch
 
@@ -44,10 +42,10 @@ def metered(monkeypatch):
 
 
 def test_every_figure_of_a_timing(metered):
-    timing = asdict(hw.Model(metered).bench(PLANNED, policy=CERTAIN, repeats=3))
+    timing = hw.Model(metered).bench(PLANNED, policy=CERTAIN, repeats=3).to_json()
     # Full depth: 8 to start, 16 in loops and 2 for the last logits. The policy: 8, then 8 loops and 8 looks.
     assert timing.pop("speedup_range") == pytest.approx((26 / 20, 26 / 20))
-    assert timing.pop("hardware") and timing.pop("baseline") is None
+    assert timing.pop("hardware")
     assert timing == pytest.approx(
         {"full_seconds": 26, "policy_seconds": 20, "speedup": 26 / 20, "loop_seconds": 4, "fixed_seconds": 10}
         | {"ceiling": 26 / 18, "realised_saving": 6 / 8, "mean_depth": 2, "token_weighted_depth": 2}

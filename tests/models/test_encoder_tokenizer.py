@@ -79,7 +79,7 @@ def test_a_file_that_names_no_class_and_is_not_the_familys_kind_is_taken_as_it_i
     write_json(tmp_path / "tokenizer_config.json", {"model_max_length": 512})
     with_settings = read_encoder(tmp_path)
     assert our_tokens(with_settings.tokenizer, TEXTS) == our_tokens(bare.tokenizer, TEXTS)
-    assert with_settings.fingerprint == bare.fingerprint
+    assert with_settings.fingerprints == bare.fingerprints
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from helpers.tiny_lm import CONFIGS, all_logits, byte_tokenizer, open_model, write_checkpoint
 from safetensors.torch import load_file
 
+from haltwise.models.lm.chat import Chat
 from haltwise.models.lm.checkpoint import build, save_ouro
 from haltwise.models.lm.network import fast_linear
 from haltwise.models.lm.ouro import Ouro, OuroConfig
@@ -146,7 +147,7 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
         optimiser.step()
     assert losses[-1] < losses[0] - 0.2
     assert all(weight.grad.any() for name, weight in network.named_parameters() if "exit" not in name)
-    save_ouro(network, Tokenizer(byte_tokenizer(), 1, (0, 2), "{{ messages }}"), tmp_path)
+    save_ouro(network, Tokenizer(byte_tokenizer(), 1, (0, 2), Chat({"default": "{{ messages }}"})), tmp_path)
     model = open_model(tmp_path)
     assert all_logits(model._network, IDS).equal(all_logits(network, IDS))
     tokenizer = model._tokenizer

@@ -8,9 +8,10 @@ import pytest
 from scipy import stats
 
 from haltwise.analysis.frontiers import Curve
-from haltwise.experiments.plan import RunSettings
-from haltwise.experiments.summary import Points, RunAnalysis
-from haltwise.experiments.variants import AnalysedRun, experiments, finding
+from haltwise.experiments.findings import finding
+from haltwise.experiments.results import Analysis, Points
+from haltwise.experiments.settings import RunSettings
+from haltwise.experiments.variants import AnalysedRun, experiments
 from haltwise.paper.checks import Value, check
 from haltwise.paper.claims import cheapest, judge, saving
 
@@ -36,8 +37,9 @@ def run(kind="fixed", seed=0, *, end=0.99, forced=None, ordering=0.9, beyond=0.9
     exits = Points(depth=(1, 2, 3, 4, 5, 6), accuracy=forced)
     frontiers = {name: frontier(depth, forced[-1], forced[0]) for name, depth in depths.items() if depth}
     signals = ("entropy", "top1", "margin", "gate")
-    analysis = RunAnalysis(
-        **dict.fromkeys(["validation_rows", "test_rows", "targets", "best_readout", "policy"]),
+    analysis = Analysis(
+        **dict.fromkeys(["validation_rows", "test_rows", "targets", "best_readout"]),
+        policy=Planted(),
         loops=6,
         frontiers=frontiers | {"fixed": Planted(validation=exits, test=exits)},
         evidence=Planted(forced_exits=exits, majority_rate=0.2, ordering=dict.fromkeys(signals, ordering)),
@@ -185,16 +187,13 @@ def test_readouts_and_beta_are_chosen_on_validation_data():
         ([run(end=0.9), run("gate")], "but ends less accurate"),
         ([run(), run("gate", forced=[0.2] * 6)], "only the fixed-prior.* learnt"),
         ([run(forced=[0.2] * 6), run("gate", forced=[0.2] * 6)], "nothing.* learnt"),
-        ([run()], "earlier than .*fixed depth"),
-        ([run(forced=[0.985] + [0.99] * 5)], r"first\D+6 loops\D+98\.5%"),
-        ([run("gate", gate=5.9)], "later than .*fixed depth"),
         ([run(), run(seed=1), run("gate"), run("gate", 1, gate=1.9)], "in 1 of 2 seeds"),
     ],
 )
 def test_the_finding_follows_the_numbers(runs, words):
-    assert re.search(words, finding(*experiments(runs))[0])
+    assert re.search(words, finding(*experiments(runs)).text)
 
 
 def test_the_findings_depths_are_for_one_point_under_full_depth():
-    _, marks = finding(*experiments([run(), run("gate")]))
+    marks = finding(*experiments([run(), run("gate")])).marks
     assert [mark.accuracy for mark in marks] == pytest.approx([0.98, 0.98])

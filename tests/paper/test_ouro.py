@@ -9,10 +9,11 @@ import pytest
 from helpers.made_up import write_arc
 
 from haltwise.analysis.compare import Lead
-from haltwise.experiments.plan import EvaluationSettings, plan_runs
+from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
+from haltwise.experiments.settings import EvaluationSettings
 from haltwise.paper.ouro import TABLE_3, claim, published
-from haltwise.reporting.page import write_page
+from haltwise.reporting.files import write_page
 
 
 def test_the_papers_recipe_lists_its_twelve_pairs_and_fetches_nothing(cli, monkeypatch):
@@ -32,7 +33,7 @@ def test_the_papers_recipe_lists_its_twelve_pairs_and_fetches_nothing(cli, monke
 def test_a_failed_pair_spoils_no_other_and_is_taken_up_again(cli, folders, tmp_path, scored, monkeypatch):
     monkeypatch.setattr("haltwise.analysis.diagnose.fit_gates", lambda record: [])
     monkeypatch.setattr(
-        "haltwise.api.write_page", lambda page, folder: folder == out and write_page(page, folder)
+        "haltwise.commands.write_page", lambda page, folder: folder == out and write_page(page, folder)
     )
     data, out = write_arc(tmp_path / "data"), tmp_path / "out"
     overrides = {"model": folders["ouro"], "data": data, "shots": 0}

@@ -15,9 +15,8 @@ import pytest
 from helpers.fabricated import PAIR, SEEDS, late_gates, record, study
 
 import haltwise as hw
-from haltwise.api import write_report
-from haltwise.experiments.summary import StudySummary
-from haltwise.reporting.page import notebook_html
+from haltwise.experiments.summary import Summary
+from haltwise.reporting.files import notebook_html
 from haltwise.reporting.pieces import Note, Table
 from haltwise.utils.result import from_json
 from haltwise.utils.storage import write_json
@@ -41,7 +40,7 @@ def folder(tmp_path_factory, summary):
     marked["experiments"][0]["difficulty_name"] = marked["name"] = marked["description"] = MARKUP
     marked["runs"].append({"name": "lost", "experiment": "", "status": "failed", "error": MARKUP})
     write_json(folder / "summary.json", "summary", marked)
-    write_report(folder)
+    hw.report(folder)
     return folder
 
 
@@ -65,12 +64,12 @@ def test_the_page_leads_with_the_finding_and_names_the_targets(folder, summary):
     headline = html.unescape(re.sub("</?b>", "", re.search("<h1>(.*)</h1>", page)[1]))
     assert headline == summary["finding"].split(". ")[0] + "."
     assert re.findall(r"<h3>([^<]*)", page)[:6] == [
+        "Policies",
+        "Time",
         "Frontiers",
         "Trajectories",
         "Depth needed",
-        "Time",
         "Diagnosis",
-        "Policies",
     ]
     assert 'targets = "all"' in html.unescape(page)
     for name in re.findall(r'href="(figures/[^"]*)"', page):
@@ -168,7 +167,7 @@ def test_several_experiments_seeds_and_betas(tmp_path, cli):
     assert table(tmp_path, "all-claims")[2]["once"] == "not run"
     assert {file.name for file in tmp_path.glob("figures/once-*.svg")} >= {"once-forced-exits.svg"}
     assert (summary["runs"][-1]["policy"], summary["runs"][-1]["diagnosis"]) == (None, None)
-    assert "no earlier exit to take" in out
+    assert "no earlier exit" in out
     assert out.count("Diagnosis of") == 1
 
 
@@ -180,7 +179,7 @@ def test_a_study_with_no_finished_run(tmp_path):
 
 
 def test_the_terminal_ends_with_the_diagnosis_and_each_policy(summary):
-    out = str(from_json(StudySummary, summary))
+    out = str(from_json(Summary, summary))
     assert out.strip().startswith(summary["finding"])
     assert "Diagnosis of linear-uniform-beta0.1-seed0 against fixed-uniform-seed0" in out
     assert all(run["policy"]["calibration"]["statement"] in out for run in summary["runs"])

@@ -1,5 +1,6 @@
 """Files written by each release, which every later one must open. Never write them again."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -113,7 +114,7 @@ def test_a_policy_with_or_without_its_dtype(cli, copy, policy, knows_its_dtype):
         "predict", "text-model", "questions.csv", "--policy", policy, "--dtype", "bfloat16", "--json"
     )
     assert len(outcome.json) == 16
-    assert ("calibrated in float32" in outcome.err) == knows_its_dtype
+    assert hw.Policy.load(policy).certificate.scope.dtype == ("float32" if knows_its_dtype else None)
 
 
 def test_an_evaluation_that_was_stopped_goes_on_from_its_parts(cli, copy, quick, scored):
@@ -151,3 +152,46 @@ def test_a_llamas_lenses_and_a_certificate_for_generation(caplog):
     [made] = model.generate(["7 + 7 ="], policy=policy, max_new_tokens=4)
     assert (made.token_ids.tolist(), made.depths.tolist()) == (expected["token_ids"], expected["depths"])
     assert not caplog.text  # the certificate covers this call
+
+
+FINETUNE = "finetune bert --task t.csv --max-drop 0.1 --set train.steps=40 --set train.lr=0.01"
+FINETUNE += " --set analysis.fit_gates=false --device cpu --json --out"
+
+
+@pytest.fixture
+def fine_tuning(tmp_path, monkeypatch, no_pages):
+    monkeypatch.chdir(
+        shutil.copytree(STORED.with_name("version-1-from-0.4.0-fine-tuning"), tmp_path / "copy")
+    )
+    return json.loads(Path("finished/summary.json").read_bytes())["runs"][0]
+
+
+def test_a_finished_fine_tuning_reports_resumes_and_exports(cli, fine_tuning):
+    policy = Path("finished/policy.json").read_bytes()
+    assert fine_tuning["policy"]["calibration"]["policy"] in cli("report", "finished").out
+    (run,) = cli(*FINETUNE.split(), "finished").json["runs"]
+    assert run["policy"]["test"].items() >= fine_tuning["policy"]["test"].items()
+    assert run["timing"] == fine_tuning["timing"] and Path("finished/policy.json").read_bytes() == policy
+    assert fine_tuning["policy"]["examples"][0]["input"] not in Path("finished/summary.json").read_text(
+        "utf-8"
+    )
+    Path("t.csv").unlink()
+    assert hw.export("finished", out="onnx").policy == run["policy"]["calibration"]["policy"]
+    assert "int8" in hw.export("finished", out="int8", int8=True).statement
+
+
+def test_a_stopped_fine_tuning_goes_on_with_its_split_to_the_same_model(cli, fine_tuning):
+    assert cli(*FINETUNE.split(), "stopped").code == 0
+    resumed, finished = (
+        hw.Trajectories.load(f"{run}/validation.safetensors") for run in ("stopped", "finished")
+    )
+    assert np.array_equal(resumed.ids, finished.ids)
+    assert (resumed.predictions == finished.predictions).mean() > 0.97
+
+
+def test_the_rows_that_a_fine_tuning_keeps(tmp_path):
+    run = STORED.with_name("version-1-from-0.5.0") / "fine-tuning"
+    assert "int8" in hw.export(run, out=tmp_path, int8=True).statement
+    with (STORED.with_name("version-1-from-0.4.0-fine-tuning") / "t.csv").open(encoding="utf-8") as file:
+        record = hw.load(run, device="cpu").record([row["text"] for row in csv.DictReader(file)])
+    assert hw.calibrate(record).calibration["rows_left_out"] == 300

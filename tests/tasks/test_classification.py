@@ -15,7 +15,8 @@ ROWS = drawn(100)
 def splits(path, classes=tuple(TOPICS), **settings):
     sizes = {"validation_examples": 30, "test_examples": 20} | settings
     task = Classification(path=str(path), classes=classes, **sizes)
-    return task.splits(task.read(), np.empty(0, int))
+    rows = task.read()
+    return task.splits(rows, np.zeros(len(rows), bool))
 
 
 def test_duplicates_and_groups_stay_in_one_split(tmp_path):

@@ -1,11 +1,13 @@
 """`hw.train`, on a user's own model."""
 
+import copy
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import toy
@@ -265,3 +267,73 @@ def test_two_processes_learn_what_one_does(tmp_path):
     hw.train(shared := toy.Toy(), INPUTS, LABELS, steps=6, sampling=0.5, out=tmp_path / "out")
     hw.train(alone := toy.Toy(), INPUTS, LABELS, steps=6, sampling=0.5)
     torch.testing.assert_close(weights(shared), weights(alone), atol=1e-5, rtol=0)
+
+
+def unseeded(width=64):
+    module = toy.Toy()
+    module.block = nn.Sequential(nn.Linear(6, width), nn.LayerNorm(width), nn.Linear(width, 6))
+    module.register_buffer("scale", torch.ones(3))
+    return module
+
+
+def frozen(module):
+    module.block.requires_grad_(False)
+    return module
+
+
+def nudged(module):
+    for weight in module.block[0].parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+
+
+def test_a_program_that_sets_no_seed_resumes(tmp_path):
+    hw.train(first := unseeded(), INPUTS, LABELS, steps=2, out=tmp_path)
+    for again in (*(unseeded() for _ in range(20)), first):
+        hw.train(again, INPUTS, LABELS, steps=2, out=tmp_path)
+        assert torch.equal(weights(again), weights(first))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "change"),
+    [
+        (frozen, lambda module: module.block[0].reset_parameters()),
+        (lambda module: module, lambda module: module.scale.mul_(2)),
+        (lambda module: module, nudged),
+        (lambda module: module, lambda module: nn.init.normal_(module.block[2].weight)),
+        (lambda module: module, lambda module: hw.train(module, INPUTS, LABELS.roll(1), steps=2)),
+    ],
+    ids=["frozen part", "buffer", "fine-tuned", "pretrained", "trained on other labels"],
+)
+def test_another_models_weights_are_never_replaced(prepare, change, tmp_path):
+    torch.manual_seed(0)
+    first = prepare(unseeded())
+    second = copy.deepcopy(first)
+    change(second)
+    own = weights(second).clone()
+    hw.train(first, INPUTS, LABELS, steps=3, out=tmp_path)
+    with pytest.raises(hw.InputError, match="another model"):
+        hw.train(second, INPUTS, LABELS, steps=3, out=tmp_path)
+    assert torch.equal(weights(second), own)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        np.c_[INPUTS.numpy(), INPUTS.numpy()][:, :6],
+        np.asfortranarray(INPUTS.numpy()),
+        INPUTS.bfloat16(),
+        INPUTS.clone().requires_grad_(),
+        [{"values": row} for row in INPUTS],
+    ],
+    ids=["slice", "column-major", "bfloat16", "requires_grad", "dicts"],
+)
+def test_a_folder_takes_any_input_that_training_takes(inputs, tmp_path):
+    class Converting(toy.Toy):
+        def start(self, rows):
+            values = [row["values"] if isinstance(row, dict) else torch.as_tensor(row) for row in rows]
+            return super().start(torch.stack(values).float())
+
+    hw.train(plain := Converting(), inputs, LABELS, steps=2)
+    for _ in range(2):
+        hw.train(stored := Converting(), inputs, LABELS, steps=2, out=tmp_path)
+        assert torch.equal(weights(stored), weights(plain))

@@ -126,7 +126,7 @@ def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
     assert "recorded whole" in cli(*record, "--task", recipe.parent / "task.csv", "--split", "test").err
     (recipe.parent / "task.csv").write_text(rows + "a1 a1,no\n", encoding="utf-8")
     assert "has changed since" in cli(*record).err
-    assert re.search(r"data .*changed", cli(*command).err)
+    assert re.search(r"other data", cli(*command).err)
     alone = shutil.copytree(recipe.parent / "run" / "model", recipe.parent / "copies" / "model")
     assert re.search(r"cannot tell .*changed", cli("record", alone, *record[2:]).err)
 

@@ -9,7 +9,7 @@ from helpers.tiny_lm import altered
 from safetensors.torch import load_file
 
 import haltwise as hw
-from haltwise.experiments import launch
+from haltwise.experiments import workers
 from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
@@ -182,7 +182,7 @@ def test_settings_that_do_not_apply_to_text_are_refused(recipe, overrides, cause
 
 
 def test_a_text_studys_report_has_perplexity_and_text_coloured_by_depth(cli, recipe, monkeypatch):
-    monkeypatch.setattr(launch, "launch_locally", tiny.in_this_process)
+    monkeypatch.setattr(workers, "launch_locally", tiny.in_this_process)
     write(recipe.parent / "texts.jsonl", "".join(json.dumps({"text": f"<b>{text}"}) + "\n" for text in TEXTS))
     settings = ("--set", "analysis.certify=false", "--set", "analysis.max_drop=0.2", "--device", "cpu")
     [run] = cli("study", recipe, *settings, "--out", recipe.parent / "out", "--json").json["runs"]
@@ -191,6 +191,8 @@ def test_a_text_studys_report_has_perplexity_and_text_coloured_by_depth(cli, rec
     assert run["generation"]["cost"]["full_perplexity"] == pytest.approx(
         np.exp(test.loss[:, -1].mean()), rel=1e-3
     )
+    assert "&lt;b&gt;" not in (recipe.parent / "out" / "report.html").read_text(encoding="utf-8")
+    assert cli("report", recipe.parent / "out", "--embed-texts").code == 0
     page = (recipe.parent / "out" / "report.html").read_text(encoding="utf-8")
     assert "<i>&lt;b&gt;" in page
     assert 'title="depth 3" style="--deep: 1.0"' in page

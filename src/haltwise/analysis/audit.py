@@ -7,87 +7,42 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveInt
 from scipy.special import betaincinv
 
-from haltwise.analysis.certificate import (
-    Calibration,
-    Promise,
-    Reference,
-    Slice,
-    Test,
-    cautions,
-    counted_exits,
-    describe,
-    percent,
-)
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.risk import BETS, betting_p_value, fewest_units, p_value
-from haltwise.analysis.scores import against_answers, drops, is_by_position, scored, use_positions
-from haltwise.analysis.splits import check_paired, check_rate, check_record, rows_for_test, subset
-from haltwise.analysis.statistics import ROUNDING, Groups
-from haltwise.core.policy import Policy, check_is_policy, depth_cap, fitted_gates
-from haltwise.core.trajectories import Trajectories
-from haltwise.utils.config import Settings
-from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.result import Result, convert, optional
+from haltwise.analysis.losses import (
+    Losses,
+    Reference,
+    choose_metric,
+    default_reference,
+    fixed_reference,
+    recorded_reference,
+)
+from haltwise.analysis.outcome import Limit, Promise, outcome
+from haltwise.analysis.risk import BETS, betting_p_value, can_bet, fewest_units, p_value
+from haltwise.analysis.splits import check_rate, check_record, rows_for_test
+from haltwise.analysis.statement import cautions, counted_exits, percent
+from haltwise.analysis.statistics import Groups
+from haltwise.core.certificate import Calibration, GenerationCertificate, Outcome, Test
+from haltwise.core.policy import Policy, check_is_policy, checked, fitted_gates
+from haltwise.core.trajectories import Trajectories, scope_of
+from haltwise.utils.errors import InputError
+from haltwise.utils.result import convert
 
-Verdict = Literal["holds", "broken", "inconclusive"]
+AuditVerdict = Literal["holds", "broken", "inconclusive"]
 
 
-@dataclass(frozen=True, repr=False)
-class Audit(Result):
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Audit(Outcome):
     """Whether a policy holds on a new record, with the figures behind that verdict."""
 
-    verdict: Verdict
+    verdict: AuditVerdict
     statement: str
-    policy: str
-    max_drop: float
-    confidence: float
-    labelled: bool
-    n: int  # independent units: rows, or groups where rows share them
-    rows: int
-    harmful_exits: int  # rows that lose a right answer or, without labels, change their answer
-    harm_rate: float
     p_holds: float  # small if the drop is under `max_drop`
     p_broken: float  # small if it is over
-    depth: float
-    accuracy: float | None
-    full_depth_accuracy: float | None
-    by_class: tuple[Slice, ...]
-    by_difficulty: tuple[Slice, ...]
-    test: Test = "harmful exits"
-    # These are as in `Calibration`.
-    rescued_exits: int | None = optional()
-    drop: float | None = optional()
-    reference_accuracy: float | None = optional()
-    max_class_drop: float | None = optional()
-    worst_classes: tuple[Slice, ...] | None = optional()
-    by_position: bool | None = optional()
-    position_accuracy: float | None = optional()
-    full_depth_position_accuracy: float | None = optional()
 
     def __repr__(self) -> str:
         return f"<Audit: {self.verdict}>"
-
-
-class _Claim(Settings):
-    """What an audit reads of `policy.calibration`, which may come from a file."""
-
-    max_drop: float = 0.01
-    confidence: float = 0.95
-    certified: bool = False
-    labelled: bool = False
-    changed_rate: float = Field(0.0, ge=0, le=1 + ROUNDING)
-    full_depth_accuracy: float | None = Field(None, ge=0, le=1 + ROUNDING)
-    reference_accuracy: float | None = Field(None, ge=0, le=1 + ROUNDING)
-    n: PositiveInt = 1
-    loops: PositiveInt | None = None
-    test: Test = "harmful exits"
-    against: Reference | None = None
-    reference_depth: PositiveInt | None = None
-    max_class_drop: float | None = Field(None, gt=0, lt=1)
-    by_position: bool = False
 
 
 def audit(
@@ -108,163 +63,142 @@ def audit(
     """
     check_is_policy(policy)
     check_record(record, "record", labels=False)
-    stored = policy.calibration or {}
-    if "generation" in stored:
+    if isinstance(policy.certificate, GenerationCertificate):
         raise InputError(
             "this policy was certified on generated text, which a record does not show; to check it on new "
             "prompts, use haltwise generate --measure, or certify again"
         )
-    with error_context("the policy's calibration"):
-        claim = _Claim.parse({name: stored[name] for name in _Claim.model_fields if name in stored})
-    max_drop = claim.max_drop if max_drop is None else max_drop
-    confidence = claim.confidence if confidence is None else confidence
-    check_rate("max_drop", max_drop)
-    check_rate("confidence", confidence)
-    depth_cap(policy, record.loops, record.origin, force=force)
-    if claim.loops not in (None, record.loops):
-        log.warning(
-            f"the policy was calibrated on {claim.loops} loops and this record has {record.loops}, so its "
-            "drop is measured against another full depth"
-        )
-    if policy.calibrated_for.labels_from and not record.origin.labels_from and against is None:
-        log.warning(
-            "the policy was certified against the classifier that this model was distilled from, but this "
-            "audit is against the model's own full depth; give that classifier's record with --against"
-        )
-    if by_position is None and stored:
-        by_position = claim.by_position
-    promise = Promise(max_drop, confidence, claim.max_class_drop)
-    record, promise = _with_reference(
-        scored(record, use_positions(record, by_position)), promise, claim, against
+    claim = Calibration()
+    if isinstance(policy.certificate, Calibration):
+        claim = policy.certificate
+        by_position = bool(claim.by_position) if by_position is None else by_position
+    promise = Promise(
+        claim.max_drop if max_drop is None else max_drop,
+        claim.confidence if confidence is None else confidence,
+        claim.max_class_drop,
     )
-    policy = Policy(policy.readout, policy.threshold, max_depth=policy.max_depth)
-    record = subset(record, rows_for_test(record, fitted_gates(policy.readout)))
-    seen, lost = (
-        describe(policy, record, "uncertified", promise),
-        at_exit(drops(record), policy.depths(record)),
-    )
-    is_reference = policy == Policy.fixed(promise.reference_depth or record.loops)
-    test = claim.test if record.labelled == claim.labelled else "harmful exits"
-    limits = list(promise.limits(record))
-    p_values = np.array([_p_values(record, lost, rows, limit, test) for _, limit, rows in limits])
+    check_rate("max_drop", promise.max_drop)
+    check_rate("confidence", promise.confidence)
+    reference = _reference(record, claim, against)
+    checked(policy, replace(scope_of(record), reference=reference.fingerprint), force=force)
+    policy = replace(policy, certificate=None)
+    losses = Losses.of(record, choose_metric(record, by_position), reference).held_out()
+    losses = losses.take(rows_for_test(losses.record, fitted_gates(policy.readout)))
+    test: Test = "harmful exits"
+    if claim.test and record.labelled == claim.labelled and can_bet(losses, Groups(losses.record.groups)):
+        test = claim.test
+    seen = replace(outcome(policy, losses, promise), test=test, rows_left_out=len(record) - len(losses))
+    lost = at_exit(losses.drops, policy.depths(losses.record))
+    limits = list(promise.limits(losses))
+    holds, broken = np.array([_p_values(losses, lost, limit, test) for limit in limits]).T
     # It holds if every limit does. Any one limit can break it, so those tests share the level.
-    p_holds, p_broken = float(p_values[:, 0].max()), min(float(p_values[:, 1].min()) * len(limits), 1)
-    if is_reference and promise.is_own(record.origin):
-        runs = "is the reference itself" if promise.against else "runs every loop"
-        verdict, reason = "holds", f"The policy holds: it {runs}."
-    else:
-        name, limit, _ = limits[p_values[:, 1].argmin()]
-        excess = f"over {percent(limit)} of {'rows' if test == 'harmful exits' else 'accuracy'}"
-        excess = (
-            f"{'harms' if test == 'harmful exits' else 'loses'} {excess}{f' in class {name}' if name else ''}"
+    p_values = {"p_holds": float(holds.max()), "p_broken": min(float(broken.min()) * len(limits), 1)}
+    found = convert(seen, Audit, verdict="holds", statement="", **p_values)
+    if reference.depth and policy == Policy.fixed(reference.depth):
+        verdict: AuditVerdict = "holds"
+        reason = (
+            f"The policy holds: it {'is the reference itself' if reference.against else 'runs every loop'}."
         )
-        verdict, reason = _judge(claim, seen, p_holds, p_broken, excess, record, lost)
-    if verdict == "inconclusive" and (doubtful := limits[p_values[:, 0].argmax()])[0] is not None:
-        reason += f" The class in most doubt is {doubtful[0]}, with {doubtful[2].sum():,} rows."
+    else:
+        net_drop = Groups(losses.record.groups).interval(lost).low
+        verdict, reason = _judge(claim, found, limits[broken.argmin()], net_drop)
+    doubtful = limits[holds.argmax()]
+    if verdict == "inconclusive" and doubtful.class_name is not None:
+        reason += f" The class in most doubt is {doubtful.class_name}, with {doubtful.rows.sum():,} rows."
     here = (
         f"Here {policy} ran {seen.depth:.2f} of {record.loops} {record.origin.step}s on average, and "
-        f"{counted_exits(seen, record.origin, net=test == 'net drop')}."
+        f"{counted_exits(seen, record.origin)}."
     )
     statement = " ".join([reason, here, *cautions(seen, record.origin), *_shift(claim, seen)])
-    return convert(
-        seen, Audit, statement=statement, verdict=verdict, p_holds=p_holds, p_broken=p_broken, test=test
-    )
+    return replace(found, verdict=verdict, statement=statement)
 
 
-def _shift(claim: _Claim, seen: Calibration) -> Iterator[str]:
+def _reference(record: Trajectories, claim: Calibration, against: object) -> Reference:
+    if isinstance(against, Trajectories):
+        return recorded_reference(record, against, "audited")
+    if against is not None and not (isinstance(against, str) and against == "last"):
+        raise InputError(f'against must be "last" or another model\'s record, not {against!r:.60}')
+    lacks_original = claim.origin.labels_from and not record.origin.labels_from
+    if against is None and (claim.against == "record" or lacks_original):
+        raise InputError(
+            f"the policy was calibrated against another model ({claim.reference or 'its reference'}); give "
+            'that model\'s record of these rows (against=, --against), or "last" to audit it against its '
+            "own full depth"
+        )
+    if against is None and claim.reference_depth:
+        return fixed_reference(record, min(claim.reference_depth, record.loops))
+    return default_reference(record)
+
+
+def _shift(claim: Calibration, seen: Outcome) -> Iterator[str]:
     """A policy can keep up with a reference that has itself collapsed."""
     noise = 1.5 * math.sqrt(1 / claim.n + 1 / seen.n)  # at least three standard errors of their difference
     for name, before, now in (
         ("full depth", claim.full_depth_accuracy, seen.full_depth_accuracy),
         ("the reference", claim.reference_accuracy, seen.reference_accuracy),
     ):
-        is_comparable = claim.by_position == bool(seen.by_position)
+        is_comparable = bool(claim.by_position) == bool(seen.by_position)
         if is_comparable and before is not None and now is not None and before - now > noise + seen.max_drop:
             yield f"Warning: at calibration, {name} scored {before:.1%}, so this data is unlike that."
 
 
-def _with_reference(
-    record: Trajectories, promise: Promise, claim: _Claim, against: object
-) -> tuple[Trajectories, Promise]:
-    if isinstance(against, Trajectories):
-        check_paired(record, against, "audited")
-        return against_answers(record, against.predictions[:, -1]), replace(promise, against="record")
-    if against is not None and not (isinstance(against, str) and against == "last"):
-        raise InputError(f'against must be "last" or another model\'s record, not {against!r:.60}')
-    if against is None and claim.against == "record":
-        raise InputError(
-            "the policy was calibrated against another model; give that model's record of these rows "
-            '(against=, --against), or "last" to audit it against its own full depth'
-        )
-    if against is None and claim.reference_depth:
-        depth = min(claim.reference_depth, record.loops)
-        promise = replace(promise, against="best", reference_depth=depth)
-        record = against_answers(record, record.predictions[:, depth - 1])
-    return record, promise
-
-
-def _p_values(
-    record: Trajectories, lost: NDArray, rows: NDArray, limit: float, test: Test
-) -> tuple[float, float]:
-    """For the drop of these rows being under the limit, and for its being over."""
-    groups = Groups(record.groups[rows])
+def _p_values(losses: Losses, lost: NDArray, limit: Limit, test: Test) -> tuple[float, float]:
+    """For the drop of some rows being under their limit, and for its being over."""
+    groups = Groups(losses.record.groups[limit.rows])
+    most = limit.drop
     if test == "net drop":
-        drop = groups.means(lost[rows])
-        return betting_p_value(drop, limit, BETS), betting_p_value(-drop, -limit, BETS / (1 + limit))
-    harm, grouped = (
-        float(groups.means(lost[rows].clip(min=0)).mean()),
-        groups.shared or is_by_position(record),
-    )
-    return p_value(harm, len(groups), limit, grouped=grouped), p_value(
-        1 - harm, len(groups), 1 - limit, grouped=grouped
-    )
+        drop = groups.means(lost[limit.rows])
+        return betting_p_value(drop, most, BETS), betting_p_value(-drop, -most, BETS / (1 + most))
+    harm = float(groups.means(lost[limit.rows].clip(min=0)).mean())
+    grouped = groups.shared or losses.metric.is_fractional
+    under = p_value(harm, len(groups), most, grouped=grouped)
+    over = p_value(1 - harm, len(groups), 1 - most, grouped=grouped)
+    return under, over
 
 
-def _judge(
-    claim: _Claim,
-    seen: Calibration,
-    p_holds: float,
-    p_broken: float,
-    excess: str,
-    record: Trajectories,
-    lost: NDArray,
-) -> tuple[Verdict, str]:
-    level, limit, sure = (
-        1 - seen.confidence,
-        percent(seen.max_drop),
-        f"With {percent(seen.confidence)} confidence",
-    )
+def _judge(claim: Calibration, seen: Audit, worst: Limit, least_drop: float) -> tuple[AuditVerdict, str]:
+    """`worst` is the limit that is likeliest to be broken, and `least_drop` the net drop's lower bound."""
+    level = 1 - seen.confidence
+    sure = f"With {percent(seen.confidence)} confidence"
+    limit = percent(seen.max_drop)
     if seen.max_class_drop:
         limit += f" overall and {percent(seen.max_class_drop)} in each class"
-    if p_holds <= level:
+    if seen.p_holds <= level:
         return "holds", f"The policy holds. {sure}, it loses at most {limit} on data like this."
-    if p_broken > level:
-        fewest = fewest_units(seen.max_drop, level)
-        more = (
-            f"at least {fewest:,} are needed"
-            if seen.n < fewest
-            else "a class has too few rows, or a rate is too near its limit"
-            if seen.max_class_drop
-            else "the rate is too near the limit"
-        )
-        return "inconclusive", f"Too few {seen.units} to tell whether it loses at most {limit}: {more}."
-    if claim.labelled and not seen.labelled:
-        # Changing a wrong answer does no harm, so such a policy was never held to this rate.
-        changed, usual = claim.changed_rate * claim.n, f"the {claim.changed_rate:.1%} at calibration"
-        most = float(betaincinv(changed + 1, max(claim.n - changed, 1e-9), seen.confidence))
-        grouped = seen.n < seen.rows or bool(seen.by_position)
-        if p_value(1 - seen.changed_rate, seen.n, 1 - most, grouped=grouped) <= level:
-            return "broken", (
-                f"The policy is broken: it changes clearly more answers than {usual}. The data has shifted, "
-                "so calibrate again."
-            )
-        return "inconclusive", (
-            f"This needs labels to tell. Over {percent(seen.max_drop)} of answers change, but not clearly "
-            f"more than {usual}, where labels showed which changes did no harm."
-        )
-    if seen.labelled and not claim.certified and Groups(record.groups).interval(lost).low <= seen.max_drop:
+    if seen.p_broken > level:
+        cause = "the rate is too near the limit"
+        if seen.n < (fewest := fewest_units(seen.max_drop, level)):
+            cause = f"at least {fewest:,} are needed"
+        elif seen.max_class_drop:
+            cause = "a class has too few rows, or a rate is too near its limit"
+        return "inconclusive", f"Too few {seen.units} to tell whether it loses at most {limit}: {cause}."
+    if claim.labelled and not seen.labelled and not claim.origin.labels_from:
+        return _judge_changes(claim, seen)
+    if seen.labelled and not claim.certified and least_drop <= seen.max_drop:
         return "inconclusive", (
             f"Over {percent(seen.max_drop)} of rows lose a right answer, but others gain one: the net drop "
             "may be within it."
         )
-    return "broken", f"The policy is broken. {sure}, it {excess}; calibrate again."
+    over = percent(worst.drop)
+    excess = (
+        f"harms over {over} of rows" if seen.test == "harmful exits" else f"loses over {over} of accuracy"
+    )
+    where = f" in class {worst.class_name}" if worst.class_name else ""
+    return "broken", f"The policy is broken. {sure}, it {excess}{where}; calibrate again."
+
+
+def _judge_changes(claim: Calibration, seen: Audit) -> tuple[AuditVerdict, str]:
+    """Changing a wrong answer does no harm, so a policy that had labels was never held to this rate."""
+    changed = claim.changed_rate * claim.n
+    usual = f"the {claim.changed_rate:.1%} at calibration"
+    most = float(betaincinv(changed + 1, max(claim.n - changed, 1e-9), seen.confidence))
+    grouped = seen.n < seen.rows or bool(seen.by_position)
+    if p_value(1 - seen.changed_rate, seen.n, 1 - most, grouped=grouped) <= 1 - seen.confidence:
+        return "broken", (
+            f"The policy is broken: it changes clearly more answers than {usual}. The data has shifted, so "
+            "calibrate again."
+        )
+    return "inconclusive", (
+        f"This needs labels to tell. Over {percent(seen.max_drop)} of answers change, but not clearly more "
+        f"than {usual}, where labels showed which changes did no harm."
+    )

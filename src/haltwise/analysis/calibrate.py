@@ -7,38 +7,43 @@ order until one fails, and the cheapest before it is certified.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.candidates import Candidate, choose_chain, safest_depth
-from haltwise.analysis.certificate import Calibration, Promise, describe, percent, statement
+from haltwise.analysis.classes import singled_out, sparing
 from haltwise.analysis.frontiers import WORTHWHILE, Sweep, Sweeper, at_exit
-from haltwise.analysis.risk import NO_BET, Bound, fewest_units
-from haltwise.analysis.scores import (
-    Against,
-    against_answers,
+from haltwise.analysis.losses import (
+    AgainstOption,
+    Losses,
+    Reference,
     best_depth,
-    drops,
-    reference_scores,
-    scored,
-    scores,
-    use_positions,
+    choose_metric,
+    default_reference,
+    fixed_reference,
+    recorded_reference,
 )
+from haltwise.analysis.options import CONFIDENCE, MAX_DROP
+from haltwise.analysis.outcome import Promise, outcome
+from haltwise.analysis.risk import NO_BET, Bound, fewest_units
 from haltwise.analysis.splits import (
     check_gates,
-    check_paired,
     check_rate,
     check_record,
     ensure_signals,
     rows_for_validation,
-    subset,
 )
+from haltwise.analysis.statement import percent, statement
 from haltwise.analysis.statistics import ROUNDING, Groups
-from haltwise.core.policy import Policy, fitted_gates
+from haltwise.core.certificate import Calibration, Method
+from haltwise.core.labels import name_answer
+from haltwise.core.policy import Policy, certified_by, fitted_gates
 from haltwise.core.readouts import FIXED, FittedGate, Readout
-from haltwise.core.trajectories import Trajectories, resolve
+from haltwise.core.trajectories import Trajectories, resolve, rows_fingerprint
 from haltwise.utils.errors import InputError, log
+from haltwise.utils.result import convert
 
 SELECTION_FRACTION = 0.25
 FEWEST_TO_JUDGE = 50  # rows or groups, to say whether more of them could help
@@ -47,9 +52,9 @@ FEWEST_TO_JUDGE = 50  # rows or groups, to say whether more of them could help
 def calibrate(
     val: Trajectories,
     *,
-    max_drop: float = 0.01,
-    confidence: float = 0.95,
-    against: Against = "last",
+    max_drop: float = MAX_DROP,
+    confidence: float = CONFIDENCE,
+    against: AgainstOption = "last",
     max_class_drop: float | None = None,
     by_position: bool | None = None,
     certify: bool = True,
@@ -61,7 +66,8 @@ def calibrate(
     """The cheapest policy that is certified to lose at most `max_drop` of accuracy.
 
     The drop is `against` the last loop, the "best" fixed depth, or another model's record of the same rows.
-    `max_class_drop` bounds it in every class too. `by_position` is as in `compare`.
+    `max_class_drop` bounds it in every class too; without it, a policy that singles out a class is passed
+    over. `by_position` is as in `compare`.
 
     Labels are optional. With too few examples the result is full depth. `policy.calibration` holds the
     evidence. Two options give up the guarantee: `certify=False` takes the cheapest point that looks
@@ -74,7 +80,6 @@ def calibrate(
     check_rate("max_drop", max_drop, zero=not certify)
     check_rate("confidence", confidence)
     check_gates(gates)
-    _check_reference(val, against)
     if max_class_drop is not None:
         _check_classes(val, max_class_drop, mean_depth)
     if mean_depth is not None and not 1 <= mean_depth <= val.loops:
@@ -82,28 +87,32 @@ def calibrate(
     if isinstance(readouts, str | Readout):
         raise InputError('give readouts as a list, such as ["margin"]')
     readouts = val.readouts if readouts is None else readouts
-    record = scored(ensure_signals(val, readouts), use_positions(val, by_position))
-    if isinstance(against, Trajectories):
-        record = against_answers(record, against.predictions[:, -1])
-    record = rows_for_validation(record, gates)
+    record = ensure_signals(val, readouts)
+    losses = Losses.of(record, choose_metric(val, by_position), _reference(record, against)).held_out()
+    losses = losses.take(rows_for_validation(losses.record, gates))
     candidates = [FIXED, *(resolve(record, getattr(each, "name", None) or each) for each in readouts), *gates]
-    promise = Promise(
-        max_drop, confidence, max_class_drop, "record" if isinstance(against, Trajectories) else None
-    )
+    promise = Promise(max_drop, confidence, max_class_drop)
     # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
-    selected = Groups(record.groups).sample(SELECTION_FRACTION, seed + 1)
+    selected = Groups(losses.record.groups).sample(SELECTION_FRACTION, seed + 1)
     if against == "best":
-        depth = best_depth(scores(record)[selected])
-        promise = replace(promise, against="best", reference_depth=depth)
-        record = against_answers(record, record.predictions[:, depth - 1])
+        depth = best_depth(losses.scores[selected])
+        losses = replace(losses, reference=fixed_reference(losses.record, depth))
     if certify and mean_depth is None:
-        policy, found = _certified(record, candidates, promise, selected)
+        policy, found = _certified(losses, candidates, promise, selected)
     else:
-        policy = _uncertified(record, candidates, promise, mean_depth)
-        found = describe(policy, record, "uncertified" if mean_depth is None else "mean depth", promise)
-    found = replace(found, mean_depth_budget=mean_depth, rows_left_out=len(val) - len(record))
-    found = replace(found, statement=statement(found, val.origin))
-    return replace(policy, calibrated_for=val.origin, calibration=found.to_json())
+        policy = _uncertified(losses, candidates, promise, mean_depth)
+        found = _calibration(policy, losses, promise, "uncertified" if mean_depth is None else "mean depth")
+    found = replace(
+        found,
+        origin=val.origin,
+        dtype=val.origin.dtype,
+        reference_fingerprint=losses.reference.fingerprint,
+        loss=losses.metric.name,
+        rows_fingerprint=rows_fingerprint(val),
+        rows_left_out=len(val) - len(losses),
+        mean_depth_budget=mean_depth,
+    )
+    return certified_by(policy, replace(found, statement=statement(found)))
 
 
 def examples_needed(max_drop: float, confidence: float) -> int:
@@ -123,16 +132,20 @@ def warn_if_too_few(count: int, unit: str, max_drop: float, confidence: float) -
         )
 
 
-def _check_reference(val: Trajectories, against: Against) -> None:
+def _reference(val: Trajectories, against: AgainstOption) -> Reference:
+    """The best fixed depth is chosen later, so until then the last one stands for it."""
+    if isinstance(against, Reference):
+        return against
     if isinstance(against, Trajectories):
-        check_paired(val, against, "validation")
-    elif not isinstance(against, str) or against not in ("last", "best"):
+        return recorded_reference(val, against, "validation")
+    if not isinstance(against, str) or against not in ("last", "best"):
         raise InputError(
             f'against must be "last", "best" or another model\'s record, not {against!r:.60}; '
             "Trajectories.load opens a file"
         )
-    elif against == "best" and (not val.labelled or val.origin.labels_from):
+    if against == "best" and (not val.labelled or val.origin.labels_from):
         raise InputError('against="best" needs true labels, to tell which fixed depth is the most accurate')
+    return default_reference(val)
 
 
 def _check_classes(val: Trajectories, max_class_drop: float, mean_depth: float | None) -> None:
@@ -145,67 +158,121 @@ def _check_classes(val: Trajectories, max_class_drop: float, mean_depth: float |
         raise InputError("mean_depth promises nothing about accuracy, so it cannot go with max_class_drop")
 
 
+def _calibration(
+    policy: Policy, losses: Losses, promise: Promise, method: Method, **more: Any
+) -> Calibration:
+    found = outcome(policy, losses, promise)
+    return convert(found, Calibration, method=method, certified=method == "certified", **more)
+
+
+class _Passed(NamedTuple):
+    candidate: Candidate
+    p_value: float | None  # None for the reference itself
+
+
 def _certified(
-    val: Trajectories, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
+    losses: Losses, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
 ) -> tuple[Policy, Calibration]:
-    needed, units = examples_needed(promise.max_drop, promise.confidence), len(Groups(val.groups))
-    is_own = promise.is_own(val.origin)
-    fallback = Policy.fixed(depth := promise.reference_depth or val.loops)
+    record, own_depth = losses.record, losses.reference.depth
+    needed = examples_needed(promise.max_drop, promise.confidence)
+    fallback = Policy.fixed(own_depth or record.loops)
+    units = len(Groups(record.groups))
     if units < needed:
-        found = replace(describe(fallback, val, "too few", promise), examples_needed=needed)
-        obstacle = _obstacle(val, readouts, promise) if units >= FEWEST_TO_JUDGE else None
-        return fallback, replace(found, obstacle=obstacle)
-    fitted = bool(fitted_gates(*readouts))
-    selection, certifying = (subset(val, rows, hidden=fitted) for rows in (selected, ~selected))
-    bounds, lost = [], drops(certifying)
-    for name, limit, rows in promise.limits(val):
-        count, fewest = len(Groups(val.groups[rows & ~selected])), fewest_units(limit, 1 - promise.confidence)
+        obstacle = _obstacle(losses, readouts, promise) if units >= FEWEST_TO_JUDGE else None
+        found = _calibration(fallback, losses, promise, "too few", examples_needed=needed, obstacle=obstacle)
+        return fallback, found
+    hidden = bool(fitted_gates(*readouts))
+    selection = losses.take(selected, hidden=hidden)
+    certifying = losses.take(~selected, hidden=hidden)
+    untested: Method = "certified" if own_depth else "drifted"
+    if obstacle := _small_class(losses, promise, selected):
+        found = _calibration(
+            fallback, certifying, promise, untested, examples_needed=needed, obstacle=obstacle
+        )
+        return fallback, found
+    bounds = []
+    for limit in promise.limits(losses):
+        own = np.flatnonzero(limit.rows[selected])
+        planning = selection.take(own) if len(own) else selection
+        bounds.append(Bound(limit.drop, 1 - promise.confidence, planning, certifying, limit.rows[~selected]))
+    sweeps: Sequence[Sweep] = [*map(Sweeper(selection.record, drop=selection.drops).sweep, readouts)]
+    if promise.max_class_drop is None:
+        sweeps = sparing(selection, sweeps, promise.max_drop)
+    depth = own_depth or (safest_depth(bounds) if losses.reference.against else record.loops)
+    passed = _test_in_order(choose_chain(sweeps, bounds, depth), bounds, certifying)
+    fixed_passed = _test_in_order(choose_chain(sweeps[:1], bounds, depth), bounds, certifying)
+    if not passed or not fixed_passed:  # both begin with the same fixed depth
+        policy = Policy.fixed(depth)
+        more = {"examples_needed": needed, "fixed_depth": depth}
+        obstacle = _obstacle(losses, readouts, promise)
+        return policy, _calibration(policy, certifying, promise, "drifted", obstacle=obstacle, **more)
+    (chosen, p_value), spared = _cheapest(passed, losses, promise)
+    (fixed, _), _ = _cheapest(fixed_passed, losses, promise)
+    test = "harmful exits" if set(chosen.bets) == {NO_BET} else "net drop"
+    saves_little = chosen.cost > WORTHWHILE * record.loops and not spared
+    return chosen.policy, _calibration(
+        chosen.policy,
+        certifying,
+        promise,
+        "certified",
+        p_value=p_value,
+        test=None if p_value is None else test,
+        examples_needed=needed,
+        fixed_depth=fixed.policy.max_depth,
+        spared_class=spared,
+        obstacle=_obstacle(losses, readouts, promise) if saves_little else None,
+    )
+
+
+def _small_class(losses: Losses, promise: Promise, selected: NDArray[np.bool_]) -> str | None:
+    """A sentence, if some class has too few rows for its own limit."""
+    for name, limit, rows in promise.limits(losses):
+        count = len(Groups(losses.record.groups[rows & ~selected]))
+        fewest = fewest_units(limit, 1 - promise.confidence)
         if name is not None and count < fewest:
-            found = describe(fallback, certifying, "certified" if is_own else "drifted", promise)
-            obstacle = (
+            return (
                 f"Class {name} has too few rows: a drop of at most {percent(limit)} in it needs {fewest:,} "
                 f"to certify on, and it has {count:,}. Record more of it, or allow a larger max_class_drop."
             )
-            return fallback, replace(found, examples_needed=needed, obstacle=obstacle)
-        own = np.flatnonzero(rows[selected])
-        planning = subset(selection, own) if len(own) else selection
-        bounds.append(Bound(limit, 1 - promise.confidence, planning, certifying, rows[~selected]))
+    return None
 
-    def walk(chain: Sequence[Candidate]) -> tuple[Candidate, float | None]:
-        """The cheapest candidate before the first that fails, with its p-value if it was tested.
 
-        It must pass every bound, so the bounds need not share the level (an intersection-union test).
-        """
-        cheapest: tuple[Candidate, float | None] = chain[0], None
-        for candidate in chain[is_own:]:
-            drop = at_exit(lost, candidate.policy.depths(certifying))
-            p = max(bound.p_value(drop, bet) for bound, bet in zip(bounds, candidate.bets, strict=True))
-            if p > 1 - promise.confidence:
-                break
-            if candidate.cost < cheapest[0].cost or candidate is chain[0]:
-                cheapest = candidate, p
-        return cheapest
+def _test_in_order(chain: Sequence[Candidate], bounds: Sequence[Bound], certifying: Losses) -> list[_Passed]:
+    """The candidates before the first that fails, which are all certified at once.
 
-    sweeps = [*map(Sweeper(selection).sweep, readouts)]
-    if promise.against == "record":
-        depth = safest_depth(bounds)
-    (chosen, p), (fixed, _) = (walk(choose_chain(each, bounds, depth)) for each in (sweeps, sweeps[:1]))
-    found = describe(
-        chosen.policy, certifying, "drifted" if p is None and not is_own else "certified", promise
-    )
-    found = replace(found, p_value=p, examples_needed=needed, fixed_depth=fixed.policy.max_depth)
-    if p is not None:
-        found = replace(found, test="harmful exits" if set(chosen.bets) == {NO_BET} else "net drop")
-    if not found.certified or chosen.cost > WORTHWHILE * val.loops:
-        found = replace(found, obstacle=_obstacle(val, readouts, promise))
-    return chosen.policy, found
+    Each must pass every bound, so the bounds need not share the level (an intersection-union test).
+    """
+    passed = [_Passed(chain[0], None)] if certifying.reference.depth else []
+    for candidate in chain[len(passed) :]:
+        drop = at_exit(certifying.drops, candidate.policy.depths(certifying.record))
+        p_value = max(bound.p_value(drop, bet) for bound, bet in zip(bounds, candidate.bets, strict=True))
+        if p_value > bounds[0].level:
+            break
+        passed.append(_Passed(candidate, p_value))
+    return passed
+
+
+def _cheapest(passed: Sequence[_Passed], losses: Losses, promise: Promise) -> tuple[_Passed, str | None]:
+    """The cheapest that singles out no class, or else the safest; and the class that this spares.
+
+    Any of them may be taken, by any rule, so this one reads all the rows.
+    """
+    spared = None
+    for each in sorted(passed, key=lambda each: each.candidate.cost):
+        if each is passed[0] or promise.max_class_drop is not None:
+            break
+        number = singled_out(losses, each.candidate.policy, promise.max_drop)
+        if number is None:
+            break
+        spared = name_answer(number, losses.record.class_names)
+    return each, spared
 
 
 def _uncertified(
-    val: Trajectories, readouts: Sequence[Readout], promise: Promise, mean_depth: float | None
+    losses: Losses, readouts: Sequence[Readout], promise: Promise, mean_depth: float | None
 ) -> Policy:
     best = []
-    for sweep, within in _sweeps(val, readouts, promise):
+    for sweep, within in _sweeps(losses, readouts, promise):
         drop, cost = sweep.means["drop"].ravel(), sweep.cost.ravel()
         if mean_depth is None:  # where none is within the limits, the most accurate comes nearest
             keys = ~within.ravel(), np.where(within.ravel(), cost, drop), np.where(within.ravel(), drop, cost)
@@ -217,12 +284,12 @@ def _uncertified(
 
 
 def _sweeps(
-    val: Trajectories, readouts: Sequence[Readout], promise: Promise
+    losses: Losses, readouts: Sequence[Readout], promise: Promise
 ) -> Iterator[tuple[Sweep, NDArray[np.bool_]]]:
     """Each readout's sweep of the drop, and which of its points are within every limit on these rows."""
     # With groups, this is the drop over rows, where a certificate is about the mean over groups.
-    parts = [(limit, subset(val, np.flatnonzero(rows))) for _, limit, rows in promise.limits(val)]
-    (_, whole), *classes = ((limit, Sweeper(part, drop=drops(part))) for limit, part in parts)
+    parts = [(limit.drop, losses.take(np.flatnonzero(limit.rows))) for limit in promise.limits(losses)]
+    (_, whole), *classes = ((limit, Sweeper(part.record, drop=part.drops)) for limit, part in parts)
     for readout in readouts:
         sweep = whole.sweep(readout)
         within = sweep.means["drop"] <= promise.max_drop + ROUNDING
@@ -231,19 +298,21 @@ def _sweeps(
         yield sweep, within
 
 
-def _obstacle(val: Trajectories, readouts: Sequence[Readout], promise: Promise) -> str:
+def _obstacle(losses: Losses, readouts: Sequence[Readout], promise: Promise) -> str:
     """Why little or nothing was certified. More data can only confirm what looks good already."""
-    points = [(sweep.depth[within], sweep.cost[within]) for sweep, within in _sweeps(val, readouts, promise)]
+    points = [(each.depth[within], each.cost[within]) for each, within in _sweeps(losses, readouts, promise)]
     depth, cost = (np.concatenate(each).min(initial=np.inf) for each in zip(*points, strict=True))
-    step, worthwhile = val.origin.step, WORTHWHILE * val.loops
-    accuracy, wanted = scores(val).mean(0), reference_scores(val).mean()
-    measure = "accuracy" if val.labelled and not val.origin.labels_from else "agreement"
+    origin = losses.record.origin
+    worthwhile = WORTHWHILE * losses.record.loops
+    accuracy = losses.scores.mean(0)
+    wanted = losses.reference_scores.mean()
+    measure = "accuracy" if losses.has_labels else "agreement"
     if cost <= worthwhile:
         return "Cheaper exits look good enough on these rows, so more data may certify one."
     if depth <= worthwhile:
         return (
             f"More data would not help: the exits that look good enough read the logits, which cost "
-            f"{val.origin.logits_cost:.2g} {step}s each time, and that uses up what they save."
+            f"{origin.logits_cost:.2g} {origin.step}s each time, and that uses up what they save."
         )
     if depth == np.inf:
         return (
@@ -254,7 +323,7 @@ def _obstacle(val: Trajectories, readouts: Sequence[Readout], promise: Promise) 
     if wanted - early.max() <= promise.max_drop:
         return "More data would not help: the exits that save time cost some class more than max_class_drop."
     return (
-        f"More data would not help: no readout saves a tenth of the {step}s within that drop, even "
-        f"uncertified. Up to {step} {len(early)}, {measure} is at most {early.max():.1%}, against "
+        f"More data would not help: no readout saves a tenth of the {origin.step}s within that drop, even "
+        f"uncertified. Up to {origin.step} {len(early)}, {measure} is at most {early.max():.1%}, against "
         f"{wanted:.1%}."
     )

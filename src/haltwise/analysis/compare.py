@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.evidence import ForcedExits, Oracles, forced_exits, oracles, perplexity, settled_depths
 from haltwise.analysis.frontiers import TOLERANCE, Sweep, Sweeper, Tuner, at_exit
-from haltwise.analysis.scores import is_by_position, position_scores, scored, scores, use_positions
+from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.options import MAX_DROP
 from haltwise.analysis.splits import (
     check_gates,
     check_rate,
     check_split,
     rows_for_test,
     rows_for_validation,
-    subset,
 )
 from haltwise.analysis.statistics import ROUNDING, Groups, Interval
 from haltwise.core.policy import Policy
@@ -106,9 +106,7 @@ class Comparison(Result):
     oracles: Oracles
     frontiers: Mapping[str, Frontier]  # by readout, "fixed" first
     best_readout: str | None  # the cheapest on validation data of those `in_paper`, apart from the gate
-    by_position: bool | None = (
-        optional()
-    )  # whether every accuracy is the fraction of positions that are right
+    by_position: bool | None = optional()  # whether an accuracy is the fraction of positions that are right
 
     def __repr__(self) -> str:
         return f"<Comparison of {len(self.frontiers)} frontiers on {self.test_rows:,} test rows>"
@@ -124,7 +122,7 @@ def compare(
     *,
     gates: Sequence[FittedGate] = (),
     targets: Sequence[float] | None = None,
-    max_drop: float = 0.01,
+    max_drop: float = MAX_DROP,
     by_position: bool | None = None,
 ) -> Comparison:
     """Compare fixed depth, every readout that both records hold, and any `gates` from `fit_gate`.
@@ -136,66 +134,58 @@ def compare(
     check_split(val, test, exits=False)
     check_rate("max_drop", max_drop, zero=True)
     check_gates(gates or ())
-    by_position = use_positions(val, by_position)
-    val, test = scored(val, by_position), scored(test, by_position)
-    targets = targets_for(float(scores(test)[:, -1].mean())) if targets is None else targets
+    tuning, testing = held_out_losses(val, test, by_position)
+    targets = targets_for(float(testing.scores[:, -1].mean())) if targets is None else targets
     check_list("targets", targets, Real, "they are accuracies, such as [0.95, 0.99]")
     for target in targets:
         check_rate("a target", target, one=True)
-    splits = [(shared_readouts(val, test), val, np.arange(len(test)))]
+    splits = [(shared_readouts(val, test), tuning, np.arange(len(testing)))]
     if gates:
-        splits.append((list(gates), rows_for_validation(val, gates), rows_for_test(test, gates)))
+        for_gates = tuning.take(rows_for_validation(tuning.record, gates))
+        splits.append((list(gates), for_gates, rows_for_test(testing.record, gates)))
     frontiers: dict[str, Frontier] = {}
     gate_depths = None
     for readouts, val_part, rows in splits:
-        test_part = subset(test, rows)
-        groups = Groups(test_part.groups)
-        curve_of = partial(
-            _curve,
-            cap=_converged_at(val_part),
-            val=_sweeper(val_part),
-            test=_sweeper(test_part),
-            max_drop=max_drop,
-        )
-        with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as pool:
-            curves = {
-                each.name: curve for each, curve in zip(readouts, pool.map(curve_of, readouts), strict=True)
-            }
+        test_part = testing.take(rows)
+        curves = _curves(readouts, val_part, test_part, max_drop)
         if "gate" in curves:
-            gate_depths = curves["gate"].policy.depths(test)
+            gate_depths = curves["gate"].policy.depths(testing.record)
+        difference = partial(_difference, test_part, Groups(test_part.record.groups))
         for readout, (name, curve) in zip(readouts, curves.items(), strict=True):
-            depths = curve.policy.depths(test_part)
+            depths = curve.policy.depths(test_part.record)
+            tested = [point.test for point in curve.points]
+            rival = None if gate_depths is None or name == "gate" else gate_depths[rows]
             frontiers[name] = Frontier(
                 readout=name,
                 points=curve.points,
-                depth_at=depths_at(
-                    [p.test.depth for p in curve.points], [p.test.accuracy for p in curve.points], targets
-                ),
+                depth_at=depths_at([at.depth for at in tested], [at.accuracy for at in tested], targets),
                 operating_point=curve.chosen,
-                against_full_depth=_difference(test_part, groups, depths, np.full_like(depths, test.loops)),
-                against_gate=None
-                if gate_depths is None or name == "gate"
-                else _difference(test_part, groups, depths, gate_depths[rows]),
+                against_full_depth=difference(depths, np.full_like(depths, test.loops)),
+                against_gate=None if rival is None else difference(depths, rival),
                 constant=curve.constant,
                 fitted=readout.family == "fitted",
                 validation_rows=len(val_part),
                 test_rows=len(test_part),
             )
     rivals = [name for name in frontiers if name in papers_readouts("confidence", "convergence")]
-    best = min(rivals, key=lambda name: _cost_key(frontiers[name].operating_point), default=None)
-    at_depths, bounds = forced_exits(test), oracles(test)
     return Comparison(
-        test.loops,
-        len(val),
-        len(test),
-        tuple(targets),
-        max_drop,
-        at_depths,
-        bounds,
-        frontiers,
-        best,
-        by_position or None,
+        loops=test.loops,
+        validation_rows=len(tuning),
+        test_rows=len(testing),
+        targets=tuple(targets),
+        max_drop=max_drop,
+        forced_exits=forced_exits(testing),
+        oracles=oracles(testing),
+        frontiers=frontiers,
+        best_readout=min(rivals, key=lambda name: _cost_key(frontiers[name].operating_point), default=None),
+        by_position=testing.metric is BY_POSITION or None,
     )
+
+
+def held_out_losses(val: Trajectories, test: Trajectories, by_position: bool | None) -> tuple[Losses, Losses]:
+    """Two records, scored alike, without the rows that trained the model."""
+    metric = choose_metric(val, by_position)
+    return Losses.of(val, metric).held_out(), Losses.of(test, metric).held_out()
 
 
 def targets_for(accuracy: float) -> tuple[float, ...]:
@@ -219,7 +209,7 @@ class Lead(Interval):
     budget: float
 
 
-def lead_over_gate(val: Trajectories, test: Trajectories) -> Lead | None:
+def lead_over_gate(tuning: Losses, testing: Losses) -> Lead | None:
     """How far the best confidence or convergence readout is ahead of a model's gate. None without a gate.
 
     Two operating points differ in depth as well as in accuracy, so neither need dominate. Here both are tuned
@@ -227,19 +217,21 @@ def lead_over_gate(val: Trajectories, test: Trajectories) -> Lead | None:
     depth. As in the diagnosis, the gate has no say in that depth, and is judged by its own thresholds.
     One that cannot get down to it makes up the difference by stopping rows at loop 1, at random.
     """
+    val, test = tuning.record, testing.record
     if "gate" not in val.readouts:
         return None
     others = [
         resolve(val, name) for name in val.readouts if name in papers_readouts("confidence", "convergence")
     ]
-    gate, rivals = Tuner(val, [resolve(val, "gate")], []), Tuner(val, others, [])
+    gate = Tuner(tuning, [resolve(val, "gate")], [])
+    rivals = Tuner(tuning, others, [])
     budget = rivals.least_depth(TOLERANCE)
     best = rivals.best(budget)
     gated = gate.tune(resolve(val, "gate"), budget)
     kept = min((budget - 1) / max(gated.depth - 1, ROUNDING), 1) if gated.depth > budget else 1
     chances = best.exit_chances(test) - kept * gated.exit_chances(test)
     chances[:, 0] -= 1 - kept
-    lead = Groups(test.groups).interval((chances * scores(test)).sum(1))
+    lead = Groups(test.groups).interval((chances * testing.scores).sum(1))
     return Lead(lead.value, lead.low, lead.high, best.readout.name, budget)
 
 
@@ -283,11 +275,19 @@ def _converged_at(val: Trajectories) -> int:
     return max(int(np.quantile(settled_depths(val), CONVERGED, method="higher")), FEW_LOOPS)
 
 
-def _sweeper(record: Trajectories) -> Sweeper:
+def _curves(readouts: Sequence[Readout], val: Losses, test: Losses, max_drop: float) -> dict[str, _Curve]:
+    cap = _converged_at(val.record)
+    curve_of = partial(_curve, val=_sweeper(val), test=_sweeper(test), max_drop=max_drop, cap=cap)
+    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as pool:
+        return dict(zip((each.name for each in readouts), pool.map(curve_of, readouts), strict=True))
+
+
+def _sweeper(losses: Losses) -> Sweeper:
+    record = losses.record
     token_depth = (record.tokens / record.tokens.mean())[:, None] * np.arange(1, record.loops + 1)
-    positions = None if is_by_position(record) else position_scores(record)
+    positions = None if losses.metric is BY_POSITION else losses.position_scores
     beside = {} if positions is None else {"position_accuracy": positions}
-    return Sweeper(record, accuracy=scores(record), loss=record.loss, token_depth=token_depth, **beside)
+    return Sweeper(record, accuracy=losses.scores, loss=record.loss, token_depth=token_depth, **beside)
 
 
 def _curve(readout: Readout, val: Sweeper, test: Sweeper, max_drop: float, cap: int) -> _Curve:
@@ -322,7 +322,7 @@ def _cost_key(point: Point) -> tuple[float, float]:
 
 
 def _difference(
-    test: Trajectories, groups: Groups, depths: NDArray[np.int64], others: NDArray[np.int64]
+    test: Losses, groups: Groups, depths: NDArray[np.int64], others: NDArray[np.int64]
 ) -> Difference:
-    gain = at_exit(scores(test), depths) - at_exit(scores(test), others)
+    gain = at_exit(test.scores, depths) - at_exit(test.scores, others)
     return Difference(groups.interval(gain), groups.interval(depths - others))

@@ -6,29 +6,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.calibrate import calibrate
-from haltwise.analysis.certificate import Calibration
-from haltwise.analysis.compare import shared_readouts
-from haltwise.analysis.evidence import baselines, evidence
+from haltwise.analysis.compare import held_out_losses, shared_readouts
+from haltwise.analysis.evidence import baselines, evidence_of
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import WORTHWHILE, RandomizedPolicy, Tuner
+from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
 from haltwise.analysis.probe import probe
-from haltwise.analysis.scores import scored, scores, use_positions
 from haltwise.analysis.splits import (
-    check_paired,
     check_rate,
     check_split,
     class_shift,
     ensure_signals,
+    paired_answers,
     rows_for_test,
     subset,
 )
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.analysis.verdict import SAME_DEPTH, Bottleneck, Diagnosis, Gap, Narrator, TunedResult
-from haltwise.core.policy import Policy, check_is_policy, depth_cap, fitted_gates
+from haltwise.core.certificate import Calibration
+from haltwise.core.policy import Policy, check_is_policy, checked, fitted_gates
 from haltwise.core.readouts import FIXED, FittedGate, Readout
-from haltwise.core.trajectories import Trajectories, resolve
+from haltwise.core.trajectories import Trajectories, resolve, scope_of, untrained_rows
 from haltwise.utils.errors import InputError, error_context
-from haltwise.utils.result import from_json
 
 HEADROOM = 1.1
 FEWEST_GROUPS_TO_REFIT = 8
@@ -57,20 +56,28 @@ def diagnose(
     `refit=False` fits no gates or probes to the hidden states. `by_position` is as in `compare`.
     """
     _check(val, test, target, reference, budget, tolerance)
-    by_position = use_positions(val, by_position)
-    val, test = scored(val, by_position), scored(test, by_position)
-    reference = reference and (scored(reference[0], by_position), scored(reference[1], by_position))
-    certificate, given = _certificate(val, policy, tolerance, by_position), fitted_gates(readout)
+    by_position = choose_metric(val, by_position) is BY_POSITION
+    certificate = _certificate(val, policy, tolerance, by_position)
+    given = fitted_gates(readout)
     if readout is None:
         readout = "gate" if "gate" in val.readouts and "gate" in test.readouts else FIXED.name
     elif not given:
         val, test = ensure_signals(val, [readout]), ensure_signals(test, [readout])
+    if reference:  # a paired comparison keeps the rows that are new to both models
+        new = np.intersect1d(untrained_rows(test), untrained_rows(reference[1]))
+        test, reference = subset(test, new), (reference[0], subset(reference[1], new))
+    tuning, testing = held_out_losses(val, test, by_position)
+    val, test = tuning.record, testing.record
     examined = given[0] if given else resolve(val, readout if isinstance(readout, str) else readout.name)
     shared = shared_readouts(val, test)
     rows_for_test(test, given)
     refitted = [gate for gate in _refit(val, test, refit) if gate.name != examined.name]
-    tuner = Tuner(val, shared if given or examined in shared else [*shared, examined], given + refitted)
-    rival = Tuner(reference[0], shared_readouts(*reference), _refit(*reference, refit)) if reference else None
+    tuner = Tuner(tuning, shared if given or examined in shared else [*shared, examined], given + refitted)
+    rival = None
+    if reference:
+        their_val, their_test = held_out_losses(*reference, by_position)
+        their_gates = _refit(their_val.record, their_test.record, refit)
+        rival = Tuner(their_val, shared_readouts(*reference), their_gates)
     if budget is None:
         budget = min(HEADROOM * (rival or tuner).least_depth(tolerance), float(val.loops))
     least_depth = tuner.least_depth(tolerance, gate=True)
@@ -83,16 +90,16 @@ def diagnose(
         least_depth = min(least_depth, certificate.depth)
     cannot_stop = least_depth > WORTHWHILE * val.loops
 
-    mixes = [(tuner.tune(examined, budget), test), (tuner.best(budget), test)]
-    if rival and reference:
-        mixes.append((rival.best(budget), reference[1]))
+    mixes = [(tuner.tune(examined, budget), testing), (tuner.best(budget), testing)]
+    if rival:
+        mixes.append((rival.best(budget), their_test))
     rows = np.arange(len(test))
-    for mix, record in mixes:
+    for mix, losses in mixes:
         if mix.readout.family == "fitted":
-            rows = np.intersect1d(rows, record.hidden_rows, assume_unique=True)
+            rows = np.intersect1d(rows, losses.record.hidden_rows, assume_unique=True)
     if not len(rows):
         raise InputError("the two test records keep hidden states for different rows; record them alike")
-    tested = [_Tested(mix, subset(record, rows)) for mix, record in mixes]
+    tested = [_Tested(mix, losses.take(rows)) for mix, losses in mixes]
     ours, best, theirs = tested[0], tested[1], tested[2] if rival else None
 
     groups = Groups(test.groups[rows])
@@ -103,7 +110,7 @@ def diagnose(
     goal = theirs.correct if target is None and theirs else target
     trajectory_gap = None if goal is None else _gap(groups.interval(goal - best.correct), tolerance)
     distinct = {each.tuned.readout: each for each in (ours, best)}
-    nulls = tuple(baselines(each.record, name, each.exits) for name, each in distinct.items())
+    nulls = tuple(baselines(each.losses, name, each.exits) for name, each in distinct.items())
     result = Diagnosis(
         bottleneck=_bottleneck(readout_gap, trajectory_gap, cannot_stop),
         readout_gap=readout_gap,
@@ -121,7 +128,8 @@ def diagnose(
         over_budget=over_budget,
         probe=probe(val, test) if refit else None,
         by_position=by_position or None,
-        evidence=replace(evidence(test, by_position=by_position), nulls=nulls),
+        nulls=nulls,
+        evidence=replace(evidence_of(testing), nulls=nulls),
     )
     for_target = np.inf if target is None else tuner.least_depth(0, accuracy=target, gate=True)
     return Narrator(result, test.origin, certificate, for_target, class_shift(val, test)).told()
@@ -130,10 +138,11 @@ def diagnose(
 class _Tested:
     """A tuned readout on test rows."""
 
-    def __init__(self, mix: RandomizedPolicy, record: Trajectories) -> None:
-        self.record, self.exits = record, mix.exit_chances(record)
-        self.correct: NDArray[np.float64] = (self.exits * scores(record)).sum(1)
-        depth = float(self.exits.mean(0) @ np.arange(1, record.loops + 1))
+    def __init__(self, mix: RandomizedPolicy, losses: Losses) -> None:
+        self.losses = losses
+        self.exits = mix.exit_chances(losses.record)
+        self.correct: NDArray[np.float64] = (self.exits * losses.scores).sum(1)
+        depth = float(self.exits.mean(0) @ np.arange(1, losses.record.loops + 1))
         policies = tuple(map(str, mix.policies))
         self.tuned = TunedResult(mix.readout.name, policies, mix.shares, float(self.correct.mean()), depth)
 
@@ -157,7 +166,7 @@ def _check(
             raise InputError("give the reference as a pair: another model's (validation, test) records")
         with error_context("the reference"):
             check_split(*reference)
-        check_paired(test, reference[1], "test")
+        paired_answers(test, reference[1], "test")
 
 
 def _certificate(
@@ -166,24 +175,20 @@ def _certificate(
     """What came of trying to certify a policy, if that was tried or can be."""
     if policy is not None:
         check_is_policy(policy)
-        depth_cap(policy, val.loops, val.origin, force=False)
-        claim = policy.calibration or {}
-        if claim.get("against") == "record" or bool(claim.get("by_position")) != by_position:
-            policy = None  # it promises something else than this diagnosis measures
-    if policy is None:
-        if not tolerance:
+        found = checked(policy, scope_of(val)).certificate
+        if not isinstance(found, Calibration) or found.method in ("uncertified", "mean depth"):
             return None
-        policy = calibrate(val, max_drop=tolerance, by_position=by_position)
-        if (policy.calibration or {}).get("better_depth"):
-            policy = calibrate(val, max_drop=tolerance, by_position=by_position, against="best")
-    if not policy.calibration or policy.calibration.get("method") in (
-        "uncertified",
-        "mean depth",
-        "generation",
-    ):
+        is_withdrawn = found.method == "certified" and not found.certified
+        if not is_withdrawn and found.against != "record" and bool(found.by_position) == by_position:
+            return found
+    # Any policy that was given promises something else than this diagnosis measures.
+    if not tolerance:
         return None
-    with error_context("the policy's calibration"):
-        return from_json(Calibration, policy.calibration)
+    found = calibrate(val, max_drop=tolerance, by_position=by_position).certificate
+    if isinstance(found, Calibration) and found.better_depth:
+        found = calibrate(val, max_drop=tolerance, by_position=by_position, against="best").certificate
+    assert isinstance(found, Calibration)
+    return found
 
 
 def _refit(val: Trajectories, test: Trajectories, wanted: bool) -> list[FittedGate]:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import at_exit, exit_chances
-from haltwise.analysis.scores import is_by_position, position_scores, scored, scores, use_positions
-from haltwise.analysis.splits import check_record, rows_for_test, subset
+from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.splits import check_record, rows_for_test
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates
 from haltwise.core.trajectories import Trajectories
@@ -38,16 +38,17 @@ class ForcedExits(Result):
         return data_frame({"loop": range(1, len(self.loss) + 1), **self.to_json()})
 
 
-def forced_exits(record: Trajectories) -> ForcedExits:
+def forced_exits(losses: Losses) -> ForcedExits:
+    record = losses.record
     loss = record.loss.mean(0, dtype=np.float64).tolist()
     errors = []
     for confidence, correct in zip(record.signal("top1").T, record.correct.T, strict=True):
         bins = (confidence * CONFIDENCE_BINS).astype(int).clip(0, CONFIDENCE_BINS - 1)
         errors.append(float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(record)))
     perplexities = tuple(perplexity(record, mean) for mean in loss)
-    positions = position_scores(record)
+    positions = losses.position_scores
     both = () if positions is None else (record.correct, positions)
-    accuracy, *beside = (tuple(each.mean(0).tolist()) for each in (scores(record), *both))
+    accuracy, *beside = (tuple(each.mean(0).tolist()) for each in (losses.scores, *both))
     return ForcedExits(accuracy, tuple(loss), perplexities, tuple(errors), *beside)
 
 
@@ -65,8 +66,9 @@ class Oracles(Result):
     settled: Oracle  # the earliest loop from which the answer stays final
 
 
-def oracles(record: Trajectories) -> Oracles:
-    correct = scores(record)
+def oracles(losses: Losses) -> Oracles:
+    record = losses.record
+    correct = losses.scores
     earliest = np.where(correct.any(1), correct.argmax(1) + 1, record.loops)
     depths = earliest, settled_depths(record)
     return Oracles(*(Oracle(float(at_exit(correct, each).mean()), float(each.mean())) for each in depths))
@@ -82,9 +84,10 @@ def perplexity(record: Trajectories, loss: float) -> float | None:
         return float(np.exp(loss)) if record.origin.unit == "token" else None
 
 
-def majority_rate(record: Trajectories) -> float:
+def majority_rate(losses: Losses) -> float:
     """The accuracy of always giving the commonest label."""
-    if is_by_position(record):
+    record = losses.record
+    if losses.metric is BY_POSITION:
         commonest = np.bincount(record.labels[... if record.mask is None else record.mask].ravel()).argmax()
         return float(
             (record.labels == commonest).mean(1, where=True if record.mask is None else record.mask).mean()
@@ -129,11 +132,13 @@ class Baselines(Result):
     over_shuffled: Interval
 
 
-def baselines(record: Trajectories, policy: str, exits: NDArray) -> Baselines:
+def baselines(losses: Losses, policy: str, exits: NDArray) -> Baselines:
     """The null baselines, as expectations. `exits` [N, T] is each row's chance of exiting at each loop."""
-    loops, shares = np.arange(1, record.loops + 1), exits.mean(0)
-    depth, groups = float(shares @ loops), Groups(record.groups)
-    correct = scores(record)
+    loops = np.arange(1, losses.record.loops + 1)
+    shares = exits.mean(0)
+    depth = float(shares @ loops)
+    groups = Groups(losses.record.groups)
+    correct = losses.scores
     ours = (exits * correct).sum(1)
     nulls = correct @ (1 - np.abs(loops - depth)).clip(min=0), correct @ shares
     mixed, shuffled = (float(null.mean()) for null in nulls)
@@ -172,21 +177,25 @@ def evidence(
     `by_position` is as in `compare`.
     """
     check_record(record, "record", exits=False)
-    record = scored(record, use_positions(record, by_position))
+    return evidence_of(Losses.of(record, choose_metric(record, by_position)), policy)
+
+
+def evidence_of(losses: Losses, policy: Policy | None = None) -> Evidence:
+    record = losses.record
     # The gate's signal is the running sum of its exit mass.
     mass = np.diff(record.signal("gate"), axis=1, prepend=0) if "gate" in record.readouts else None
-    levels = tuple(_levels(record, mass))
+    levels = tuple(_levels(losses, mass))
     nulls: tuple[Baselines, ...] = ()
     if policy is not None:
         check_is_policy(policy)
-        tested = subset(record, rows_for_test(record, fitted_gates(policy.readout)))
-        nulls = (baselines(tested, str(policy), exit_chances(policy, tested)),)
+        tested = losses.take(rows_for_test(record, fitted_gates(policy.readout)))
+        nulls = (baselines(tested, str(policy), exit_chances(policy, tested.record)),)
     return Evidence(
         rows=len(record),
-        majority_rate=majority_rate(record),
-        forced_exits=forced_exits(record),
-        oracles=oracles(record),
-        overthinking=float(np.subtract(scores(record).max(1), scores(record)[:, -1], dtype=float).mean()),
+        majority_rate=majority_rate(losses),
+        forced_exits=forced_exits(losses),
+        oracles=oracles(losses),
+        overthinking=float(np.subtract(losses.scores.max(1), losses.scores[:, -1], dtype=float).mean()),
         gate=None if mass is None else _gate_use(mass),
         by_difficulty=levels,
         ordering={name: _ordering(record, levels, name) for name in record.readouts if len(levels) > 1},
@@ -205,7 +214,8 @@ def difficulty_levels(difficulty: NDArray[np.float64]) -> tuple[list[str], NDArr
     return labels, lows.searchsorted(difficulty, side="right") - 1
 
 
-def _levels(record: Trajectories, mass: NDArray | None) -> Iterator[Level]:
+def _levels(losses: Losses, mass: NDArray | None) -> Iterator[Level]:
+    record = losses.record
     if record.difficulty is None:
         return
     labels, levels = difficulty_levels(record.difficulty)
@@ -220,7 +230,7 @@ def _levels(record: Trajectories, mass: NDArray | None) -> Iterator[Level]:
             label,
             float(record.difficulty[rows].mean()),
             len(rows),
-            means(scores(record)),
+            means(losses.scores),
             None if mass is None else means(mass),
             {name: means(signal) for name, signal in signals.items()},
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.scores import scores
+from haltwise.analysis.losses import Losses
 from haltwise.analysis.splits import rows_for_validation
 from haltwise.analysis.statistics import ROUNDING
 from haltwise.core.policy import Policy
@@ -178,10 +178,10 @@ class RandomizedPolicy:
 class Tuner:
     """Tunes readouts and fitted gates to a budget of mean depth, on a validation record."""
 
-    def __init__(self, val: Trajectories, readouts: Sequence[Readout], gates: Sequence[FittedGate]) -> None:
+    def __init__(self, val: Losses, readouts: Sequence[Readout], gates: Sequence[FittedGate]) -> None:
         self.stored = _sweeps(val, readouts)
         # Fitted gates have fewer rows to be tuned on, so their rivals are swept on those rows too.
-        rest = rows_for_validation(val, gates)
+        rest = val.take(rows_for_validation(val.record, gates))
         self.held_out = _sweeps(rest, [*readouts, *gates]) if gates else {}
         self.trusts_gates = len(rest) >= FEWEST_TO_TRUST
 
@@ -219,8 +219,8 @@ class Tuner:
         return winner(self.stored)
 
 
-def _sweeps(val: Trajectories, readouts: Sequence[Readout]) -> dict[Readout, Sweep]:
-    sweeper = Sweeper(val, accuracy=scores(val))
+def _sweeps(val: Losses, readouts: Sequence[Readout]) -> dict[Readout, Sweep]:
+    sweeper = Sweeper(val.record, accuracy=val.scores)
     return {readout: sweeper.sweep(readout) for readout in readouts}
 
 

@@ -7,30 +7,27 @@ safest first, until one fails its test. The unit is the prompt.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.certificate import percent
 from haltwise.analysis.frontiers import at_exit, grid
 from haltwise.analysis.risk import p_value
-from haltwise.core.policy import Policy, live_readout
+from haltwise.analysis.statement import percent
+from haltwise.core.certificate import GenerationCertificate, TextDifference
+from haltwise.core.policy import Policy, certified_by, live_readout
 from haltwise.core.readouts import Readout
 from haltwise.core.trajectories import Trajectories
-from haltwise.utils.result import Result
-from haltwise.utils.storage import Json
-
-Difference = Literal["any", "f1"]
 
 TRIALS = 6  # about this many thresholds are run before the one that the plan expects to be the last to pass
 
 
-class Bound(NamedTuple):
+class TextBound(NamedTuple):
     """The mean difference from full depth that is allowed, and how sure the certificate must be."""
 
-    difference: Difference
+    difference: TextDifference
     limit: float
     confidence: float
 
@@ -42,31 +39,14 @@ class Trial(NamedTuple):
     depths: NDArray[np.int64]  # of all the tokens that could have exited
 
 
-@dataclass(frozen=True)
-class GenerationCertificate(Result):
-    """The JSON of such a policy's `calibration`. The figures are from the prompts that certified it."""
-
-    policy: str
-    difference: Difference
-    max_difference: float
-    confidence: float
-    n: int
-    loops: int
-    depth: float  # the mean over all but each prompt's first new token, which always runs every loop
-    mean_difference: float
-    p_value: float | None  # None for full depth, which needs no test
-    generation: Json  # the options under which it holds
-    statement: str = ""
-    method: str = "generation"
-    certified: bool = True
-
-
 def token_f1(first: Sequence[int], second: Sequence[int]) -> float:
     """The harmonic mean of the fractions of each sequence's tokens that the other has too, in any order."""
     return 2 * (Counter(first) & Counter(second)).total() / (len(first) + len(second))
 
 
-def plan_chain(record: Trajectories, readouts: Sequence[Readout], bound: Bound, prompts: int) -> list[Policy]:
+def plan_chain(
+    record: Trajectories, readouts: Sequence[Readout], bound: TextBound, prompts: int
+) -> list[Policy]:
     """Thresholds, strictest first, of the readout that is expected to save most within the bound.
 
     `record` has the tokens that full depth wrote for some prompts, with each prompt's in order, as a group.
@@ -98,12 +78,12 @@ def plan_chain(record: Trajectories, readouts: Sequence[Readout], bound: Bound, 
 def certify(
     chain: Sequence[Policy],
     run: Callable[[Policy], Trial],
-    bound: Bound,
+    bound: TextBound,
     full_depth: GenerationCertificate,
     logits_cost: float,
-) -> tuple[Policy, GenerationCertificate]:
+) -> Policy:
     """The cheapest policy before the first that fails, or full depth if none of those is cheaper."""
-    best = float(full_depth.loops), Policy.fixed(full_depth.loops), full_depth
+    best = full_depth.depth, Policy.fixed(int(full_depth.depth)), full_depth
     for policy in chain:
         differences, depths = run(policy)
         mean = float(differences.mean())
@@ -113,7 +93,8 @@ def certify(
         if len(depths) and (work := _cost(policy, depths, logits_cost)) < best[0]:
             found = replace(full_depth, depth=float(depths.mean()), mean_difference=mean, p_value=p)
             best = work, policy, replace(found, policy=str(policy))
-    return best[1], replace(best[2], statement=_statement(best[2]))
+    _, policy, found = best
+    return certified_by(policy, replace(found, statement=_statement(found)))
 
 
 def _cost(policy: Policy, depths: NDArray[np.int64], logits_cost: float) -> float:
@@ -138,5 +119,6 @@ def _statement(found: GenerationCertificate) -> str:
     return (
         f"Certified: {found.policy} runs {found.depth:.2f} of {found.loops} loops for a token on average. "
         f"With {percent(found.confidence)} confidence, {promise}, for new prompts like these and "
-        f"{found.generation['max_new_tokens']:,} new tokens at most. {measured} (p = {found.p_value:.2g})."
+        f"{found.generation['max_new_tokens']:,} new tokens at most. {measured} (p = {found.p_value:.2g}). "
+        "A prompt that repeats counts once, so the bound is on different prompts, not on a log's traffic."
     )

@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from scipy.special import bdtr, logsumexp, ndtr, rel_entr
 
 from haltwise.analysis.frontiers import Sweeper
-from haltwise.analysis.scores import drops, is_by_position
+from haltwise.analysis.losses import Losses
 from haltwise.analysis.statistics import Groups
 from haltwise.core.readouts import Readout
-from haltwise.core.trajectories import Trajectories
 
 BETS = np.array([0.01, 0.02, 0.035, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.65, 0.8, 0.95])
 WORTH_A_BET = 0.01  # the chance that a bet must add: few harmful exits say more than a small net drop does
@@ -59,6 +58,11 @@ def fewest_units(limit: float, level: float) -> int:
     return math.ceil(math.log(level) / math.log1p(-limit))
 
 
+def can_bet(losses: Losses, groups: Groups) -> bool:
+    """Whether the net drop is worth testing. Where a unit is only harmed or not, no test beats the count."""
+    return losses.has_labels or groups.shared or losses.metric.is_fractional
+
+
 class Forecast(NamedTuple):
     """For each candidate of a sweep: its chance to pass, and the bet that gives it that chance."""
 
@@ -70,19 +74,20 @@ class Bound:
     """A limit on the mean drop of some rows, planned on the selection split and tested on the rest."""
 
     def __init__(
-        self, limit: float, level: float, selection: Trajectories, certifying: Trajectories, rows: NDArray
+        self, limit: float, level: float, selection: Losses, certifying: Losses, rows: NDArray
     ) -> None:
         """`selection` has only this bound's rows; `rows` says which of `certifying` are its."""
-        self.limit, self.level, self.rows = limit, level, rows
-        self.groups, planning, lost = (
-            Groups(certifying.groups[rows]),
-            Groups(selection.groups),
-            drops(selection),
-        )
-        self.has_rates = self.groups.shared or is_by_position(certifying)
+        self.limit = limit
+        self.level = level
+        self.rows = rows
+        self.groups = Groups(certifying.record.groups[rows])
+        self.has_rates = self.groups.shared or certifying.metric.is_fractional
+        self._may_bet = can_bet(certifying, self.groups)
+        planning = Groups(selection.record.groups)
+        lost = selection.drops
         weights = planning.weights[:, None]
         self._sweeper = Sweeper(
-            selection, harm=lost.clip(min=0) * weights, rescue=-lost.clip(max=0) * weights
+            selection.record, harm=lost.clip(min=0) * weights, rescue=-lost.clip(max=0) * weights
         )
         self._planned = len(planning)
         # How far one changed answer moves its unit's mean: 1 for a row, less for a token or a position.
@@ -110,13 +115,12 @@ class Bound:
         noise = math.sqrt(1 / self._planned + 1 / count)
         # The half is a continuity correction, so it is half of one changed answer, not of a whole group.
         allowed = (most_harm(count, self.limit, self.level, grouped=self.has_rates) / step + 0.5) / count
-        counting = (
-            2 * (math.sqrt(max(allowed, 0)) - np.sqrt(harm)) / noise
-        )  # a count's root has a steady variance
+        # A count's root has a steady variance.
+        counting = 2 * (math.sqrt(max(allowed, 0)) - np.sqrt(harm)) / noise
         stake = (1 + BETS * self.limit)[:, None, None]
         lose, win = (np.log1p(sign * step * BETS[:, None, None] / stake) for sign in (-1, 1))
         growth = np.log(stake) + harm * lose + rescue * win
         betting = (growth + math.log(self.level) / count) / np.sqrt(harm * lose**2 + rescue * win**2) / noise
         counted, bet = ndtr(counting), ndtr(betting.max(0))
-        pays = bet > counted + WORTH_A_BET
+        pays = (bet > counted + WORTH_A_BET) & self._may_bet
         return Forecast(np.where(pays, bet, counted), np.where(pays, BETS[betting.argmax(0)], NO_BET))

@@ -1,6 +1,6 @@
 """Which records and rows may be used together: nothing is fitted, tuned and tested on the same rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import numpy as np
@@ -9,8 +9,10 @@ from scipy.special import chdtrc
 
 from haltwise.core.labels import name_answer
 from haltwise.core.readouts import FIXED, FittedGate, Readout, find
-from haltwise.core.trajectories import Trajectories, check_is_record, stored_signals, without
+from haltwise.core.trajectories import Trajectories, check_is_record, scope_of, stored_signals, without
 from haltwise.utils.errors import InputError, check_list, log
+
+Names = tuple[str, ...] | None
 
 # Independent draws from a small task do repeat an example at the same place now and then.
 COINCIDENCE = 0.02
@@ -49,32 +51,46 @@ def check_split(val: Trajectories, test: Trajectories, *, exits: bool = True) ->
             f"the validation record has {val.loops} loops and the test record {test.loops}; "
             "record both alike, with rows on the first axis and loops on the second"
         )
-    if conflicts := test.origin.conflicts(val.origin):
-        raise InputError(f"the test record has {' and '.join(conflicts)} as the validation record has")
+    # Records in two dtypes show what a threshold from one does in the other.
+    unlike = [str(each) for each in scope_of(test).differences(scope_of(val)) if each.field != "dtype"]
+    if unlike:
+        raise InputError(f"the test record has {' and '.join(unlike)} as the validation record has")
     _check_apart(val, test)
     if shift := class_shift(val, test):
         log.warning(shift)
 
 
-def check_paired(record: Trajectories, other: Trajectories, split: str) -> None:
-    """Check that these are two models' records of the same examples."""
-    shared: dict[str, tuple] = {
-        "ids": (record.ids, other.ids),
-        "answers": (record.predictions.shape[2:], other.predictions.shape[2:]),
-    }
-    if record.labelled and other.labelled:
-        counted = (
-            record.mask if record.mask is not None and record.labels.shape == other.labels.shape else ...
+def paired_answers(record: Trajectories, other: Trajectories, role: str) -> NDArray:
+    """Another model's answers at full depth to the same examples, as this record numbers its classes."""
+
+    def refuse(what: str) -> InputError:
+        return InputError(
+            f"the reference's record has other {what} than the {role} record; a paired comparison needs both "
+            "models recorded on the same examples in the same order"
         )
-        shared["labels"] = record.labels[counted], other.labels[counted]
-    if record.class_names and other.class_names:
-        shared["classes"] = record.class_names, other.class_names
-    for name, (ours, theirs) in shared.items():
-        if not np.array_equal(ours, theirs):
-            raise InputError(
-                f"the reference's record has other {name} than the {split} record; a paired comparison "
-                "needs both models recorded on the same examples in the same order"
-            )
+
+    if not np.array_equal(record.ids, other.ids):
+        raise refuse("ids")
+    if record.predictions.shape[2:] != other.predictions.shape[2:]:
+        raise refuse("answers")
+    numbers = _class_numbers(record.class_names, other.class_names)
+    if numbers is None:
+        raise refuse("classes")
+    if record.labelled and other.labelled:
+        counted = ... if record.mask is None else record.mask
+        if not np.array_equal(record.labels[counted], numbers(other.labels[counted])):
+            raise refuse("labels")
+    return numbers(other.predictions[:, -1])
+
+
+def _class_numbers(ours: Names, theirs: Names) -> Callable[[NDArray], NDArray] | None:
+    """What turns their class numbers into ours: by name, or by place where either side has no real names."""
+    if not ours or not theirs:
+        return np.asarray
+    if set(ours) == set(theirs):
+        return np.array([ours.index(name) for name in theirs]).take
+    unnamed = tuple(f"LABEL_{number}" for number in range(len(ours)))
+    return np.asarray if len(ours) == len(theirs) and unnamed in (ours, theirs) else None
 
 
 def class_shift(val: Trajectories, test: Trajectories) -> str | None:
@@ -110,10 +126,10 @@ def row_keys(record: Trajectories) -> NDArray[np.uint32]:
     return (_with_ids(_content_keys(record), record) >> np.uint64(32)).astype(np.uint32)
 
 
-def rows_for_validation(val: Trajectories, gates: Sequence[FittedGate]) -> Trajectories:
+def rows_for_validation(val: Trajectories, gates: Sequence[FittedGate]) -> NDArray[np.int64]:
     """The rows on which fitted gates may be tuned: with hidden states, and in no group that fitted one."""
     if not gates:
-        return val
+        return np.arange(len(val))
     kept = _hidden_rows(val, gates, "validation")
     seen = np.isin(row_keys(val), np.concatenate([gate.fitted_on for gate in gates]))
     rows = kept[~np.isin(val.groups[kept], val.groups[seen])]
@@ -122,7 +138,7 @@ def rows_for_validation(val: Trajectories, gates: Sequence[FittedGate]) -> Traje
             f"{', '.join(gate.name for gate in gates)} was fitted on all of the validation record, which "
             "leaves no rows to tune on; fit it on another record, or on a smaller share of this one"
         )
-    return subset(val, rows)
+    return rows
 
 
 def rows_for_test(test: Trajectories, gates: Sequence[FittedGate]) -> NDArray[np.int64]:

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from haltwise.analysis.certificate import Calibration, percent
-from haltwise.analysis.evidence import Evidence
+from haltwise.analysis.evidence import Baselines, Evidence
 from haltwise.analysis.frontiers import TOLERANCE, WORTHWHILE
 from haltwise.analysis.probe import Probe
-from haltwise.analysis.scores import BY_POSITION
+from haltwise.analysis.statement import ABOUT_POSITIONS, percent
 from haltwise.analysis.statistics import Interval
+from haltwise.core.certificate import Calibration
 from haltwise.core.record_format import Provenance
 from haltwise.utils.result import Result, data_frame, optional, single_values
 
@@ -63,9 +63,10 @@ class Verdict(Result):
     cannot_stop: bool = False  # no rule saves a tenth of the loops and keeps the best fixed depth's accuracy
     over_budget: bool = False  # no threshold brings the examined readout down to the budget
     probe: Probe | None = optional()
-    by_position: bool | None = (
-        optional()
-    )  # whether every accuracy is the fraction of positions that are right
+    by_position: bool | None = optional()  # whether an accuracy is the fraction of positions that are right
+    nulls: tuple[Baselines, ...] = ()  # for the examined readout and the best one
+    warning: str | None = optional()  # the one of the findings that must always be shown
+    against: str | None = None  # in a study, the run that its trajectory was held to
 
     @property
     def roles(self) -> dict[str, TunedResult]:
@@ -98,7 +99,9 @@ class Narrator:
     class_shift: str | None
 
     def __post_init__(self) -> None:
-        self.step, self.evidence = self.origin.step, self.found.evidence
+        self.step = self.origin.step
+        self.measure = "agreement" if self.origin.labels_from else "accuracy"
+        self.evidence = self.found.evidence
         self.accuracy = self.evidence.forced_exits.accuracy
         self.peak = len(self.accuracy) - int(np.argmax(self.accuracy[::-1]))
         self.is_at_chance = max(self.accuracy) <= self.evidence.majority_rate + self.found.tolerance
@@ -107,10 +110,17 @@ class Narrator:
 
     def told(self) -> Diagnosis:
         """The diagnosis with its sentences."""
-        findings, next_steps = tuple(self._findings()), tuple(self._next_steps())
         return replace(
-            self.found, verdict=" ".join(self._verdict()), findings=findings, next_steps=next_steps
+            self.found,
+            verdict=" ".join(self._verdict()),
+            findings=tuple(self._findings()),
+            next_steps=tuple(self._next_steps()),
+            warning=self._warning,
         )
+
+    @property
+    def _warning(self) -> str | None:
+        return self.class_shift and f"Warning: {self.class_shift}."
 
     def _verdict(self) -> Iterator[str]:
         found, step = self.found, self.step
@@ -118,12 +128,13 @@ class Narrator:
         if found.cannot_stop:
             early = self.accuracy[: max(int(WORTHWHILE * found.loops), 1)]
             yield (
-                f"No early exit keeps the accuracy: no rule saves a tenth of the {step}s and stays within "
-                f"{percent(found.tolerance)} of the best fixed depth. Exits up to {step} {len(early)} score "
-                f"at most {max(early):.1%}, against {max(self.accuracy):.1%} at {step} {self.peak}."
+                f"No early exit keeps the {self.measure}: no rule saves a tenth of the {step}s and stays "
+                f"within {percent(found.tolerance)} of the best fixed depth. Exits up to {step} "
+                f"{len(early)} score at most {max(early):.1%}, against {max(self.accuracy):.1%} at {step} "
+                f"{self.peak}."
             )
         elif self.is_at_chance:
-            yield "This model has no accuracy for an early exit to keep."
+            yield f"This model has no {self.measure} for an early exit to keep."
         yield {
             "readout": "The readout is the bottleneck.",
             "trajectory": "The trajectory is the bottleneck.",
@@ -150,7 +161,7 @@ class Narrator:
                 f"{_gap_phrase('readout', found.readout_gap)}."
             )
         if gap and found.cannot_stop and gap.status != "present":
-            yield f"Running nearly every {step}, it is not clearly short of the accuracy that you asked for."
+            yield f"Running nearly every {step}, it is not clearly short of what you asked for."
         elif gap and found.target is not None:
             yield f"The target is {found.target:.1%}: {_gap_phrase('trajectory', gap)}."
         elif gap and (reference := found.reference):
@@ -159,16 +170,16 @@ class Narrator:
                 f"{_gap_phrase('trajectory', gap)}."
             )
         elif not found.cannot_stop:
-            yield "The trajectory is not judged, since no target accuracy or reference model was given."
+            yield "The trajectory is not judged, since no target or reference model was given."
         if found.by_position:
-            yield BY_POSITION
+            yield ABOUT_POSITIONS
 
     def _findings(self) -> Iterator[str]:
         yield from self._about_the_trajectory()
         yield from self._about_the_readouts()
         found = self.found
-        if self.class_shift:
-            yield f"Warning: {self.class_shift}."
+        if self._warning:
+            yield self._warning
         if not found.refitted_gates:
             yield (
                 "No gates or probes were fitted, so a better readout may exist. Fitting them needs hidden "
@@ -218,9 +229,9 @@ class Narrator:
                 f"Overthinking: {evidence.overthinking:.1%} of {answers} are right at some {step} and wrong "
                 "at the last. "
                 + (
-                    f"Accuracy peaks at {step} {self.peak}, at {max(accuracy):.1%}."
+                    f"{self.measure.capitalize()} peaks at {step} {self.peak}, at {max(accuracy):.1%}."
                     if self._overthinks
-                    else f"No earlier {step} is clearly more accurate, so these may be lucky guesses."
+                    else f"No earlier {step} is clearly better, so these may be lucky guesses."
                 )
             )
 
@@ -240,7 +251,7 @@ class Narrator:
         if (error := max(errors := evidence.forced_exits.calibration_error)) >= MISCALIBRATED:
             yield (
                 f"Confidence is off by {100 * error:.0f} points on average at {step} "
-                f"{errors.index(error) + 1}, so a threshold there does not mean the accuracy that it "
+                f"{errors.index(error) + 1}, so a threshold there does not mean the {self.measure} that it "
                 "suggests."
             )
         for null in () if self.found.cannot_stop else evidence.nulls:
@@ -295,7 +306,7 @@ class Narrator:
                 "Record more test examples: an interval spans the tolerance, and four times as many halve it."
             )
         if gap is None and not found.cannot_stop:
-            yield "Give a target accuracy, or a reference model's records, to judge the trajectory too."
+            yield "Give a target, or a reference model's records, to judge the trajectory too."
 
     def _about_the_policy(self) -> Iterator[str]:
         found, examined, best = self.found, self.found.examined, self.found.best
@@ -341,7 +352,7 @@ class Narrator:
             )
         elif found.cannot_stop:
             yield (
-                f"Until then, keeping its best accuracy takes nearly every {step}. More data would not "
+                f"Until then, keeping its best {self.measure} takes nearly every {step}. More data would not "
                 "change that."
             )
         elif certificate:

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import UseAppendAction, arg
 
+from haltwise.analysis.options import MAX_DROP
 from haltwise.cli import options as flags
+from haltwise.cli.options import Group
 from haltwise.cli.output import print_json, show, show_next
+from haltwise.utils.config import given
 from haltwise.utils.errors import error_context, log
 from haltwise.utils.storage import check_out, check_replaceable
 
@@ -23,12 +27,11 @@ def compare(
     /,
     *,
     targets: tuple[float, ...] | None = None,
-    max_drop: float = 0.01,
+    max_drop: float = MAX_DROP,
     fit_gates: bool = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    output: Group[flags.Output] = flags.Output(),
 ) -> None:
     """Compare all the exit rules. Validation data chooses their thresholds, and test data judges them.
 
@@ -51,7 +54,14 @@ def compare(
         comparison = hw.compare(
             *records, gates=gates, targets=targets, max_drop=max_drop, by_position=by_position or None
         )
-    _print(comparison, json, verbose or bool(targets), "calibrate", val, "--out", "policy.json")
+    _print(
+        comparison,
+        replace(output, verbose=output.verbose or bool(targets)),
+        "calibrate",
+        val,
+        "--out",
+        "policy.json",
+    )
 
 
 def diagnose(
@@ -68,8 +78,7 @@ def diagnose(
     refit: Annotated[bool, arg(help_behavior_hint="")] = True,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    output: Group[flags.Output] = flags.Output(),
 ) -> None:
     """Say what prevents earlier exits: the exit rule (readout), or the early answers (trajectory).
 
@@ -103,7 +112,7 @@ def diagnose(
             refit=refit,
             by_position=by_position or None,
         )
-    _print(diagnosis, json, verbose, "calibrate", val, "--out", "policy.json")
+    _print(diagnosis, output, "calibrate", val, "--out", "policy.json")
 
 
 def calibrate(
@@ -111,18 +120,14 @@ def calibrate(
     /,
     *,
     out: Path | None = None,
-    max_drop: float = 0.01,
-    confidence: float = 0.95,
-    against: Annotated[str, arg(metavar="last|best|RECORD")] = "last",
-    max_class_drop: float | None = None,
+    guarantee: Group[flags.LimitsOnRecords] = flags.LimitsOnRecords(),
     certify: Annotated[bool, arg(help_behavior_hint="")] = True,
     mean_depth: float | None = None,
     readouts: Annotated[tuple[str, ...], UseAppendAction, arg(name="readout", metavar="NAME")] = (),
     fit_gates: bool = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    output: Group[flags.Output] = flags.Output(),
 ) -> None:
     """Choose the cheapest policy whose drop in accuracy is certified to stay within a budget.
 
@@ -131,32 +136,24 @@ def calibrate(
     Args:
         val: The validation record, or an .npz file of arrays. Labels are optional.
         out: Save the policy in this JSON file.
-        max_drop: The accuracy that may be lost, as a fraction.
-        confidence: How sure the certificate must be.
-        against: The reference: the last loop, the best fixed depth, or another model's record of these rows.
-        max_class_drop: Also certify that no class loses more than this fraction.
         certify: Take the cheapest point that looks good on this record instead, with no guarantee.
         mean_depth: Take the most accurate point within this mean depth instead, with no guarantee.
         readouts: Try only this readout, and fixed depth. May be repeated.
         fit_gates: Also try four fitted gates. They take half of the record, which then cannot certify.
     """
     import haltwise as hw
-    from haltwise.analysis.certificate import Calibration
     from haltwise.analysis.fit_gate import fit_gates as fit_all
-    from haltwise.utils.result import from_json
 
     if out:
-        check_out(out, val, Path(against))
+        check_out(out, val, Path(guarantee.against))
         check_replaceable(out, hw.Policy.load)
 
-    (record,), reference = load_records([val], signals), _reference(against)
+    (record,) = load_records([val], signals)
+    limits = limits_of(guarantee)
     with error_context(val):
         policy = hw.calibrate(
             record,
-            max_drop=max_drop,
-            confidence=confidence,
-            against=reference,
-            max_class_drop=max_class_drop,
+            **limits,
             by_position=by_position or None,
             certify=certify,
             mean_depth=mean_depth,
@@ -165,15 +162,14 @@ def calibrate(
         )
     if out:
         policy.save(out)
-    calibration = policy.calibration or {}
-    if json:
+    assert policy.certificate
+    if output.json:
         threshold = None if policy.readout is None else policy.threshold
-        print_json(
-            {"readout": policy.name, "threshold": threshold, "max_depth": policy.max_depth, **calibration}
-        )
+        rule = {"readout": policy.name, "threshold": threshold, "max_depth": policy.max_depth}
+        print_json(rule | policy.certificate.to_json())
     else:
         use = ("bench", "MODEL", "--policy", out) if out else ()
-        _print(from_json(Calibration, calibration), json, verbose, *use)
+        _print(policy.certificate, output, *use)
     log.info(f"saved the policy in {out}" if out else "the policy is not saved; --out FILE saves it")
 
 
@@ -182,14 +178,11 @@ def audit(
     /,
     *,
     policy: Path,
-    max_drop: float | None = None,
-    confidence: float | None = None,
-    against: Annotated[str | None, arg(metavar="last|RECORD")] = None,
+    guarantee: Group[flags.AuditLimits] = flags.AuditLimits(),
     force: flags.Force = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    output: Group[flags.Output] = flags.Output(),
 ) -> int:
     """Check on a new record whether a policy still holds. Exits 1 if it is broken.
 
@@ -198,22 +191,15 @@ def audit(
     Args:
         record: A record, or an .npz file of arrays, of examples that did not calibrate the policy.
         policy: The policy's JSON file.
-        max_drop: The drop to test for; by default the policy's own.
-        confidence: How sure the verdict must be; by default the policy's own.
-        against: The last loop, or another model's record of these rows; by default the policy's reference.
     """
     import haltwise as hw
 
     (new,), loaded = load_records([record], signals), hw.Policy.load(policy)
-    options: dict[str, Any] = {
-        "against": against and _reference(against),
-        "by_position": by_position or None,
-        "force": force,
-    }
+    limits = limits_of(guarantee)
     with error_context(f"{policy} on {record}"):
-        result = hw.audit(loaded, new, max_drop=max_drop, confidence=confidence, **options)
+        result = hw.audit(loaded, new, **limits, by_position=by_position or None, force=force)
     again = ("calibrate", record, "--out", "new-policy.json") if result.verdict == "broken" else ()
-    _print(result, json, verbose, *again)
+    _print(result, output, *again)
     return int(result.verdict == "broken")
 
 
@@ -229,16 +215,20 @@ def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Traje
     return records
 
 
-def _reference(against: str) -> Any:
-    return against if against in ("last", "best") else load_records([Path(against)], ())[0]
+def limits_of(guarantee: flags.LimitsOnRecords | flags.AuditLimits) -> dict[str, Any]:
+    """The limits that were given, as a function takes them. A reference that is a file is opened."""
+    limits = given(guarantee)
+    if guarantee.against not in (None, "last", "best"):
+        (limits["against"],) = load_records([Path(str(guarantee.against))], ())
+    return limits
 
 
-def _print(result: "Result", json: bool, verbose: bool, *next_command: object) -> None:
+def _print(result: "Result", output: flags.Output, *next_command: object) -> None:
     from haltwise.reporting.results import pieces_of
 
-    if json:
+    if output.json:
         print_json(result.to_json())
         return
-    show(*pieces_of(result, verbose=verbose))
-    if next_command or not verbose:
-        show_next(*next_command, more=not verbose)
+    show(*pieces_of(result, verbose=output.verbose))
+    if next_command or not output.verbose:
+        show_next(*next_command, more=not output.verbose)

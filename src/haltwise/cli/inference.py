@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from haltwise.cli import options as flags
+from haltwise.cli.options import Group
 from haltwise.cli.output import print_json, show, show_next, write_rows
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json, check_out, check_replaceable
@@ -23,14 +24,12 @@ def record(
     policy: Path | None = None,
     text: bool = False,
     window: int | None = None,
-    reading: flags.ReadFlags = flags.DEFAULT_READ,
-    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    reading: Group[flags.Reading] = flags.Reading(),
+    loading: Group[flags.Loading] = flags.Loading(),
     signals: flags.Signals = (),
     imports: flags.Imports = (),
-    batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    json: flags.Json = False,
+    hardware: Group[flags.Batched] = flags.Batched(),
+    output: Group[flags.JsonOutput] = flags.JsonOutput(),
 ) -> None:
     """Run every loop, and save what the model held after each. Run it again to resume.
 
@@ -61,14 +60,14 @@ def record(
     check_replaceable(out, Trajectories.load)
     rule = Policy.load(policy) if policy else None
     # A record of another model is no harm: the audit is what refuses it.
-    runner = load_for_policy(model, loading, rule, force=True, device=device, dtype=dtype)
+    runner = load_for_policy(model, loading, rule, force=True, **hardware.placement)
     inputs = runner.inputs.for_plain_text(window) if text else runner.inputs
     data = inputs.task(task, split, inputs.accept(reading), rule)
-    recording = Runner(runner.backend, inputs).recording(data, readouts, batch_size)
+    recording = Runner(runner.backend, inputs).recording(data, readouts, hardware.batch_size)
     recording.resume(out)
     made = recording.finish(out)
     accuracy = made.correct.mean(0).tolist() if made.labelled else None
-    if json:
+    if output.json:
         print_json({"record": str(out), "rows": len(made), "loops": made.loops, "accuracy": accuracy})
         return
     by_loop = f"\nAccuracy by loop: {', '.join(f'{share:.1%}' for share in accuracy)}" if accuracy else ""
@@ -87,16 +86,13 @@ def predict(
     threshold: flags.Threshold = None,
     out: Path | None = None,
     show_confidence: bool = False,
-    reading: flags.ReadFlags = flags.DEFAULT_READ,
-    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    reading: Group[flags.Reading] = flags.Reading(),
+    loading: Group[flags.Loading] = flags.Loading(),
     signals: flags.Signals = (),
     imports: flags.Imports = (),
-    batch_size: flags.BatchSize = None,
     force: flags.Force = False,
-    compile: flags.Compile = False,
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    json: flags.Json = False,
+    hardware: Group[flags.Compiled] = flags.Compiled(),
+    output: Group[flags.JsonOutput] = flags.JsonOutput(),
 ) -> None:
     """Answer each input, and say how many loops it took. A pipe gets tab-separated rows as they are ready.
 
@@ -119,25 +115,31 @@ def predict(
     from haltwise.inference.loading import load_for_policy
 
     rule = flags.chosen_policy(policy, readout, threshold)
-    runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
+    runner = load_for_policy(
+        model, loading, rule, force=force, **hardware.placement, compile=hardware.compile
+    )
     totals = Counter[str]()
 
     def answered() -> Iterator[list[Json]]:
         options = runner.inputs.accept(reading)
         for part in runner.inputs.parts(None if str(file) == "-" else file, options, rule):
-            exits = runner.predict(part.data, rule, batch_size, force) if len(part.data) else Exits.empty()
+            exits = (
+                runner.predict(part.data, rule, hardware.batch_size, force)
+                if len(part.data)
+                else Exits.empty()
+            )
             rows = answer_rows(part, exits, show_confidence=show_confidence)
             marks = [row["correct"] for row in rows if row.get("correct") is not None]
             totals.update(rows=len(part.data), depth=int(exits.depths.sum()))
             totals.update(marked=len(marks), right=sum(marks))
             yield rows
 
-    write_rows(answered(), out, json=json)
+    write_rows(answered(), out, json=output.json)
     depth = totals["depth"] / max(totals["rows"], 1)
     said = f"{totals['rows']:,} answered, with a mean depth of {depth:.2f} of {runner.loops}."
     if marked := totals["marked"]:
         said += f"\nOf the {marked:,} that came with an answer, {totals['right'] / marked:.1%} are right."
-    if not json:
+    if not output.json:
         show(said) if out or sys.stdout.isatty() else print(said, file=sys.stderr)
 
 
@@ -149,17 +151,13 @@ def bench(
     task: str | None = None,
     repeats: int = 5,
     baseline: flags.Baseline = None,
-    reading: flags.ReadFlags = flags.DEFAULT_READ,
-    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    reading: Group[flags.Reading] = flags.Reading(),
+    loading: Group[flags.Loading] = flags.Loading(),
     signals: flags.Signals = (),
     imports: flags.Imports = (),
-    batch_size: flags.BatchSize = None,
     force: flags.Force = False,
-    compile: flags.Compile = False,
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    hardware: Group[flags.Compiled] = flags.Compiled(),
+    output: Group[flags.Output] = flags.Output(),
 ) -> None:
     """Measure a policy's time against full depth, and against your own code.
 
@@ -182,14 +180,18 @@ def bench(
     from haltwise.reporting.results import timing_note, timing_table
 
     rule, own = Policy.load(policy) if policy else None, flags.import_baseline(baseline)
-    runner = load_for_policy(model, loading, rule, force=force, device=device, dtype=dtype, compile=compile)
+    runner = load_for_policy(
+        model, loading, rule, force=force, **hardware.placement, compile=hardware.compile
+    )
     rule = policy_to_time(runner, rule)
     options = runner.inputs.accept(reading).model_copy(
         update={"limit": reading.limit or runner.inputs.timed_rows}
     )
     data = runner.inputs.task(task, None, options, rule, timed=True)
-    (timing,) = runner.time(data, [rule], batch_size=batch_size, repeats=repeats, force=force, baseline=own)
-    if json:
+    (timing,) = runner.time(
+        data, [rule], batch_size=hardware.batch_size, repeats=repeats, force=force, baseline=own
+    )
+    if output.json:
         print_json(timing.to_json())
         return
-    show(timing_note(timing, str(rule)), *([timing_table(timing)] if verbose else []))
+    show(timing_note(timing, str(rule)), *([timing_table(timing)] if output.verbose else []))

@@ -1,42 +1,40 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, alone and in groups."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
+from pydantic import ConfigDict, ValidationError
 from tyro.conf import UseAppendAction, arg
 
+from haltwise.analysis.options import Guarantee, Rate
+from haltwise.experiments.recipe import parse_override
 from haltwise.inference.options import LoadOptions
-from haltwise.tasks.options import ReadOptions
-from haltwise.utils.config import SettingError, flag
+from haltwise.tasks.options import ReadOptions, TextColumns
+from haltwise.utils.config import SettingError, Settings, flag, setting_error
 from haltwise.utils.errors import InputError
 from haltwise.utils.imports import import_object, import_source
 
 if TYPE_CHECKING:
     from haltwise.core.policy import Policy
     from haltwise.core.readouts import Readout
+    from haltwise.experiments.settings import RunOptions
 
 
 def repeatable(name: str, metavar: str, help: str) -> Any:
     return arg(name=name, metavar=metavar, help=f"{help} May be repeated.")
 
 
-Json = Annotated[bool, arg(help="Print JSON instead of tables.")]
-Verbose = Annotated[bool, arg(help="Print all the tables and the evidence too.")]
 ByPosition = Annotated[
     bool, arg(help="Score a row with many positions by the fraction that are right, not all or nothing.")
 ]
-Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], arg(help="Where the model runs.")]
-Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
-    arg(help="The model's precision; auto is bfloat16 on a CUDA device that has it, else float32."),
-]
 Encoding = Annotated[str, arg(help="The encoding of your files, such as UTF-16 or cp1252.")]
 Force = Annotated[bool, arg(help="Use a policy that was calibrated for something else.")]
-BatchSize = Annotated[int | None, arg(help="Rows in a batch. By default batches are sized in tokens.")]
-Compile = Annotated[bool, arg(help="Compile the block first, which pays on long GPU jobs.")]
-Slurm = Annotated[bool, arg(help="Submit the work to Slurm, and wait for it.")]
+EmbedTexts = Annotated[
+    bool, arg(help="Quote your texts in the page and the summary, not only in mistakes.csv.")
+]
 Baseline = Annotated[
     str | None,
     arg(
@@ -61,13 +59,6 @@ Overrides = Annotated[
         "set", "KEY=VALUE", "Change a setting, as in train.steps=1000, or sweep one: grid.seed=[0,1,2]."
     ),
 ]
-Sbatch = Annotated[
-    tuple[str, ...],
-    UseAppendAction,
-    repeatable(
-        "sbatch", "KEY=VALUE", "An option of submitit's Slurm executor, such as partition=gpu or time=600."
-    ),
-]
 Signals = Annotated[
     tuple[str, ...], UseAppendAction, repeatable("signal", "MODULE:NAME", "Import a signal of your own.")
 ]
@@ -89,17 +80,130 @@ def naming_flags() -> Iterator[None]:
         raise InputError(f"{flag(error.key)}: {error.cause}" if error.key else error.cause) from None
 
 
-class _Reading(ReadOptions):
-    """How a task is read, formatted and split."""
+class _Flags(Settings):
+    """Settings that tyro fills, which would let pydantic's own error through."""
 
     def __init__(self, **values: Any) -> None:
-        with naming_flags():  # tyro calls this, and would let pydantic's own error through
-            super().__init__(**dict(ReadOptions.parse(values)))
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            with naming_flags():
+                raise setting_error(type(self), error) from None
 
 
-ReadFlags = Annotated[_Reading, arg(name="")]
-LoadFlags = Annotated[LoadOptions, arg(name="")]
-DEFAULT_READ, DEFAULT_LOAD = _Reading(), LoadOptions()
+class Reading(_Flags, ReadOptions):
+    """How a task is read, formatted and split."""
+
+
+class Loading(_Flags, LoadOptions):
+    """How a model is loaded."""
+
+
+class Columns(_Flags, TextColumns):
+    """How a table of texts to train on is read."""
+
+
+class Limits(_Flags, Guarantee):
+    """What a policy is held to."""
+
+
+class LimitsOnRecords(Limits):
+    """The same, where the reference may be another model."""
+
+    against: str = "last"  # type: ignore[assignment]
+    """The reference: last for the last loop, best for the best fixed depth, or another model's record."""
+
+
+class AuditLimits(_Flags):
+    """Limits in place of those that a policy has."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    max_drop: Rate | None = None
+    """The accuracy that may be lost, as a fraction, if not the policy's or the recipe's own."""
+    confidence: Rate | None = None
+    """How sure the result must be, if not as the policy or the recipe says."""
+    against: str | None = None
+    """The reference, if not the policy's or the recipe's own, as haltwise calibrate takes it."""
+
+
+class OtherLimits(AuditLimits):
+    """Limits in place of those that a policy or a recipe has."""
+
+    max_class_drop: Rate | None = None
+    """Also certify that no class loses more than this fraction."""
+
+
+@dataclass(frozen=True)
+class JsonOutput:
+    json: Annotated[bool, arg(help="Print JSON instead of tables.")] = False
+
+
+@dataclass(frozen=True)
+class Output(JsonOutput):
+    verbose: Annotated[bool, arg(help="Print all the tables and the evidence too.")] = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], arg(help="Where the model runs.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        arg(help="The model's precision; auto is bfloat16 on a CUDA device that has it, else float32."),
+    ] = "auto"
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {"device": self.device, "dtype": self.dtype}
+
+
+@dataclass(frozen=True)
+class Batched(Hardware):
+    batch_size: Annotated[int | None, arg(help="Rows or prompts in a batch; by default as many as fit.")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class Compiled(Batched):
+    compile: Annotated[bool, arg(help="Compile the block first, which pays on long GPU jobs.")] = False
+
+
+@dataclass(frozen=True)
+class Cluster(Hardware):
+    workers: Annotated[
+        int | None,
+        arg(help="Runs at a time, by default one for each GPU or core; or processes that share a recording."),
+    ] = None
+    slurm: Annotated[bool, arg(help="Submit the work to Slurm, and wait for it.")] = False
+    sbatch: Annotated[
+        tuple[str, ...],
+        UseAppendAction,
+        repeatable(
+            "sbatch",
+            "KEY=VALUE",
+            "An option of submitit's Slurm executor, such as partition=gpu or time=600.",
+        ),
+    ] = ()
+
+    def __post_init__(self) -> None:
+        if self.sbatch and not self.slurm:
+            raise InputError("--sbatch needs --slurm")
+
+    def run_options(self, **more: Any) -> "RunOptions":
+        from haltwise.experiments.settings import RunOptions
+
+        slurm = dict(map(parse_override, self.sbatch)) or self.slurm
+        return RunOptions.of(workers=self.workers, slurm=slurm, **self.placement, **more)
+
+
+@dataclass(frozen=True)
+class BatchedCluster(Cluster, Batched):
+    pass
+
+
+T = TypeVar("T")
+Group = Annotated[T, arg(name="")]  # a parameter whose fields are flags of their own
 
 
 def import_code(signals: tuple[str, ...], imports: tuple[str, ...] = ()) -> list["Readout"]:

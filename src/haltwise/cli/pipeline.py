@@ -1,17 +1,19 @@
-"""The commands that run the pipeline: study, train, finetune, evaluate, export and report."""
+"""The commands that run a whole job: study, train, finetune, evaluate, export and report."""
 
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from haltwise.cli import options as flags
+from haltwise.cli.analysis import limits_of, load_records
+from haltwise.cli.options import Group
 from haltwise.cli.output import complain, print_json, show, show_next
-from haltwise.experiments.recipe import parse_override, read_recipe
+from haltwise.experiments.recipe import read_recipe
 from haltwise.reporting.pieces import Table
-from haltwise.utils.errors import InputError
+from haltwise.utils.config import given
 
 if TYPE_CHECKING:
-    from haltwise.experiments.summary import EvaluationStudy, StudySummary, Summary
+    from haltwise.commands import Done
 
 
 def study(
@@ -21,14 +23,12 @@ def study(
     out: Path | None = None,
     overrides: flags.Overrides = (),
     dry_run: bool = False,
-    workers: int | None = None,
-    slurm: flags.Slurm = False,
-    sbatch: flags.Sbatch = (),
+    by_position: flags.ByPosition = False,
+    embed_texts: flags.EmbedTexts = False,
     imports: flags.Imports = (),
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    guarantee: Group[flags.OtherLimits] = flags.OtherLimits(),
+    hardware: Group[flags.Cluster] = flags.Cluster(),
+    output: Group[flags.Output] = flags.Output(),
 ) -> int:
     """Train a recipe's models, certify their early exits, and write a report. Run it again to resume.
 
@@ -38,23 +38,23 @@ def study(
         recipe: A TOML file or a built-in name, such as quick or paper-ouro.
         out: The study's folder; runs/RECIPE by default.
         dry_run: List the runs and estimate their cost.
-        workers: Runs at a time; by default one for each GPU or, when training on a CPU, each core.
     """
-    read, on_slurm = read_recipe(recipe, overrides), _slurm(slurm, sbatch)  # a bad recipe is refused at once
+    table = "evaluate" if read_recipe(recipe, overrides).evaluates else "analysis"
+    limits = given(guarantee) | ({"by_position": "true"} if by_position else {})
+    read = read_recipe(recipe, [*overrides, *(f"{table}.{key}={value}" for key, value in limits.items())])
     flags.import_code((), imports)
-    from haltwise import api
+    from haltwise import commands
 
-    common: dict[str, Any] = {"out": out, "device": device, "dtype": dtype}
+    options = hardware.run_options(embed_texts=embed_texts)
     if dry_run:
-        plan = api.plan_study(read, **common)
-        print_json(plan) if json else show(*(_evaluations(plan) if read.evaluates else _training(plan)))
+        plan = commands.plan(read, out, options)
+        print_json(plan) if output.json else show(
+            *(_evaluations(plan) if read.evaluates else _training(plan))
+        )
         return 0
-    with api.drawing_last():
-        summary = api.study(recipe, overrides=overrides, workers=workers, slurm=on_slurm, **common)
-        folder = api.study_folder(read, out)
-        run = folder / next((each.name for each in summary.runs if not each.error), "RUN")
-        _print_summary(summary, json, verbose, folder, "compare", *_records(run))
-        return _report_failures(summary, folder)
+    done = commands.study(read, out, options)
+    run = done.folder / next((each.name for each in done.summary.runs if not each.error), "RUN")
+    return _finish(done, output, "compare", *_records(run))
 
 
 def finetune(
@@ -66,24 +66,15 @@ def finetune(
     out: Path | None = None,
     heads_only: bool = False,
     new_head: bool = False,
-    max_drop: float = 0.01,
-    confidence: float = 0.95,
-    text_column: str | None = None,
-    pair_column: str | None = None,
-    answer_column: str | None = None,
-    classes: tuple[str, ...] = (),
-    encoding: flags.Encoding = "UTF-8",
     revision: str | None = None,
     overrides: flags.Overrides = (),
     dry_run: bool = False,
-    workers: int | None = None,
-    slurm: flags.Slurm = False,
-    sbatch: flags.Sbatch = (),
+    embed_texts: flags.EmbedTexts = False,
     imports: flags.Imports = (),
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    guarantee: Group[flags.Limits] = flags.Limits(),
+    reading: Group[flags.Columns] = flags.Columns(),
+    hardware: Group[flags.Cluster] = flags.Cluster(),
+    output: Group[flags.Output] = flags.Output(),
 ) -> int:
     """Fine-tune a model so that it can exit early, and certify its exits. Run it again to resume.
 
@@ -98,44 +89,28 @@ def finetune(
         out: The run's folder; runs/MODEL-TASK by default.
         heads_only: Train only the heads, and leave the model's own weights as they are.
         new_head: Replace the checkpoint's own head with one for these classes.
-        max_drop: The accuracy that may be lost against full depth, as a fraction.
-        confidence: How sure the certificate must be.
-        text_column: The column of the texts, where its name is not a usual one.
-        pair_column: The column of each pair's second text.
-        answer_column: The column of the labels.
-        classes: The class that each of the labels' numbers means, in ascending order.
         revision: The branch, tag or commit of a hub name.
         dry_run: Check everything, and estimate the time from a few steps.
-        workers: A grid's runs at a time; by default one for each GPU or CPU core.
     """
-    on_slurm = _slurm(slurm, sbatch)
     flags.import_code((), imports)
-    from haltwise import api
+    from haltwise import commands
 
-    options: dict[str, Any] = {"classes": classes, "encoding": encoding, "revision": revision}
-    options |= {"text_column": text_column, "pair_column": pair_column, "answer_column": answer_column}
-    options |= {"new_head": new_head}
+    options = hardware.run_options(embed_texts=embed_texts)
+    chosen = {"heads_only": heads_only, "new_head": new_head, "revision": revision}
     with flags.naming_flags():
-        read = api.finetuning(model, task, test, heads_only, max_drop, confidence, overrides, options)
-    common: dict[str, Any] = {"out": out, "device": device, "dtype": dtype}
+        read = commands.finetuning(model, task, test, overrides, chosen | dict(guarantee) | dict(reading))
     if dry_run:
-        plan = api.plan_study(read, **common)
-        print_json(plan) if json else show(*_training(plan))
+        plan = commands.plan(read, out, options)
+        print_json(plan) if output.json else show(*_training(plan))
         return 0
-    options |= {"test": test, "heads_only": heads_only, "max_drop": max_drop, "confidence": confidence}
-    with api.drawing_last():
-        summary = api.finetune(
-            model, task, overrides=overrides, workers=workers, slurm=on_slurm, **common, **options
-        )
-        if summary is None:
-            return 0
-        folder = api.study_folder(read, out)
-        run = folder / summary.runs[0].name if summary.runs[1:] else folder
-        command: tuple = ("export", run, "--out", f"{folder.name}-onnx")
-        if read.points[0].settings["task"]["name"] == "text":
-            command = ("calibrate-generation", run, "--file", "PROMPTS", "--out", "tokens.json")
-        _print_summary(summary, json, verbose, folder, *command)
-        return _report_failures(summary, folder)
+    done = commands.finetune(read, out, options)
+    if done is None:
+        return 0
+    runs = done.summary.runs
+    run = done.folder / runs[0].name if runs[1:] else done.folder
+    if any(each.unit == "token" for each in done.summary.finished):
+        return _finish(done, output, "calibrate-generation", run, "--file", "PROMPTS", "--out", "tokens.json")
+    return _finish(done, output, "export", run, "--out", f"{done.folder.name}-onnx")
 
 
 def train(
@@ -146,9 +121,8 @@ def train(
     overrides: flags.Overrides = (),
     run: str | None = None,
     imports: flags.Imports = (),
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    json: flags.Json = False,
+    hardware: Group[flags.Hardware] = flags.Hardware(),
+    output: Group[flags.JsonOutput] = flags.JsonOutput(),
 ) -> None:
     """Train one model and record its splits. Run it again to resume, or under torchrun to share it.
 
@@ -160,24 +134,18 @@ def train(
         run: Which of a grid's runs, as `haltwise study --dry-run` names them; by default the first.
     """
     flags.import_code((), imports)
-    from haltwise import api
-    from haltwise.analysis.evidence import forced_exits
+    from haltwise import commands, evidence
     from haltwise.experiments.analyse import with_labels
+    from haltwise.experiments.settings import RunOptions
 
-    if not (
-        trained := api.train_run(recipe, out=out, overrides=overrides, run=run, device=device, dtype=dtype)
-    ):
+    trained = commands.train(read_recipe(recipe, overrides), run, out, RunOptions.of(**hardware.placement))
+    if trained is None:
         return
     name, folder = trained
-    exits = forced_exits(with_labels(folder.records())[0])
-    if json:
-        print_json(
-            {
-                "run": name,
-                "model": str(folder.model),
-                "validation": {"accuracy": exits.accuracy, "loss": exits.loss},
-            }
-        )
+    exits = evidence(with_labels(folder.records())[0], by_position=False).forced_exits
+    if output.json:
+        validation = {"accuracy": exits.accuracy, "loss": exits.loss}
+        print_json({"run": name, "model": str(folder.model), "validation": validation})
         return
     rows = [[loop + 1, f"{exits.accuracy[loop]:.1%}", f"{loss:.3f}"] for loop, loss in enumerate(exits.loss)]
     show(
@@ -192,25 +160,19 @@ def evaluate(
     *,
     task: str,
     out: Path | None = None,
-    max_drop: float = 0.01,
-    confidence: float = 0.95,
     mean_depth: float | None = None,
     by_position: flags.ByPosition = False,
-    baseline: flags.Baseline = None,
     dry_run: bool = False,
-    workers: int | None = None,
-    slurm: flags.Slurm = False,
-    sbatch: flags.Sbatch = (),
-    reading: flags.ReadFlags = flags.DEFAULT_READ,
-    loading: flags.LoadFlags = flags.DEFAULT_LOAD,
+    embed_texts: flags.EmbedTexts = False,
+    baseline: flags.Baseline = None,
     signals: flags.Signals = (),
     imports: flags.Imports = (),
-    batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
-) -> None:
+    guarantee: Group[flags.Limits] = flags.Limits(),
+    reading: Group[flags.Reading] = flags.Reading(),
+    loading: Group[flags.Loading] = flags.Loading(),
+    hardware: Group[flags.BatchedCluster] = flags.BatchedCluster(),
+    output: Group[flags.Output] = flags.Output(),
+) -> int:
     """Find and certify a model's early exits, time them, and write a report. Run it again to resume.
 
     For example: haltwise evaluate my_model.py:load --task data.csv --out runs/mine
@@ -220,41 +182,25 @@ def evaluate(
         task: A benchmark's name, such as arc_easy, or a file of questions. For your own model, a table
             or an .npz file.
         out: The evaluation's folder; runs/MODEL-TASK by default.
-        max_drop: The accuracy that may be lost against full depth, as a fraction.
-        confidence: How sure the certificate must be.
         mean_depth: Take the most accurate policy within this mean depth instead, with no guarantee.
         dry_run: Check everything, load the model and estimate the time.
-        workers: Processes that share the recording, such as one for each GPU.
     """
-    settings: dict[str, Any] = (
-        {
-            "max_drop": max_drop,
-            "confidence": confidence,
-            "mean_depth": mean_depth,
-            "by_position": by_position or None,
-        }
-        | dict(reading)
-        | dict(loading)
-    )
-    running: dict[str, Any] = {"batch_size": batch_size, "device": device, "dtype": dtype}
-    running |= {"readouts": flags.import_code(signals, imports), "baseline": flags.import_baseline(baseline)}
-    from haltwise import api
-    from haltwise.experiments.pipeline import RunOptions
+    code = {"readouts": flags.import_code(signals, imports), "baseline": flags.import_baseline(baseline)}
+    from haltwise import commands
+    from haltwise.experiments.estimate import estimate_evaluation
 
+    options = hardware.run_options(batch_size=hardware.batch_size, embed_texts=embed_texts, **code)
+    settings = {"mean_depth": mean_depth, "by_position": by_position or None}
     with flags.naming_flags():
-        job = api.evaluation_job(model, task, out, settings, RunOptions(**running))
+        source = commands.evaluation(
+            model, task, out, settings | dict(guarantee) | dict(reading) | dict(loading), options
+        )
     if dry_run:
-        plan = job.estimate()
-        print_json(plan) if json else show(_estimate(plan))
-        return
-    folder = job.folder.path
-    with api.drawing_last():
-        summary = api.evaluate(
-            model, task, out=folder, workers=workers, slurm=_slurm(slurm, sbatch), **running, **settings
-        )
-        _print_summary(
-            summary, json, verbose, folder, "predict", model, "FILE", "--policy", folder / "policy.json"
-        )
+        plan = estimate_evaluation(source)
+        print_json(plan) if output.json else show(_estimate(plan))
+        return 0
+    done = commands.evaluate(source)
+    return _finish(done, output, "predict", model, "FILE", "--policy", source.folder.policy)
 
 
 def export(
@@ -264,9 +210,12 @@ def export(
     out: Path,
     policy: Path | None = None,
     int8: bool = False,
+    task: Path | None = None,
+    force: bool = False,
     signals: flags.Signals = (),
     imports: flags.Imports = (),
-    json: flags.Json = False,
+    guarantee: Group[flags.OtherLimits] = flags.OtherLimits(),
+    output: Group[flags.JsonOutput] = flags.JsonOutput(),
 ) -> None:
     """Write a fine-tuned encoder and its policy as one ONNX graph that exits early by itself.
 
@@ -277,13 +226,15 @@ def export(
         out: The folder for model.onnx, tokenizer.json, the certificate and a README.
         policy: A policy.json; by default the run's own.
         int8: Quantise the weights, and certify a new threshold against the float model.
+        task: A table to certify the export on, in place of the run's validation rows.
+        force: Export a policy that its certificate does not cover as it is, uncertified.
     """
     flags.import_code(signals, imports)
     from haltwise import api
     from haltwise.reporting.results import pieces_of
 
-    made = api.export(run, out=out, policy=policy, int8=int8)
-    if json:
+    made = api.export(run, out=out, policy=policy, int8=int8, task=task, force=force, **limits_of(guarantee))
+    if output.json:
         print_json(made.to_json())
         return
     show(*pieces_of(made))
@@ -296,12 +247,11 @@ def report(
     /,
     *,
     out: Path | None = None,
-    max_drop: float = 0.01,
-    confidence: float = 0.95,
     by_position: flags.ByPosition = False,
+    embed_texts: flags.EmbedTexts = False,
     signals: flags.Signals = (),
-    verbose: flags.Verbose = False,
-    json: flags.Json = False,
+    guarantee: Group[flags.Limits] = flags.Limits(),
+    output: Group[flags.Output] = flags.Output(),
 ) -> None:
     """Write a report for any validation and test record, or write a folder's report again.
 
@@ -311,56 +261,45 @@ def report(
         folder_or_val: The validation record or an .npz file of arrays; or a folder that has a report.
         test: The test record, of the same model on other examples.
         out: The folder for a report on two records.
-        max_drop: The accuracy that their policy may lose against full depth, as a fraction.
-        confidence: How sure its certificate must be.
     """
-    from haltwise import api
-    from haltwise.cli.analysis import load_records
+    from haltwise import commands
 
     source: Any = tuple(load_records([folder_or_val, test], signals)) if test else folder_or_val
-    folder = out or folder_or_val
-    with api.drawing_last():
-        with flags.naming_flags():
-            summary = api.report(
-                source, out=out, max_drop=max_drop, confidence=confidence, by_position=by_position or None
-            )
-        if json:
-            print_json({"report": str(folder / "report.html"), "figures": str(folder / "figures")})
-        else:
-            _print_summary(summary, json, verbose, folder)
-
-
-def _slurm(slurm: bool, sbatch: tuple[str, ...]) -> bool | dict[str, Any]:
-    if sbatch and not slurm:
-        raise InputError("--sbatch needs --slurm")
-    return dict(map(parse_override, sbatch)) or slurm
+    settings = given(guarantee) | {"by_position": by_position or None}
+    done = commands.report(source, out, settings, embed_texts=embed_texts)
+    if output.json:
+        print_json({"report": str(done.folder / "report.html"), "figures": str(done.folder / "figures")})
+    else:
+        _print_summary(done, output)
+    commands.write_report(done)
 
 
 def _records(run: Path) -> tuple[Path, Path]:
     return run / "validation.safetensors", run / "test.safetensors"
 
 
-def _report_failures(summary: "StudySummary | EvaluationStudy", folder: Path) -> int:
-    """Print each failed run's cause, and return the exit code."""
-    failed = [run for run in summary.runs if run.error]
+def _finish(done: "Done", output: flags.Output, *next_command: object) -> int:
+    """Print a job's results and each failed run's cause, draw its page, and return the exit code."""
+    from haltwise.commands import write_report
+
+    print_json(done.summary.to_json()) if output.json else _print_summary(done, output, *next_command)
+    failed = [run for run in done.summary.runs if run.error]
     for run in failed:
-        complain(f"{run.name} failed: {run.error} ({folder / run.name / 'error.txt'})")
+        complain(f"{run.name} failed: {run.error} ({done.folder / run.name / 'error.txt'})")
+    write_report(done)
     return 1 if failed else 0
 
 
-def _print_summary(
-    summary: "Summary", json: bool, verbose: bool, folder: Path, *next_command: object
-) -> None:
+def _print_summary(done: "Done", output: flags.Output, *next_command: object) -> None:
     from haltwise.paper.annotate import terminal_tables
     from haltwise.reporting.results import pieces_of
 
-    if json:
-        print_json(summary.to_json())
-        return
-    show(*pieces_of(summary, verbose=verbose), *terminal_tables(summary))
+    folder = done.folder
+    show(*pieces_of(done.summary, verbose=output.verbose), *terminal_tables(done.summary))
     policy = next(filter(Path.exists, (folder / "policy.json", folder / "model" / "policy.json")), None)
     files = {"policy": policy} if policy else {}
-    show_next(*next_command, more=not verbose, **files, report=folder / "report.html")
+    files |= {"mistakes": folder / "mistakes.csv"} if (folder / "mistakes.csv").exists() else {}
+    show_next(*next_command, more=not output.verbose, **files, report=folder / "report.html")
 
 
 def _training(plan: dict[str, Any]) -> tuple[Table, str]:
@@ -389,10 +328,8 @@ def _evaluations(plan: dict[str, Any]) -> tuple[Table, str]:
 
 
 def _estimate(plan: dict[str, Any]) -> str:
-    task, rows = (
-        plan["task"] if plan["shots"] is None else f"{plan['task']}, {plan['shots']}-shot",
-        f"{plan['unit']}s",
-    )
+    task = plan["task"] if plan["shots"] is None else f"{plan['task']}, {plan['shots']}-shot"
+    rows = f"{plan['unit']}s"
     tokens = "" if plan["shots"] is None else f" of {plan['tokens']:,} tokens in all"
     return (
         f"{task}: {plan['validation_rows']:,} validation and {plan['test_rows']:,} test {rows}.\n"

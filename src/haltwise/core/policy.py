@@ -1,14 +1,15 @@
 """The policy: a readout, a threshold and a depth cap, which is all that is needed to stop."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from haltwise.core.certificate import Certificate, parse_certificate
+from haltwise.core.coverage import check_certificate, withdrawn
 from haltwise.core.readouts import (
     FIXED,
     READOUTS,
@@ -18,32 +19,36 @@ from haltwise.core.readouts import (
     find,
     gate_from_json,
     gate_to_json,
+    no_signal,
     should_stop,
 )
 from haltwise.core.record_format import Provenance
-from haltwise.core.trajectories import Trajectories, check_is_record
+from haltwise.core.scope import Scope
+from haltwise.core.trajectories import Trajectories, check_is_record, scope_of
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, check_type, error_context, log
-from haltwise.utils.storage import PathLike, read_json, write_json
+from haltwise.utils.storage import Json, PathLike, digest, read_json, write_json
 
 
 @dataclass(frozen=True)
 class Policy:
     """Stop at the first loop where the readout's signal reaches the threshold, else at `max_depth` or T.
 
-    `calibrated_for` and `calibration` are set by `haltwise.calibrate`: what the policy is good for,
-    and the evidence for it.
+    `haltwise.calibrate` gives it a certificate. `calibrated_for` then says what the policy is good for, and
+    `calibration` has the evidence.
     """
 
     readout: str | Readout | None  # kept by name, unless it is a fitted gate; None stops at `max_depth` alone
     threshold: float
     _: KW_ONLY
     max_depth: int | None = None
-    calibrated_for: Provenance = field(default=Provenance(), compare=False, repr=False)
-    calibration: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    certificate: Certificate | None = field(default=None, compare=False, repr=False)
+    # The readout that it was given, since the user may define that name again.
+    _given: Readout | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.readout, Readout) and self.readout.family != "fitted":
+            object.__setattr__(self, "_given", None if self.readout.function is no_signal else self.readout)
             object.__setattr__(self, "readout", None if self.readout is FIXED else self.readout.name)
         # A user's signal need not be loaded: a record may hold its values.
         if isinstance(self.readout, str) and ":" not in self.readout:
@@ -55,6 +60,10 @@ class Policy:
             log.warning(f"{self.name} is a fraction, so it never reaches {self.threshold:g} and no row exits")
         if self.max_depth is not None or self.readout is None:
             object.__setattr__(self, "max_depth", _depth(self.max_depth))
+        if self.certificate and not self._is_named_by(self.certificate):
+            reason = f'it was changed from "{self.certificate.policy}" after its calibration'
+            named: Json = {"method": "uncertified", "policy": str(self), "rule": rule_fingerprint(self)}
+            object.__setattr__(self, "certificate", replace(withdrawn(self.certificate, reason), **named))
 
     @classmethod
     def fixed(cls, depth: int) -> Self:
@@ -66,6 +75,14 @@ class Policy:
         """The readout's name, or "fixed"."""
         return self.readout.name if isinstance(self.readout, Readout) else self.readout or FIXED.name
 
+    @property
+    def calibrated_for(self) -> Provenance:
+        return self.certificate.origin if self.certificate else Provenance()
+
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        return self.certificate.to_json() if self.certificate else None
+
     def __str__(self) -> str:
         if self.readout is None:
             return f"fixed depth {self.max_depth}"
@@ -76,44 +93,82 @@ class Policy:
     def depths(self, record: Trajectories, *, force: bool = False) -> NDArray[np.int64]:
         """[N], from 1 to T: where each of the record's rows stops."""
         check_is_record(record, "record")
-        cap = depth_cap(self, record.loops, record.origin, force=force)
+        checked(self, scope_of(record), force=force)
+        cap = depth_cap(self, record.loops)
         if self.readout is None:
             return np.full(len(record), cap)
-        return exit_depths(record.signal(self.readout), record.stops(self.readout), self.threshold, cap)
+        readout = self._code or self.readout
+        return exit_depths(record.signal(readout), record.stops(readout), self.threshold, cap)
 
     def save(self, path: PathLike) -> None:
-        stored = _Stored(
-            readout=gate_to_json(self.readout)
-            if isinstance(self.readout, FittedGate)
-            else self.readout and self.name,
-            threshold={math.inf: "inf", -math.inf: "-inf"}.get(self.threshold, self.threshold),
-            max_depth=self.max_depth,
-            calibrated_for=self.calibrated_for,
-            calibration=self.calibration,
-        )
-        write_json(path, "policy", stored.model_dump())
+        write_json(path, "policy", policy_to_json(self))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         content = read_json(path, "policy")
         with error_context(path):
             stored = _Stored.parse(content)
-            return cls(
-                gate_from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout,
-                float(stored.threshold),
-                max_depth=stored.max_depth,
-                calibrated_for=stored.calibrated_for,
-                calibration=stored.calibration,
-            )
+            certificate = None
+            if stored.calibration or stored.calibrated_for != Provenance():
+                with error_context("calibration"):
+                    certificate = parse_certificate(stored.calibration or {}, stored.calibrated_for)
+            readout = gate_from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout
+            return cls(readout, float(stored.threshold), max_depth=stored.max_depth, certificate=certificate)
 
     @property
     def _known(self) -> Readout | None:
         return self.readout if isinstance(self.readout, Readout) else READOUTS.get(self.name)
 
+    @property
+    def _code(self) -> Readout | None:
+        return self._given if self._given and self._given.name == self.readout else None
+
+    def _is_named_by(self, certificate: Certificate) -> bool:
+        if certificate.rule:
+            return certificate.rule == rule_fingerprint(self)
+        # An older one has only its text, in which a user's signal has a sign only while it is loaded.
+        return certificate.policy in ("", str(self)) or ":" in self.name
+
+
+def is_certified(policy: Policy) -> bool:
+    return policy.certificate is not None and policy.certificate.certified
+
+
+def checked(policy: Policy, use: Scope, *, force: bool = False) -> Policy:
+    """The policy with its certificate as that stands for this use: see `check_certificate`."""
+    if policy.certificate is None:
+        return policy
+    certificate = check_certificate(policy.certificate, use, force=force)
+    return policy if certificate is policy.certificate else replace(policy, certificate=certificate)
+
+
+def certified_by(policy: Policy, certificate: Certificate) -> Policy:
+    """The policy with a new certificate, which then names it."""
+    named = replace(certificate, policy=str(policy), rule=rule_fingerprint(policy))
+    return replace(policy, certificate=named)
+
+
+def rule_fingerprint(policy: Policy) -> str:
+    """A hash of all that decides where a policy stops."""
+    gates = [gate_to_json(gate)["weights"] for gate in fitted_gates(policy.readout)]
+    return digest(policy.name, repr(policy.threshold), policy.max_depth, gates)
+
+
+def policy_to_json(policy: Policy) -> Json:
+    readout = policy.readout
+    stored = _Stored(
+        readout=gate_to_json(readout) if isinstance(readout, FittedGate) else readout and policy.name,
+        threshold={math.inf: "inf", -math.inf: "-inf"}.get(policy.threshold, policy.threshold),
+        max_depth=policy.max_depth,
+        calibrated_for=policy.calibrated_for,
+        calibration=policy.calibration,
+    )
+    return stored.model_dump()
+
 
 def live_readout(policy: Policy) -> Readout | None:
     """The policy's readout with its code, which a user's signal must have loaded. None for fixed depth."""
-    return find(policy.readout) if isinstance(policy.readout, str) else policy.readout
+    return (policy._code or find(policy.readout)) if isinstance(policy.readout, str) else policy.readout
 
 
 def fitted_gates(*readouts: str | Readout | None) -> list[FittedGate]:
@@ -121,25 +176,11 @@ def fitted_gates(*readouts: str | Readout | None) -> list[FittedGate]:
     return [readout for readout in readouts if isinstance(readout, FittedGate)]
 
 
-def depth_cap(policy: Policy, loops: int, origin: Provenance, *, force: bool) -> int:
-    """The last loop that a policy would run, after checking that it applies to this origin."""
-    if not force and (conflicts := policy.calibrated_for.conflicts(origin)):
-        fixes = ", ".join(_fixes(policy, origin))
-        raise InputError(f"this policy was calibrated for {' and '.join(conflicts)}; {fixes}")
+def depth_cap(policy: Policy, loops: int) -> int:
+    """The last loop that a policy would run."""
     if policy.readout is None and policy.max_depth is not None and policy.max_depth > loops:
         raise InputError(f"fixed depth {policy.max_depth} is beyond the {loops} loops that there are")
     return min(policy.max_depth or loops, loops)
-
-
-def _fixes(policy: Policy, origin: Provenance) -> Iterator[str]:
-    """The ways out of a mismatch. A fingerprint alone tells nobody which option they forgot."""
-    own, loaded_as = policy.calibrated_for, (policy.calibration or {}).get("loaded_as")
-    if origin.model != own.model and isinstance(loaded_as, dict):
-        yield f"load the policy's own model with hw.load({loaded_as.get('source')!r}, like=policy)"
-    if own.normalisation and origin.normalisation not in (None, own.normalisation):
-        yield f"pass normalisation={own.normalisation!r}"
-    yield "calibrate again"
-    yield "or force it (force=True, --force) and lose its guarantee"
 
 
 def check_is_policy(policy: object) -> None:

@@ -29,18 +29,9 @@ class Provenance(Settings):
     logits_cost: NonNegativeFloat = 0.0  # the work of computing the logits once, in loops
     step: Literal["loop", "layer"] = omitted("loop")  # what a depth counts
     labels_from: str | None = omitted(None)  # the fingerprint of a classifier whose answers are the labels
-
-    def conflicts(self, other: "Provenance") -> list[str]:
-        """Where a policy calibrated for this origin would not apply to the other."""
-        pairs = {name: (getattr(self, name), getattr(other, name)) for name in _MUST_MATCH}
-        return [
-            f"the {name} {ours!r}, not {theirs!r}"
-            for name, (ours, theirs) in pairs.items()
-            if ours is not None and theirs is not None and ours != theirs
-        ]
-
-
-_MUST_MATCH = ("model", "unit", "prompt", "normalisation")
+    weights: str | None = omitted(None)  # a checksum of all the weights and buffers
+    tokenizer: str | None = omitted(None)  # its fingerprint
+    dtype: str | None = omitted(None)  # the arithmetic
 
 
 class Header(Settings):
@@ -61,6 +52,7 @@ _DTYPES = {
     "hidden_rows": torch.int64,
     "difficulty": torch.float64,
     "mask": torch.bool,
+    "trained_on": torch.bool,
     "logits": torch.float32,
     "gate_logits": torch.float32,
     "choice_lengths": torch.int64,

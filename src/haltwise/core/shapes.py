@@ -24,6 +24,7 @@ SHAPES = {
     "groups": ["rows"],
     "tokens": ["rows"],
     "difficulty": ["rows"],
+    "trained_on": ["rows"],
 }
 
 _FIX = "check that no axes are swapped, and drop any axis of size 1"

@@ -1,7 +1,7 @@
 """Trajectories, the record of what a model held after each loop, and the functions that rearrange one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,12 +32,16 @@ from haltwise.core.readouts import (
 )
 from haltwise.core.record_format import Header, Provenance, check_columns
 from haltwise.core.recorder import SIGNAL, Recorder, locate, score
+from haltwise.core.scope import Scope
+from haltwise.utils import display
 from haltwise.utils.errors import InputError, check_type, error_context
 from haltwise.utils.result import data_frame
-from haltwise.utils.storage import Json, PathLike, read_tensors, write_tensors
+from haltwise.utils.storage import Json, PathLike, digest, read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from haltwise.core.policy import Policy
+
+OWN_ANSWERS = "full depth"  # as `labels_from`, where a model's own last answers stand in for labels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,10 +52,11 @@ class Trajectories:
     _directions: Mapping[str, Direction]
     origin: Provenance
     class_names: tuple[str, ...] | None = None
+    # The user's own readouts that made its signals, since a name may be defined again. No file has them.
+    _made_by: Mapping[str, Readout] = field(default_factory=dict)
 
-    @classmethod
+    @staticmethod
     def from_arrays(
-        cls,
         logits: ArrayLike,
         *,
         labels: ArrayLike | None = None,
@@ -64,7 +69,7 @@ class Trajectories:
         tokens: ArrayLike | None = None,
         readouts: Sequence[Readout] = (),
         class_names: Sequence[str] | None = None,
-    ) -> Self:
+    ) -> "Trajectories":
         """Record any framework's outputs: logits [N, T, C], hidden [N, T, D], gate_logits [N, T].
 
         A choice that a row lacks has logit -inf. With many positions per row, logits are [N, T, P, C],
@@ -77,7 +82,7 @@ class Trajectories:
         fields = {"logits": logits, "hidden": hidden, "gate_logits": gate_logits, "mask": mask}
         rows = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups, "tokens": tokens}
         recorder = record_arrays(fields | rows | {"class_names": class_names}, readouts)
-        return cls(recorder.columns, recorder.directions, Provenance(), recorder.class_names)
+        return from_recorder(recorder, Provenance())
 
     @staticmethod
     def load(path: PathLike) -> "Trajectories":
@@ -185,23 +190,26 @@ class Trajectories:
     def signal(self, readout: str | Readout) -> NDArray[np.float32]:
         """[N, T]; NaN at the loops where the signal is not defined."""
         readout = find(readout) if readout == FIXED.name else resolve(self, readout)
-        stored = readout.name in self._directions and readout.family != "fitted"
-        return self._columns[SIGNAL + readout.name] if stored else self._replay(readout)
+        return self._columns[SIGNAL + readout.name] if self._holds(readout) else self._replay(readout)
 
     def stops(self, readout: str | Readout) -> Direction:
         """On which side of a threshold this readout stops a row."""
         readout = find(readout) if readout == FIXED.name else resolve(self, readout)
-        return (
-            readout.stops if readout.family == "fitted" else self._directions.get(readout.name, readout.stops)
-        )
+        return self._directions[readout.name] if self._holds(readout) else readout.stops
 
     def with_signals(self, readouts: Sequence[Readout]) -> Self:
         """This record with more signals, computed from the logits or hidden states that it keeps."""
         check_readouts(readouts)
-        signals = {SIGNAL + readout.name: self.signal(readout) for readout in readouts}
-        directions = {readout.name: readout.stops for readout in readouts}
+        columns = dict(self._columns)
+        for readout in readouts:
+            # A file knows a signal by its name alone, so one is computed again wherever it can be.
+            can_replay = len(self._columns.get(readout.reads, ())) == len(self)
+            columns[SIGNAL + readout.name] = self._replay(readout) if can_replay else self.signal(readout)
         return replace(
-            self, _columns={**self._columns, **signals}, _directions={**self._directions, **directions}
+            self,
+            _columns=columns,
+            _directions={**self._directions, **{readout.name: readout.stops for readout in readouts}},
+            _made_by={**self._made_by, **{readout.name: readout for readout in readouts}},
         )
 
     def take(self, rows: Any) -> Self:
@@ -225,9 +233,7 @@ class Trajectories:
         The exit is the `policy`'s; without one, the loop from which the answer stays final is marked. Many
         positions are drawn as a grid of this `shape`, which is by default square if their number allows it.
         """
-        from haltwise.reporting.example import show_row
-
-        show_row(self, row, policy, shape)
+        display.current().show_row(self, row, policy, shape)
 
     def to_pandas(self) -> Any:
         """A DataFrame with a line for each row and loop: the answer, whether it is right, and the signals."""
@@ -248,6 +254,10 @@ class Trajectories:
                 if values is not None
             }
         )
+
+    def _holds(self, readout: Readout) -> bool:
+        is_another = self._made_by.get(readout.name, readout) is not readout
+        return readout.name in self._directions and readout.family != "fitted" and not is_another
 
     def _from_labels(self, name: str) -> NDArray:
         if not self.labelled:
@@ -299,6 +309,8 @@ def resolve(record: Trajectories, readout: str | Readout | None) -> Readout:
         return readout
     if readout is None or readout == FIXED.name:
         return FIXED
+    if readout in record._made_by:
+        return record._made_by[readout]
     if readout in record._directions and readout not in READOUTS:
         # A record does not say what the signal reads, so it is charged for reading the logits.
         return Readout(readout, "logits", record._directions[readout], no_signal)
@@ -315,17 +327,27 @@ def columns_of(record: Trajectories) -> Mapping[str, NDArray]:
     return record._columns
 
 
+def untrained_rows(record: Trajectories) -> NDArray[np.int64]:
+    """The rows that are not known to have trained the model."""
+    return np.flatnonzero(~record._columns.get("trained_on", np.zeros(len(record), bool)))
+
+
+def rows_fingerprint(record: Trajectories) -> str:
+    """A hash of which rows these are, which is the same for every model that records them."""
+    names = [name for name in ("ids", "groups", "labels") if name in record._columns]
+    return digest(*(np.ascontiguousarray(record._columns[name]) for name in names))
+
+
+def scope_of(record: Trajectories) -> Scope:
+    return Scope.of(record.origin, loops=record.loops)
+
+
 def without(record: Trajectories, *names: str) -> Trajectories:
     """The record without some optional columns, so that `take` does not read and copy them."""
     dropped = {*names, "hidden_rows"} if "hidden" in names else set(names)
     return replace(
         record, _columns={name: each for name, each in record._columns.items() if name not in dropped}
     )
-
-
-def with_columns(record: Trajectories, **columns: NDArray) -> Trajectories:
-    """The record with more columns, which `take` carries along. Only those of the format may be saved."""
-    return replace(record, _columns={**record._columns, **columns})
 
 
 def self_labelled(record: Trajectories) -> Trajectories:
@@ -336,18 +358,21 @@ def self_labelled(record: Trajectories) -> Trajectories:
     mask = None if record.mask is None else torch.from_numpy(record.mask)
     loops = (torch.from_numpy(record.logits[:, loop].copy()) for loop in range(record.loops))
     loss = torch.stack([dict(score(logits, labels, labels, mask))["loss"] for logits in loops], 1)
-    return with_columns(record, labels=labels.numpy(), correct=record.agrees, loss=loss.numpy())
+    added = {"labels": labels.numpy(), "correct": record.agrees, "loss": loss.numpy()}
+    origin = record.origin.model_copy(update={"labels_from": OWN_ANSWERS})
+    return replace(record, _columns={**record._columns, **added}, origin=origin)
 
 
 def concatenate(parts: Sequence[Trajectories]) -> Trajectories:
     """The rows of several records of one model, in order, without their hidden states."""
-    names = [name for name in parts[0]._columns if not name.startswith("hidden")]
+    names = [name for name in parts[0]._columns if not name.startswith(("hidden", "trained_on"))]
     columns = {name: np.concatenate([part._columns[name] for part in parts]) for name in names}
     return replace(parts[0], _columns=columns)
 
 
 def from_recorder(recorder: Recorder, origin: Provenance) -> Trajectories:
-    return Trajectories(recorder.columns, recorder.directions, origin, recorder.class_names)
+    made_by = {readout.name: readout for readout in recorder.extra_readouts}
+    return Trajectories(recorder.columns, recorder.directions, origin, recorder.class_names, made_by)
 
 
 def from_tensors(tensors: Mapping[str, Tensor], stored: Json) -> Trajectories:

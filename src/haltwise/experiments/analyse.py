@@ -1,32 +1,35 @@
-"""The pipeline's analysis stage: from one model's records to its stored results and its policy."""
+"""A job's analysis: from one model's records to its policy and its stored results."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from haltwise.analysis.calibrate import calibrate
-from haltwise.analysis.certificate import Calibration
-from haltwise.analysis.compare import Frontier, Measures, compare
+from haltwise.analysis.compare import Frontier, Measures, compare, held_out_losses
 from haltwise.analysis.diagnose import diagnose
-from haltwise.analysis.evidence import evidence
+from haltwise.analysis.evidence import evidence_of
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.scores import drops, scored, scores, use_positions
-from haltwise.analysis.statistics import Groups
+from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.outcome import Promise, outcome
+from haltwise.analysis.statistics import Groups, Interval
+from haltwise.analysis.verdict import Verdict
+from haltwise.core.certificate import Calibration
 from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy
-from haltwise.core.trajectories import Trajectories, self_labelled, without
-from haltwise.experiments.plan import AnalysisSettings
-from haltwise.experiments.summary import (
+from haltwise.core.trajectories import Trajectories, self_labelled, untrained_rows, without
+from haltwise.experiments.results import (
     Analysis,
     FixedDepth,
     Mistake,
     Points,
     PolicyOnTest,
     PolicyResult,
-    StoredDiagnosis,
     StoredFrontier,
 )
+from haltwise.experiments.settings import AnalysisSettings
 from haltwise.tasks.base import Dataset
-from haltwise.utils.result import convert, from_json
+from haltwise.utils.result import convert
 
 SAME_COST = 1.1  # a fixed depth of up to this many times a policy's is its rival
 MOST_EXAMPLES = 20
@@ -35,44 +38,51 @@ MOST_CHARACTERS = 400  # of an example's input
 Records = tuple[Trajectories, Trajectories]  # validation and test
 
 
+def certify_record(records: Records, settings: AnalysisSettings) -> Policy:
+    """The policy from the validation record. Fitted gates would take half of its rows, so none is tried."""
+    # The certificate must not speak of labels that the test record lacks.
+    validation = records[0] if is_labelled(records) else without(records[0], "labels", "correct", "loss")
+    options = settings.model_dump(exclude={"targets", "fit_gates", "by_position"})
+    return calibrate(validation, **options, by_position=_is_by_position(records, settings))
+
+
 def analyse_records(
     records: Records,
     settings: AnalysisSettings,
-    *,
+    policy: Policy | None,
     data: Dataset | None = None,
-    mean_depth: float | None = None,
-) -> tuple[Analysis, Policy | None]:
-    """The comparison, the evidence and the calibrated policy. `data` has the test record's inputs.
+    *,
+    refits: bool = True,
+) -> Analysis:
+    """The comparison, the evidence and the policy's test results. `data` has the test record's inputs.
 
-    With one loop there is no policy. Without labels, every accuracy is the agreement with full depth.
+    Without labels, every accuracy is the agreement with full depth.
     """
-    by_position = use_positions(records[0], settings.by_position)
-    validation, test = (scored(record, by_position) for record in with_labels(records))
-    refit = (
-        settings.fit_gates and test.loops > 1 and validation.hidden is not None and test.hidden is not None
-    )
-    gates = fit_gates(validation) if refit else ()
+    by_position = _is_by_position(records, settings)
+    validation, test = held_out_losses(*with_labels(records), by_position)
+    has_hidden = validation.record.hidden is not None and test.record.hidden is not None
+    refits = refits and settings.fit_gates and has_hidden and test.record.loops > 1
     comparison = compare(
-        validation,
-        test,
-        gates=gates,
+        validation.record,
+        test.record,
+        gates=fit_gates(validation.record) if refits else (),
         targets=settings.targets,
         max_drop=settings.max_drop,
         by_position=by_position,
     )
-    policy = None
-    if test.loops > 1:
-        # The certificate must not speak of labels that there never were. Fitted gates are not candidates,
-        # because they would take half of the rows from it.
-        own = validation if is_labelled(records) else without(validation, "labels", "correct", "loss")
-        rates = settings.model_dump(include={"max_drop", "confidence", "certify", "against"})
-        policy = calibrate(own, **rates, by_position=by_position, mean_depth=mean_depth)
-    frontiers = {name: _stored(frontier) for name, frontier in comparison.frontiers.items()}
-    found = {
-        "evidence": evidence(test, policy=policy, by_position=by_position),
-        "policy": policy and _on_test(policy, validation, test, data),
-    }
-    return convert(comparison, Analysis, frontiers=frontiers, **found), policy
+    if data is not None and len(data) != len(records[1]):  # its rows are texts, and the record's are tokens
+        data = None
+    return convert(
+        comparison,
+        Analysis,
+        max_drop=None,
+        step=test.record.origin.step,
+        unit=test.record.origin.unit or "example",
+        labelled=test.has_labels,
+        frontiers={name: _stored(frontier) for name, frontier in comparison.frontiers.items()},
+        evidence=evidence_of(test, policy),
+        policy=policy and _on_test(policy, validation, test, untrained_rows(records[1]), data),
+    )
 
 
 def diagnose_records(
@@ -81,17 +91,17 @@ def diagnose_records(
     policy: Policy | None,
     reference: Records | None = None,
     readout: str | None = None,
-) -> StoredDiagnosis:
-    by_position = use_positions(records[0], settings.by_position)
+) -> Verdict:
+    """The diagnosis without its evidence, which the analysis has."""
     diagnosis = diagnose(
         *with_labels(records),
-        reference=reference,
+        reference=reference and with_labels(reference),
         readout=readout,
         policy=policy,
         refit=settings.fit_gates,
-        by_position=by_position,
+        by_position=_is_by_position(records, settings),
     )
-    return convert(diagnosis, StoredDiagnosis, nulls=diagnosis.evidence.nulls)  # the analysis has the rest
+    return convert(diagnosis, Verdict)
 
 
 def is_labelled(records: Records) -> bool:
@@ -121,50 +131,62 @@ def _stored(frontier: Frontier) -> StoredFrontier:
     )
 
 
-def _on_test(
-    policy: Policy, validation: Trajectories, test: Trajectories, data: Dataset | None
-) -> PolicyResult:
-    depths = policy.depths(test)
-    correct, confidence = scores(test), at_exit(test.signal("top1"), depths)
-    accuracy, wrong = float(at_exit(correct, depths).mean()), np.flatnonzero(at_exit(drops(test), depths) > 0)
-    data = data if data is not None and len(data) == len(test) else None
+def _is_by_position(records: Records, settings: AnalysisSettings) -> bool:
+    return choose_metric(records[0], settings.by_position) is BY_POSITION
 
-    def mistake(row: int) -> Mistake:
-        mask = None if test.mask is None else test.mask[row]
+
+def _on_test(
+    policy: Policy, validation: Losses, test: Losses, rows: np.ndarray, data: Dataset | None
+) -> PolicyResult:
+    """`rows` has the place in the test record of each of these rows."""
+    calibration, record = policy.certificate, test.record
+    assert isinstance(calibration, Calibration)
+    depths = policy.depths(record)
+    groups = Groups(record.groups)
+    kept = at_exit(test.scores, depths)
+    lost = at_exit(test.drops, depths)
+    confidence = at_exit(record.signal("top1"), depths)
+    wrong = np.flatnonzero(lost > 0)
+
+    def mistake(at: int) -> Mistake:
+        row = int(rows[at])
+        mask = None if record.mask is None else record.mask[at]
         label, answer = (
-            name_answer(each, test.class_names, mask) if data is None else data.answer(row, each, mask)
-            for each in (test.labels[row], test.predictions[row, depths[row] - 1])
+            name_answer(each, record.class_names, mask) if data is None else data.answer(row, each, mask)
+            for each in (record.labels[at], record.predictions[at, depths[at] - 1])
         )
         text = None if data is None else data.text(row)
         if text and len(text) > MOST_CHARACTERS:
             text = text[: MOST_CHARACTERS - 1] + "…"
-        return Mistake(
-            row=row,
-            input=text,
-            label=label,
-            answer=answer,
-            depth=int(depths[row]),
-            confidence=float(confidence[row]),
-        )
+        depth, sureness = int(depths[at]), float(confidence[at])
+        return Mistake(row=row, input=text, label=label, answer=answer, depth=depth, confidence=sureness)
 
     def best_fixed(most: float) -> FixedDepth:
-        at = int(scores(validation)[:, : int(most)].mean(0).argmax())
-        lead = Groups(test.groups).interval(at_exit(correct, depths) - correct[:, at])
-        return FixedDepth(depth=at + 1, accuracy=float(correct[:, at].mean()), lead=lead)
+        at = int(validation.scores[:, : int(most)].mean(0).argmax())
+        lead = groups.interval(kept - test.scores[:, at])
+        return FixedDepth(depth=at + 1, accuracy=float(test.scores[:, at].mean()), lead=lead)
 
     surest = wrong[np.argsort(-confidence[wrong], kind="stable")][:MOST_EXAMPLES]
+    seen = outcome(policy, test, Promise(calibration.max_drop, calibration.confidence))
     return PolicyResult(
         readout=policy.name,
-        calibration=from_json(Calibration, policy.calibration),
+        calibration=replace(calibration, loaded_as=None),
         test=PolicyOnTest(
-            accuracy=accuracy,
-            drop=float(correct[:, -1].mean()) - accuracy,
-            depth=float(depths.mean()),
-            token_depth=float(np.average(depths, weights=test.tokens)),
+            accuracy=float(kept.mean()),
+            drop=float(test.scores[:, -1].mean() - kept.mean()),
+            depth=seen.depth,
+            token_depth=seen.token_depth,
             mistakes=len(wrong),
+            accuracy_interval=_as_fraction(groups.interval(kept)),
+            drop_interval=None if calibration.against else groups.interval(lost),
+            worst_classes=seen.worst_classes,
         ),
-        best_fixed=best_fixed(test.loops),
-        cheap_fixed=best_fixed(SAME_COST * policy.depths(validation).mean()),
+        best_fixed=best_fixed(record.loops),
+        cheap_fixed=best_fixed(SAME_COST * policy.depths(validation.record).mean()),
         # A token's id means nothing without its text.
-        examples=None if test.origin.unit == "token" else tuple(map(mistake, surest.tolist())),
+        examples=None if record.origin.unit == "token" else tuple(map(mistake, surest.tolist())),
     )
+
+
+def _as_fraction(found: Interval) -> Interval:
+    return replace(found, low=max(found.low, 0), high=min(found.high, 1))

@@ -1,49 +1,55 @@
-"""A run's folder: what lies where, who may work in it, and how a failure or a damaged file is reported."""
+"""A run's folder: what lies where, and how a failure or a damaged file is reported."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from haltwise.core.trajectories import Trajectories
 from haltwise.utils.errors import InputError
-from haltwise.utils.storage import Json, read_json, read_text, write_text
+from haltwise.utils.folders import Owner
+from haltwise.utils.storage import read_text, write_text
 
-# The two names of a manifest, which says what a folder's results are of.
-RUN, EVALUATION = "run.json", "evaluation.json"
 DELETE = "delete that file to have it made again"
+
+_RECORDED = ("validation.safetensors", "test.safetensors", "analysis.json")
+RUN = Owner("a run", "run.json", "run", ("model", "state.safetensors", *_RECORDED, "evaluation.json"))
+EVALUATION = Owner(
+    "an evaluation",
+    "evaluation.json",
+    "run",
+    ("*.safetensors", "*.parts/*.safetensors", "policy.json", "summary.json", "report.html", "run.json"),
+)
+REPORT = Owner("a report", "summary.json", "summary", ("summary.json", "evaluation.json"))
 
 
 class RunFolder:
     """The files of one run. Each appears whole, and marks its stage as done."""
 
-    def __init__(self, path: Path, manifest: str = RUN) -> None:
-        self.path, self.manifest = path, path / manifest
-        self.log, self.state, self.model = path / "log.jsonl", path / "state.safetensors", path / "model"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "log.jsonl"
+        self.state = path / "state.safetensors"
         self.scratch = path / "scratch"  # what training needs only until it ends, such as a text's tokens
-        self.policy, self.analysis = path / "policy.json", path / "analysis.json"
-        self.diagnosis, self.timing = path / "diagnosis.json", path / "timing.json"
-        self.generation, self.summary = path / "generation.json", path / "summary.json"
+        self.model = path / "model"
+        self.policy = path / "policy.json"
+        self.analysis = path / "analysis.json"
+        self.diagnosis = path / "diagnosis.json"
+        self.timing = path / "timing.json"
+        self.generation = path / "generation.json"
+        self.summary = path / "summary.json"
         self.error = path / "error.txt"  # why the last attempt failed, if it did
+        # Only these hold the user's texts.
+        self.validation_texts = path / "validation-texts.json"
+        self.mistakes = path / "mistakes.csv"
+        self.samples = path / "samples.json"
 
     def record(self, split: str) -> Path:
         return self.path / f"{split}.safetensors"
 
     def records(self) -> tuple[Trajectories, Trajectories]:
         return Trajectories.load(self.record("validation")), Trajectories.load(self.record("test"))
-
-    def claimed_for(self, results: Sequence[str], owner: str) -> Json | None:
-        """The manifest, if the folder has a file that matches `results`. Results without one are refused."""
-        result = next((path for pattern in results for path in self.path.glob(pattern)), None)
-        if result is None:
-            return None
-        if not self.manifest.exists():
-            raise InputError(f"{result} exists but is not {owner}'s; use another --out")
-        try:
-            return read_json(self.manifest, "run")
-        except InputError as error:
-            raise InputError(f"{error}; restore that file, or delete its folder") from None
 
     def cause_of_failure(self) -> str | None:
         return read_text(self.error).strip().partition("\n")[0] if self.error.exists() else None
@@ -62,19 +68,6 @@ class RunFolder:
                 write_text(self.error, note)
             except OSError:
                 raise error from None  # a full disk must not hide what failed first
-
-
-def check_summary(folder: Path, kind: str) -> None:
-    """Refuse a folder whose report is of another type. One of the same type is made again at will."""
-    if kind != "evaluation" and (folder / EVALUATION).exists():  # an unfinished one has no summary yet
-        raise InputError(f"{folder} holds results of another kind (evaluation); use another --out")
-    if (file := folder / "summary.json").exists():
-        try:
-            stored = read_json(file, "summary").get("type")
-        except InputError as error:
-            raise InputError(f"{error}; delete that file, or use another --out") from None
-        if stored not in (kind, None):
-            raise InputError(f"{folder} holds results of another kind ({stored}); use another --out")
 
 
 def check_file(file: Path, read: Callable[[Path], object], fix: str = DELETE) -> None:

@@ -1,117 +1,22 @@
-"""The types of what a pipeline stores: a run's analysis and timing, and a report's summary.
+"""The one summary, which every command returns and every page is drawn from.
 
-Their fields are the keys of the JSON files, which released versions wrote too. A new field needs a default.
+Its fields are the keys of summary.json, so a new one needs a default.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import numpy as np
-
-from haltwise.analysis.certificate import Calibration
-from haltwise.analysis.compare import Difference, FrontierSummary, Lead
-from haltwise.analysis.evidence import Baselines, Evidence, ForcedExits, Oracles
-from haltwise.analysis.frontiers import Curve
-from haltwise.analysis.statistics import Interval, Spread
+from haltwise.analysis.statistics import Spread
 from haltwise.analysis.verdict import Verdict
-from haltwise.experiments.plan import AnalysisSettings
-from haltwise.inference.generation.measure import ExitCost
+from haltwise.experiments.results import Analysis, ByLoop, GenerationResult, Numbers, Points
+from haltwise.experiments.settings import AnalysisSettings
 from haltwise.inference.timing import Timing
-from haltwise.utils.errors import InputError, error_context, escape_json
-from haltwise.utils.result import Result, data_frame, from_json, optional, single_values
-from haltwise.utils.storage import Json, read_json, write_json
+from haltwise.utils.result import Result, data_frame, optional, single_values
+from haltwise.utils.storage import Json
 
-R = TypeVar("R", bound=Result)
-Split = Literal["validation", "test"]
 Status = Literal["holds", "does not hold", "inconclusive", "not run"]
-Numbers = tuple[float, ...]
-ByLoop = tuple[float | None, ...]
-
-# One model's records.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Points(Result):
-    """A frontier's points on one split, as columns, shallowest first."""
-
-    depth: Numbers
-    accuracy: Numbers | None = optional()
-    perplexity: ByLoop | None = optional()
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredFrontier(FrontierSummary):
-    threshold: ByLoop
-    validation: Points
-    test: Points
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mistake(Result):
-    """A test row that the policy gets wrong and full depth gets right."""
-
-    row: int
-    input: str | None  # where the run has its inputs
-    label: str
-    answer: str
-    depth: int
-    confidence: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class PolicyOnTest(Result):
-    accuracy: float
-    drop: float
-    depth: float
-    token_depth: float
-    mistakes: int | None = optional()
-
-
-@dataclass(frozen=True, kw_only=True)
-class FixedDepth(Result):
-    """A fixed depth that validation data chose, measured on test data beside a policy."""
-
-    depth: int
-    accuracy: float
-    lead: Interval  # the policy's accuracy minus this one's
-
-
-@dataclass(frozen=True, kw_only=True)
-class PolicyResult(Result):
-    readout: str
-    calibration: Calibration
-    test: PolicyOnTest
-    examples: tuple[Mistake, ...] | None = optional()  # the most confident of the mistakes
-    best_fixed: FixedDepth | None = optional()  # the most accurate
-    cheap_fixed: FixedDepth | None = optional()  # the most accurate that costs no more than about the policy
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Analysis(Result):
-    """The comparison, the evidence and the policy from a validation and a test record."""
-
-    loops: int
-    validation_rows: int
-    test_rows: int
-    targets: Numbers
-    best_readout: str | None
-    frontiers: Mapping[str, StoredFrontier]
-    evidence: Evidence
-    policy: PolicyResult | None  # none with one loop
-    by_position: bool | None = optional()
-
-    def curve(self, readout: str, split: Split) -> Curve:
-        """A frontier that starts at loop 1, where any readout could exit all rows."""
-        points, fixed = (getattr(self.frontiers[name], split) for name in (readout, "fixed"))
-        return Curve(np.r_[1.0, points.depth], np.r_[fixed.accuracy[0], points.accuracy])
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class StoredDiagnosis(Verdict):
-    nulls: tuple[Baselines, ...]
-    against: str | None = None  # the run that its trajectory was held to
+SummaryType = Literal["study", "records", "evaluation", "evaluation study"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +48,15 @@ class Claim(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PublishedResult(Result):
+    """The paper's accuracy and depth for an evaluation, and the settings in which this one differs."""
+
+    gate: Mapping[str, float]
+    best: Mapping[str, float]
+    departures: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnfinishedRun(Result):
     name: str
     experiment: str | None = optional()
@@ -152,82 +66,27 @@ class UnfinishedRun(Result):
     error: str | None
 
 
-# A study of trained models, or a report on given records.
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogEntry(Result):
-    step: int
-    seconds: float
-    loss: Numbers
-    accuracy: Numbers
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
-class RunAnalysis(Analysis):
-    """A trained run's analysis.json."""
+class FinishedRun(Analysis):
+    """A run's results. In a study of trained models, the frontiers are in its variant instead."""
 
-    type: str = "analysis"
-    harder: Evidence | None = None
-    overlap: float | None = None  # the fraction of test examples that a fixed training set has too
-    training: tuple[LogEntry, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class KeptDiagnosis(Result):
-    """A trained run's diagnosis.json."""
-
-    type: str = "diagnosis"
-    inputs: str  # a hash of the analyses that it belongs to
-    diagnosis: StoredDiagnosis
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunTiming(Timing):
-    """A trained run's timing.json."""
-
-    readouts: Mapping[str, Timing] | None = optional()  # each at its operating point
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextSample(Result):
-    prompt: str
-    pieces: tuple[str, ...]
-    depths: tuple[int, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerationResult(Result):
-    """A text run's generation.json."""
-
-    cost: ExitCost
-    samples: tuple[TextSample, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunEvidence(Result):
-    forced_exits: ForcedExits
-    oracles: Oracles
-    overthinking: float
-    nulls: tuple[Baselines, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinishedRun(Result):
     name: str
-    experiment: str
-    variant: str
-    seed: int
+    experiment: str = ""
+    variant: str = ""
+    seed: int = 0
     status: Literal["finished"] = "finished"
     error: str | None = None  # a run may fail after its analysis, while it is being timed
+    finding: str | None = optional()  # of an evaluation
+    accuracy: float | None  # at full depth; None for an evaluation without labels
+    first_loop_accuracy: float
+    diagnosis: Verdict | None
+    timing: Timing | None
     perplexity: Mapping[str, Points] | None = optional()
     generation: GenerationResult | None = optional()
-    accuracy: float
-    first_loop_accuracy: float
-    evidence: RunEvidence
-    policy: PolicyResult | None
-    diagnosis: StoredDiagnosis | None
-    timing: RunTiming | None
+    paper: PublishedResult | None = None
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r}>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,6 +153,7 @@ class Mark(Result):
     readout: str
     depth: float
     accuracy: float
+    label: str | None = optional()  # what it is, where it is a policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,172 +188,49 @@ class ExperimentSummary(Result):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class StudySummary(Result):
-    """What `haltwise.study` returns for trained models, and `haltwise.report` for given records."""
+class Summary(Result):
+    """What a study, a fine-tuning, an evaluation or a report found.
 
-    type: Literal["study", "records"] = "study"
+    A summary of one run also has that run's attributes, such as `policy`, `timing` and `diagnosis`.
+    """
+
+    type: SummaryType = "study"
     name: str
     description: str
+    headline: str  # one sentence, with which the finding begins
     finding: str
-    experiments: tuple[ExperimentSummary, ...]
-    runs: tuple[FinishedRun | UnfinishedRun, ...]
     caution: str | None = optional()  # what a reader must know before its figures
-
-    def __repr__(self) -> str:
-        return f"<Study {self.name!r} of {len(self.runs)} runs>"
-
-    def to_pandas(self) -> Any:
-        """A DataFrame with a row for each run."""
-        return data_frame([single_values(run.to_json()) for run in self.runs])
-
-
-# An evaluation, and a study of several.
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadedModel(Result):
-    name: str
-    source: str
-    revision: str | None
-    exits: tuple[int, ...]
-    loops: int | None
-    state_seed: int | None
-    fingerprint: str | None
-    dtype: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class OperatingPoint(Result):
-    """A readout's cheapest point within the allowed drop on validation data, measured on test data."""
-
-    readout: str
-    threshold: float | None
-    max_depth: int
-    accuracy: float
-    depth: float
-    cost: float
-    validation_cost: float
-    against_full_depth: Difference
-    against_gate: Difference | None
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class EvaluationAnalysis(Analysis):
-    """An evaluation's analysis.json. Without labels, every accuracy is the agreement with full depth."""
-
-    name: str
-    description: str
-    model: LoadedModel
-    task: str
-    unit: str = "question"  # what a row is
-    shots: int | None
-    settings: Json
-    labelled: bool
-    metric: str
-    accuracy: float | None
-    acc: float | None  # for questions, lm-evaluation-harness's two metrics at full depth
-    acc_norm: float | None
-    max_drop: float
-    table: Mapping[str, OperatingPoint | None]  # of the "gate", the "best" readout and "fixed" depth
-    lead_over_gate: Lead | None
-    diagnosis: StoredDiagnosis
-    policy: PolicyResult
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationTiming(Timing):
-    """An evaluation's timing.json."""
-
-    policy: str
-    batch_size: int | None
-    baseline_name: str | None = optional()
-    certified: bool | None = optional()
-
-
-@dataclass(frozen=True, kw_only=True)
-class PublishedResult(Result):
-    """The paper's accuracy and depth for an evaluation, and the settings in which this one differs."""
-
-    gate: Mapping[str, float]
-    best: Mapping[str, float]
-    departures: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class EvaluationSummary(EvaluationAnalysis):
-    """What `haltwise.evaluate` returns."""
-
-    type: Literal["evaluation"] = "evaluation"
-    finding: str
-    timing: EvaluationTiming
-    paper: PublishedResult | None = None
-
-    def __repr__(self) -> str:
-        return f"<Evaluation of {self.name}>"
-
-    def to_pandas(self) -> Any:
-        """A DataFrame with a row for each readout, at its uncertified operating point."""
-        return data_frame([single_values(frontier.to_json()) for frontier in self.frontiers.values()])
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class FinishedEvaluation(EvaluationSummary):
-    status: Literal["finished"] = "finished"
-    error: None = None
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class EvaluationStudy(Result):
-    """What `haltwise.study` returns for a recipe of evaluations."""
-
-    type: Literal["evaluation study"] = "evaluation study"
-    name: str
-    description: str
-    finding: str
-    claims: tuple[Claim, ...] = ()
-    runs: tuple[UnfinishedRun | FinishedEvaluation, ...]
+    claims: tuple[Claim, ...] = ()  # those that are about all of its runs
+    experiments: tuple[ExperimentSummary, ...] = ()
+    runs: tuple[FinishedRun | UnfinishedRun, ...]
+    is_outdated: bool = field(default=False, metadata={"apart": True})  # an earlier release worded it
 
     @property
-    def finished(self) -> list[FinishedEvaluation]:
-        return [run for run in self.runs if isinstance(run, FinishedEvaluation)]
+    def finished(self) -> list[FinishedRun]:
+        return [run for run in self.runs if isinstance(run, FinishedRun)]
+
+    @property
+    def only_run(self) -> FinishedRun | None:
+        return self.finished[0] if len(self.runs) == 1 and self.finished else None
+
+    def __getattr__(self, name: str) -> Any:
+        runs = vars(self).get("runs", ())
+        if len(runs) == 1 and not name.startswith("_") and hasattr(runs[0], name):
+            return getattr(runs[0], name)
+        raise AttributeError(f"this summary of {len(runs)} runs has no attribute {name!r}; see its runs")
 
     def __repr__(self) -> str:
-        return f"<Study {self.name!r} of {len(self.runs)} evaluations>"
+        if self.type == "evaluation":
+            return f"<Evaluation of {self.name}>"
+        return f"<Study {self.name!r} of {len(self.runs)} runs>"
+
+    def to_json(self) -> Json:
+        """An evaluation's has the keys of its one run at the top."""
+        stored = super().to_json()
+        return stored.pop("runs")[0] | stored if self.type == "evaluation" else stored
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each evaluation."""
-        rows = ({key: each for key, each in run.to_json().items() if key != "frontiers"} for run in self.runs)
-        return data_frame([*map(single_values, rows)])
-
-
-Summary = StudySummary | EvaluationSummary | EvaluationStudy
-SUMMARIES: dict[str, type[Summary]] = {
-    "study": StudySummary,
-    "records": StudySummary,
-    "evaluation": EvaluationSummary,
-    "evaluation study": EvaluationStudy,
-}
-
-
-def write_result(file: Path, result: Result) -> None:
-    write_json(file, "summary", result.to_json())
-
-
-def read_result(file: Path, kind: type[R]) -> R:
-    stored = read_json(file, "summary")
-    with error_context(file):
-        return from_json(kind, stored)
-
-
-def read_summary(folder: Path, *, escaped: bool = False) -> Summary:
-    """A folder's summary.json. `escaped` spells out the control characters in its text, for display."""
-    file = folder / "summary.json"
-    if not file.exists():
-        raise InputError(f"{file}: no such file; give the --out of a study or an evaluation, or two records")
-    stored = read_json(file, "summary")
-    if (kind := str(stored.get("type"))) not in SUMMARIES:
-        raise InputError(f"{file}: a summary of type {kind!r} has no report; it needs a whole summary.json")
-    try:
-        return from_json(SUMMARIES[kind], escape_json(stored) if escaped else stored)
-    except InputError as error:
-        raise InputError(f"{file}: {error}; run the command that made it again, which rewrites it") from None
+        """A DataFrame with a row for each run; for one evaluation, for each readout's operating point."""
+        if self.type == "evaluation":
+            return data_frame([single_values(each.to_json()) for each in self.finished[0].frontiers.values()])
+        return data_frame([single_values(run.to_json() | {"frontiers": {}}) for run in self.runs])

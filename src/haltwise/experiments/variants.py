@@ -1,36 +1,31 @@
-"""Analysed runs, grouped: an experiment has variants, and a variant has a run for each seed.
-
-An experiment's finding is a headline of one sentence, and then its figures and their basis.
-"""
+"""Analysed runs, grouped: an experiment has variants, and a variant has a run for each seed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-import numpy as np
-from numpy.typing import NDArray
-
-from haltwise.analysis.frontiers import TOLERANCE, shared_accuracy
 from haltwise.core.readouts import FIXED, papers_readouts
-from haltwise.experiments.plan import RunSettings
-from haltwise.experiments.summary import Mark, RunAnalysis, RunTiming
+from haltwise.experiments.results import Analysis
+from haltwise.experiments.settings import RunSettings
+from haltwise.inference.timing import Timing
 from haltwise.training.objectives import OBJECTIVES, Objective
 
-LEARNT = 0.05  # how far full depth must be above the commonest label's share
+LEARNT = 0.05  # how far full depth must be above the commonest label's share, where there is room
+UNNAMED = "model"  # stands for the name of a model that was given none
 SAVING = 0.05  # of the rival's loops: a smaller saving would be lost in the noise of a timing
 
 
 @dataclass(frozen=True)
 class AnalysedRun:
-    """A run with its results. Records that the user gave have no settings."""
+    """A run with its results. Only a model that it trained has settings."""
 
     name: str
     experiment: str
     variant: str
     settings: RunSettings | None
-    analysis: RunAnalysis
-    timing: RunTiming | None = None
+    analysis: Analysis
+    timing: Timing | None = None
 
     @property
     def seed(self) -> int:
@@ -42,7 +37,8 @@ class AnalysedRun:
 
     @property
     def learnt(self) -> bool:
-        return self.forced_exits[-1] > self.analysis.evidence.majority_rate + LEARNT
+        chance = self.analysis.evidence.majority_rate
+        return self.forced_exits[-1] > chance + min(LEARNT, (1 - chance) / 4)
 
 
 @dataclass(frozen=True)
@@ -69,9 +65,9 @@ class Variant:
 
     @property
     def phrase(self) -> str:
-        return (
-            self.objective.phrase if self.objective else f"the model {self.name!r}".removesuffix(" 'model'")
-        )
+        if self.objective:
+            return self.objective.phrase
+        return "the model" if self.name == UNNAMED else f"the model {self.name!r}"
 
     @property
     def prior(self) -> str:
@@ -84,10 +80,6 @@ class Variant:
     @property
     def has_prior(self) -> bool:
         return bool(self.objective and "prior" not in self.objective.ignored)
-
-    @property
-    def step_name(self) -> str:
-        return settings.model.step_name if (settings := self.runs[0].settings) else "loop"
 
     @property
     def own_readout(self) -> str | None:
@@ -176,99 +168,3 @@ def experiments(runs: Sequence[AnalysedRun]) -> list[Experiment]:
         for name, alike in grouped.items()
         for number, (shared, variants) in enumerate(alike.items(), 1)
     ]
-
-
-Side = tuple[Variant, str]  # with a readout
-
-
-def finding(experiment: Experiment) -> tuple[str, tuple[Mark, ...]]:
-    """A headline and the sentences that support it, and the points on the frontiers that they quote."""
-    variants = experiment.leading
-    first, seeds = variants[0], len(variants[0].runs)
-    marks: tuple[Mark, ...] = ()
-    if not all(variant.learnt for variant in variants):
-        words = _unlearnt(variants)
-    elif first.runs[0].analysis.loops == 1:
-        words = f"a model with one loop has no earlier exit to take: it is {first.accuracy:.1%} accurate"
-    else:
-        sides = [(variant, variant.primary_readout) for variant in variants]
-        sides += [(first, FIXED.name)] if len(variants) == 1 else []
-        accuracy, depths = _needed(sides)
-        words = _compared(sides, depths)
-        marks = tuple(
-            Mark(variant=variant.name, readout=readout, depth=float(depth), accuracy=accuracy)
-            for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
-        )
-    if not first.objective:
-        return f"On {experiment.task}, {words}.", marks
-    basis = "These figures are from one seed" if seeds == 1 else f"These figures are means of {seeds} seeds"
-    if first.has_prior:
-        shape = f"geometric, with {first.prior}" if first.prior.startswith("λ") else first.prior
-        basis += f". The prior, which weights each {first.step_name}'s loss in training, is {shape}"
-    return f"On {experiment.task}, {words}. {basis}.", marks
-
-
-def _unlearnt(variants: Sequence[Variant]) -> str:
-    learnt = [variant.phrase for variant in variants if variant.learnt]
-    ends = " and ".join(f"{variant.phrase} is {variant.accuracy:.1%} accurate" for variant in variants)
-    chance = variants[0].runs[0].analysis.evidence.majority_rate
-    return (
-        f"{f'only {learnt[0]} learnt' if learnt else 'little or nothing was learnt'}. At full depth {ends}, "
-        f"and always giving the commonest answer scores {chance:.1%}"
-    )
-
-
-def _compared(sides: Sequence[Side], depths: NDArray) -> str:
-    """The words for two sides: the shallower of two models first, or a lone model and its fixed depth."""
-    alone = sides[0][0] is sides[1][0]
-    if not alone and depths[:, 1].mean() < depths[:, 0].mean():
-        sides, depths = sides[::-1], depths[:, ::-1]
-    (ours, readout), (theirs, rival) = sides
-    (depth, other), step, loops = depths.mean(0), ours.step_name, ours.runs[0].analysis.loops
-    if alone and other == 1:
-        return (
-            f"{ours.phrase} needs only the first of its {loops} {step}s. It is "
-            f"{fmean(run.forced_exits[0] for run in ours.runs):.1%} accurate there, and {ours.accuracy:.1%} "
-            "at full depth"
-        )
-    differ = min(depth, other) < (1 - SAVING) * max(depth, other)
-    when = ("earlier than" if depth < other else "later than") if differ else "about as early as"
-    headline = f"{ours.phrase} exits {when} {'a fixed depth would' if alone else theirs.phrase}"
-    agreeing = np.count_nonzero((depths[:, 0] < depths[:, 1]) == (depth < other))
-    if differ and agreeing < len(depths):
-        headline += f" in {agreeing} of {len(depths)} seeds"
-    if ours.accuracy < theirs.accuracy - TOLERANCE:
-        headline += ", but ends less accurate"
-    if alone:
-        ends = f"At full depth it is {ours.accuracy:.1%} accurate. To come within a point of that"
-        rival_needs = f"A random mix of fixed depths needs {other:.2f}"
-    else:
-        ends = (
-            f"At full depth they score {ours.accuracy:.1%} and {theirs.accuracy:.1%}. To come within a point "
-            "of the lower score"
-        )
-        rival_needs = f"The other model needs {other:.2f}, stopping on {_spoken(rival)}"
-    return (
-        f"{headline}. {ends}, it needs {depth:.2f} of {loops} {step}s on average, stopping on "
-        f"{_spoken(readout)}. {rival_needs}. Those depths are the least that the test data allows, and carry "
-        "no guarantee"
-    )
-
-
-def _needed(sides: Sequence[Side]) -> tuple[float, NDArray]:
-    """An accuracy that both sides reach, as a mean over seeds, and the depths [seeds, 2] that they need."""
-    seeds = list(
-        zip(*([run.analysis.curve(name, "test") for run in v.runs] for v, name in sides), strict=True)
-    )
-    depths = [[curve.depth_needed(shared_accuracy(*curves)) for curve in curves] for curves in seeds]
-    return fmean(shared_accuracy(*curves) for curves in seeds), np.array(depths)
-
-
-def _spoken(readout: str) -> str:
-    return {
-        "fixed": "depth alone",
-        "gate": "the gate",
-        "top1": "the top probability",
-        "margin": "the margin between its top two answers",
-        "entropy": "the entropy of its answer",
-    }.get(readout, readout)

@@ -11,8 +11,9 @@ import torch
 from haltwise.core.policy import Policy
 from haltwise.core.protocols import LoopedModel, check_protocol
 from haltwise.inference.engine import Batches, Exits, LivePolicy, run
-from haltwise.inference.fingerprint import Fingerprint, weights_of
+from haltwise.inference.fingerprint import ModuleFingerprints, weights_of
 from haltwise.inference.timing import Timing, time_policies
+from haltwise.models.fingerprints import Fingerprints
 from haltwise.utils.errors import InputError
 
 Placement = tuple[torch.device, torch.dtype]
@@ -22,7 +23,7 @@ Placement = tuple[torch.device, torch.dtype]
 class ModelInfo:
     """What a loader knows of its model."""
 
-    fingerprint: Callable[[], str | None]  # of all that decides its outputs
+    fingerprints: Callable[[], Fingerprints]
     step: str = "loop"  # what a depth counts
     work: Callable[[int], float] = float  # what it takes to reach a depth, in loops of the mean size
     placement: Placement | None = None  # by default that of its first weight
@@ -69,7 +70,7 @@ class TorchBackend(Backend):
     def __init__(self, module: LoopedModel, info: ModelInfo | None = None) -> None:
         check_protocol(module)
         self._module = module
-        self.info = info or ModelInfo(fingerprint=Fingerprint(module), is_users_code=True)
+        self.info = info or ModelInfo(fingerprints=ModuleFingerprints(module), is_users_code=True)
         cost = getattr(module, "logits_cost", 0.0)
         if not isinstance(cost, Real) or not 0 <= float(cost) < float("inf"):
             raise InputError(f"logits_cost must be a number of loops, such as 0.5, not {cost!r:.60}")

@@ -31,7 +31,7 @@ from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.tasks.base import Dataset
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError
-from haltwise.utils.storage import Json
+from haltwise.utils.storage import Json, digest
 
 
 class LanguageModel(Model):
@@ -107,8 +107,9 @@ class LanguageModel(Model):
             self._texts.warn_once(
                 f"this checkpoint's generation_config.json sets {name}, which is not applied"
             )
-        if policy and not lossless:
-            self._check_conditions(policy, chat, generator.decoding)
+        if not lossless:
+            used = conditions(self, generator.decoding, chat, chat_options)
+            text_runner(self).resolve(policy, force=force, decoding=used)
         return generator.run(
             self._texts.prompts(prompts, max_new_tokens, chat=chat, options=chat_options), on_token
         )
@@ -195,41 +196,21 @@ class LanguageModel(Model):
             raise InputError("top_p applies only to sampling; give a temperature above 0")
         return Generator(self._network, self._tokenizer, decoding, live, self._texts.warn_once)
 
-    def _check_conditions(self, policy: Policy, chat: bool, decoding: Decoding) -> None:
-        """Warn where a policy's certificate does not cover this call."""
-        if not policy.calibration or policy == Policy.fixed(self.loops):
-            return
-        if not isinstance(certified := policy.calibration.get("generation"), dict):
-            self._texts.warn_once(
-                "this policy's certificate comes from a record at full depth, and does not cover generation; "
-                "haltwise calibrate-generation gives one that does, and lossless mode needs none"
-            )
-            return
-        used = conditions(self, chat=chat, **decoding.model_dump())
-        for name in (name for name in used if used[name] != certified.get(name)):
-            self._texts.warn_once(
-                f"this policy was certified with {name} = {certified.get(name)}, so its guarantee does not "
-                f"cover {used[name]}"
-            )
-
 
 def conditions(
-    model: LanguageModel,
-    *,
-    chat: bool,
-    max_new_tokens: int,
-    stop: str | Sequence[str],
-    stop_tokens: Sequence[int],
-    temperature: float = 0.0,
-    **_: Any,
+    model: LanguageModel, decoding: Decoding, chat: bool, chat_options: Mapping[str, Any] | None
 ) -> Json:
     """The options that change what a policy generates, as a certificate stores them."""
+    templates = text_runner(model).inputs.tokenizer.chat.templates
     return {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": decoding.max_new_tokens,
         "chat": chat,
-        "stop": [stop] if isinstance(stop, str) else sorted(stop),
-        "stop_tokens": sorted(set(stop_tokens)),
-        "temperature": temperature,
+        "chat_template": digest(dict(templates), repr(sorted((chat_options or {}).items())))
+        if chat
+        else None,
+        "stop": sorted(decoding.stop),
+        "stop_tokens": sorted(set(decoding.stop_tokens)),
+        "temperature": decoding.temperature,
         "dtype": dtype_name(runner_of(model).dtype),
     }
 
@@ -241,7 +222,7 @@ def text_runner(model: LanguageModel) -> Runner[TokenInputs]:
 
 def token_policy(model: LanguageModel, policy: Policy | None, force: bool) -> LivePolicy:
     """A policy as the decoder follows it, after checking that it is for this model's tokens."""
-    live = text_runner(model).resolve(policy, Dataset(inputs=[]), force=force)
+    live = text_runner(model).resolve(policy, force=force)
     if live.readout and live.readout.reads == "gate_logits" and not model.module.has_gate:
         raise missing_field(live.readout)
     return live

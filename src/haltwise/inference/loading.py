@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from haltwise.core.policy import Policy
-from haltwise.inference.export.runner import MANIFEST, exported_runner
+from haltwise.core.policy import Policy, checked
+from haltwise.inference.export.folder import MANIFEST
+from haltwise.inference.export.runner import exported_runner
 from haltwise.inference.inputs.puzzles import puzzle_runner
 from haltwise.inference.inputs.sequences import sequence_runner
 from haltwise.inference.inputs.texts import encoder_runner
@@ -24,7 +25,7 @@ from haltwise.models.encoder.checkpoint import EncoderCheckpoint, locate_encoder
 from haltwise.models.encoder.config import FAMILIES as ENCODERS
 from haltwise.models.lm.checkpoint import FAMILIES, locate, read_checkpoint
 from haltwise.utils.config import check_apply, flag, given
-from haltwise.utils.devices import choose_device, choose_dtype
+from haltwise.utils.devices import DtypeName, choose_device, choose_dtype
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.imports import is_reference
 from haltwise.utils.storage import Json, PathLike
@@ -39,6 +40,7 @@ class Request:
     device: str | torch.device = "auto"
     dtype: str | torch.dtype = "auto"
     compile: bool = False
+    certified_dtype: str | None = None  # of the policy that it will run
 
     @property
     def folder(self) -> Path:
@@ -48,7 +50,11 @@ class Request:
     @property
     def placement(self) -> Json:
         device = choose_device(self.device)
-        return {"device": device, "dtype": choose_dtype(self.dtype, device)}
+        dtype = self.dtype
+        # A CPU keeps to float32, since it can be many times slower in 16 bits.
+        if dtype == "auto" and device.type == "cuda" and self.certified_dtype in get_args(DtypeName):
+            dtype = str(self.certified_dtype)
+        return {"device": device, "dtype": choose_dtype(dtype, device)}
 
     @property
     def checkpoint(self) -> PathLike:
@@ -192,7 +198,8 @@ def load(
 def load_with(source: PathLike, options: LoadOptions, *, like: Policy | None = None, **more: Any) -> Model:
     """`load`, with the options of a command or a recipe."""
     inherited = {key: value for key, value in loaded_as(like, source).items() if key not in given(options)}
-    request = Request(source, LoadOptions.parse(inherited | given(options)), **more)
+    dtype = like.certificate.scope.dtype if like and like.certificate else None
+    request = Request(source, LoadOptions.parse(inherited | given(options)), certified_dtype=dtype, **more)
     try:
         loader = find_loader(request)
         with error_context(source):
@@ -210,19 +217,12 @@ def load_for_policy(
 ) -> Runner:
     """A command's model, loaded as its policy's own was. Another model is refused before any data is read."""
     runner = runner_of(load_with(source, options, like=policy, **more))
-    if policy is None or force:
+    if policy is None or force or runner.backend.info.own_policy:
         return runner
-    if policy.calibration and policy.calibrated_for.model is None:
+    if policy.certificate and not (policy.calibrated_for.model or policy.calibrated_for.weights):
         log.warning("this policy names no model, so nothing shows that it was calibrated for %s", source)
-    if policy.calibrated_for.model not in (None, runner.fingerprint or policy.calibrated_for.model):
-        own = "the one that was recorded, with the same --revision, --exits, --loops and --state-seed"
-        if stored := (policy.calibration or {}).get("loaded_as"):
-            own = f"{stored.get('source')} {_as_flags(loaded_as(policy, stored.get('source')))}".strip()
-        raise InputError(
-            f"this policy was calibrated for the model {policy.calibrated_for.model!r}, which {source} is "
-            f"not as it is loaded here; its own is {own}. Use that, calibrate again, or lose the guarantee "
-            "with --force"
-        )
+    with error_context(source):
+        checked(policy, runner.scope())
     return runner
 
 
@@ -238,12 +238,10 @@ def locate_language_model(source: PathLike, revision: str | None) -> Path:
 
 def loaded_as(policy: Policy | None, source: Any) -> Json:
     """The options that `evaluate` noted in a policy. A revision means nothing under another name."""
-    stored = ((policy and policy.calibration) or {}).get("loaded_as") or {}
+    stored = (policy.certificate.loaded_as if policy and policy.certificate else None) or {}
     if isinstance(source, str | Path) and EXPORT.matches(Request(source)):
         return {}
     with error_context("the policy's loaded_as"):
-        if not isinstance(stored, dict):
-            raise InputError("must be a table")
         options = given(LoadOptions.parse({key: value for key, value in stored.items() if key != "source"}))
     return {
         key: value for key, value in options.items() if key != "revision" or stored.get("source") == source

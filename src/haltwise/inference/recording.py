@@ -27,6 +27,7 @@ from haltwise.core.trajectories import (
     to_tensors,
 )
 from haltwise.inference.engine import Batches, unroll
+from haltwise.migrations import older_origin
 from haltwise.tasks.base import Dataset, pick
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.progress import progress
@@ -74,7 +75,10 @@ class Recording:
 
     def resume(self, file: Path) -> None:
         """Take in the parts that earlier invocations, or other shards, have saved for this file."""
-        self.key = digest(self.origin.model_dump(), self.data.fingerprint(), self._extra_signals())
+        origin = self.origin.model_dump()
+        rest = self.data.fingerprint(), self._extra_signals()
+        self.key = digest(origin, *rest)
+        self._older_key = digest(older_origin(origin), *rest)
         for path in sorted(parts_folder(file).glob("*.safetensors")):
             try:
                 self._restore(path)
@@ -139,7 +143,7 @@ class Recording:
 
     def _restore(self, path: Path) -> None:
         tensors, header = read_tensors(path, "record")
-        if header.pop("key", self.key) != self.key:
+        if header.pop("key", self.key) not in (self.key, self._older_key):
             return  # it is of other data or another model
         listed, recorder = tensors.pop("rows", None), self.recorder
         with error_context(path):

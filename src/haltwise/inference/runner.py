@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar, final
 import numpy as np
 import torch
 
-from haltwise.core.policy import Policy, check_is_policy, depth_cap, live_readout
+from haltwise.core.policy import Policy, check_is_policy, checked, depth_cap, live_readout
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import HIDDEN_BYTES
+from haltwise.core.scope import Scope
 from haltwise.inference.backend import Backend
 from haltwise.inference.engine import Exits, LivePolicy
 from haltwise.inference.inputs.base import Inputs
@@ -47,19 +48,25 @@ class Runner(Generic[Kind]):
 
     @property
     def fingerprint(self) -> str | None:
-        return self.backend.info.fingerprint()
+        return self.backend.info.fingerprints().model
 
-    def origin(self, data: Dataset, *, with_model: bool = True) -> Provenance:
+    def origin(self, data: Dataset) -> Provenance:
         known = {
-            "model": self.fingerprint if with_model else None,
+            **self.backend.info.fingerprints()._asdict(),
+            "dtype": dtype_name(self.dtype),
             "unit": self.inputs.unit,
             "step": self.backend.info.step,
             "logits_cost": self.backend.logits_cost,
         }
         return Provenance.parse(known | data.source)
 
-    def resolve(self, policy: Policy | None, data: Dataset, *, force: bool = False) -> LivePolicy:
-        """A policy as the engine follows it, after checking that it is for this model and such data."""
+    def scope(self, **more: Any) -> Scope:
+        """The model as it is loaded, for a certificate to be checked against."""
+        fingerprints = self.backend.info.fingerprints()._asdict()
+        return Scope(**fingerprints, loops=self.loops, dtype=dtype_name(self.dtype), **more)
+
+    def resolve(self, policy: Policy | None, *, force: bool = False, **use: Any) -> LivePolicy:
+        """A policy as the engine follows it, after checking its certificate. `use` adds to the `scope`."""
         if own := self.backend.info.own_policy:
             if policy not in (None, own):
                 raise InputError(
@@ -70,17 +77,19 @@ class Runner(Generic[Kind]):
         if policy is None:
             return LivePolicy.fixed(self.loops)
         check_is_policy(policy)
-        origin = self.origin(data, with_model=not force and policy.calibrated_for.model is not None)
-        cap = depth_cap(policy, self.loops, origin, force=force)
+        if policy.certificate and not force:
+            here = checked(policy, self.scope(unit=self.inputs.unit, **use))
+            if here.certificate and here is not policy and policy != Policy.fixed(self.loops):
+                self.inputs.warn_once(here.certificate.statement)
+        cap = depth_cap(policy, self.loops)
         readout = live_readout(policy)
-        self._warn_of_other_conditions(policy, origin, force=force or not len(data))
         return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
 
     def predict(
         self, data: Dataset, policy: Policy | None = None, batch_size: int | None = None, force: bool = False
     ) -> Exits:
         """Each row's exit. One whose logits have a NaN gets NO_CLASS."""
-        live = self.resolve(policy, data, force=force)
+        live = self.resolve(policy, force=force, **_use_of(data))
         exits = self.backend.run(self.inputs.batches(data, batch_size), live)
         unsound = np.flatnonzero(np.isnan(exits.confidence))
         if len(unsound):
@@ -116,20 +125,12 @@ class Runner(Generic[Kind]):
             raise InputError(
                 f"the baseline must be a function of the inputs, not a {type(baseline).__name__}"
             )
-        live = [self.resolve(policy, data, force=force) for policy in policies]
+        live = [self.resolve(policy, force=force, **_use_of(data)) for policy in policies]
         call = partial(baseline, self.inputs.for_baseline(data)) if baseline else None
         return self.backend.time(self.inputs.batches(data, batch_size), live, repeats, call)
 
-    def _warn_of_other_conditions(self, policy: Policy, origin: Provenance, *, force: bool) -> None:
-        if policy.calibrated_for.prompt and not origin.prompt and not force:
-            self.inputs.warn_once(
-                "these prompts are scored as they are, but the certificate covers only prompts with the "
-                "policy's template and shots; give each question as a dict of its columns to have those "
-                "applied"
-            )
-        certified = (policy.calibration or {}).get("dtype")
-        if certified and certified != dtype_name(self.dtype):
-            self.inputs.warn_once(
-                f"this policy was calibrated in {certified} and runs in {dtype_name(self.dtype)} here; "
-                "rounding may move exits and answers, so give the same dtype, or audit the policy in this one"
-            )
+
+def _use_of(data: Dataset) -> dict[str, Any]:
+    prompt = data.source.get("prompt")
+    formatted = bool(prompt) if len(data) else None
+    return {"prompt": prompt, "normalisation": data.source.get("normalisation"), "formatted": formatted}

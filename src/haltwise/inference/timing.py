@@ -54,6 +54,12 @@ class Timing(Result):
     repeats: int
     hardware: str
     baseline: BaselineTiming | None = optional()
+    # A job's timing also says what was timed.
+    policy: str | None = optional()
+    certified: bool | None = optional()
+    batch_size: int | None = optional()
+    baseline_name: str | None = optional()
+    readouts: "Mapping[str, Timing] | None" = optional()  # each at its uncertified operating point
 
 
 @dataclass
@@ -111,10 +117,13 @@ def time_policies(
     """Time policies in turns with full depth and any `baseline`. `work` is a depth's, where loops differ."""
     check_timing(len(batches), repeats)
     full_depth = LivePolicy.fixed(model.loops)
-    runs = [partial(run, model, batches, each) for each in (full_depth, *policies)]
+    # Equal policies share their runs, so that full depth is never timed against itself.
+    policies = [each if each.readout else LivePolicy.fixed(each.cap) for each in policies]
+    distinct = list(dict.fromkeys([full_depth, *policies]))
+    runs = [partial(run, model, batches, each) for each in distinct]
     # The first run of each side is its warm-up. The fraction of time inside the loops comes from a run
     # of its own, because timing each step stalls a GPU.
-    _, *depths = (side().depths for side in runs)
+    depths = [side().depths for side in runs]
     sides: list[Callable[[], object]] = [*runs]
     for side in sides * (WARM_UP_CALLS if device.type == "cuda" else 0):
         side()  # a CUDA graph is captured only once its shapes have recurred this often
@@ -124,13 +133,13 @@ def time_policies(
     in_loops = Stopwatch(device)
     total = seconds_of(partial(run, _Clocked(model, in_loops), batches, full_depth), device)
     with progress("timing", repeats * len(sides)) as advance:
-        at_full_depth, *others = interleave(dict(enumerate(sides)), repeats, device, advance).values()
-    of_baseline = others.pop() if baseline else None
+        seconds = list(interleave(dict(enumerate(sides)), repeats, device, advance).values())
+    of_baseline = seconds.pop() if baseline else None
     shared: dict[str, Any] = {"looping": in_loops.seconds / total, "tokens": batches.tokens, "device": device}
     work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
     return [
-        summarise_timing(at_full_depth, seconds, of_baseline, depths=reached, work=work_to, **shared)
-        for seconds, reached in zip(others, depths, strict=True)
+        summarise_timing(seconds[0], seconds[at], of_baseline, depths=depths[at], work=work_to, **shared)
+        for at in map(distinct.index, policies)
     ]
 
 

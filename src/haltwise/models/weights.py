@@ -9,9 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from haltwise.models.fingerprints import bit_sum, sample
 from haltwise.utils.errors import InputError, error_context
-
-_SAMPLED = 4096  # weights of each tensor, for a fingerprint
 
 
 class StoredTensor(NamedTuple):
@@ -28,6 +27,13 @@ class StoredTensor(NamedTuple):
 
 
 StoredTensors = Mapping[str, StoredTensor]
+
+
+class Loaded(NamedTuple):
+    """A sample and a sum of each tensor as it was stored, for fingerprints."""
+
+    samples: list[bytes]
+    sums: list[int]
 
 
 def index_tensors(files: Iterable[Path], rename: Callable[[str], str] = str) -> dict[str, StoredTensor]:
@@ -85,19 +91,20 @@ def load_state(
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
     must_be_finite: bool = True,
-) -> list[bytes]:
-    """Fill a network, after `check_state`. Return a sample of each tensor as stored, for a fingerprint.
+) -> Loaded:
+    """Fill a network, after `check_state`.
 
     A network on the meta device takes the tensors in `dtype` on `device`. Any other copies them into its own.
     """
     check_state(network, tensors, config, stored_name=stored_name, spare=spare)
     wanted = network.state_dict()
     state = {}
-    samples = []
+    loaded = Loaded([], [])
     for name in sorted(wanted):
         stored = tensors[stored_name(name)]
         tensor = stored.read()
-        samples.append(sample(tensor).numpy().tobytes())
+        loaded.samples.append(sample(tensor).numpy().tobytes())
+        loaded.sums.append(bit_sum(tensor))
         with error_context(f"{stored.file}: the tensor {stored.name}"):
             if wanted[name].is_floating_point():
                 _check_not_quantised(tensor)
@@ -105,12 +112,7 @@ def load_state(
             if must_be_finite and not torch.stack(state[name].aminmax()).isfinite().all():
                 raise InputError(f"has a NaN, or a value beyond the range of {dtype}")
     network.load_state_dict(state, assign=any(tensor.is_meta for tensor in wanted.values()))
-    return samples
-
-
-def sample(tensor: Tensor) -> Tensor:
-    # An odd stride, so that the samples do not all fall in one column.
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)
+    return loaded
 
 
 def _check_not_quantised(tensor: Tensor) -> None:

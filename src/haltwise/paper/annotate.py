@@ -2,19 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from haltwise.experiments.summary import (
-    Check,
-    Claim,
-    EvaluationStudy,
-    EvaluationSummary,
-    ExperimentSummary,
-    StudySummary,
-    Summary,
-)
-from haltwise.reporting.evaluation import accuracy_and_depth, gain
-from haltwise.reporting.pieces import Figure, Page, Part, Table, number, sentences
-from haltwise.reporting.study import FEW_RUNS
+from haltwise.experiments.summary import Check, Claim, ExperimentSummary, FinishedRun, Summary
+from haltwise.reporting.overview import FEW_RUNS
+from haltwise.reporting.pieces import Columns, Figure, Page, Table, sentences, table
+from haltwise.reporting.run_tables import gate_and_readout_columns
 
 FOOTNOTE = (
     "The paper is Popescu, Sáez de Ocáriz Borde and Liò, Adaptive Depth in Looped Transformers, "
@@ -29,12 +22,11 @@ COUNTERPARTS = {
     ("figure", "exits-by-difficulty"): "Figure 5",
     ("figure", "exit-mass"): "Figure 5",
     ("figure", "refits"): "Figure 6",
-    ("figure", "frontiers"): "Figure 7",
     ("table", "readouts"): "Table 1",
     ("table", "objectives"): "Table 2",
-    ("table", "operating-points"): "Table 3",
     ("table", "time-by-readout"): "Table 4",
 }
+OURO_COUNTERPARTS = {("figure", "readouts"): "Figure 7", ("table", "operating-points"): "Table 3"}
 STUDY_CAPTION = (
     "A saving is a share of the rival's loops, at an accuracy that both reach. With several seeds, the "
     "one-sided 95% bounds in brackets must clear the margin."
@@ -48,31 +40,24 @@ OURO_CAPTION = (
 
 def annotate(page: Page, summary: Summary) -> None:
     """Set a page against the paper, in place, if its summary has claims or published results."""
-    cited: list[Part] = []
-    match summary:
-        case StudySummary():
-            for part, experiment in zip(page.parts[1:], summary.experiments, strict=True):
-                if experiment.claims:
-                    cited.append(part)
-                    part.sections["Claims"] = [
-                        _claims(experiment.claims, "The paper's claims, on this experiment", STUDY_CAPTION)
-                    ]
-                    part.facts["Training targets"] += "; the paper trains on the answer alone"
-            if len(cited) > 1:
-                page.parts[0].sections[""].append(_overview(summary.experiments))
-        case EvaluationSummary(paper=published) if published:
-            cited = page.parts
-            cited[0].sections["Operating points"].append(_table_3([summary]))
-        case EvaluationStudy(claims=claims) if claims and summary.finished:
-            cited = page.parts
-            cited[0].sections["Claims"] = [_claims(claims, "The paper's claim on Ouro", OURO_CAPTION)]
-            cited[0].sections[""].append(_table_3(summary.finished))
+    judged = [experiment for experiment in summary.experiments if experiment.claims]
+    cited = [page.experiments[experiment.name] for experiment in judged]
+    for part, experiment in zip(cited, judged, strict=True):
+        title = "The paper's claims, on this experiment"
+        part.sections["Claims"] = [_claims(experiment.claims, title, STUDY_CAPTION)]
+    if len(judged) > 1:
+        page.opening.sections[""].append(_overview(judged))
+    if _has_table_3(summary):
+        cited = page.parts
+        is_alone = summary.type == "evaluation"
+        section = page.parts[-1].sections["Operating points"] if is_alone else page.opening.sections[""]
+        section.extend(_table_3(summary.finished))
+    if summary.claims and summary.finished:
+        page.opening.sections["Claims"] = [_claims(summary.claims, "The paper's claim on Ouro", OURO_CAPTION)]
+    counterparts = COUNTERPARTS if judged else OURO_COUNTERPARTS
     for pieces in (pieces for part in cited for pieces in part.sections.values()):
         for index, piece in enumerate(pieces):
-            # A page with several figures of one kind numbers them.
-            if isinstance(piece, Figure | Table) and (
-                own := COUNTERPARTS.get((piece.kind, piece.name.rstrip("-0123456789")))
-            ):
+            if isinstance(piece, Figure | Table) and (own := counterparts.get((piece.kind, piece.name))):
                 pieces[index] = replace(piece, caption=sentences(piece.caption, f"The paper's {own}."))
     if cited:
         page.footnote = FOOTNOTE
@@ -80,15 +65,16 @@ def annotate(page: Page, summary: Summary) -> None:
 
 def terminal_tables(summary: Summary) -> Iterator[Table]:
     """What the terminal adds to a summary that has claims or published results."""
-    match summary:
-        case StudySummary() if len(summary.runs) > FEW_RUNS and any(
-            each.claims for each in summary.experiments
-        ):
-            yield _overview(summary.experiments)
-        case EvaluationSummary(paper=published) if published:
-            yield _table_3([summary])
-        case EvaluationStudy(claims=claims) if claims and summary.finished:
-            yield _table_3(summary.finished)
+    judged = [experiment for experiment in summary.experiments if experiment.claims]
+    if judged and len(summary.runs) > FEW_RUNS:
+        yield _overview(judged)
+    if _has_table_3(summary):
+        yield from _table_3(summary.finished)
+
+
+def _has_table_3(summary: Summary) -> bool:
+    is_asked = summary.claims or (summary.type == "evaluation" and summary.finished[0].paper)
+    return bool(is_asked and summary.finished)
 
 
 def _claims(claims: Sequence[Claim], title: str, caption: str) -> Table:
@@ -106,8 +92,7 @@ def _claims(claims: Sequence[Claim], title: str, caption: str) -> Table:
     )
 
 
-def _overview(experiments: Sequence[ExperimentSummary]) -> Table:
-    judged = [experiment for experiment in experiments if experiment.claims]
+def _overview(judged: Sequence[ExperimentSummary]) -> Table:
     rows = [
         [f"{each[0].id}. {each[0].claim}", *map(_verdict, each)]
         for each in zip(*(e.claims for e in judged), strict=False)
@@ -116,41 +101,28 @@ def _overview(experiments: Sequence[ExperimentSummary]) -> Table:
     return Table("The paper's claims", header, rows, name="all-claims", words=len(header))
 
 
-def _table_3(runs: Sequence[EvaluationSummary]) -> Table:
-    rows = []
-    for run in runs:
-        if best := run.table.get("best"):
-            theirs = [run.paper.gate, run.paper.best] if run.paper else []
-            gate, readout = [f"{100 * each['accuracy']:.1f} / {each['depth']:.2f}" for each in theirs] or [
-                "N/A",
-                "N/A",
-            ]
-            rows.append(
-                [
-                    run.name,
-                    best.readout,
-                    number(run.accuracy and 100 * run.accuracy, ".1f"),
-                    accuracy_and_depth(run.table.get("gate")),
-                    gate,
-                    accuracy_and_depth(best),
-                    readout,
-                    gain(best.against_gate) or "N/A",
-                ]
-            )
+def _table_3(runs: Sequence[FinishedRun]) -> Iterator[Table]:
+    def published(run: FinishedRun, role: str) -> str:
+        point = run.paper and getattr(run.paper, role)
+        return f"{100 * point['accuracy']:.1f} / {point['depth']:.2f}" if point else "N/A"
+
+    columns: Columns = {}
+    for heading, getter in gate_and_readout_columns().items():
+        columns[heading] = getter
+        if heading in ("Gate", "Best"):
+            columns[f"Paper's {heading.lower()}"] = partial(published, role=heading.lower())
     departures = sorted({key for run in runs if run.paper for key in run.paper.departures})
-    return Table(
-        sentences(
-            "The paper's Table 3, measured",
-            departures and f"(not a reproduction; changed: {', '.join(departures)})",
-        ),
-        ["Run", "Readout", "Full depth", "Gate", "Paper's gate", "Best", "Paper's best", "Best minus gate"],
-        rows,
-        name="table-3",
-        caption="Cells are accuracy % / mean depth on test data, at uncertified points. The last column is "
-        "in points, with its paired 95% interval. The paper does not say how it picks its points, so "
-        "depths need not match.",
-        words=2,
+    title = sentences(
+        "The paper's Table 3, measured",
+        departures and f"(not a reproduction; changed: {', '.join(departures)})",
     )
+    caption = (
+        "Cells are accuracy % / mean depth on test data, at uncertified points. The last column is in "
+        "points, with its paired 95% interval. The paper does not say how it picks its points, so depths "
+        "need not match."
+    )
+    listed = [run for run in runs if run.table and run.table.get("best")]
+    return table(title, listed, columns, name="table-3", caption=caption, words=2)
 
 
 def _verdict(claim: Claim) -> str:

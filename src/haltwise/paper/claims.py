@@ -14,8 +14,10 @@ import numpy as np
 from haltwise.analysis.fit_gate import REFITS
 from haltwise.analysis.frontiers import TOLERANCE, Curve, shared_accuracy
 from haltwise.core.readouts import papers_readouts
-from haltwise.experiments.summary import Analysis, Check, Claim, RunTiming
+from haltwise.experiments.results import Analysis
+from haltwise.experiments.summary import Check, Claim
 from haltwise.experiments.variants import SAVING, AnalysedRun, Experiment, Variant
+from haltwise.inference.timing import Timing
 from haltwise.paper.checks import FAILS, HOLDS, Value, check, conclude, inconclusive
 
 ORDERING = 0.5  # Spearman: nearer to a perfect order than to none
@@ -156,7 +158,7 @@ def _c6(experiment: Experiment) -> Iterator[Check]:
 
 
 def _c8(experiment: Experiment) -> Iterator[Check]:
-    def speedup(run: AnalysedRun, timing: RunTiming) -> float | None:
+    def speedup(run: AnalysedRun, timing: Timing) -> float | None:
         return timing.speedup if run.learnt and timing.mean_depth < timing.loops else None
 
     values = [

@@ -7,8 +7,8 @@ from scipy.special import ndtri
 
 from haltwise.analysis.compare import Lead
 from haltwise.analysis.frontiers import TOLERANCE
-from haltwise.experiments.plan import EvaluationSettings
-from haltwise.experiments.summary import Check, Claim, EvaluationStudy, EvaluationSummary, PublishedResult
+from haltwise.experiments.settings import EvaluationSettings
+from haltwise.experiments.summary import Check, Claim, FinishedRun, PublishedResult, Summary
 from haltwise.paper.checks import CONFIDENCE, FAILS, HOLDS, INCONCLUSIVE, Value, check, conclude, inconclusive
 from haltwise.paper.claims import CLAIMS
 
@@ -47,7 +47,7 @@ def published(name: str, task: str, settings: EvaluationSettings) -> PublishedRe
     )
 
 
-def with_claim(summary: EvaluationStudy) -> EvaluationStudy:
+def with_claim(summary: Summary) -> Summary:
     """A study of evaluations with C7, and with a finding that says how it fared."""
     c7 = claim(summary.finished)
     mean, greatest = (each.mean for each in c7.checks)
@@ -64,7 +64,7 @@ def with_claim(summary: EvaluationStudy) -> EvaluationStudy:
     return replace(summary, claims=(c7,), finding=summary.finding + outcome)
 
 
-def claim(runs: Sequence[EvaluationSummary]) -> Claim:
+def claim(runs: Sequence[FinishedRun]) -> Claim:
     """C7, from each run's `lead_over_gate`. The margin is the tolerance that every claim uses."""
     gated = [run for run in runs if run.lead_over_gate and run.labelled]
     leads = [
@@ -72,7 +72,8 @@ def claim(runs: Sequence[EvaluationSummary]) -> Claim:
     ]
     # Two models are measured on the same questions, so the independent unit is the benchmark.
     values = [
-        Value("", run.task, lead.value if lead else None) for run, lead in zip(gated, leads, strict=True)
+        Value("", run.task or "", lead.value if lead else None)
+        for run, lead in zip(gated, leads, strict=True)
     ]
     statistic = "mean lead of the best readout over the gate, at equal depth"
     competitive = check(statistic, values, TOLERANCE, "points", below=True)

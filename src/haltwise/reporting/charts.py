@@ -43,6 +43,7 @@ def curves(
     *,
     x: str,
     y: Literal["accuracy", "perplexity"] = "accuracy",
+    title: str | None = None,
     loops: int | None = None,
     widest: int = 440,
 ) -> Json:
@@ -50,7 +51,8 @@ def curves(
 
     A row with a `mark` is a dot with that label, and no part of the line.
     """
-    names, title = _distinct(rows, "curve"), y.capitalize()
+    names = _distinct(rows, "curve")
+    title = (title or y).capitalize()
     styles = [looks.get(name, Look(GREY, DOTTED)) for name in names]
     legend = alt.Legend(title=None, symbolType="stroke", symbolOpacity=1, rowPadding=3)
     picked = alt.selection_point(name="picked", fields=["curve"], bind="legend", toggle="true")
@@ -91,6 +93,9 @@ def curves(
         # Two dots may nearly coincide, so every second label goes below and to the right.
         sides = {"align": "'left' : 'right'", "dx": "4 : -11", "dy": "24 : 0"}
         place: Json = {key: alt.ExprRef(f"datum.order % 2 == 0 ? {both}") for key, both in sides.items()}
+        marks = [row for row in rows if "mark" in row]
+        if len(marks) == 1:  # its label is long, so it goes below and towards the middle
+            place = {"align": "left" if marks[0]["x"] < (1 + (loops or 1)) / 2 else "right", "dy": 22}
         labels = marked.transform_window(order="row_number()", groupby=["panel"]).mark_text(
             fontSize=13, fontWeight="bold", **place
         )
@@ -101,18 +106,18 @@ def curves(
     return _panels(layers, rows, legend=220, widest=widest)
 
 
-def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, loops: int) -> Json:
+def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, title: str, loops: int) -> Json:
     """A line chart of rows of panel, label, difficulty, harder (which are dashed), loop and accuracy."""
     base = alt.Chart().encode(
         x=_loops("loop", "Loop", loops),
-        y=alt.Y("accuracy:Q", title="Accuracy", scale=alt.Scale(domain=[0, 1]), axis=ACCURACY),
+        y=alt.Y("accuracy:Q", title=title.capitalize(), scale=alt.Scale(domain=[0, 1]), axis=ACCURACY),
     )
     line = base.mark_line(strokeWidth=2.2, point=loops == 1).encode(
         color=_ramp(rows, "difficulty", difficulty),
         detail="label:N",
         strokeDash=alt.when("datum.harder").then(alt.value(DASHED)).otherwise(alt.value(SOLID)),
     )
-    hover = _hover(base, ("label:N", "Difficulty"), ("loop:Q", "Loop"), ("accuracy:Q", "Accuracy"))
+    hover = _hover(base, ("label:N", "Difficulty"), ("loop:Q", "Loop"), ("accuracy:Q", title.capitalize()))
     return _panels([line, hover], rows, legend=100, columns=4)
 
 

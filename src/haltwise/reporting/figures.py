@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 from haltwise.analysis.compare import Comparison
 from haltwise.analysis.diagnose import Diagnosis
@@ -23,12 +24,12 @@ from haltwise.reporting.charts import (
     SOLID,
     Look,
 )
+from haltwise.reporting.names import best_variants, model_name, readout_name
 from haltwise.reporting.pieces import Figure, sentences
 from haltwise.utils.errors import escape_json
 from haltwise.utils.result import Result
 from haltwise.utils.storage import Json
 
-DEPTH = "Mean depth (loops)"
 MODEL_COLOURS = (BLUE, ORANGE, PLUM, GREEN, GOLD, SKY, INK)
 # Each family's readouts take these looks in the order of their registry.
 FAMILY_LOOKS = {
@@ -43,13 +44,6 @@ FAMILY_LOOKS = {
 }
 
 
-def readout_name(name: str) -> str:
-    if name in REFITS:
-        gate, objective = REFITS[name]
-        return f"{'MLP' if gate == 'mlp' else gate} refit, {objective.replace('_', ' ')}"
-    return "fixed depth" if name == FIXED.name else name
-
-
 def readout_looks() -> dict[str, Look]:
     families = {each.name: each.family for each in (FIXED, *READOUTS.values())} | dict.fromkeys(
         REFITS, "fitted"
@@ -58,63 +52,57 @@ def readout_looks() -> dict[str, Look]:
     return {readout_name(name): next(looks[family]) for name, family in families.items() if family in looks}
 
 
-def model_name(variant: VariantSummary, *, beta: bool = False) -> str:
-    rate = f"β = {variant.beta:g}" if beta and variant.beta is not None else ""
-    return ", ".join(filter(None, [variant.objective, variant.prior, rate]))
+class Style(NamedTuple):
+    """What a page calls its two axes."""
+
+    measure: str = "accuracy"
+    step: str = "loop"
+
+    @property
+    def depth(self) -> str:
+        return f"Mean depth ({self.step}s)"
 
 
-def best_variants(experiment: ExperimentSummary) -> list[VariantSummary]:
-    """Each objective at its best β, with a prior's variants together."""
-    priors = [variant.prior for variant in experiment.variants]
-    return sorted(
-        (each for each in experiment.variants if each.best), key=lambda each: priors.index(each.prior)
-    )
-
-
-def lead(experiment: ExperimentSummary) -> Iterator[Figure]:
+def lead(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
+    """The frontiers that the finding is about, with its points."""
     rows, looks, variants = [], {}, best_variants(experiment)
     for variant in variants:
+        marks = [mark for mark in experiment.marks if mark.variant == variant.name]
+        colour = _model_looks(experiment)[variant.objective].colour
         roomy = sum(other.prior == variant.prior for other in variants) <= 2
-        for readout in dict.fromkeys(
-            [variant.readout, *([FIXED.name] if roomy or variant.beta is None else [])]
-        ):
-            family = READOUTS[readout].family if readout in READOUTS else None
-            how = (
-                "confidence"
-                if family == "confidence"
-                else "its gate"
-                if readout == "gate"
-                else readout_name(readout)
-            )
-            curve = f"{variant.objective}, {how}"
-            looks[curve] = Look(
-                _model_looks(experiment)[variant.objective].colour, DASHED if readout == FIXED.name else SOLID
-            )
+        readouts = [mark.readout for mark in marks if mark.readout != FIXED.name] or [variant.readout]
+        readouts += [FIXED.name] if roomy or variant.beta is None else []
+        for readout in dict.fromkeys(name for name in readouts if name in variant.readouts):
+            curve = f"{variant.objective}, {_rule_name(readout)}" if variants[1:] else readout_name(readout)
+            looks[curve] = Look(colour, DASHED if readout == FIXED.name else SOLID)
             points = _frontier(variant, readout, _panel(variant), curve)
-            rows += points + [
-                points[0] | {"x": at.depth, "accuracy": at.accuracy, "sd": None, "mark": f"{at.depth:.2f}"}
-                for at in experiment.marks
-                if (at.variant, at.readout) == (variant.name, readout)
-            ]
+            rows += points
+            for mark in (mark for mark in marks if mark.readout == readout):
+                label = f"{mark.label}, {mark.depth:.2f}" if mark.label else f"{mark.depth:.2f}"
+                rows.append(
+                    points[0] | {"x": mark.depth, "accuracy": mark.accuracy, "sd": None, "mark": label}
+                )
     trained = any(variant.prior for variant in variants)
+    is_policy = any(mark.label for mark in experiment.marks)
     caption = sentences(
         "Up and to the left is better. Each curve is a frontier on test data as a threshold moves.",
-        "Validation data chose the "
-        f"thresholds{', the confidence readout and β' if trained else ' and the confidence readout'}.",
-        experiment.marks and "Dots are the depths that the finding quotes.",
+        "Validation data chose the thresholds and the "
+        f"readout{', and β' if trained and variants[1:] else ''}.",
+        experiment.marks
+        and ("The dot is the policy." if is_policy else "Dots are the depths that the finding quotes."),
         _bands(experiment),
     )
     if experiment.loops > 1:
-        title = f"Accuracy against mean depth, by {'training objective' if trained else 'model'} and readout"
+        by = f", by {'training objective' if trained else 'model'} and readout" if variants[1:] else ""
+        spec = charts.curves(
+            rows, looks, x=style.depth, title=style.measure, loops=experiment.loops, widest=680
+        )
         yield Figure(
-            title,
-            charts.curves(rows, looks, x=DEPTH, loops=experiment.loops, widest=680),
-            name="lead",
-            caption=caption,
+            f"{style.measure.capitalize()} against mean depth{by}", spec, name="lead", caption=caption
         )
 
 
-def readout_frontiers(experiment: ExperimentSummary) -> Iterator[Figure]:
+def readout_frontiers(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
     rows = [
         row
         for variant in best_variants(experiment)
@@ -124,12 +112,14 @@ def readout_frontiers(experiment: ExperimentSummary) -> Iterator[Figure]:
         for row in _frontier(variant, readout, model_name(variant), readout_name(readout), band=False)
     ]
     if experiment.loops > 1:
-        spec = charts.curves(rows, readout_looks(), x=DEPTH, loops=experiment.loops)
+        spec = charts.curves(
+            rows, readout_looks(), x=style.depth, title=style.measure, loops=experiment.loops
+        )
         caption = "A readout that compares two loops cannot exit before loop 2."
         yield Figure("Every readout on one trajectory", spec, name="readouts", caption=caption)
 
 
-def refits(experiment: ExperimentSummary) -> Iterator[Figure]:
+def refits(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
     rows = [
         row
         for variant in best_variants(experiment)
@@ -140,14 +130,14 @@ def refits(experiment: ExperimentSummary) -> Iterator[Figure]:
     if rows:
         yield Figure(
             "New gates on frozen trajectories",
-            charts.curves(rows, readout_looks(), x=DEPTH, loops=experiment.loops),
+            charts.curves(rows, readout_looks(), x=style.depth, title=style.measure, loops=experiment.loops),
             name="refits",
             caption="Each refit is fitted on half of the validation data and tuned on the other half. "
             "Where a refit does no better than the model's own gate, the gate was not what held it back.",
         )
 
 
-def forced_exits(experiment: ExperimentSummary) -> Iterator[Figure]:
+def forced_exits(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
     rows = [
         {"panel": _panel(variant), "curve": variant.objective, "x": loop, "accuracy": at.mean, "sd": at.sd}
         for variant in best_variants(experiment)
@@ -155,13 +145,21 @@ def forced_exits(experiment: ExperimentSummary) -> Iterator[Figure]:
     ]
     yield Figure(
         "Forced exits: the trajectory, with no readout",
-        charts.curves(rows, _model_looks(experiment), x="Loop", loops=experiment.loops),
+        charts.curves(
+            rows,
+            _model_looks(experiment),
+            x=style.step.capitalize(),
+            title=style.measure,
+            loops=experiment.loops,
+        ),
         name="forced-exits",
-        caption=sentences("Test accuracy when every example stops at the same loop.", _bands(experiment)),
+        caption=sentences(
+            f"Test {style.measure} when every example stops at the same {style.step}.", _bands(experiment)
+        ),
     )
 
 
-def exits_by_difficulty(experiment: ExperimentSummary) -> Iterator[Figure]:
+def exits_by_difficulty(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
     def by_level(measure: str, field: str) -> list[Json]:
         return [
             {"panel": model_name(variant), "loop": loop, field: value}
@@ -176,9 +174,11 @@ def exits_by_difficulty(experiment: ExperimentSummary) -> Iterator[Figure]:
         dashed = any(row["harder"] for row in rows) and "Dashed levels lie beyond the training range."
         yield Figure(
             "Forced exits by difficulty",
-            charts.exits_by_difficulty(rows, difficulty=name, loops=experiment.loops),
+            charts.exits_by_difficulty(rows, difficulty=name, title=style.measure, loops=experiment.loops),
             name="exits-by-difficulty",
-            caption=sentences("Test accuracy at each loop, for each level of difficulty.", dashed),
+            caption=sentences(
+                f"Test {style.measure} at each {style.step}, for each level of difficulty.", dashed
+            ),
         )
     if rows := [row for row in by_level("exit_mass", "mass") if not row["harder"]]:
         yield Figure(
@@ -210,18 +210,16 @@ def signals_by_difficulty(experiment: ExperimentSummary) -> Iterator[Figure]:
         )
 
 
-def training(experiment: ExperimentSummary) -> Iterator[Figure]:
+def training(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
     rows = [
         {"panel": _panel(variant), "curve": variant.objective, "x": step, "accuracy": accuracy, "sd": None}
         for variant in best_variants(experiment)
         for step, accuracy in zip(variant.training.step, variant.training.accuracy, strict=False)
     ]
     if len({row["x"] for row in rows}) > 1:
-        spec, caption = (
-            charts.curves(rows, _model_looks(experiment), x="Step"),
-            "The last loop's accuracy on the training batches.",
-        )
-        yield Figure("Accuracy during training", spec, name="training", caption=caption)
+        spec = charts.curves(rows, _model_looks(experiment), x="Step", title=style.measure)
+        caption = f"The last {style.step}'s {style.measure} on the training batches."
+        yield Figure(f"{style.measure.capitalize()} during training", spec, name="training", caption=caption)
 
 
 def perplexity_frontiers(runs: Sequence[FinishedRun]) -> Iterator[Figure]:
@@ -235,7 +233,7 @@ def perplexity_frontiers(runs: Sequence[FinishedRun]) -> Iterator[Figure]:
         loops = len(runs[0].evidence.forced_exits.accuracy)
         yield Figure(
             "Perplexity against mean depth",
-            charts.curves(rows, readout_looks(), x=DEPTH, loops=loops, y="perplexity"),
+            charts.curves(rows, readout_looks(), x=Style().depth, loops=loops, y="perplexity"),
             name="perplexity",
             caption="On test texts, from the record, where every token saw a full-depth context. Lower is "
             "better.",
@@ -267,7 +265,10 @@ def notebook_chart(result: Result) -> Json | None:
     else:
         return None
     return charts.curves(
-        [escape_json(row) | {"panel": "Test data"} for row in rows], looks, x=DEPTH, loops=result.loops
+        [escape_json(row) | {"panel": "Test data"} for row in rows],
+        looks,
+        x=Style().depth,
+        loops=result.loops,
     )
 
 
@@ -280,6 +281,12 @@ def _frontier(
         {"panel": panel, "curve": curve, "x": depth, "accuracy": accuracy, "sd": sd}
         for depth, accuracy, sd in zip(points.depth, points.accuracy, sds, strict=False)
     ]
+
+
+def _rule_name(readout: str) -> str:
+    if readout in READOUTS and READOUTS[readout].family == "confidence":
+        return "confidence"
+    return "its gate" if readout == "gate" else readout_name(readout)
 
 
 def _model_looks(experiment: ExperimentSummary) -> dict[str, Look]:

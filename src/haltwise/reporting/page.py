@@ -1,82 +1,144 @@
-"""HTML for a notebook, and a folder's offline page, with each chart and table as a file too."""
+"""What the one page says, and in which order."""
 
-from base64 import b64encode
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from haltwise.analysis.statement import counted
+from haltwise.experiments.findings import reference_of
+from haltwise.experiments.summary import ExperimentSummary, FinishedRun, Summary
+from haltwise.reporting import figures, run_tables, tables
+from haltwise.reporting.overview import diagnosis_notes, featured_runs, policy_notes, runs_of, shipped
+from haltwise.reporting.pieces import Facts, Note, Page, Part, Piece, Sample
 
-from haltwise.experiments.summary import EvaluationStudy, EvaluationSummary, StudySummary, Summary
-from haltwise.reporting import evaluation, study
-from haltwise.reporting.drawing import draw
-from haltwise.reporting.figures import notebook_chart
-from haltwise.reporting.pieces import Figure, Note, Page, Piece, Table
-from haltwise.utils.result import Result
-from haltwise.utils.storage import atomic, write_csv, write_text
-from haltwise.version import __version__
-
-TEMPLATES = Environment(
-    loader=PackageLoader("haltwise.reporting"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+TARGETS = {
+    "answer": 'at the answer alone (targets = "answer")',
+    "all": 'at every sub-expression or prefix (targets = "all"); only the answer is scored',
+}
 
 
 def page_of(summary: Summary) -> Page:
-    match summary:
-        case StudySummary():
-            parts = study.parts(summary)
-        case EvaluationSummary():
-            parts = evaluation.parts(summary)
-        case EvaluationStudy():
-            parts = evaluation.study_parts(summary)
-    return Page(summary.type, summary.name, summary.description, summary.finding, parts)
-
-
-def summary_pieces(result: Result, verbose: bool) -> Iterator[Piece]:
-    """What a terminal shows of a summary. Any other result is shown as its repr."""
-    match result:
-        case StudySummary():
-            yield from study.terminal(result, verbose)
-        case EvaluationSummary():
-            yield from evaluation.terminal(result, verbose)
-        case EvaluationStudy():
-            yield from evaluation.study_terminal(result)
-        case _:
-            yield Note(repr(result))
-
-
-def write_page(page: Page, folder: Path) -> None:
-    """Write `report.html` and `figures/`."""
-    exported = [
-        (part.stem(p), p) for part in page.parts for p in part.pieces() if isinstance(p, Figure | Table)
-    ]
-    figures = [(stem, piece) for stem, piece in exported if isinstance(piece, Figure)]
-    drawn = draw([piece.spec for _, piece in figures], for_page=True)
-    for stem, piece in exported:
-        if isinstance(piece, Table):
-            write_csv(folder / "figures" / f"{stem}.csv", piece.header, piece.rows)
-    names = {
-        f"{at}.{kind}": f"{stem}.{kind}" for at, (stem, _) in enumerate(figures) for kind in ("svg", "pdf")
+    """An opening about all the runs, and then a part for each experiment."""
+    opening: list[Piece] = [*run_tables.failures(summary)]
+    if summary.type == "evaluation study":
+        opening += run_tables.gates_and_readouts(summary.finished)
+        opening += run_tables.leads(summary.finished)
+    is_named = len(summary.experiments) > 1 or summary.type == "evaluation study"
+    parts = {
+        each.name: _part(summary, each, (each.name or "unnamed") if is_named else "")
+        for each in summary.experiments
     }
-    for key, name in (names | {"0.png": "lead.png"}).items():
-        if key in drawn:
-            _write_bytes(folder / "figures" / name, drawn[key])
-    vega = drawn.get("vega.js", b"").decode()
-    write_text(
-        folder / "report.html",
-        TEMPLATES.get_template("page.html").render(page=page, version=__version__, vega=vega),
+    details = summary.finding.removeprefix(summary.headline).strip()
+    return Page(
+        summary.type,
+        summary.name,
+        summary.description,
+        summary.headline,
+        details,
+        Part("", "", {"": opening}),
+        parts,
     )
 
 
-def notebook_html(result: Result, pieces: Iterable[Piece]) -> str:
-    spec = notebook_chart(result)
-    image = spec and b64encode(draw([spec], for_page=False).get("0.svg", b"")).decode()
-    return TEMPLATES.get_template("notebook.html").render(pieces=list(pieces), image=image)
+def _part(summary: Summary, experiment: ExperimentSummary, name: str) -> Part:
+    finished, featured = runs_of(summary, experiment), featured_runs(summary, experiment)
+    first = finished[0]
+    style = figures.Style(first.measure, first.step)
+    timing = [*run_tables.timing(finished)] if len(finished) == 1 else [*tables.timing(experiment, finished)]
+    untimed = Note("No run was timed. The command haltwise bench times a model under its policy.")
+    caution = [Note(summary.caution)] if summary.caution and experiment is summary.experiments[0] else []
+    sections: dict[str, list[Piece]] = {
+        "": [
+            *(shipped(first) if len(finished) == 1 else ()),
+            *figures.lead(experiment, style),
+            *caution,
+            Facts(_facts(experiment, finished)),
+        ],
+        "Policies": [
+            *policy_notes(featured),
+            *run_tables.policies(finished),
+            *run_tables.mistakes(featured),
+            *run_tables.slices(featured),
+        ],
+        "Time": [*timing, *tables.timing_by_readout(experiment, style.measure)] or [untimed],
+        "Operating points": [*run_tables.operating_points(first)],
+        "Frontiers": [*figures.readout_frontiers(experiment, style), *figures.perplexity_frontiers(featured)],
+        "Trajectories": [
+            *figures.exits_by_difficulty(experiment, style),
+            *figures.forced_exits(experiment, style),
+        ],
+        "Depth needed": [*tables.objectives(experiment), *tables.readouts(experiment)],
+        "Diagnosis": [
+            *diagnosis_notes(featured[-1:] if summary.type == "study" else featured),
+            *run_tables.diagnoses(finished),
+            *run_tables.evidence(featured),
+        ],
+        "Generation": [*run_tables.exit_costs(finished), *_samples(featured)],
+        "Refitted gates": [*figures.refits(experiment, style), *tables.refits(experiment)],
+        "Difficulty": [*figures.signals_by_difficulty(experiment), *tables.ordering(experiment)],
+        "Training": [*figures.training(experiment, style)],
+    }
+    return Part(name, experiment.finding if experiment.finding != summary.finding else "", sections)
 
 
-def _write_bytes(file: Path, content: bytes) -> None:
-    with atomic(file) as temporary:
-        temporary.write_bytes(content)
+def _samples(runs: Sequence[FinishedRun]) -> Iterator[Piece]:
+    for run in runs:
+        if run.generation and run.generation.samples:
+            texts = [
+                (each.prompt, list(zip(each.pieces, each.depths, strict=False)))
+                for each in run.generation.samples
+            ]
+            yield Sample(f"Greedy text from {run.name}, coloured by each token's depth", run.loops, texts)
+        elif run.generation:
+            yield Note(
+                "Samples that continue your texts are in the run's samples.json. --embed-texts shows them "
+                "here."
+            )
+
+
+def _facts(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[str, str]:
+    first = runs[0]
+    task = experiment.task if first.shots is None else f"{experiment.task}, {first.shots}-shot"
+    facts = {
+        "Task": f"{task}; the commonest answer scores {experiment.majority_rate:.1%}",
+        "Examples": f"{experiment.validation_rows:,} for validation, {experiment.test_rows:,} for test",
+    }
+    if not first.labelled:
+        facts["Labels"] = f"None, so every score is the agreement with {reference_of(first)}"
+    if first.model:
+        return facts | _evaluated(first)
+    if "model" in experiment.settings:
+        return facts | _trained(experiment, runs)
+    return facts | {"Models": ", ".join(f"{run.name} ({counted(run.loops, run.step)})" for run in runs)}
+
+
+def _evaluated(run: FinishedRun) -> dict[str, str]:
+    model, settings = run.model, run.settings or {}
+    assert model
+    loading = {"revision": model.revision, "exits": list(model.exits) or None, "state seed": model.state_seed}
+    given = (f"{name} {value}" for name, value in loading.items() if value is not None)
+    facts = {"Model": ", ".join([model.source, counted(run.loops, run.step), model.dtype, *given])}
+    if settings.get("limit"):
+        facts["Sample"] = f"At most {settings['limit']} rows of each split, with seed {settings.get('seed')}"
+    if run.acc is not None:
+        facts["At full depth"] = f"acc {run.acc:.1%}, acc_norm {run.acc_norm:.1%}"
+    return facts
+
+
+def _trained(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[str, str]:
+    task, model = experiment.settings.get("task", {}), experiment.settings["model"]
+    budgets = {f"{counted(v.steps or 0, 'step')} of {v.batch or 0:,} examples" for v in experiment.variants}
+    seeds = sorted({run.seed for run in runs})
+    data = "fresh at every step, so short test examples may have been drawn in training"
+    if experiment.overlap is not None:
+        data = f"a fixed set, which holds {experiment.overlap:.1%} of the test examples"
+    block = f"{counted(model.get('layers', 1), 'layer')} of width {model.get('width')}"
+    size = model.get("source") or f"{model.get('name', 'transformer')}: {block}"
+    frozen = ", frozen" if model.get("frozen") else ""
+    targets = (
+        "every next token" if runs[0].perplexity else TARGETS.get(task.get("targets"), TARGETS["answer"])
+    )
+    return {
+        "Training targets": targets + ("; the paper trains on the answer alone" if experiment.claims else ""),
+        "Model": f"{size}, {counted(experiment.loops, runs[0].step)}{frozen}",
+        "Training": f"{' or '.join(sorted(budgets))}; {data}",
+        "Runs": f"{len(runs)}, with {'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}",
+    }

@@ -1,8 +1,8 @@
 """The pieces that a terminal, a notebook and a page all show, and how their numbers are written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from haltwise.utils.storage import Json
 
@@ -24,12 +24,30 @@ class Table:
     shown_rows: int = 16  # on a page, a longer table is folded away
 
     @classmethod
-    def of_columns(
-        cls, title: str, columns: Mapping[str, Sequence[object]], name: str = "", caption: str = ""
-    ) -> "Table":
+    def of_columns(cls, title: str, columns: Mapping[str, Sequence[object]]) -> "Table":
         """A table of the columns that have any cell."""
         shown = {heading: cells for heading, cells in columns.items() if any(cells)}
-        return cls(title, list(shown), list(zip(*shown.values(), strict=True)), name=name, caption=caption)
+        return cls(title, list(shown), list(zip(*shown.values(), strict=True)))
+
+
+Columns = dict[str, Callable[[Any], object]]  # by heading, what gives an item's cell
+
+
+def table(title: str, items: Sequence[Any], columns: Columns, **options: Any) -> Iterator[Table]:
+    """A table with a row for each item, if there are any. A column whose cells are all None is left out."""
+    cells = {heading: [*map(getter, items)] for heading, getter in columns.items()}
+    shown = {heading: each for heading, each in cells.items() if any(cell is not None for cell in each)}
+    if shown:
+        yield Table(title, list(shown), list(zip(*shown.values(), strict=True)), **options)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Short values, each under its name."""
+
+    kind: ClassVar[str] = "facts"
+
+    values: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -65,7 +83,7 @@ class Sample:
     texts: Sequence[tuple[str, Sequence[tuple[str, int]]]]
 
 
-Piece = Figure | Table | Note | Sample
+Piece = Figure | Table | Note | Facts | Sample
 
 
 @dataclass(frozen=True)
@@ -73,8 +91,7 @@ class Part:
     """One experiment's share of a page."""
 
     name: str  # starts the names of its files; a lone part needs none
-    finding: str
-    facts: dict[str, str]
+    finding: str  # unless the page has it already
     sections: dict[str, list[Piece]]  # by heading; an empty one is not shown
 
     def stem(self, piece: Figure | Table) -> str:
@@ -91,9 +108,15 @@ class Page:
     type: str
     name: str
     description: str
-    finding: str
-    parts: list[Part]
+    headline: str
+    details: str
+    opening: Part
+    experiments: dict[str, Part]  # by name
     footnote: str = ""
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.opening, *self.experiments.values()]
 
 
 def number(value: float | None, spec: str = ".2f") -> str:

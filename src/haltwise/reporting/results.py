@@ -5,22 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from haltwise.analysis.audit import Audit
-from haltwise.analysis.certificate import WORST_CLASSES, Calibration, points_of
 from haltwise.analysis.compare import Comparison
 from haltwise.analysis.evidence import Evidence, ForcedExits, Oracles
-from haltwise.analysis.scores import BY_POSITION
-from haltwise.analysis.verdict import Diagnosis, Verdict
-from haltwise.inference.export.runner import Export
+from haltwise.analysis.outcome import WORST_CLASSES
+from haltwise.analysis.statement import ABOUT_POSITIONS, points_of
+from haltwise.analysis.verdict import Diagnosis
+from haltwise.core.certificate import Calibration
+from haltwise.inference.export.folder import Export
 from haltwise.inference.timing import Timing
-from haltwise.reporting import terminal
+from haltwise.reporting.notes import TERMS, verdict_note
 from haltwise.reporting.pieces import Note, Piece, Table, cell, interval, sentences
 from haltwise.utils.result import Result
 
 SHOWN_LOOPS = 8  # as columns, unless all details are asked for
-TERMS = (
-    "The readout is the rule that decides when to stop, and the trajectory is what the model answers after "
-    "each loop. A gap is the accuracy that one of them costs."
-)
 
 
 def pieces_of(result: Result, *, verbose: bool = True) -> Iterator[Piece]:
@@ -47,28 +44,16 @@ def pieces_of(result: Result, *, verbose: bool = True) -> Iterator[Piece]:
                 f"on {result.checked_texts:,} texts. Its README.md shows how to run it."
             )
         case _:
-            from haltwise.reporting.page import summary_pieces  # imports the chart library, which is slow
-
-            yield from summary_pieces(result, verbose)
+            yield from _summary(result, verbose)
 
 
-def as_text(result: Result) -> str:
-    return terminal.as_text(pieces_of(result))
+def _summary(result: Result, verbose: bool) -> Iterator[Piece]:
+    """Any result that is no summary is shown as its repr."""
+    # These import the trainer and every model, which the analysis of a record does not need.
+    from haltwise.experiments.summary import Summary
+    from haltwise.reporting.overview import terminal
 
-
-def as_html(result: Result) -> str:
-    """A result for a notebook: text, tables and a chart, with no script."""
-    from haltwise.reporting.page import notebook_html
-
-    return notebook_html(result, pieces_of(result))
-
-
-def verdict_note(found: Verdict, title: str = "", *, lists: bool = True) -> Note:
-    return Note(
-        found.verdict,
-        title,
-        {"Evidence": found.findings, "What to try next": found.next_steps} if lists else {},
-    )
+    yield from terminal(result, verbose) if isinstance(result, Summary) else [Note(repr(result))]
 
 
 def timing_note(timing: Timing, policy: str) -> Note:
@@ -123,7 +108,7 @@ def _cheapest_rules(found: Comparison) -> Iterator[Piece]:
             f"{found.forced_exits.accuracy[-1]:.1%} at full depth. These thresholds carry no "
             "guarantee; haltwise calibrate chooses one that does. The manual's page on readouts explains "
             "each rule.",
-            found.by_position and BY_POSITION,
+            found.by_position and ABOUT_POSITIONS,
         )
     )
     yield Table.of_columns(
@@ -139,8 +124,7 @@ def _cheapest_rules(found: Comparison) -> Iterator[Piece]:
 
 
 def _verdict(found: Diagnosis) -> Iterator[Piece]:
-    warnings = [each for each in found.findings if each.startswith("Warning")]
-    yield Note(sentences(found.verdict, *warnings), lists={"What to try next": found.next_steps})
+    yield Note(sentences(found.verdict, found.warning), lists={"What to try next": found.next_steps})
     yield _by_difficulty(found.evidence, SHOWN_LOOPS)
     yield Note(TERMS)
 
@@ -165,7 +149,7 @@ def _comparison(found: Comparison) -> Iterator[Piece]:
         f"Tuned on {found.validation_rows:,} validation rows; measured on {found.test_rows:,} test rows."
     )
     if found.by_position:
-        yield Note(BY_POSITION)
+        yield Note(ABOUT_POSITIONS)
     yield from (_forced_exits(found.forced_exits), _oracles(found.oracles))
     if found.targets:
         yield Table(

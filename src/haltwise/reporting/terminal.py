@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from haltwise.reporting.pieces import Note, Piece, Table
+from haltwise.reporting.pieces import Facts, Note, Piece, Table
 from haltwise.utils.errors import escape_control_characters
 
 UNWRAPPED = 10_000  # a width for text that has none
@@ -19,10 +19,16 @@ _FIGURE = re.compile(r"[-+]?\d|n/a|$", re.IGNORECASE)  # how a cell starts in a 
 
 
 def print_pieces(pieces: Iterable[Piece], console: Console) -> None:
-    """Print notes and tables with a blank line between them. Figures are left out."""
-    for index, piece in enumerate(each for each in pieces if isinstance(each, Note | Table)):
+    """Print notes, facts and tables with a blank line between them. Figures are left out."""
+    for index, piece in enumerate(each for each in pieces if isinstance(each, Note | Facts | Table)):
         if index:
             console.print()
+        if isinstance(piece, Facts):
+            grid = RichTable.grid(padding=(0, 2))
+            for name, value in piece.values.items():
+                grid.add_row(plain(name, "bold"), plain(value))
+            console.print(grid)
+            continue
         if piece.title:
             console.print(plain(piece.title, "bold"))
         if isinstance(piece, Table):

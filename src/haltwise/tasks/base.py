@@ -1,5 +1,7 @@
 """What every task gives: a Task is a recipe's settings for one, and a Dataset is rows to run a model on."""
 
+import re
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,6 +58,7 @@ class Dataset:
     ids: Any = None
     given_ids: Sequence[str] | None = None  # the file's own, which are printed beside the answers
     groups: Any = None  # rows that are not independent share one
+    trained_on: NDArray[np.bool_] | None = None  # the rows that are known to have trained the model
     texts: Sequence[str] | None = None  # the inputs as the user wrote them, where they have been encoded
     source: Json = field(default_factory=dict)  # fields of the record's Provenance, such as task and split
 
@@ -63,7 +66,7 @@ class Dataset:
         return len(self.inputs)
 
     def take(self, rows: NDArray[np.int64]) -> Self:
-        names = ("inputs", "mask", "difficulty", "ids", "given_ids", "groups", "texts")
+        names = ("inputs", "mask", "difficulty", "ids", "given_ids", "groups", "trained_on", "texts")
         columns = {name: getattr(self, name) for name in names}
         taken: Json = {name: pick(values, rows) for name, values in columns.items() if values is not None}
         return replace(self, labels=self.labels.take(rows), **taken)
@@ -101,11 +104,31 @@ class Dataset:
 
     def fingerprint(self) -> str | list[str]:
         """A hash, or one for each row, of the inputs and of all that a record takes from them."""
-        inputs = self.inputs.numpy() if isinstance(self.inputs, torch.Tensor) else self.inputs
         columns = (self.labels.numbers, self.mask, self.difficulty, self.ids, self.groups)
         arrays = (np.ascontiguousarray(to_numpy("a column", each)) for each in columns if each is not None)
-        content = inputs if isinstance(inputs, np.ndarray) else [self.text(row) for row in range(len(self))]
+        is_array = isinstance(self.inputs, np.ndarray | torch.Tensor)
+        content = _hashable(self.inputs) if is_array else [self._content(row) for row in range(len(self))]
         return digest(content, *arrays, self.labels.class_names)
+
+    def _content(self, row: int) -> str:
+        return self.text(row) if self.texts is not None else _whole(self.inputs[row])
+
+
+def _hashable(array: NDArray | torch.Tensor) -> Any:
+    """An array's values, whatever its layout, its device or its dtype."""
+    if isinstance(array, torch.Tensor):
+        array = array.to_dense()
+        array = (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+    return [*map(_whole, array)] if array.dtype == object else np.ascontiguousarray(array)
+
+
+def _whole(given: Any) -> str:
+    """A row's input as text, with all the values of any array in it, and without any object's address."""
+    if hasattr(given, "tolist"):
+        return str(given.tolist())
+    with np.printoptions(threshold=sys.maxsize):
+        text = str(given)
+    return text if isinstance(given, str) else re.sub(r" at 0x[0-9a-fA-F]+", "", text)
 
 
 def seeded_order(keys: Sequence[Any], seed: int) -> NDArray[np.intp]:

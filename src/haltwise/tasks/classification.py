@@ -1,7 +1,7 @@
 """Text classification: the user's table of texts or pairs, with or without labels, and its splits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +15,13 @@ from scipy.cluster.hierarchy import DisjointSet
 from haltwise.core.labels import Labels
 from haltwise.tasks.base import Dataset, Task, seeded_order
 from haltwise.tasks.multiple_choice.columns import choice_columns
-from haltwise.tasks.options import TextOptions
+from haltwise.tasks.options import TextColumns, TextOptions
 from haltwise.tasks.tables.cells import Row, as_difficulty, fold
 from haltwise.tasks.tables.columns import USUAL, Columns, Layout, present_columns
 from haltwise.tasks.tables.labels import Classes, find_classes, read_labels
 from haltwise.tasks.tables.reader import Table, read_table
 from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.storage import UTF8, digest
+from haltwise.utils.storage import digest
 
 Text = str | tuple[str, str]
 
@@ -62,45 +62,47 @@ def from_table(table: Table, classes: Classes, given: Sequence[str] = ()) -> Dat
     if not table.analysed:
         return data
     difficulty = table.column("difficulty", as_difficulty)
-    groups = _groups(texts, table.column("group"))
-    return replace(data, difficulty=None if None in difficulty else difficulty, groups=groups)
+    data = replace(data, difficulty=None if None in difficulty else difficulty, groups=list(map(_key, texts)))
+    return joined(data, table.column("group"))
 
 
-def _groups(texts: Sequence[Text], given: Sequence[str]) -> list[str]:
-    """Each row's group, by its text without regard to case and spacing, and by the column `group`."""
-    keys = list(map(_key, texts))
-    if not any(given):
-        return keys
-    joined = DisjointSet(keys)
-    first_of: dict[str, str] = {}
-    for key, group in zip(keys, given, strict=True):
-        joined.merge(key, first_of.setdefault(group, key) if group else key)
-    return [joined[key] for key in keys]
+def joined(data: Dataset, keys: Sequence[Hashable]) -> Dataset:
+    """The rows, with one group for all that share a group or a key. An empty key joins nothing."""
+    if not any(keys):
+        return data
+    groups = DisjointSet(data.groups)
+    first_of: dict[Hashable, str] = {}
+    for group, key in zip(data.groups, keys, strict=True):
+        groups.merge(group, first_of.setdefault(key, group) if key else group)
+    return replace(data, groups=[groups[group] for group in data.groups])
 
 
 def _key(text: Text) -> str:
     return digest([*map(fold, [text] if isinstance(text, str) else text)])
 
 
-def text_hashes(texts: Sequence[Text]) -> NDArray[np.int64]:
-    """A 32-bit hash of each text, without regard to case and spacing."""
-    return np.array([int(_key(text)[:8], 16) for text in texts], np.int64)
+def row_hashes(texts: Sequence[Text], tokens: Sequence[NDArray]) -> NDArray[np.int64]:
+    """[N, 2]: 64-bit hashes of each text, without regard to case and spacing, and of its tokens."""
+    keys = (_key(text) + digest(each.tobytes()) for text, each in zip(texts, tokens, strict=True))
+    return np.frombuffer(bytes.fromhex("".join(keys)), ">i8").reshape(-1, 2).astype(np.int64)
 
 
-class Classification(Task):
+def is_among(hashes: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """[N]: whether each row of `row_hashes` is known. Before 0.5.0 a model kept a text's first 32 bits."""
+    of_text, of_tokens = hashes.T
+    return np.isin(of_text, known) | np.isin(of_tokens, known) | np.isin((of_text >> 32) & 0xFFFFFFFF, known)
+
+
+class Classification(TextColumns, Task):
     """A training file, from which validation rows are held out, and test rows too unless they have a file."""
 
     name: Literal["classification"] = "classification"
     path: str
     test: str | None = None
-    text_column: str | None = None
-    pair_column: str | None = None
-    answer_column: str | None = None
-    encoding: str = UTF8
-    classes: tuple[str, ...] = ()  # in the order of the labels' numbers
     validation_examples: PositiveInt | None = None  # different texts, as are the next
     test_examples: PositiveInt | None = None
     seed: NonNegativeInt = 42  # of the split
+    copies: Literal["text", "tokens"] = "text"  # what rows share, to be kept in one split
     token_dropout: float = Field(0.0, ge=0, le=0.5)  # the chance that a token is left out of a training text
 
     @field_validator("classes")
@@ -132,14 +134,14 @@ class Classification(Task):
         return Classes(names).as_written_in(self.table, self.classes)
 
     def dataset(self, split: str) -> Dataset:
-        return self.splits(self.read(), np.empty(0, np.int64))[split]
+        return self.splits(whole := self.read(), np.zeros(len(whole), bool))[split]
 
-    def splits(self, whole: Dataset, seen: NDArray[np.int64]) -> dict[str, Dataset]:
+    def splits(self, whole: Dataset, seen: NDArray[np.bool_]) -> dict[str, Dataset]:
         """The training, validation and test rows. A group stays in one of them.
 
-        `seen` has the hashes of texts that the model was trained on before, which are never held out.
+        `seen` marks the rows that the model was trained on before, which are never held out.
         """
-        split_of = self._deal(whole, np.isin(text_hashes(whole.inputs), seen))
+        split_of = self._deal(whole, seen)
         splits = {
             name: whole.take(np.flatnonzero(split_of == name)) for name in ("train", "validation", "test")
         }

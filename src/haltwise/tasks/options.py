@@ -60,6 +60,23 @@ class TextOptions(TableOptions):
     """For a classifier, the column of each pair's second text."""
 
 
+class TextColumns(Settings):
+    """The options for a table of texts to train on."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    text_column: str | None = None
+    """The column of the texts, where its name is not a usual one."""
+    pair_column: str | None = None
+    """The column of each pair's second text."""
+    answer_column: str | None = None
+    """The column of the labels; none ignores them."""
+    classes: tuple[str, ...] = ()
+    """The class that each of the labels' numbers means, in ascending order."""
+    encoding: str = UTF8
+    """The encoding of your files, such as UTF-16 or cp1252."""
+
+
 class QuestionOptions(TableOptions):
     """Where questions come from, and how they are formatted and split."""
 

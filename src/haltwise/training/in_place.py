@@ -1,30 +1,35 @@
 """`haltwise.train`, which trains the user's own `LoopedModel` in place with the package's trainer."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from haltwise.core.labels import Labels
 from haltwise.core.protocols import LoopedModel, check_protocol, modules_of
+from haltwise.models.fingerprints import checksum
 from haltwise.tasks.base import Dataset, as_rows
 from haltwise.training import trainer
 from haltwise.training.objectives import OBJECTIVES, AnyObjective
 from haltwise.training.optimisers import FREE_TO_CHANGE, TrainSettings
 from haltwise.training.preparation import prepare_training
+from haltwise.training.sketches import is_redrawn, sketch
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import choose_dtype, dtype_name
 from haltwise.utils.distributed import init_distributed
 from haltwise.utils.errors import InputError, error_context, unknown
+from haltwise.utils.folders import Owner, claim
 from haltwise.utils.progress import progress, progress_hidden
 from haltwise.utils.result import Result, data_frame
-from haltwise.utils.storage import Json, PathLike, check_out, digest, locked, read_json, write_json
+from haltwise.utils.storage import Json, PathLike, check_out, digest, locked, write_json
 
-MANIFEST = "training.json"
+STATE, LOG = "state.safetensors", "log.jsonl"
+TRAINING = Owner("a training", "training.json", "run", (STATE, LOG))
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,18 +113,20 @@ def train(
         if not distributed.is_main:
             stack.enter_context(progress_hidden())
         elif folder:
+            check_out(folder, folder=True)
+            stack.enter_context(locked(folder))
             manifest = {
                 "model": digest(module.loops, _structure(parts)),
                 "data": data.fingerprint(),
                 "settings": _deciding(settings, dtype_name(precision)),
             }
-            stack.enter_context(_claimed(folder, manifest))
+            _claim(folder, manifest, training[0])
         distributed.barrier()
         entries = trainer.train(
             *training,
             settings.train,
-            state_file=folder and folder / "state.safetensors",
-            log_file=folder and folder / "log.jsonl",
+            state_file=folder and folder / STATE,
+            log_file=folder and folder / LOG,
             distributed=distributed,
             dtype=precision,
             advance=stack.enter_context(progress("training", steps)),
@@ -150,32 +157,43 @@ def _deciding(settings: _Settings, dtype: str | None) -> Json:
     return settings.model_dump(mode="json", exclude={"train": set(FREE_TO_CHANGE)}) | {"dtype": dtype}
 
 
-def _read_manifest(file: Path) -> Json:
-    """A stored manifest, in which each setting that its release did not write has its default."""
-    stored = read_json(file, "run")
+def _claim(folder: Path, manifest: Json, module: nn.Module) -> None:
+    """Tie the locked folder to this training. Its saved weights must be this model's, at an earlier step."""
+    state = folder / STATE
+    saved = trainer.saved_weights(state) if state.exists() else None
+    weights = dict(module.named_parameters())
+    buffers = {name: each for name, each in trainer.learnt(module).items() if name not in weights}
+    start = {"weights": [*map(sketch, weights.values())], "buffers": checksum(buffers.values())}
+
+    def is_saved(tensors: Mapping[str, Tensor]) -> bool:
+        return all(
+            saved and name in saved and torch.equal(each.cpu(), saved[name]) for name, each in tensors.items()
+        )
+
+    def changes(stored: Json) -> Iterator[str]:
+        if saved is None:
+            return
+        stored = stored | {"settings": _stored_settings(stored, folder)}
+        phrases = {"model": "another model", "data": "other data", "settings": "other settings"}
+        yield from (phrase for key, phrase in phrases.items() if stored.get(key) != manifest[key])
+        if not is_saved({name: each for name, each in weights.items() if not each.requires_grad}):
+            yield "another model, whose frozen weights differ"
+        if stored.get("start", start)["buffers"] != start["buffers"] and not is_saved(buffers):
+            yield "another model, whose buffers differ"
+        began = zip(stored.get("start", start)["weights"], start["weights"], strict=False)
+        if not all(starmap(is_redrawn, began)) and not is_saved(weights):
+            yield "another model, which began from other weights"
+
+    stored = claim(folder, TRAINING, changes)
+    began = stored.get("start", start) if stored and saved else start
+    write_json(folder / TRAINING.manifest, "run", manifest | {"start": began})
+
+
+def _stored_settings(stored: Json, folder: Path) -> Json:
+    """A manifest's settings, in which each that its release did not write has its default."""
     given = stored.get("settings")
-    with error_context(file):
+    with error_context(folder / TRAINING.manifest):
         if not isinstance(given, dict):
             raise InputError("settings is missing; restore that file, or delete its folder to train again")
-        dtype = given.pop("dtype", None)
-        return stored | {"settings": _deciding(_Settings.parse(given), dtype)}
-
-
-@contextmanager
-def _claimed(folder: Path, manifest: Json) -> Iterator[None]:
-    """Lock the folder, and refuse one whose saved state is of another model, other data or other settings."""
-    check_out(folder, folder=True)
-    with locked(folder):
-        if not (file := folder / MANIFEST).exists():
-            if taken := [name for name in ("state.safetensors", "log.jsonl") if (folder / name).exists()]:
-                raise InputError(
-                    f"{folder / taken[0]} exists but is not from haltwise.train; use another out"
-                )
-        elif (folder / "state.safetensors").exists() and (stored := _read_manifest(file)) != manifest:
-            changes = {"model": "another model", "data": "other data", "settings": "other settings"}
-            change = " and ".join(words for key, words in changes.items() if stored.get(key) != manifest[key])
-            raise InputError(
-                f"{folder} holds a training with {change}; use another out, or delete the folder"
-            )
-        write_json(file, "run", manifest)
-        yield
+        rest = {key: value for key, value in given.items() if key != "dtype"}
+        return _deciding(_Settings.parse(rest), given.get("dtype"))

@@ -35,6 +35,11 @@ class Objective(Settings):
     has_early_losses: ClassVar[bool] = True
     distils: ClassVar[bool] = False  # its targets are a teacher's probabilities, so it needs no labels
     mixes_loops: ClassVar[bool] = False  # the model that it trains answers with ACT's mix of its loops
+    # Its names, as formats of its settings and of the parts that `_named` adds. Empty ones follow its kind.
+    label_format: ClassVar[str] = ""  # in a legend or a table, without the prior and β
+    phrase_format: ClassVar[str] = "the {kind} model"  # what a sentence calls a model that it trained
+    slug_format: ClassVar[str] = ""  # in the folder of a run, with the settings that it does not ignore
+    prior_format: ClassVar[str] = "{prior_label}"
 
     kind: str
     prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"  # a number is a geometric prior's λ
@@ -73,45 +78,44 @@ class Objective(Settings):
         return ("logits", gate_input) if self.needs_gate else ("logits",)
 
     @property
-    def label(self) -> str:
-        """Its name in a legend or a table, without the prior and β."""
-        return f"{self.kind}, {self.gate_label}" if self.needs_gate else self.kind
-
-    @property
-    def phrase(self) -> str:
-        """What a sentence calls a model that it trained."""
-        return f"the {self.kind} model"
-
-    @property
-    def slug(self) -> str:
-        """Its name in the folder of a run, with the settings that it does not ignore."""
-        return f"{self.kind}-{self.gate_slug if self.needs_gate else self.prior_slug}"
-
-    @property
     def gate_kind(self) -> GateKind | None:
         """The gate that haltwise must add to the model, if any."""
         return self.gate if self.needs_gate and self.gate != "own" else None
 
     @property
-    def gate_label(self) -> str:
-        return "MLP gate" if self.gate == "mlp" else f"{self.gate} gate"
+    def label(self) -> str:
+        return self._named(self.label_format or ("{kind}, {gate_label}" if self.needs_gate else "{kind}"))
 
     @property
-    def gate_slug(self) -> str:
-        return f"{self.gate}-{self.prior_slug}-beta{self.beta:g}"
+    def phrase(self) -> str:
+        return self._named(self.phrase_format)
+
+    @property
+    def slug(self) -> str:
+        return self._named(
+            self.slug_format or ("{kind}-{gate_slug}" if self.needs_gate else "{kind}-{prior_slug}")
+        )
 
     @property
     def prior_label(self) -> str:
-        if isinstance(self.prior, tuple):
-            shape = "weights " + ", ".join(f"{weight:g}" for weight in self.prior)
-        else:
-            shape = self.prior if isinstance(self.prior, str) else f"λ = {self.prior:g}"
-        return f"{shape} plus {self.last:.0%} on the last depth" if self.last else shape
+        return self._named(self.prior_format)
 
-    @property
-    def prior_slug(self) -> str:
-        shape = f"lambda{self.prior}" if isinstance(self.prior, float) else slug(self.prior)
-        return f"{shape}-last{self.last}" if self.last else shape
+    def _named(self, form: str) -> str:
+        if isinstance(self.prior, tuple):
+            prior_label = "weights " + ", ".join(f"{weight:g}" for weight in self.prior)
+        else:
+            prior_label = self.prior if isinstance(self.prior, str) else f"λ = {self.prior:g}"
+        prior_slug = f"lambda{self.prior}" if isinstance(self.prior, float) else slug(self.prior)
+        if self.last:
+            prior_label += f" plus {self.last:.0%} on the last depth"
+            prior_slug += f"-last{self.last}"
+        return form.format(
+            **dict(self),
+            prior_label=prior_label,
+            prior_slug=prior_slug,
+            gate_label="MLP gate" if self.gate == "mlp" else f"{self.gate} gate",
+            gate_slug=f"{self.gate}-{prior_slug}-beta{self.beta:g}",
+        )
 
     @field_validator("prior", mode="before")
     @classmethod
@@ -132,19 +136,13 @@ class FixedPrior(Objective):
     """Each loop's loss is weighted by the prior."""
 
     is_baseline: ClassVar[bool] = True
+    label_format: ClassVar[str] = "fixed prior"
+    phrase_format: ClassVar[str] = "the fixed-prior model"
 
     kind: str = "fixed"
 
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         return losses.fixed_prior_loss(outputs.losses, outputs.prior), outputs.prior
-
-    @property
-    def label(self) -> str:
-        return "fixed prior"
-
-    @property
-    def phrase(self) -> str:
-        return "the fixed-prior model"
 
 
 class LearnedGate(Objective):
@@ -152,24 +150,15 @@ class LearnedGate(Objective):
 
     needs_gate: ClassVar[bool] = True
     own_readout: ClassVar[str | None] = "gate"
+    label_format: ClassVar[str] = "{gate_label}"
+    phrase_format: ClassVar[str] = "the learned-gate model"
+    slug_format: ClassVar[str] = "{gate_slug}"
 
     kind: str = "gate"
 
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         loss = losses.ponder_loss(outputs.losses, outputs.gate_logits, outputs.prior, self.beta)
         return loss, losses.exit_log_probabilities(outputs.gate_logits.detach()).exp()
-
-    @property
-    def label(self) -> str:
-        return self.gate_label
-
-    @property
-    def phrase(self) -> str:
-        return "the learned-gate model"
-
-    @property
-    def slug(self) -> str:
-        return self.gate_slug
 
     @model_validator(mode="after")
     def _gate_can_follow_prior(self) -> Self:
@@ -182,6 +171,9 @@ class DetachedGate(LearnedGate):
     """The backbone is trained with the fixed prior, and beside it a gate that cannot influence it."""
 
     detach_gate: ClassVar[bool] = True
+    label_format: ClassVar[str] = "detached {gate_label}"
+    phrase_format: ClassVar[str] = "the detached-gate model"
+    slug_format: ClassVar[str] = "detached-{gate_slug}"
 
     kind: str = "detached"
 
@@ -189,24 +181,14 @@ class DetachedGate(LearnedGate):
         gate_loss, exit_mass = super().loss(outputs._replace(losses=outputs.losses.detach()))
         return losses.fixed_prior_loss(outputs.losses, outputs.prior) + gate_loss, exit_mass
 
-    @property
-    def label(self) -> str:
-        return f"detached {self.gate_label}"
-
-    @property
-    def phrase(self) -> str:
-        return "the detached-gate model"
-
-    @property
-    def slug(self) -> str:
-        return f"detached-{self.gate_slug}"
-
 
 class Halt(Objective):
     """The fixed prior, with a gate that learns to say whether the answer is right, as in TRM."""
 
     needs_gate: ClassVar[bool] = True
     own_readout: ClassVar[str | None] = "halt"
+    phrase_format: ClassVar[str] = "the halting-head model"
+    slug_format: ClassVar[str] = "halt-{gate}-{prior_slug}"
 
     kind: str = "halt"
 
@@ -219,14 +201,6 @@ class Halt(Objective):
     def ignored(self) -> set[str]:
         return super().ignored | {"beta"}
 
-    @property
-    def phrase(self) -> str:
-        return "the halting-head model"
-
-    @property
-    def slug(self) -> str:
-        return f"halt-{self.gate}-{self.prior_slug}"
-
 
 class Act(Objective):
     """Adaptive Computation Time (Graves, 2016), as in the Universal Transformer. `tau` prices a loop."""
@@ -234,6 +208,10 @@ class Act(Objective):
     needs_gate: ClassVar[bool] = True
     mixes_loops: ClassVar[bool] = True
     own_readout: ClassVar[str | None] = "act"
+    label_format: ClassVar[str] = "ACT, {gate_label}, τ = {tau:g}"
+    phrase_format: ClassVar[str] = "the ACT model"
+    slug_format: ClassVar[str] = "act-{gate}-tau{tau:g}"
+    prior_format: ClassVar[str] = "weights from its gate"
 
     kind: str = "act"
     tau: NonNegativeFloat = 0.01
@@ -247,27 +225,15 @@ class Act(Objective):
     def ignored(self) -> set[str]:
         return super().ignored | {"beta", "prior", "last"}
 
-    @property
-    def label(self) -> str:
-        return f"ACT, {self.gate_label}, τ = {self.tau:g}"
-
-    @property
-    def phrase(self) -> str:
-        return "the ACT model"
-
-    @property
-    def slug(self) -> str:
-        return f"act-{self.gate}-tau{self.tau:g}"
-
-    @property
-    def prior_label(self) -> str:
-        return "weights from its gate"
-
 
 class LastLoop(Objective):
     """Only the last loop has a loss, as in ordinary training."""
 
     has_early_losses: ClassVar[bool] = False
+    label_format: ClassVar[str] = "ordinary training"
+    phrase_format: ClassVar[str] = "the ordinarily trained model"
+    slug_format: ClassVar[str] = "last"
+    prior_format: ClassVar[str] = "last loop only"
 
     kind: str = "last"
 
@@ -277,40 +243,18 @@ class LastLoop(Objective):
     def prior_over(self, loops: int) -> Tensor:
         return torch.eye(loops)[-1]
 
-    @property
-    def label(self) -> str:
-        return "ordinary training"
-
-    @property
-    def phrase(self) -> str:
-        return "the ordinarily trained model"
-
-    @property
-    def slug(self) -> str:
-        return "last"
-
-    @property
-    def prior_label(self) -> str:
-        return "last loop only"
-
 
 class Distillation(Objective):
     """The fixed prior, with the probabilities of the classifier that training starts from as the targets."""
 
     distils: ClassVar[bool] = True
+    label_format: ClassVar[str] = "distillation"
+    phrase_format: ClassVar[str] = "the distilled model"
 
     kind: str = "distil"
 
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         return losses.fixed_prior_loss(outputs.losses, outputs.prior), outputs.prior
-
-    @property
-    def label(self) -> str:
-        return "distillation"
-
-    @property
-    def phrase(self) -> str:
-        return "the distilled model"
 
 
 OBJECTIVES = Registry[Objective](

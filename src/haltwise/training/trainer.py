@@ -150,12 +150,12 @@ class TrainProgress(Settings):
 
 
 def save_state(path: Path, step: Step, progress: TrainProgress) -> None:
-    weights = {_WEIGHTS + name: tensor for name, tensor in _learnt(step.module).items()}
+    weights = {_WEIGHTS + name: tensor for name, tensor in learnt(step.module).items()}
     optimiser = {_OPTIMISER + name: tensor for name, tensor in step.optimiser.tensors().items()}
     write_tensors(path, "training state", weights | optimiser, progress.model_dump())
 
 
-def _learnt(module: nn.Module) -> dict[str, Tensor]:
+def learnt(module: nn.Module) -> dict[str, Tensor]:
     """The parameters, and the buffers that a checkpoint would hold, such as a batch norm's statistics."""
     stored = module.state_dict()
     return dict(module.named_parameters()) | {
@@ -163,10 +163,16 @@ def _learnt(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def saved_weights(path: Path) -> dict[str, Tensor]:
+    """A saved state's tensors, by the names that `learnt` gives."""
+    tensors, _ = read_tensors(path, "training state")
+    return {name.removeprefix(_WEIGHTS): each for name, each in tensors.items() if name.startswith(_WEIGHTS)}
+
+
 def restore_state(path: Path, step: Step) -> TrainProgress:
     tensors, header = read_tensors(path, "training state")
     with error_context(path):
-        for name, parameter in _learnt(step.module).items():
+        for name, parameter in learnt(step.module).items():
             if _WEIGHTS + name not in tensors or tensors[_WEIGHTS + name].shape != parameter.shape:
                 raise InputError(f"the tensor {name} does not fit this run's model")
             parameter.data.copy_(tensors[_WEIGHTS + name])

@@ -20,9 +20,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            # A misspelt key also shows as a missing one; the misspelling is the cause.
-            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-            raise _reword(cls, problem) from None
+            raise setting_error(cls, error) from None
 
 
 def omitted(default: Any, **limits: Any) -> Any:
@@ -127,7 +125,9 @@ def dotted_keys(settings: type[BaseModel]) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _reword(settings: type[BaseModel], problem: Mapping[str, Any]) -> InputError:
+def setting_error(settings: type[BaseModel], invalid: ValidationError) -> InputError:
+    # A misspelt key also shows as a missing one; the misspelling is the cause.
+    problem = min(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     keys, context = dotted_keys(settings), problem.get("ctx", {})
     # A location also names the member of a union that was tried, which is no key of the user's.
     names = {name for key in keys for name in key.split(".")}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from haltwise.utils import display
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.storage import Json
 
@@ -17,29 +18,29 @@ R = TypeVar("R", bound="Result")
 
 @dataclass(frozen=True)
 class Result:
-    """A frozen dataclass of findings. `reporting.results` decides how each kind is shown."""
+    """A frozen dataclass of findings. `reporting.results` decides how each kind is shown.
+
+    A field whose metadata has `apart` is stored elsewhere, and is no part of its JSON.
+    """
 
     def to_json(self) -> Json:
         """This result as dicts, lists, text and finite numbers. None stands for what is undefined."""
-        return {
-            each.name: as_json(getattr(self, each.name))
-            for each in fields(self)
-            if not (each.metadata.get("optional") and getattr(self, each.name) is None)
-        }
+        stored = {}
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if not each.metadata.get("apart") and not (each.metadata.get("optional") and value is None):
+                stored[each.name] = as_json(value)
+        return stored
 
     def to_pandas(self) -> Any:
         """This result as a DataFrame: one row of its single values, unless its class says otherwise."""
         return data_frame([single_values(self.to_json())])
 
     def __str__(self) -> str:
-        from haltwise.reporting.results import as_text
-
-        return as_text(self)
+        return display.current().as_text(self)
 
     def _repr_html_(self) -> str:
-        from haltwise.reporting.results import as_html
-
-        return as_html(self)
+        return display.current().as_html(self)
 
 
 def optional() -> Any:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from safetensors import SafetensorError, safe_open
 
+from haltwise.migrations import migrate
 from haltwise.utils.errors import InputError, error_context
 from haltwise.version import __version__
 
@@ -25,13 +26,14 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 Json = dict[str, Any]
 
-# Raising a version needs a migration in the kind's reader, and a new fixture beside the old one.
+# Raising a version needs a migration in migrations.py, and a new fixture beside the old one.
 FORMAT_VERSIONS = {
     "checkpoint": 1,
     "export": 1,
     "lenses": 1,
     "policy": 1,
     "record": 1,
+    "rows": 1,
     "run": 1,
     "summary": 1,
     "training state": 1,
@@ -41,6 +43,7 @@ UTF8 = "UTF-8"
 LOCK_PATIENCE = 3  # seconds, for the workers of a command that was just killed to notice
 _OPTIONAL = "haltwise optional"
 _DRAFT = ".draft"  # ends the name of the hidden folder in which a file is written
+_NEXT = ".next"  # holds files that replace their folder's together
 _WRITING = "lock"  # in a draft, held by the process that writes it
 _FORMULA = re.compile(r"(?![+-]?[\d.]+%?\Z)(\s*[=+\-@]|[\t\r\n])")  # a signed number is no formula
 
@@ -70,6 +73,37 @@ def atomic(path: PathLike) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
+
+
+def replace_together(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace some files of a locked folder as one, and leave its others alone.
+
+    They first appear together in a hidden folder, which `latest_files` gives until each has its place.
+    """
+    _install_next(folder)
+    with TemporaryDirectory(_DRAFT, ".", folder) as draft:
+        for name, content in files.items():
+            write_bytes(Path(draft, "file", name), content)
+        try:
+            Path(draft, "file").rename(folder / _NEXT)
+            _install_next(folder)
+        finally:
+            _install_next(folder)  # after Ctrl-C too, since other programs read only the folder itself
+
+
+def latest_files(folder: Path) -> Path:
+    """Where the files of `replace_together` all belong together, even if it was killed."""
+    return folder / _NEXT if (folder / _NEXT).is_dir() else folder
+
+
+def _install_next(folder: Path) -> None:
+    if not (folder / _NEXT).is_dir():
+        return
+    # The largest goes first, so that a full disk most likely changes nothing.
+    for file in sorted((folder / _NEXT).iterdir(), key=lambda file: -file.stat().st_size):
+        write_bytes(folder / file.name, file.read_bytes())
+    with TemporaryDirectory(_DRAFT, ".", folder) as draft:
+        (folder / _NEXT).rename(Path(draft, "file"))
 
 
 def _remove_drafts(folder: Path) -> None:
@@ -172,6 +206,11 @@ def write_text(path: PathLike, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", newline="\n")
 
 
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
 def write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     """Write a table. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     # Without the byte-order mark, Excel does not take the file for UTF-8.
@@ -192,7 +231,11 @@ def read_json(path: PathLike, kind: str) -> dict[str, Any]:
 
 
 def write_json(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(_stamp(kind, content), indent=1, allow_nan=False) + "\n")
+    write_text(path, json_text(kind, content))
+
+
+def json_text(kind: str, content: Mapping[str, Any]) -> str:
+    return json.dumps(_stamp(kind, content), indent=1, allow_nan=False) + "\n"
 
 
 def read_tensors(path: PathLike, kind: str, *, hint: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
@@ -269,4 +312,4 @@ def _unstamp(text: str, kind: str) -> dict[str, Any]:
             f"format version {version}, written by haltwise {writer}, is newer than haltwise "
             f"{__version__} can read; upgrade haltwise"
         )
-    return content
+    return migrate(kind, content)

@@ -1,7 +1,6 @@
 """The runner of an exported folder, whose graph exits early by itself in ONNX Runtime."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -10,51 +9,25 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import PositiveInt
 from scipy.special import softmax
 
 from haltwise.core.policy import Policy
 from haltwise.inference.backend import Backend, ModelInfo
 from haltwise.inference.engine import Batches, Exits, LivePolicy
+from haltwise.inference.export.folder import GRAPH, POLICY, Manifest, foreign_file, open_export, statement_of
 from haltwise.inference.inputs.base import BATCH_VALUES
 from haltwise.inference.inputs.texts import TextInputs
 from haltwise.inference.runner import Runner
 from haltwise.inference.timing import Timing, check_timing, interleave, summarise_timing
-from haltwise.models.encoder import checkpoint
 from haltwise.models.encoder.network import Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
-from haltwise.utils.config import Settings
+from haltwise.models.fingerprints import Fingerprints
 from haltwise.utils.errors import InputError, error_context, import_extra
 from haltwise.utils.progress import progress
-from haltwise.utils.result import Result
-from haltwise.utils.storage import read_json
+from haltwise.utils.storage import latest_files
 
 CPU = torch.device("cpu")
-GRAPH, MANIFEST = "model.onnx", "export.json"
 THRESHOLD, PAST_CAP = "threshold", "past_cap"  # the graph's two constants that hold its policy
-
-
-class Manifest(Settings):
-    """An exported folder's export.json."""
-
-    exits: checkpoint.Exits
-    loops: PositiveInt
-    width: PositiveInt
-    int8: bool
-    never: str  # the threshold that no signal reaches: "inf" or "-inf"
-
-
-@dataclass(frozen=True)
-class Export(Result):
-    """What `haltwise.export` wrote."""
-
-    folder: str
-    policy: str
-    certified: bool
-    statement: str
-    int8: bool
-    megabytes: float
-    checked_texts: int  # on which the graph was compared with the model
 
 
 class Session:
@@ -90,24 +63,26 @@ def padded(texts: Sequence[Tokens]) -> dict[str, NDArray[np.int64]]:
 
 def exported_runner(folder: Path) -> Runner[TextInputs]:
     """It predicts and is timed like the classifier that it was made from, always under its own policy."""
-    stored = read_json(folder / MANIFEST, "export")
-    with error_context(folder / MANIFEST):
-        manifest = Manifest.parse(stored)
+    folder = latest_files(folder)
+    manifest, policy = open_export(folder)
     tokenizer = EncoderTokenizer(folder, manifest.exits.longest)
     inputs = TextInputs(tokenizer, manifest.exits, BATCH_VALUES["cpu"] // manifest.width)
-    return Runner(GraphBackend(folder, manifest), inputs)
+    return Runner(GraphBackend(folder, manifest, policy), inputs)
 
 
 class GraphBackend(Backend):
     """An exported graph, which holds its policy."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, policy: Policy) -> None:
         self.folder = folder
         self.manifest = manifest
-        policy = Policy.load(folder / "policy.json")
-        self.info = ModelInfo(fingerprint=lambda: None, placement=(CPU, torch.float32), own_policy=policy)
+        self.info = ModelInfo(fingerprints=Fingerprints, placement=(CPU, torch.float32), own_policy=policy)
         with error_context(folder / GRAPH):
             self.session = Session(folder / GRAPH)
+        if self.session.session.get_modelmeta().custom_metadata_map.get("certificate") != statement_of(
+            policy
+        ):
+            raise foreign_file(folder / POLICY)
 
     @property
     def module(self) -> NoReturn:

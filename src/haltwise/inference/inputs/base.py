@@ -50,6 +50,7 @@ class Inputs(ABC):
     reads_in_parts: ClassVar[bool] = True
 
     answer_names: tuple[str, ...] | None = None  # with these, a program gets its answers as names
+    joins_copies = True  # whether inputs that the model cannot tell apart share a group
     counts_tokens = True  # whether a batch's lengths are the model's own counts, and not a guess
 
     @abstractmethod
@@ -158,6 +159,12 @@ class Inputs(ABC):
         tokens = batches.tokens if self.counts_tokens else None
         columns = {"ids": data.ids, "groups": data.groups, "difficulty": data.difficulty, "tokens": tokens}
         described = describe_rows(len(batches), columns)
+        if data.trained_on is not None and data.trained_on.any():
+            described["trained_on"] = data.trained_on
+            log.warning(
+                f"the model was trained on {data.trained_on.sum():,} of these {len(data):,} rows, which "
+                "certificates and test figures leave out"
+            )
         recorder = Recorder(described, data.labels, readouts=readouts, hidden_bytes=hidden_bytes)
         return Recording(module, data, batches, recorder, origin)
 

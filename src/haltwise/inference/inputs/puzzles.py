@@ -13,9 +13,10 @@ from haltwise.core.labels import Labels, as_numbers, name_answer, whole_numbers
 from haltwise.core.losses import NO_LABEL
 from haltwise.core.policy import Policy
 from haltwise.inference.backend import ModelInfo, TorchBackend
-from haltwise.inference.fingerprint import Fingerprint
+from haltwise.inference.fingerprint import ModuleFingerprints
 from haltwise.inference.inputs.arrays import ArrayInputs
 from haltwise.inference.runner import Runner
+from haltwise.models.fingerprints import Fingerprints
 from haltwise.models.hub import MAX_LOOPS, read_object
 from haltwise.models.trm import SUDOKU, RecursiveModel, read_checkpoint
 from haltwise.tasks.arrays import ArrayLayout
@@ -113,10 +114,14 @@ def puzzle_runner(folder: Path, loops: int | None, *, device: torch.device, dtyp
         raise InputError(f"loops must be from 1 to {MAX_LOOPS}, not {loops}")
     solver = read_checkpoint(folder).to(device, dtype)
     solver.loops = loops or solver.loops
-    weights = Fingerprint(solver)
+    of_weights = ModuleFingerprints(solver)
     config = solver.config.model_dump(exclude={"halt_max_steps"})
-    info = ModelInfo(fingerprint=lambda: digest(weights(), config, solver.loops))
-    return Runner(TorchBackend(solver, info), PuzzleInputs(solver))
+
+    def fingerprints() -> Fingerprints:
+        found = of_weights()
+        return found._replace(model=digest(found.model, config, solver.loops))
+
+    return Runner(TorchBackend(solver, ModelInfo(fingerprints=fingerprints)), PuzzleInputs(solver))
 
 
 def _given_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:

@@ -14,8 +14,10 @@ from haltwise.core.trajectories import Trajectories
 from haltwise.inference.backend import ModelInfo, TorchBackend
 from haltwise.inference.engine import Batches
 from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
+from haltwise.inference.recording import Recording
 from haltwise.inference.runner import Runner
 from haltwise.models import checkpoint
+from haltwise.models.fingerprints import Fingerprints
 from haltwise.tasks import file_task
 from haltwise.tasks.base import Dataset, check_is_rows
 from haltwise.tasks.options import ColumnOptions
@@ -25,6 +27,7 @@ from haltwise.tasks.tables.columns import Layout, named_columns
 from haltwise.tasks.tables.reader import Table
 from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.storage import digest, read_json
 
 
 class TaskMetadata(Settings):
@@ -43,7 +46,7 @@ class SequenceInputs(Inputs):
 
     def __init__(self, folder: Path, about: TaskMetadata, block: int, batch_tokens: int) -> None:
         self.folder = folder
-        self.own_task = about.task
+        self.own_task = _with_its_file(about.task, folder.resolve().with_name("run.json"))
         self.vocabulary = about.alphabet
         self.block = block
         self.batch_tokens = batch_tokens
@@ -114,6 +117,14 @@ class SequenceInputs(Inputs):
             )
         return super().task(task, None, options, policy, timed=timed)
 
+    def recording(self, module: Any, data: Dataset, *arguments: Any) -> Recording:
+        own = self.own_task
+        is_fixed_set = data.source.get("split") == "train" and not own.draws_fresh_data
+        has_its_file = own.files and own.files[0].is_file() and not data.source.get("split")
+        if is_fixed_set or (has_its_file and not self._data_has_changed()):
+            data = replace(data, trained_on=np.isin(data.inputs.ids, own.split("train").ids))
+        return super().recording(module, data, *arguments)
+
     def _tokens(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"an input is a string of symbols, not {type(text).__name__}")
@@ -136,6 +147,14 @@ class SequenceInputs(Inputs):
         return set(Trajectories.load(record).ids) != set(self.own_task.split("test").ids)
 
 
+def _with_its_file(task: SequenceTask, manifest: Path) -> SequenceTask:
+    """A model's folder has only the name of its task's file, and its run says where that lies."""
+    if not task.files or not manifest.is_file():
+        return task
+    path = read_json(manifest, "run").get("settings", {}).get("task", {}).get("path")
+    return task.model_copy(update={"path": path}) if path else task
+
+
 def sequence_runner(
     folder: Path, *, device: torch.device, dtype: torch.dtype, compile: bool = False
 ) -> Runner[SequenceInputs]:
@@ -145,7 +164,9 @@ def sequence_runner(
         if not isinstance(about.task, SequenceTask):
             raise InputError(f"{about.task.name} is not a sequence task")
     module = config.model.for_inference(network.to(device), dtype, compile=compile)
-    info = ModelInfo(fingerprint=lambda: config.fingerprint, placement=(device, dtype))
+    # Its own fingerprint covers every weight, and its vocabulary is its tokenizer.
+    fingerprints = Fingerprints(config.fingerprint, tokenizer=digest(about.alphabet.symbols))
+    info = ModelInfo(fingerprints=lambda: fingerprints, placement=(device, dtype))
     inputs = SequenceInputs(
         folder, about, config.model.block, BATCH_VALUES[device.type] // config.model.width
     )

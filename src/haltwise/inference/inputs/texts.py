@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from haltwise.core.act import ACT
 from haltwise.core.policy import Policy
@@ -18,9 +18,10 @@ from haltwise.inference.runner import Runner
 from haltwise.models.encoder.checkpoint import EncoderCheckpoint, Exits, unsupported_head
 from haltwise.models.encoder.network import Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
+from haltwise.models.encoder.trained_on import trained_on
 from haltwise.tasks import classification
 from haltwise.tasks.base import Dataset, as_rows
-from haltwise.tasks.classification import Text, TextLayout, text_hashes
+from haltwise.tasks.classification import Text, TextLayout, is_among, joined, row_hashes
 from haltwise.tasks.options import TextOptions
 from haltwise.tasks.tables import formats
 from haltwise.tasks.tables.cells import checked
@@ -30,18 +31,18 @@ from haltwise.utils.errors import InputError, error_context, log
 
 
 class TextInputs(Inputs):
-    """`trained_on` has the hashes of the texts that haltwise trained the model on."""
+    """`folder` is the model's, by which the texts that haltwise trained it on are known."""
 
     options = TextOptions
     answers_empty = True
 
     def __init__(
-        self, tokenizer: EncoderTokenizer, exits: Exits, batch_tokens: int, trained_on: ArrayLike = ()
+        self, tokenizer: EncoderTokenizer, exits: Exits, batch_tokens: int, folder: Path | None = None
     ) -> None:
         self.tokenizer = tokenizer
         self.exits = exits
         self.batch_tokens = batch_tokens
-        self.trained_on = trained_on
+        self.folder = folder
         self.answer_names = exits.class_names
 
     def layout(self, options: TextOptions, policy: Policy | None) -> TextLayout:
@@ -70,6 +71,10 @@ class TextInputs(Inputs):
         lengths = np.array([len(each) for each in tokens], np.int64)
         return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
 
+    def read(self, path: Path, options: TextOptions, policy: Policy | None = None) -> Dataset:
+        data = super().read(path, options, policy)
+        return with_copies_joined(data, self.tokenizer) if self.joins_copies else data
+
     def held_out(self, path: Path, options: TextOptions) -> Dataset:
         data = self.read(path, options)
         seen = self._seen(data)
@@ -78,15 +83,21 @@ class TextInputs(Inputs):
         return data.take(np.flatnonzero(~seen))
 
     def recording(self, module: Any, data: Dataset, *arguments: Any) -> Recording:
-        if seen := self._seen(data).sum():
-            log.warning(
-                f"the model was trained on {seen:,} of these {len(data):,} texts, which flatters its "
-                "accuracy and any certificate"
-            )
-        return super().recording(module, data, *arguments)
+        return super().recording(module, replace(data, trained_on=self._seen(data)), *arguments)
 
     def _seen(self, data: Dataset) -> NDArray[np.bool_]:
-        return np.isin(text_hashes(data.inputs), self.trained_on)
+        if self.folder is None or not len(known := trained_on(self.folder)):
+            return np.zeros(len(data), bool)
+        return is_among(hashes_of(data, self.tokenizer), known)
+
+
+def hashes_of(data: Dataset, tokenizer: EncoderTokenizer) -> NDArray[np.int64]:
+    return row_hashes(data.inputs, tokenizer.encode(data.inputs)[0])
+
+
+def with_copies_joined(data: Dataset, tokenizer: EncoderTokenizer) -> Dataset:
+    """The rows, with one group for the texts that the model sees as the same tokens."""
+    return joined(data, hashes_of(data, tokenizer)[:, 1].tolist())
 
 
 def encoder_runner(
@@ -105,12 +116,12 @@ def encoder_runner(
     for part in (network.embeddings, network.layers):  # the heads stay in float32
         part.to(dtype)
     info = ModelInfo(
-        fingerprint=lambda: checkpoint.fingerprint,
+        fingerprints=lambda: checkpoint.fingerprints,
         step="loop" if network.config.is_looped else "layer",
         placement=(device, dtype),
     )
     batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
-    inputs = TextInputs(checkpoint.tokenizer, exits, batch_tokens, checkpoint.trained_on)
+    inputs = TextInputs(checkpoint.tokenizer, exits, batch_tokens, checkpoint.folder)
     return Runner(TorchBackend(ACT(network) if exits.act else network, info), inputs)
 
 

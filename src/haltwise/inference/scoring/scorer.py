@@ -124,7 +124,7 @@ class Scorer:
 def language_backend(checkpoint: Checkpoint) -> TorchBackend:
     network = checkpoint.network
     info = ModelInfo(
-        fingerprint=lambda: checkpoint.fingerprint,
+        fingerprints=lambda: checkpoint.fingerprints,
         work=network.work,
         placement=(network.embeddings.device, network.embeddings.dtype),
     )

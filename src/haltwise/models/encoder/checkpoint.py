@@ -8,12 +8,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import PositiveInt
 from safetensors.torch import save_file
-from torch import Tensor
 
 from haltwise.core.labels import check_class_names
 from haltwise.core.losses import GateKind
@@ -22,7 +19,8 @@ from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.encoder.heads import classifier_size, other_head
 from haltwise.models.encoder.network import Encoder, Heads
 from haltwise.models.encoder.tokenizer import EXITS, EncoderTokenizer
-from haltwise.models.tokenizer_files import SETTINGS_FILES
+from haltwise.models.fingerprints import Fingerprints
+from haltwise.models.tokenizer_files import SETTINGS, SETTINGS_FILES
 from haltwise.models.weights import StoredTensor, StoredTensors, index_tensors, load_state
 from haltwise.utils.config import Settings
 from haltwise.utils.devices import on_meta_device
@@ -38,6 +36,8 @@ from haltwise.utils.storage import (
 )
 
 FILES = ["config.json", *hub.WEIGHT_FILES, EXITS, hub.TOKENIZER, *SETTINGS_FILES]
+# In a tokenizer's settings, these say where its files once lay.
+_PATHS = ("name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # the first BERTs'
 
 
@@ -48,9 +48,8 @@ class Exits(Settings):
     heads: Heads | None
     gate: GateKind | None
     longest: PositiveInt  # in tokens
-    numbered: (
-        bool  # whether a file may give a class by its number, which an alphabetical order does not allow
-    )
+    # Whether a file may give a class by its number, which an alphabetical order does not allow.
+    numbered: bool
     labels: tuple[str, ...] = ()  # as the training file wrote each class
     columns: dict[str, str]  # the names of the training file's columns, by the option that gives each
     act: bool = False  # whether its answers are ACT's mix of its depths
@@ -69,8 +68,7 @@ class EncoderCheckpoint:
     network: Encoder
     tokenizer: EncoderTokenizer
     exits: Exits | None
-    trained_on: NDArray[np.int64]  # hashes of the texts that haltwise has trained it on
-    fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
+    fingerprints: Fingerprints
 
 
 def locate_encoder(source: PathLike, revision: str | None = None) -> Path:
@@ -83,7 +81,7 @@ def locate_encoder(source: PathLike, revision: str | None = None) -> Path:
 
 def exits_of(folder: Path) -> Exits | None:
     """The exits of a checkpoint that can classify, which are known without reading its weights."""
-    exits = _read_exits(folder)[1]
+    exits = _read_exits(folder)
     if exits:
         return exits
     config = EncoderConfig.read(folder / "config.json")
@@ -104,25 +102,25 @@ def unsupported_head(folder: Path) -> str | None:
     return other_head(EncoderConfig.read(config), hub.read_object(config), _tensors(folder))
 
 
-def trained_on(folder: Path) -> NDArray[np.int64]:
-    return _read_exits(folder)[0].get("trained_on", torch.empty(0, dtype=torch.int64)).numpy().copy()
-
-
 def longest_of(folder: Path) -> int:
     """The most tokens in a text: as an earlier run set it, or else as many as the model has positions."""
-    exits = _read_exits(folder)[1]
+    exits = _read_exits(folder)
     return exits.longest if exits else EncoderConfig.read(folder / "config.json").longest
+
+
+def tokenizer_of(folder: Path, longest: int | None = None) -> EncoderTokenizer:
+    config = EncoderConfig.read(folder / "config.json")
+    return EncoderTokenizer(folder, min(config.longest, longest or longest_of(folder)), config.vocab_size)
 
 
 def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None = None) -> EncoderCheckpoint:
     """Load it on the CPU in float32. `loops` and `longest` replace its own depth and length."""
     config = (whole := EncoderConfig.read(folder / "config.json")).with_depth(loops)
     own = _own_classes(folder, config)
-    exits = _read_exits(folder)[1]
+    exits = _read_exits(folder)
     if exits and exits.heads and config.num_hidden_layers < whole.num_hidden_layers:
         own = None  # its place is the last depth, which is cut off
-    limit = min(config.longest, longest or longest_of(folder))
-    tokenizer = EncoderTokenizer(folder, limit, config.vocab_size)
+    tokenizer = tokenizer_of(folder, longest)
     with on_meta_device():
         network = Encoder(config, len(own or ()))
         backbone = list(network.state_dict())
@@ -132,7 +130,7 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
         raise InputError(f"this model has a head for each of {whole.num_hidden_layers} depths, and no more")
     tensors = _tensors(folder) | index_tensors([folder / EXITS] if exits else [])
     prefix = _prefix(tensors, config)
-    samples = load_state(
+    samples, sums = load_state(
         network,
         tensors,
         folder / "config.json",
@@ -144,8 +142,9 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
             class_names=own, heads=None, gate=None, longest=tokenizer.longest, numbered=True, columns={}
         )
     vocabulary = tokenizer.backend.get_vocab()
-    fingerprint = digest(*samples, config.model_dump(exclude_defaults=True), vocabulary, tokenizer.longest)
-    return EncoderCheckpoint(folder, network.eval(), tokenizer, exits, trained_on(folder), fingerprint)
+    model = digest(*samples, config.model_dump(exclude_defaults=True), vocabulary, tokenizer.longest)
+    fingerprints = Fingerprints(model, digest(sums), tokenizer.fingerprint())
+    return EncoderCheckpoint(folder, network.eval(), tokenizer, exits, fingerprints)
 
 
 def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
@@ -163,11 +162,14 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     stored |= {config.stored_name(name, prefix): weight for name, weight in weights.items()}
     with atomic(folder / hub.WEIGHTS) as temporary:
         save_file(stored, temporary, metadata={"format": "pt"})
-    extra["trained_on"] = torch.from_numpy(checkpoint.trained_on)
     write_tensors(folder / EXITS, "checkpoint", extra, exits.model_dump())
     write_text(folder / hub.TOKENIZER, checkpoint.tokenizer.to_json())
     for name in filter(lambda name: (source / name).is_file(), (*SETTINGS_FILES, "vocab.txt")):
-        write_text(folder / name, read_text(source / name))
+        text = read_text(source / name)
+        if name == SETTINGS:
+            kept = {key: value for key, value in hub.read_object(source / name).items() if key not in _PATHS}
+            text = json.dumps(kept, indent=1) + "\n"
+        write_text(folder / name, text)
     settings = hub.read_object(source / "config.json")
     dropped = ["torch_dtype", "dtype", "_name_or_path"]
     dropped += [] if network.classifier else ["architectures", "id2label", "label2id", "problem_type"]
@@ -179,12 +181,12 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     write_text(folder / "config.json", json.dumps(settings, indent=1, sort_keys=True) + "\n")
 
 
-def _read_exits(folder: Path) -> tuple[dict[str, Tensor], Exits | None]:
+def _read_exits(folder: Path) -> Exits | None:
     if not (folder / EXITS).is_file():
-        return {}, None
-    tensors, header = read_tensors(folder / EXITS, "checkpoint")
+        return None
+    _, header = read_tensors(folder / EXITS, "checkpoint")
     with error_context(folder / EXITS):
-        return tensors, Exits.parse(header)
+        return Exits.parse(header)
 
 
 def _own_classes(folder: Path, config: EncoderConfig) -> tuple[str, ...] | None:

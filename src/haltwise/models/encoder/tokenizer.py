@@ -13,6 +13,7 @@ import tokenizers
 from haltwise.models.encoder.config import FAMILIES, is_encoder
 from haltwise.models.encoder.network import Tokens
 from haltwise.models.encoder.truncation import Text, Truncation
+from haltwise.models.fingerprints import tokenizer_fingerprint
 from haltwise.models.hub import read_optional
 from haltwise.models.tokenizer_files import (
     SETTINGS,
@@ -67,6 +68,9 @@ class EncoderTokenizer:
         if self._limit:
             self._limit.check(each[:, 0] for each in tokens)
         return tokens, truncated
+
+    def fingerprint(self) -> str:
+        return tokenizer_fingerprint(self.backend, self.longest, self._truncation.side)
 
     def to_json(self) -> str:
         """A tokenizer.json that gives these tokens by itself, truncation included."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from haltwise.models import hub
 from haltwise.models.encoder.config import FAMILIES as ENCODERS
+from haltwise.models.fingerprints import Fingerprints, sample, tokenizer_fingerprint
 from haltwise.models.hub import MAX_LOOPS, read_object
 from haltwise.models.lm.dory import Dory
 from haltwise.models.lm.huginn import Huginn
@@ -21,7 +22,7 @@ from haltwise.models.lm.network import Network
 from haltwise.models.lm.ouro import ACTOuro, Ouro
 from haltwise.models.lm.tokenizer import LENSES, PROVENANCE, Tokenizer
 from haltwise.models.tokenizer_files import NAMED_TEMPLATES, SETTINGS_FILES, TEMPLATE
-from haltwise.models.weights import index_tensors, load_state, sample
+from haltwise.models.weights import Loaded, index_tensors, load_state
 from haltwise.utils.devices import dtype_name, on_meta_device
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import (
@@ -65,7 +66,7 @@ class Checkpoint:
 
     network: Network
     tokenizer: Tokenizer
-    fingerprint: str  # of all that decides the outputs; the same on any device and in any dtype
+    fingerprints: Fingerprints
     decoding_options: tuple[str, ...] = ()  # those that its generation_config.json sets, and are not applied
 
 
@@ -116,14 +117,21 @@ def read_checkpoint(
     if loops is not None and loops > (trained := build(folder / "config.json").trained_loops):
         log.warning(f"this model was trained with {trained} loops; with {loops} its output may be worse")
     tokenizer = Tokenizer.load(folder, len(network.embeddings))
-    weights = load_weights(network, folder, device, dtype)
+    samples, sums = load_weights(network, folder, device, dtype)
+    weights = digest(*samples)
     if header:
-        weights = digest(weights, _add_lenses(network, folder, header.get("exits")))
+        lenses = _add_lenses(network, folder, header.get("exits"))
+        weights = digest(weights, digest(*lenses.samples))
+        sums += lenses.sums
     config = network.config.model_dump(exclude_defaults=True)
-    fingerprint = digest(weights, config, tokenizer.vocabulary, network.depths, seed)
+    fingerprints = Fingerprints(
+        digest(weights, config, tokenizer.vocabulary, network.depths, seed),
+        digest(sums),
+        tokenizer_fingerprint(tokenizer.backend, tokenizer.prefix),
+    )
     defaults = hub.read_optional(folder / "generation_config.json")
     changed = (key for key, neutral in NEUTRAL_DECODING.items() if defaults.get(key) not in (None, neutral))
-    return Checkpoint(network, tokenizer, fingerprint, tuple(changed))
+    return Checkpoint(network, tokenizer, fingerprints, tuple(changed))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -179,8 +187,8 @@ def locate(source: PathLike, revision: str | None = None) -> Path:
     return hub.locate(source, revision, FILES, build)
 
 
-def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> str:
-    """Fill a network that was built on the meta device, and return the stored weights' fingerprint."""
+def load_weights(network: Network, folder: Path, device: torch.device, dtype: torch.dtype) -> Loaded:
+    """Fill a network that was built on the meta device."""
     tensors = index_tensors(hub.weight_files(folder), network.tensor_name)
     optional = network.optional_tensors()
     # Of two tied tensors, a file may hold either one.
@@ -188,27 +196,27 @@ def load_weights(network: Network, folder: Path, device: torch.device, dtype: to
         for other in optional.keys() & tensors.keys():
             if optional[other] is weight:
                 tensors.setdefault(name, tensors[other])
-    samples = load_state(network, tensors, folder / "config.json", spare=optional, device=device, dtype=dtype)
+    loaded = load_state(network, tensors, folder / "config.json", spare=optional, device=device, dtype=dtype)
     for name, values in network.optional_tensors().items():
         if name in tensors and values is not None and not _nearly_equal(tensors[name].read(), values):
             raise InputError(
                 f"{tensors[name].file}: the tensor {name} has other values than config.json implies; "
                 "check that the config belongs to these weights"
             )
-    return digest(*samples)
+    return loaded
 
 
-def _add_lenses(network: Network, folder: Path, exits: Any) -> str:
-    """Give a loaded Llama its lenses, and return their fingerprint."""
+def _add_lenses(network: Network, folder: Path, exits: Any) -> Loaded:
+    """Give a loaded Llama its lenses."""
     if not isinstance(network, Llama) or list(network.exits) != exits:
         raise InputError(
             f"{folder / LENSES}: these lenses are for a Llama with the exits {exits!r:.80}; choose no other "
             "exits"
         )
     lenses = network.new_lenses()
-    samples = load_state(lenses, index_tensors([folder / LENSES]), folder / "config.json")
+    loaded = load_state(lenses, index_tensors([folder / LENSES]), folder / "config.json")
     network.lenses = lenses.to(network.embeddings)
-    return digest(*samples)
+    return loaded
 
 
 def _nearly_equal(stored: Tensor, values: Tensor) -> bool:

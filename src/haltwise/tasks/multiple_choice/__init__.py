@@ -3,7 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, BenchmarkPrompt, load_benchmark
+from haltwise.tasks.multiple_choice.benchmarks import (
+    BENCHMARKS,
+    BenchmarkPrompt,
+    benchmark_name,
+    load_benchmark,
+)
 from haltwise.tasks.multiple_choice.files import FilePrompt, load_file
 from haltwise.tasks.multiple_choice.questions import Splits
 from haltwise.tasks.options import QuestionOptions
@@ -18,7 +23,7 @@ _FOR_BOTH = {"shots", "limit", "seed", "validation_fraction", "normalisation"}
 def load_task(task: PathLike, options: QuestionOptions | None = None) -> Splits:
     """Load the splits of a benchmark, given its name, or of a file of questions."""
     options = options or QuestionOptions()
-    if benchmark := BENCHMARKS.get(str(task).lower().replace("-", "_")):
+    if benchmark := BENCHMARKS.get(benchmark_name(task)):
         check_apply(given(options), _FOR_BOTH | _FOR_BENCHMARKS, f"to the benchmark {benchmark.name}")
         return load_benchmark(benchmark, options)
     if Path(task).is_dir():

@@ -362,3 +362,8 @@ def _format(
         header = _SUBJECT_HEADER.format(subject.replace("_", " ")) if benchmark.by_subject else ""
         questions.append(template.format(item, shots=tuple(chosen[:shots]), header=header, group=group))
     return questions
+
+
+def benchmark_name(task: object) -> str:
+    """A name as `BENCHMARKS` writes it, such as arc_easy for ARC-Easy."""
+    return str(task).lower().replace("-", "_")

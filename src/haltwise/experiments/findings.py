@@ -1,0 +1,221 @@
+"""What an experiment found, in sentences: a model's policy, or the comparison of two models."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.analysis.frontiers import TOLERANCE, shared_accuracy
+from haltwise.analysis.statement import ABOUT_POSITIONS, counted, percent
+from haltwise.experiments.results import Analysis, PolicyResult
+from haltwise.experiments.summary import Mark
+from haltwise.experiments.variants import SAVING, Experiment, Variant
+from haltwise.inference.timing import Timing
+
+Side = tuple[Variant, str]  # with a readout
+
+_SPOKEN = {
+    "fixed": "depth alone",
+    "gate": "the gate",
+    "top1": "the top probability",
+    "margin": "the margin between its top two answers",
+    "entropy": "the entropy of its answer",
+}
+
+
+class Finding(NamedTuple):
+    """A headline, the sentences that support it, and the points on the frontiers that they quote."""
+
+    headline: str
+    details: Sequence[str] = ()
+    marks: tuple[Mark, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return " ".join([self.headline, *self.details])
+
+
+def finding(experiment: Experiment) -> Finding:
+    variants = experiment.leading
+    first = variants[0]
+    analysis = first.runs[0].analysis
+    on_task = f"On {experiment.task},"
+    if first.objective and analysis.labelled and not all(variant.learnt for variant in variants):
+        found = _unlearnt(on_task, variants)
+    elif analysis.policy is None:
+        found = Finding(
+            f"{on_task} a model with one loop has no earlier exit: it scores {first.accuracy:.1%}."
+        )
+    elif len(variants) > 1:
+        found = _compared(on_task, variants)
+    elif len(first.runs) > 1:
+        found = _policies(on_task, first)
+    else:
+        found = policy_finding(experiment.task, first.name, analysis, first.runs[0].timing)
+    details = list(found.details)
+    if first.objective and (len(variants) > 1 or len(first.runs) > 1):
+        details += _basis(first)
+    return found._replace(details=details + [ABOUT_POSITIONS] * bool(analysis.by_position))
+
+
+def policy_finding(task: str, variant: str, run: Analysis, timing: Timing | None) -> Finding:
+    """What one model's user can ship. Nothing in it was chosen with test labels."""
+    policy = run.policy
+    assert policy
+    depth = f"{policy.test.depth:.2f} of {run.loops} {run.step}s on average"
+    status = policy_label(policy, run.loops)
+    if policy.test.depth == run.loops:
+        headline = f"no early exit is certified for {run.model.name if run.model else 'this model'}"
+    else:
+        headline = f"the {status} runs {depth}"
+    mark = Mark(
+        variant=variant,
+        readout=policy.readout,
+        depth=policy.test.depth,
+        accuracy=policy.test.accuracy,
+        label=status,
+    )
+    return Finding(f"On {task}, {headline}.", [*_about_the_policy(run, policy, timing)], (mark,))
+
+
+def policy_label(policy: PolicyResult, loops: int) -> str:
+    if policy.test.depth == loops:
+        return "full depth"
+    return "certified policy" if policy.calibration.certified else "uncertified policy"
+
+
+def own_timing(policy: PolicyResult, timing: Timing | None) -> Timing | None:
+    """The timing, if it is of this policy. An evaluation whose policy is full depth times another."""
+    return timing if timing and timing.policy in (None, policy.calibration.policy) else None
+
+
+def reference_of(run: Analysis) -> str:
+    """What a run's answers are compared with, unless its certificate names another reference."""
+    calibration = run.policy and run.policy.calibration
+    if not run.labelled and calibration and calibration.labelled:  # its labels were a classifier's answers
+        return "the original classifier"
+    return "full depth"
+
+
+def _about_the_policy(run: Analysis, policy: PolicyResult, timing: Timing | None) -> Iterator[str]:
+    test, exits = policy.test, policy.test.depth < run.loops
+    rows = counted(run.test_rows, f"test {run.unit}")
+    metric = f" ({run.metric})" if run.acc is not None else ""
+    if not run.labelled:
+        yield (
+            f"Without labels, it is judged by agreement: on {rows}, {test.accuracy:.1%} with "
+            f"{reference_of(run)}."
+        )
+    elif exits:
+        yield (
+            f"On {rows} it scores {test.accuracy:.1%}{metric}, against {run.full_depth_score:.1%} at full "
+            "depth."
+        )
+    else:
+        yield f"On {rows} it scores {test.accuracy:.1%}{metric} with all {run.loops} {run.step}s."
+    budget = policy.calibration.max_drop
+    if policy.calibration.certified and test.drop_interval and test.drop_interval.low > budget:
+        yield (
+            f"That is clearly more than the certified drop of {percent(budget)}, so do not rely on the "
+            "certificate for rows like these."
+        )
+    timing = own_timing(policy, timing)
+    if exits and timing and run.unit != "token":
+        is_slower = timing.speedup_range[1] < 1
+        yield (
+            f"It is slower than full depth ({timing.speedup:.2f}×), since its signal costs more than it "
+            "saves."
+            if is_slower
+            else f"It is {timing.speedup:.2f} times as fast as full depth."
+        )
+    if not exits and run.table:
+        points = {"its gate": run.table.get("gate")}
+        if best := run.table.get("best"):
+            points[f"the best exit rule, {best.readout},"] = best
+        reached = [
+            f"{name} reaches {at.accuracy:.1%} in {at.depth:.2f} {run.step}s"
+            for name, at in points.items()
+            if at
+        ]
+        yield from [f"Without a guarantee, {' and '.join(reached)}."] if reached else []
+
+
+def _policies(on_task: str, variant: Variant) -> Finding:
+    """Of one model that was trained with several seeds."""
+    analysis = variant.runs[0].analysis
+    policies = [run.analysis.policy for run in variant.runs if run.analysis.policy]
+    depth = fmean(each.test.depth for each in policies)
+    score = fmean(each.test.accuracy for each in policies)
+    certified = sum(each.calibration.certified and each.test.depth < analysis.loops for each in policies)
+    beating = sum(each.beats_fixed_depth for each in policies)
+    return Finding(
+        f"{on_task} {variant.phrase}'s policies run {depth:.2f} of {analysis.loops} {analysis.step}s on "
+        "average.",
+        [
+            f"Their {analysis.measure} on test data is {score:.1%}, against {variant.accuracy:.1%} at full "
+            "depth.",
+            f"An early exit is certified in {certified} of {len(policies)} seeds, and clearly beats a fixed "
+            f"depth of the same cost in {beating}.",
+        ],
+    )
+
+
+def _unlearnt(on_task: str, variants: Sequence[Variant]) -> Finding:
+    learnt = [variant.phrase for variant in variants if variant.learnt]
+    ends = " and ".join(f"{variant.phrase} is {variant.accuracy:.1%} accurate" for variant in variants)
+    chance = variants[0].runs[0].analysis.evidence.majority_rate
+    return Finding(
+        f"{on_task} {f'only {learnt[0]} learnt' if learnt else 'little or nothing was learnt'}.",
+        [f"At full depth {ends}, and always giving the commonest answer scores {chance:.1%}."],
+    )
+
+
+def _compared(on_task: str, variants: Sequence[Variant]) -> Finding:
+    """Two models, of which the shallower comes first."""
+    sides = [(variant, variant.primary_readout) for variant in variants]
+    accuracy, depths = _needed(sides)
+    marks = tuple(
+        Mark(variant=variant.name, readout=readout, depth=float(depth), accuracy=accuracy)
+        for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
+    )
+    if depths[:, 1].mean() < depths[:, 0].mean():
+        sides, depths = sides[::-1], depths[:, ::-1]
+    (ours, readout), (theirs, rival) = sides
+    depth, other = depths.mean(0)
+    analysis = ours.runs[0].analysis
+    differ = depth < (1 - SAVING) * other
+    headline = (
+        f"{on_task} {ours.phrase} exits {'earlier than' if differ else 'about as early as'} {theirs.phrase}"
+    )
+    agreeing = np.count_nonzero(depths[:, 0] < depths[:, 1])
+    if differ and agreeing < len(depths):
+        headline += f" in {agreeing} of {len(depths)} seeds"
+    if ours.accuracy < theirs.accuracy - TOLERANCE:
+        headline += ", but ends less accurate" if analysis.labelled else ", but ends with less agreement"
+    details = [
+        f"At full depth they score {ours.accuracy:.1%} and {theirs.accuracy:.1%}.",
+        f"To come within a point of the lower score, it needs {depth:.2f} of {analysis.loops} "
+        f"{analysis.step}s on average, stopping on {_SPOKEN.get(readout, readout)}.",
+        f"The other model needs {other:.2f}, stopping on {_SPOKEN.get(rival, rival)}.",
+        "Those depths are the least that the test data allows, and carry no guarantee.",
+    ]
+    return Finding(f"{headline}.", details, marks)
+
+
+def _needed(sides: Sequence[Side]) -> tuple[float, NDArray]:
+    """An accuracy that both sides reach, as a mean over seeds, and the depths [seeds, 2] that they need."""
+    by_side = ([run.analysis.curve(name, "test") for run in variant.runs] for variant, name in sides)
+    seeds = list(zip(*by_side, strict=True))
+    depths = [[curve.depth_needed(shared_accuracy(*curves)) for curve in curves] for curves in seeds]
+    return fmean(shared_accuracy(*curves) for curves in seeds), np.array(depths)
+
+
+def _basis(variant: Variant) -> Iterator[str]:
+    seeds = len(variant.runs)
+    yield "These figures are from one seed." if seeds == 1 else f"These figures are means of {seeds} seeds."
+    if variant.objective and variant.has_prior:
+        is_geometric = isinstance(variant.objective.prior, float)
+        shape = f"geometric, with {variant.prior}" if is_geometric else variant.prior
+        yield f"The prior, which weights each {variant.runs[0].analysis.step}'s loss in training, is {shape}."

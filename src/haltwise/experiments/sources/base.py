@@ -1,0 +1,141 @@
+"""`Source`, which is all that a job knows of where its model and its rows come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from haltwise.core.policy import Policy, is_certified
+from haltwise.core.trajectories import Trajectories
+from haltwise.experiments.analyse import Records
+from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.results import Analysis
+from haltwise.experiments.settings import AnalysisSettings, RunOptions
+from haltwise.experiments.timing import time_job
+from haltwise.inference.runner import Runner
+from haltwise.inference.timing import Timing
+from haltwise.tasks.base import Dataset
+from haltwise.utils.distributed import Distributed
+from haltwise.utils.folders import Owner
+from haltwise.utils.storage import Json
+
+FEWEST_TIMED_ROWS = 32
+MOST_TIMED_ROWS = 256
+
+
+class Source(ABC):
+    """A model and its rows, for the job in one folder."""
+
+    owner: ClassVar[Owner]
+    trains: ClassVar[bool]
+
+    is_in_memory = False  # whether the model is a program's own object, which no worker can rebuild
+
+    def __init__(self, settings: Any, path: Path, options: RunOptions) -> None:
+        self.settings = settings
+        self.folder = RunFolder(path)
+        self.options = options
+
+    @property
+    def analysis(self) -> AnalysisSettings:
+        return self.settings.analysis
+
+    @property
+    def split_names(self) -> Sequence[str]:
+        """The splits that are recorded."""
+        return ("validation", "test")
+
+    @property
+    def has_model(self) -> bool:
+        """A finished run is still reported after its weights have been deleted."""
+        return True
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the rows are the user's own, so that no file that may be shared can quote them."""
+        return True
+
+    @cached_property
+    def splits(self) -> dict[str, Dataset]:
+        return self.read_splits()
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self.load()
+
+    @abstractmethod
+    def read_splits(self) -> dict[str, Dataset]: ...
+
+    @abstractmethod
+    def load(self) -> Runner: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse, before anything is written, whatever would fail after work has begun."""
+
+    @abstractmethod
+    def manifest(self) -> Json:
+        """What decides the folder's records."""
+
+    @abstractmethod
+    def changes(self, stored: Json) -> Iterable[str]:
+        """A phrase for each way in which a folder's manifest is of other work."""
+
+    @abstractmethod
+    def described(self, analysis: Analysis, records: Records) -> Analysis:
+        """An analysis with what only this source knows."""
+
+    @abstractmethod
+    def time(self, policy: Policy, kept: Timing | None) -> Timing | None:
+        """The policy's timing, which may be the one that the folder has `kept`."""
+
+    def dataset(self, split: str) -> Dataset:
+        return self.splits[split]
+
+    def train(self, distributed: Distributed) -> None:  # noqa: B027
+        """Make the model, unless it is there."""
+
+    def load_to_check(self, dtype: str | None) -> Runner:
+        """The model, only to be compared with the folder's records, which were made in this dtype."""
+        return self.runner
+
+    def keep_rows(self) -> None:  # noqa: B027
+        """Save the validation rows in the folder, if an export may need them."""
+
+    def annotated(self, policy: Policy) -> Policy:
+        """A new policy, with anything that a later command needs to load its model."""
+        return policy
+
+    def work(self) -> tuple[int, int]:
+        """The work done and the work in all, read from the folder: a worker may be on another machine."""
+        return int(self.folder.analysis.exists()), 1
+
+    def unload(self) -> None:
+        """Free the memory of the model and the rows."""
+        for name in ("runner", "splits"):
+            vars(self).pop(name, None)
+
+    def measure(
+        self,
+        policy: Policy,
+        readouts: dict[str, Policy],
+        *,
+        training_rows: float = 0,
+        fewest: int = FEWEST_TIMED_ROWS,
+        most: int | None = None,
+    ) -> Timing:
+        """Time policies on test rows. `training_rows` is the training's work, in rows at full depth."""
+        timing = time_job(
+            self.runner,
+            self.dataset("test"),
+            Trajectories.load(self.folder.record("test")),
+            policy,
+            readouts,
+            options=self.options,
+            job_rows=training_rows + sum(len(self.splits[split]) for split in self.split_names),
+            fewest=fewest,
+            most=most or self.runner.inputs.timed_rows or MOST_TIMED_ROWS,
+        )
+        return replace(timing, policy=str(policy), certified=is_certified(policy))

@@ -1,0 +1,57 @@
+"""A frozen encoder's heads and gate, which train on hidden states that are computed only once."""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from haltwise.inference.engine import Batches, unroll
+from haltwise.inference.inputs.base import BATCH_VALUES
+from haltwise.models.encoder.network import Encoder, Tokens
+from haltwise.utils.progress import progress
+
+
+class CachedExits(nn.Module):
+    """A LoopedModel whose inputs are the numbers of the texts. Its state is (those numbers, the depth)."""
+
+    def __init__(self, network: Encoder, tokens: list[Tokens]) -> None:
+        super().__init__()
+        self.loops = network.loops
+        self.heads = network.heads
+        self.gate = network.gate
+        self.layers = nn.Identity()
+        weight, lengths = network.embeddings.words.weight, np.array([len(each) for each in tokens])
+        width, classes = network.config.hidden_size, len(next(network.heads.parameters()))
+        self.hidden = weight.new_empty(len(tokens), self.loops, width)
+        self.last_logits = weight.new_empty(len(tokens), classes)
+        with torch.no_grad(), progress("reading the training texts", len(tokens)) as advance:
+            for rows, inputs in Batches.sized(
+                tokens, lengths, BATCH_VALUES[weight.device.type] // width, None
+            ):
+                seen = list(unroll(network, inputs, ("hidden", "logits")))
+                self.hidden[rows] = torch.stack([each["hidden"] for each in seen], 1)
+                self.last_logits[rows] = seen[-1]["logits"]
+                advance(len(rows))
+
+    def last_probabilities(self, rows: list[int]) -> Tensor:
+        return self.last_logits[rows].softmax(-1)
+
+    def compile_loop(self) -> None:
+        """There is no block left to compile."""
+
+    def start(self, inputs: list[int]) -> tuple[Tensor, int]:
+        return torch.tensor(inputs, device=self.hidden.device), 0
+
+    def step(self, state: tuple[Tensor, int], loop: int) -> tuple[Tensor, int]:
+        return state[0], loop
+
+    def observe(self, state: tuple[Tensor, int], fields: Collection[str]) -> dict[str, Tensor]:
+        rows, depth = state
+        hidden = self.hidden[rows, depth - 1]
+        logits = self.heads[depth - 1](hidden).float() if depth <= len(self.heads) else self.last_logits[rows]
+        seen = {"hidden": hidden, "logits": logits}
+        return seen if self.gate is None else seen | {"gate_logits": self.gate(hidden).float()}
+
+    def select(self, state: tuple[Tensor, int], rows: Tensor) -> tuple[Tensor, int]:
+        return state[0][rows], state[1]

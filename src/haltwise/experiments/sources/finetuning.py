@@ -1,0 +1,330 @@
+"""The source that fine-tunes an encoder on a table of texts, or distils a classifier into its exits."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltwise.analysis.calibrate import warn_if_too_few
+from haltwise.core.labels import Labels
+from haltwise.experiments.folder import RUN
+from haltwise.experiments.privacy import save_validation_texts
+from haltwise.experiments.settings import RunSettings
+from haltwise.experiments.sources.cached_exits import CachedExits
+from haltwise.experiments.sources.finetuning_defaults import with_defaults
+from haltwise.experiments.sources.trained import Probe, Setup, TrainedModel
+from haltwise.experiments.timing import SHARE
+from haltwise.inference.engine import unroll
+from haltwise.inference.inputs.texts import (
+    check_pairs,
+    encoder_runner,
+    hashes_of,
+    tokenise,
+    with_copies_joined,
+)
+from haltwise.inference.runner import Runner
+from haltwise.inference.timing import seconds_of
+from haltwise.models import hub
+from haltwise.models.encoder.checkpoint import (
+    EXITS,
+    EncoderCheckpoint,
+    Exits,
+    exits_of,
+    locate_encoder,
+    read_encoder,
+    save_encoder,
+    tokenizer_of,
+    unsupported_head,
+)
+from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.tokenizer import EncoderTokenizer
+from haltwise.models.encoder.trained_on import save_trained_on, trained_on
+from haltwise.models.registry import Pretrained
+from haltwise.tasks.base import Dataset
+from haltwise.tasks.classification import Classification, is_among
+from haltwise.tasks.tables.labels import Classes, describe_rows
+from haltwise.training.batching import RowBatches
+from haltwise.training.loss_modules import LoopedLossModule
+from haltwise.utils.distributed import Distributed
+from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.folders import stored_manifest
+from haltwise.utils.storage import Json
+
+PROBED_TEXTS = 32
+UNSEEN = "The certificate holds only if the original classifier was not trained on these texts."
+MOST_CACHED_VALUES = 2**28  # of a frozen model's hidden states: 1 GiB
+
+
+class Finetuning(TrainedModel):
+    """An encoder on a classification task. Without labels, the classifier that it starts from gives them."""
+
+    model_name = "encoder"
+    task_name = "classification"
+    special_settings = ("distillation", "train.head_lr", "train.epochs")
+    lasting_settings = ("copies", "validation_examples", "test_examples")
+    timed_readouts = ("fixed",)
+
+    @classmethod
+    def complete(cls, given: Json, folder: Path) -> RunSettings:
+        return super().complete(with_defaults(given, folder), folder)
+
+    @property
+    def task(self) -> Classification:
+        assert isinstance(self.settings.task, Classification)
+        return self.settings.task
+
+    @property
+    def model(self) -> Pretrained:
+        assert isinstance(self.settings.model, Pretrained)
+        return self.settings.model
+
+    @cached_property
+    def source(self) -> Path:
+        return locate_encoder(self.model.source, self.model.revision)
+
+    @property
+    def files(self) -> list[Path]:
+        return [*super().files, *hub.weight_files(self.source), *self.source.glob(EXITS)]
+
+    @cached_property
+    def own(self) -> Exits | None:
+        """The exits that the checkpoint comes with, if it can classify."""
+        return exits_of(self.source)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """In the order of the logits, which is the checkpoint's own where its head is kept."""
+        given = self.task.classes
+        if not (self.own and self._keeps_classes):
+            return given
+        own = Classes(self.own.class_names)
+        return own.renamed(given).names
+
+    @cached_property
+    def rows(self) -> Dataset:
+        return self.task.read(self.classes)
+
+    @property
+    def labelled(self) -> bool:
+        return self.rows.labels.numbers is not None
+
+    @property
+    def training_passes(self) -> float:
+        return len(self.splits["train"]) if self.model.frozen else super().training_passes
+
+    def read_splits(self) -> dict[str, Dataset]:
+        rows = with_copies_joined(self.rows, self._tokenizer) if self.task.copies == "tokens" else self.rows
+        known = trained_on(self.source)
+        seen = is_among(hashes_of(rows, self._tokenizer), known) if len(known) else np.zeros(len(rows), bool)
+        return self.task.splits(rows, seen)
+
+    def open_model(self, device: torch.device, dtype: torch.dtype) -> Runner:
+        return encoder_runner(read_encoder(self.folder.model), device=device, dtype=dtype)
+
+    def dataset(self, split: str) -> Dataset:
+        """Without labels, the original classifier's answers stand in, unless the last depth is still it."""
+        data = self.splits[split]
+        if data.labels.numbers is None and not self.model.frozen:
+            original = self._original(**self.placement)
+            labels = Labels(original.predict(data).answers, self.classes)
+            source = data.source | {"labels_from": original.fingerprint}
+            data = self.splits[split] = replace(data, labels=labels, source=source)
+        return data
+
+    def describe_data(self) -> str:
+        numbers = self.rows.labels.numbers
+        labels = None if numbers is None else [self.classes[number] for number in numbers]
+        return describe_rows(self.task.table, labels)
+
+    def check(self) -> None:
+        super().check()
+        self._check_head()
+        objective, analysis = self.settings.objective, self.settings.analysis
+        if not self.labelled and not objective.distils:
+            raise InputError(f'{self.task.path} has no labels, so objective.kind must be "distil"')
+        if objective.distils and not self._keeps_classes:
+            raise InputError(
+                f"{self.model.source} does not classify into these classes, so there is nothing to distil. "
+                "Fine-tune it first, and then start from that run's folder"
+            )
+        if self.model.frozen and self._keeps_classes and not objective.has_early_losses:
+            raise InputError(
+                "--heads-only leaves the last depth as it is, so a loss there alone trains nothing"
+            )
+        if self.settings.model.loops < 2:
+            raise InputError("with a depth of 1 there is no earlier exit; model.loops must be at least 2")
+        if analysis.certify:
+            rows = len(set(self.splits["validation"].groups))
+            unit = "group" if "group" in self.task.table.columns else "text"
+            warn_if_too_few(rows, unit, analysis.max_drop, analysis.confidence)
+        if self._has_unknown_past:
+            log.warning(UNSEEN)
+        test = hashes_of(self.splits["test"], self._tokenizer)
+        if is_among(test, self._trained_on()).all():
+            raise InputError(f"{self.task.test}: all of its texts train the model; give others, or no --test")
+        if self.task.test and (shared := is_among(test, self._hashes("validation")).mean()):
+            log.warning(f"{shared:.2%} of the test texts are also validation rows, which choose the policy")
+
+    def setup(self, distributed: Distributed) -> Setup:
+        checkpoint = self._starting_point()
+        rows = self._training_rows(checkpoint)
+        module, batches = self._training(checkpoint, rows, self.settings.train.batch, distributed)
+
+        def save(folder: Path) -> None:
+            save_trained_on(self.folder.path, self._trained_on())
+            save_encoder(checkpoint, folder)
+
+        return Setup(module, batches, save)
+
+    def probe(self, batch: int, distributed: Distributed) -> Probe:
+        """Its other work is the recording, and reading the training texts if the model is frozen."""
+        checkpoint, frozen = self._starting_point(), self.model.frozen
+        network = checkpoint.network.to(distributed.device)
+        data = self._training_rows(checkpoint)
+        probed = data.sample(max(PROBED_TEXTS, batch), 0)
+        inputs = tokenise(checkpoint.tokenizer, probed.inputs)
+        by_length = sorted(inputs, key=len)
+        with torch.inference_mode():
+            per_row = seconds_of(lambda: list(unroll(network, by_length)), distributed.device) / len(inputs)
+        recorded = sum(len(self.splits[name]) for name in self.split_names)
+        passes = recorded * (1 if self.labelled or frozen else 2) + (len(data) if frozen else 0)
+        module, batches = self._training(checkpoint, probed, batch, distributed)
+        return Probe(module, batches, fmean(map(len, inputs)), passes * per_row * (1 + SHARE))
+
+    def keep_rows(self) -> None:
+        save_validation_texts(self.folder, self.splits["validation"])
+
+    def overlap(self) -> float:
+        """With the validation rows too, since those choose the policy."""
+        test = hashes_of(self.splits["test"], self._tokenizer)
+        return float(is_among(test, np.r_[self._hashes("train"), self._hashes("validation")]).mean())
+
+    def caution(self, has_ordinary: bool) -> str:
+        said = []
+        if self.labelled and not has_ordinary and not (self.model.frozen and self._keeps_classes):
+            said.append(
+                "The guarantee is relative to this model's own full depth, which may be less accurate than "
+                "an ordinarily fine-tuned model. To train one of those, run this command with --set "
+                "objective.kind=last --out ORDINARY. To certify against it, run haltwise calibrate "
+                "RUN/validation.safetensors --against ORDINARY/validation.safetensors."
+            )
+        return " ".join([*said, *([UNSEEN] if self._has_unknown_past else [])])
+
+    @property
+    def _has_unknown_past(self) -> bool:
+        """Whether it starts from a classifier that was trained elsewhere, on texts that nobody noted."""
+        return self.own is not None and not len(trained_on(self.source))
+
+    @cached_property
+    def _tokenizer(self) -> EncoderTokenizer:
+        return tokenizer_of(self.source, self.model.block)
+
+    def _hashes(self, split: str) -> np.ndarray:
+        return hashes_of(self.splits[split], self._tokenizer).ravel()
+
+    def _trained_on(self) -> np.ndarray:
+        return np.r_[trained_on(self.source), self._hashes("train")]
+
+    @property
+    def _keeps_classes(self) -> bool:
+        if self.model.new_head is None:
+            return self.own is not None and self.own.class_names == self.task.classes
+        return not self.model.new_head
+
+    def _check_head(self) -> None:
+        """Refuse to drop the checkpoint's own head unasked, or to give it inputs of the other kind."""
+        source = self.model.source
+        if self.own and self._keeps_classes:
+            with error_context(self.task.path):
+                check_pairs(self.own, are_pairs="pair" in self.task.table.columns)
+            return
+        if self.model.new_head or stored_manifest(self.folder.path, RUN):
+            return  # a run that has begun goes on as it began
+        if self.own:
+            raise InputError(
+                f"{source} has a head for the classes {', '.join(self.own.class_names):.200}, and these are "
+                f"{', '.join(self.task.classes):.200}. To keep it, write its names in the file, give "
+                "--classes for labels that are numbers, or ignore the labels with --answer-column none. To "
+                "replace it, add --new-head"
+            )
+        if found := unsupported_head(self.source):
+            raise InputError(f"{source} has {found}, which is not supported. To replace it, add --new-head")
+
+    def _original(self, device: torch.device, dtype: torch.dtype) -> Runner:
+        return encoder_runner(read_encoder(self.source), device=device, dtype=dtype)
+
+    def _training_rows(self, checkpoint: EncoderCheckpoint) -> Dataset:
+        """All of them, unless a frozen model's states would not fit in memory. Linear heads need no more."""
+        data, network = self.splits["train"], checkpoint.network
+        most = MOST_CACHED_VALUES // (network.loops * network.config.hidden_size)
+        if not self.model.frozen or len(data) <= most:
+            return data
+        log.warning(f"the heads are trained on a sample of {most:,} of the {len(data):,} training rows")
+        return data.sample(most, self.task.seed)
+
+    def _training(
+        self, checkpoint: EncoderCheckpoint, data: Dataset, size: int, distributed: Distributed
+    ) -> tuple[LoopedLossModule, RowBatches]:
+        settings, network, labels = self.settings, checkpoint.network, data.labels.numbers
+        tokens = tokenise(checkpoint.tokenizer, data.inputs)
+        if self.model.frozen:
+            exits = CachedExits(network.to(distributed.device), tokens)
+            batches = RowBatches(list(range(len(data))), labels, size, settings.seed, distributed)
+            return LoopedLossModule(exits, settings.objective, exits.last_probabilities), batches
+        perturb = partial(_drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
+        batches = RowBatches(tokens, labels, size, settings.seed, distributed, perturb)
+        teacher = self._teacher(distributed.device) if settings.objective.distils else None
+        return LoopedLossModule(network.train(), settings.objective, teacher), batches
+
+    def _teacher(self, device: torch.device) -> Callable[[list[Tokens]], Tensor]:
+        network = self._original(device, torch.float32).backend.module
+
+        @torch.no_grad()
+        def probabilities(inputs: list[Tokens]) -> Tensor:
+            *_, last = unroll(network, inputs, ("logits",))
+            return last["logits"].softmax(-1)
+
+        return probabilities
+
+    def _starting_point(self) -> EncoderCheckpoint:
+        """The checkpoint with the exits that this run trains. They start as its own, if those fit."""
+        model, objective, keeps = self.model, self.settings.objective, self._keeps_classes
+        checkpoint = read_encoder(self.source, loops=model.loops, longest=model.block)
+        network = checkpoint.network
+        old = list(network.heads) if keeps else []
+        network.classifier = network.classifier if keeps else None
+        heads = None if network.classifier and not objective.has_early_losses else model.heads
+        network.add_exits(len(self.classes), heads, objective.gate_kind)
+        for depth, head in enumerate(network.heads if old else ()):
+            head.load_state_dict(old[-1 if heads == "shared" else min(depth, len(old) - 1)].state_dict())
+        network.set_dropout(model.dropout)
+        if model.frozen and old and not network.classifier:
+            network.heads[-1].requires_grad_(False)  # the head of an earlier run's last depth
+        classes = self.task.remembered(self.classes)
+        if self.own and keeps and not any(classes.labels):
+            classes = Classes(classes.names, self.own.numbered, self.own.labels)
+        columns = self.task.table.columns
+        is_by_name = classes.labels == classes.names
+        checkpoint.exits = Exits(
+            numbered=classes.numbered or bool(is_by_name and self.own and keeps and self.own.numbered),
+            class_names=classes.names,
+            labels=classes.labels,
+            heads=heads,
+            gate=objective.gate_kind,
+            longest=checkpoint.tokenizer.longest,
+            columns={f"{role}_column": name for role, name in columns.items() if role != "group"},
+            act=objective.mixes_loops,
+        )
+        return checkpoint
+
+
+def _drop_tokens(rate: float, special: np.ndarray, tokens: Tokens, rng: np.random.Generator) -> Tokens:
+    """A text without some of its tokens, but never its special ones, and never all of the others."""
+    ordinary = ~np.isin(tokens[:, 0], special)
+    dropped = ordinary & (rng.random(len(tokens)) < rate)
+    return tokens[~dropped] if dropped.sum() < ordinary.sum() else tokens

@@ -1,0 +1,184 @@
+"""The defaults of a fine-tuning, which follow from its model and its data."""
+
+import math
+from pathlib import Path
+
+from haltwise.analysis.calibrate import examples_needed
+from haltwise.analysis.options import CONFIDENCE, MAX_DROP
+from haltwise.experiments.settings import AnalysisSettings
+from haltwise.experiments.sources.trained import local_or_hub
+from haltwise.inference.inputs.texts import classes_of, with_copies_joined
+from haltwise.models.encoder.checkpoint import (
+    exits_of,
+    locate_encoder,
+    longest_of,
+    tokenizer_of,
+    unsupported_head,
+)
+from haltwise.models.encoder.config import EncoderConfig
+from haltwise.models.registry import Pretrained
+from haltwise.tasks.base import Dataset
+from haltwise.tasks.classification import Classification
+from haltwise.tasks.tables.labels import find_classes, has_labels, label_numbers, missing_marks
+from haltwise.training.objectives import OBJECTIVES, AnyObjective, FixedPrior
+from haltwise.training.optimisers import TrainSettings
+from haltwise.utils.config import Settings
+from haltwise.utils.errors import InputError, error_context, log
+from haltwise.utils.storage import Json
+
+EPOCHS = 5
+LOOPS = 6  # of a looped model that is trained to exit early
+FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
+HEAD_STEPS = 5000  # with a frozen model, whose steps take milliseconds
+MOST_HELD_OUT = 5000
+
+
+class _Given(Settings):
+    """A fine-tuning's settings as they were given, before its model and data fill in the rest."""
+
+    seed: int = 0
+    task: Classification
+    model: Pretrained
+    objective: AnyObjective = FixedPrior()
+    train: TrainSettings = TrainSettings()
+    analysis: AnalysisSettings = AnalysisSettings()
+
+
+def with_defaults(given: Json, folder: Path) -> Json:
+    """All the settings, for a recipe in this folder. This reads the data, and then fetches the model."""
+    point = _Given.parse(given)
+    if decided := point.model.model_fields_set & {"layers", "width", "looped"}:
+        raise InputError(f"model.{min(decided)} is decided by the checkpoint; leave it out")
+    paths = {key: str(folder / path) for key in ("path", "test") if (path := getattr(point.task, key))}
+    task = point.task.model_copy(update=paths)
+    task.table  # noqa: B018  # a bad file is refused before a download
+    source = local_or_hub(point.model.source, folder)
+    checkpoint = locate_encoder(source, point.model.revision)
+    config = EncoderConfig.read(checkpoint / "config.json")
+    defaults = _defaults(point, task, checkpoint, given.get("objective", {}))
+    whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
+    whole["task"] |= paths | {"classes": defaults["task"]["classes"]}
+    whole["model"] |= {"layers": config.inner_group_num, "width": config.hidden_size}
+    whole["model"] |= {"source": source, "looped": config.is_looped}
+    whole["model"] |= {"new_head": defaults["model"]["new_head"]}
+    return whole
+
+
+def _defaults(point: _Given, task: Classification, folder: Path, objective: Json) -> dict[str, Json]:
+    """The default settings by table. `folder` has the checkpoint."""
+    model = point.model
+    config = EncoderConfig.read(folder / "config.json")
+    with error_context(task.table):
+        classes, keeps_head = _classes(task, folder, bool(model.new_head))
+    data = task.model_copy(update={"classes": classes}).read()
+    kind = objective.get("kind", "distil" if data.labels.numbers is None else "fixed")
+    copies = task.copies if "copies" in task.model_fields_set else "tokens"
+    if copies == "tokens":
+        data = with_copies_joined(
+            data, tokenizer_of(folder, model.block if "block" in model.model_fields_set else None)
+        )
+    splits: Json = {"classes": classes, "copies": copies} | _held_out(task, data, point.analysis)
+    rows = len(data) - splits["validation_examples"] - (splits["test_examples"] or 0)
+    changes = model.model_fields_set & {"loops", "dropout", "heads", "block"}
+    changes |= task.model_fields_set & {"token_dropout"}
+    if model.frozen and changes:
+        raise InputError(
+            f"--heads-only gives the unchanged model a head for each depth, so leave out {min(changes)}"
+        )
+    early, distils = OBJECTIVES[kind].has_early_losses, OBJECTIVES[kind].distils
+    # A classifier's own head was trained at its own last loop, so that model keeps its depth.
+    is_new = not model.frozen and not keeps_head
+    loops = config.num_hidden_layers
+    if "loops" in model.model_fields_set:
+        loops = config.with_depth(model.loops).num_hidden_layers
+    elif is_new and early and config.num_hidden_groups == 1:
+        loops = min(loops, LOOPS)
+    shared = not model.frozen and (config.is_looped or not early)
+    # Leaving a word out of a pair often changes its label.
+    perturbed = not model.frozen and "pair" not in task.table.columns
+    own = exits_of(folder)
+    is_renamed = keeps_head and own is not None and own.class_names != classes
+    heads = {
+        "heads": "shared" if shared else "each",
+        "new_head": False if is_renamed else model.new_head or None,
+    }
+    return {
+        "task": splits | {"token_dropout": 0.1 if perturbed else 0.0},
+        "model": {"loops": loops, "block": longest_of(folder)} | heads,
+        "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
+        | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
+        "train": _train(point.train, config.hidden_size, loops, max(rows, 1), model.frozen),
+    }
+
+
+def _held_out(task: Classification, data: Dataset, analysis: AnalysisSettings) -> Json:
+    """How many different texts are held out."""
+    needed = max(
+        examples_needed(analysis.max_drop, analysis.confidence), examples_needed(MAX_DROP, CONFIDENCE)
+    )
+    count = len(set(data.groups))
+    # Twice what is needed allows a few mistakes; with no more than that, one is enough to fail.
+    validation = min(max(min(0.15 * count, MOST_HELD_OUT), 2 * needed), 0.4 * count)
+    worthwhile = validation >= examples_needed(0.05, 0.95)
+    validation = task.validation_examples or math.ceil(validation if worthwhile else 0.2 * count)
+    test = None if task.test else task.test_examples or math.ceil(min(0.1 * count, MOST_HELD_OUT))
+    return {"validation_examples": validation, "test_examples": test}
+
+
+def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool) -> Json:
+    def chosen(name: str, default: float) -> float:
+        return getattr(given, name) if name in given.model_fields_set else default
+
+    if {"steps", "epochs"} <= given.model_fields_set:
+        raise InputError("give train.steps or train.epochs, not both")
+    batch = chosen("batch", 32)
+    epochs = given.epochs or min(max(EPOCHS, FEWEST_STEPS * batch / rows), MOST_EPOCHS)
+    steps = chosen("steps", HEAD_STEPS if frozen and not given.epochs else math.ceil(epochs * rows / batch))
+    lr = 2e-4 * min(1, 384 / width) * min(1, 6 / loops)  # a wider or a deeper model needs smaller steps
+    return {
+        "batch": batch,
+        "steps": steps,
+        "lr": float(f"{lr:.1g}"),
+        "head_lr": 2e-3,
+        "warmup": steps // 10,
+        "decay": "linear",
+        "final_lr_share": 0.0,
+        "weight_decay": 0.01,
+        "compile": False,
+        "log_every": max(1, steps // 40),
+    }
+
+
+def _classes(task: Classification, folder: Path, new_head: bool) -> tuple[tuple[str, ...], bool]:
+    """The classes in the order of the labels' numbers, and whether the checkpoint's own head has them."""
+    table, given = task.table, task.classes
+    exits = None if new_head else exits_of(folder)
+    if exits is None:
+        if not has_labels(table) and not given:
+            found = None if new_head else unsupported_head(folder)
+            lacks = f"has {found}, which is not supported" if found else "has no classifier to learn from"
+            raise InputError(
+                f"has no labels, and the model {lacks}. Name the labels' column with --answer-column, or "
+                "start from a model that gives a text one class"
+            )
+        return given or find_classes(table), False
+    own = classes_of(exits)
+    if own.are_unnamed and (given or table.class_names):
+        own = own.renamed(given or table.class_names)
+    if given:
+        place_of = own.by_name(given)
+        fits = len(given) == len(own.names) == len(set(place_of.values()))
+        return (tuple(own.names[place_of[name]] for name in given), True) if fits else (given, False)
+    labels = set(table.different_labels) - missing_marks(table.different_labels)
+    if labels <= own.by_name(labels).keys():
+        return own.names, True
+    number_of = own.number_of(table)
+    if labels - number_of.keys() or len(set(number_of.values())) < len(own.names):
+        return find_classes(table), False
+    log.warning(
+        f"the labels are taken as the numbers of the model's classes ({', '.join(own.names):.80}); if they "
+        "mean something else, name them with --classes"
+    )
+    numbers = label_numbers(table)
+    in_order = sorted(number_of, key=lambda label: numbers.get(label, number_of[label]))
+    return tuple(dict.fromkeys(own.names[number_of[label]] for label in in_order)), True
