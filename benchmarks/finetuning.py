@@ -1,106 +1,99 @@
-"""Fine-tuned runs against transformers: accuracy, depth and time, in float32 and with tokenising.
+"""A default fine-tuning beside what a user would run instead: test accuracy, and time with tokenising.
 
-python benchmarks/finetuning.py test.csv RUN...
+    python benchmarks/finetuning.py RUN [--cut CUT]
 
-Speed-ups are over the first run's backbone at full depth in transformers. Validation data chose each policy.
+CUT is an ordinary fine-tuning with fewer layers and `model.classifier`. The ordinary models run in
+transformers, and every model in float32.
+TF-IDF has words and letters, and a linear SVM that is trained on the run's training rows.
 """
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import tyro
-from transformers import AutoModel, AutoTokenizer
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.svm import LinearSVC
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import haltwise as hw
-from haltwise.analysis.compare import operating_policy
-from haltwise.cli.output import show
-from haltwise.experiments.analyse import with_labels
+from haltwise.core.trajectories import untrained_rows
 from haltwise.experiments.folder import RunFolder
-from haltwise.experiments.results import Analysis, read_result
+from haltwise.experiments.settings import RunOptions
+from haltwise.experiments.sources.finetuning import Finetuning
 from haltwise.experiments.sources.trained import stored_settings
 from haltwise.inference.timing import interleave
-from haltwise.reporting.pieces import Table
-from haltwise.tasks.classification import TextLayout
-from haltwise.tasks.options import TextOptions
-from haltwise.tasks.tables.reader import read_table
-from haltwise.utils.devices import choose_device, describe
+from haltwise.tasks.base import Dataset
+from haltwise.utils.devices import describe
 
 BATCH = 32
+CPU = torch.device("cpu")
+
+Classify = Callable[[list[Any]], Any]
 
 
-def in_transformers(folder: Path, device: torch.device) -> Callable[[list[str]], object]:
-    """The backbone alone, which spares this side the head."""
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder).to(device)
-    encode = partial(tokenizer, padding=True, truncation=True, return_tensors="pt")
-    return torch.inference_mode()(lambda texts: model(**encode(texts).to(device)))
+def in_transformers(run: Path, longest: int) -> Classify:
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    model = AutoModelForSequenceClassification.from_pretrained(run / "model")
+    encode = partial(tokenizer, padding=True, truncation=True, max_length=longest, return_tensors="pt")
+    return torch.inference_mode()(lambda texts: model(**encode(texts)).logits.argmax(-1))
 
 
-def policies(folder: RunFolder) -> Iterator[tuple[str, hw.Policy]]:
-    """The exit rules that are worth showing for a run's objective."""
-    objective, analysis = stored_settings(folder).objective, read_result(folder.analysis, Analysis)
-    yield "certified", hw.Policy.load(folder.policy)
-    readouts = [objective.own_readout or analysis.best_readout]
-    if objective.is_baseline:
-        yield "best fixed depth", hw.Policy.fixed(analysis.policy.best_fixed.depth)
-        readouts.append("patience")
-    for name in readouts:
-        yield "uncertified", operating_policy(analysis.frontiers[name], analysis.loops)
+def tf_idf(train: Dataset) -> Classify:
+    def joined(texts: Sequence[Any]) -> list[str]:
+        return [text if isinstance(text, str) else " ".join(text) for text in texts]
+
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    letters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    model = make_pipeline(make_union(words, letters), LinearSVC(random_state=0))
+    model.fit(joined(train.inputs), train.labels.numbers)
+    return lambda texts: model.predict(joined(texts))
 
 
-def main(
-    texts: Path,
-    runs: tuple[Path, ...],
-    /,
-    *,
-    batches: int = 6,
-    requests: int = 24,
-    repeats: int = 5,
-    device: str = "auto",
-) -> None:
-    """The timed `batches` and single `requests` are evenly spaced among the texts, sorted by length."""
-    where, sides, rows = choose_device(device), [], []
-    for run in runs:
-        folder, model = RunFolder(run), hw.load(run, device=where, dtype="float32")
-        test = with_labels(folder.records())[1]
-        sides.append(in_transformers(folder.model, where))
-        rows.append(
-            [run.name, "full depth, in transformers", f"{test.correct[:, -1].mean():.1%}", test.loops]
-        )
-        for name, policy in policies(folder):
-            depths = policy.depths(test)
-            accuracy = test.correct[np.arange(len(test)), depths - 1].mean()
-            sides.append(partial(model.predict, policy=policy, batch_size=BATCH))
-            rows.append([run.name, f"{name}: {policy}", f"{accuracy:.1%}", f"{depths.mean():.2f}"])
-    tokenizer = AutoTokenizer.from_pretrained(RunFolder(runs[0]).model)
-    table = read_table(texts, TextLayout(), TextOptions())
-    ordered = sorted(table.column("text"), key=lambda text: len(tokenizer(text)["input_ids"]))
-    for size, count in ((BATCH, batches), (1, requests)):
-        starts = ((np.arange(count) + 0.5) / count * (len(ordered) - size)).astype(int)
-        seconds = np.zeros((len(sides), repeats))
-        for number, start in enumerate(starts):  # the sides take turns on every batch
-            calls = {index: partial(side, ordered[start : start + size]) for index, side in enumerate(sides)}
-            if not number:
-                interleave(calls, 1, where)
-            seconds += list(interleave(calls, repeats, where).values())
-        for row, own in zip(rows, seconds, strict=True):
-            ratios = seconds[0] / own
-            row.append(f"{1000 * statistics.median(own) / size / count:.1f}")
-            row.append(f"{np.median(ratios):.1f}× ({ratios.min():.1f} to {ratios.max():.1f})")
-    header = [
-        "run",
-        "rule",
-        "accuracy",
-        "depth",
-        f"ms a text, batch {BATCH}",
-        "speed-up",
-        "ms alone",
-        "speed-up",
-    ]
-    show(Table(describe(where), header, rows))
+def seconds_per_text(
+    sides: dict[str, Classify], texts: list[Any], batches: int, repeats: int
+) -> dict[str, float]:
+    """On batches that are evenly spaced among the texts, which are sorted by length. The sides take turns."""
+    starts = ((np.arange(batches) + 0.5) / batches * (len(texts) - BATCH)).astype(int)
+    totals = dict.fromkeys(sides, 0.0)
+    for start in starts:
+        calls = {name: partial(side, texts[start : start + BATCH]) for name, side in sides.items()}
+        if start == starts[0]:
+            interleave(calls, 1, CPU)
+        for name, seconds in interleave(calls, repeats, CPU).items():
+            totals[name] += statistics.median(seconds) / BATCH / batches
+    return totals
+
+
+def main(run: Path, /, *, cut: Path | None = None, batches: int = 6, repeats: int = 3) -> None:
+    settings, policy = stored_settings(RunFolder(run)), hw.Policy.load(run / "policy.json")
+    splits = Finetuning(settings, run, RunOptions()).splits
+    test = hw.Trajectories.load(run / "test.safetensors")
+    rows, texts = untrained_rows(test), splits["test"].inputs
+    sides: dict[str, Classify] = {}
+    right, depths = {}, {}
+    for name, folder in {"ordinary": run / "ordinary", "cut": cut}.items():
+        if folder:
+            record = hw.Trajectories.load(folder / "test.safetensors")
+            sides[name] = in_transformers(folder, settings.model.block)
+            right[name], depths[name] = record.correct[:, -1], record.loops
+    exits = policy.depths(test)
+    sides["default"] = partial(
+        hw.load(run, device="cpu").predict, policy=policy, batch_size=BATCH, force=True
+    )
+    right["default"], depths["default"] = test.correct[np.arange(len(test)), exits - 1], exits[rows].mean()
+    sides["TF-IDF"] = tf_idf(splits["train"])
+    right["TF-IDF"], depths["TF-IDF"] = sides["TF-IDF"](texts) == test.labels, 0
+    seconds = seconds_per_text(sides, [texts[row] for row in test.tokens.argsort()], batches, repeats)
+    print(f"{run.name}, {len(rows):,} test rows, {describe(CPU)}")
+    for name, each in seconds.items():
+        speed = f"{1000 * each:.2f} ms a text, {seconds['ordinary'] / each:.1f}×"
+        print(f"  {name}: {right[name][rows].mean():.1%} at depth {depths[name]:.2f}; {speed}")
 
 
 if __name__ == "__main__":

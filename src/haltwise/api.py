@@ -120,6 +120,9 @@ def finetune(
     classifier already is distilled into its earlier exits. With `heads_only` its own weights are left as they
     are. Its own head is replaced only with `new_head`.
 
+    By default the model is fine-tuned ordinarily, and its exits are certified against that. `against` may
+    name your present model instead, or the column that holds its answers.
+
     `out` is runs/MODEL-TASK by default, and `load` opens it. `overrides` change or sweep settings, as in
     `study`; a grid's runs each get a folder in `out`. The other `options` are `max_class_drop`, `against`,
     `text_column`, `pair_column`, `answer_column`, `classes`, `encoding` and `revision`. `embed_texts` is as
@@ -138,7 +141,9 @@ def finetune(
     }
     running = RunOptions.of(workers=workers, slurm=slurm, device=device, dtype=dtype, embed_texts=embed_texts)
     with as_file(task, "data", out) as task, as_file(test, "test", out) as test:
-        done = commands.finetune(commands.finetuning(model, task, test, overrides, options), out, running)
+        done = commands.finetune(
+            commands.finetuning(model, task, test, out, overrides, options), out, running
+        )
     return done and write_report(done)
 
 

@@ -12,12 +12,12 @@ from haltwise.experiments.driver import run
 from haltwise.experiments.estimate import estimate_training
 from haltwise.experiments.folder import RUN, RunFolder
 from haltwise.experiments.job import Job
-from haltwise.experiments.plan import Run, as_begun, list_evaluations, plan_runs
+from haltwise.experiments.plan import Run, as_begun, list_evaluations, plan_runs, with_default_objective
 from haltwise.experiments.publish import check_runs, claim_report, for_sharing, publish
 from haltwise.experiments.recipe import Overrides, Point, Recipe, finetuning_recipe
 from haltwise.experiments.settings import AnalysisSettings, EvaluationSettings, RunOptions
-from haltwise.experiments.sources import trained_source
 from haltwise.experiments.sources.existing import ExistingModel
+from haltwise.experiments.sources.registry import source_of_run
 from haltwise.experiments.sources.trained import TrainedModel
 from haltwise.experiments.summarise import for_display, read_summary, summarise, summarise_records
 from haltwise.experiments.summary import Summary
@@ -71,7 +71,8 @@ def finetune(recipe: Recipe, out: PathLike | None, options: RunOptions) -> Done 
     folder, runs = _folder(recipe, out), plan_runs(recipe)
     if len(runs) > 1:
         return study(recipe, out, options)
-    if other := min(folder.glob(f"*/{RUN.manifest}"), default=None):
+    other = min(folder.glob(f"*/{RUN.manifest}"), default=None)
+    if other and not (folder / RUN.manifest).exists():
         raise InputError(f"{folder} holds a grid of runs, such as {other.parent}; use another --out")
     return _train(recipe, runs, [folder], folder, options)
 
@@ -127,7 +128,12 @@ def evaluate(source: ExistingModel) -> Done:
 
 
 def finetuning(
-    model: PathLike, task: PathLike, test: PathLike | None, overrides: Overrides, options: Json
+    model: PathLike,
+    task: PathLike,
+    test: PathLike | None,
+    out: PathLike | None,
+    overrides: Overrides,
+    options: Json,
 ) -> Recipe:
     """The recipe that `finetune`'s arguments stand for."""
     if not isinstance(model, str | Path):
@@ -164,7 +170,8 @@ def finetuning(
         **parts,
         "analysis": given(guarantee),
     }
-    return finetuning_recipe(f"{name}-{Path(task).stem}", content, overrides)
+    recipe = finetuning_recipe(f"{name}-{Path(task).stem}", content, overrides)
+    return recipe if heads_only else with_default_objective(recipe, _folder(recipe, out))
 
 
 def report(source: Any, out: PathLike | None, settings: Json, *, embed_texts: bool) -> Done:
@@ -208,9 +215,7 @@ def _checked_sources(
     runs = as_begun(runs, folders, recipe)
     sources = []
     for each, folder in zip(runs, folders, strict=True):
-        sources.append(
-            trained_source(each.settings.model.name, each.settings.task.name)(each.settings, folder, options)
-        )
+        sources.append(source_of_run(each.settings, folder, options))
         sources[-1].recipe = each.recipe
     with error_context(recipe.source):
         for source in sources:

@@ -48,7 +48,6 @@ def test_many_small_classes_that_share_the_loss_cost_no_depth(seed):
 
 
 def test_a_class_that_only_the_certifying_rows_show_is_spared_and_named():
-    val = rare(0, 1000)
-    found = [hw.calibrate(val, readouts=[], seed=seed).calibration for seed in range(20)]
+    found = [hw.calibrate(rare(seed, 1000), readouts=[]).calibration for seed in range(20)]
     assert {each["depth"] for each in found} <= {3, 4}
     assert any("falls hardest on the class fraud" in each["statement"] for each in found)

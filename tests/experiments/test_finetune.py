@@ -97,7 +97,9 @@ def test_from_a_table_to_a_certified_classifier_and_its_report(cli):
 @pytest.mark.parametrize("family", ["albert", "bert", "roberta", "distilbert"])
 def test_the_saved_backbone_opens_in_transformers(family, cli, no_pages):
     assert cli("finetune", family, "--task", "train.csv", *BRIEF, "--set", "model.loops=3").code == 0
-    theirs, info = transformers.AutoModel.from_pretrained("out/model", output_loading_info=True)
+    theirs, info = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "out/model", output_loading_info=True
+    )
     assert not info["missing_keys"] and not info["unexpected_keys"]
     wanted = torch.cat(oracle(theirs, NEW[0][0]).hidden_states[1:]).mean(1)
     np.testing.assert_allclose(hw.load("out", device="cpu").record([NEW[0][0]]).hidden[0], wanted, atol=1e-4)
@@ -245,16 +247,19 @@ def test_a_classifier_that_others_trained_is_evaluated_with_its_own_names(cli, q
 
 def test_the_defaults_follow_the_model_and_the_data(cli):
     settings, _ = plan(cli, "bert", "--task", "train.csv")
-    assert (settings["task"]["validation_examples"], settings["task"]["test_examples"]) == (600, 150)
-    assert (settings["task"]["classes"], settings["model"]["heads"]) == (list(TOPICS), "each")
-    assert plan(cli, "bert", "--task", "train.csv", "--set", "train.epochs=2")[0]["train"]["steps"] == 47
+    assert (settings["task"]["validation_examples"], settings["task"]["test_examples"]) == (300, 150)
+    assert (settings["task"]["classes"], settings["objective"]["kind"]) == (list(TOPICS), "auto")
+    settings, _ = plan(cli, "bert", "--task", "train.csv", "--set", "objective.kind=fixed")
+    assert settings["task"]["validation_examples"] == 600
+    assert (settings["model"]["heads"], settings["model"]["classifier"]) == ("each", False)
+    assert plan(cli, "bert", "--task", "train.csv", "--set", "train.epochs=2")[0]["train"]["steps"] == 66
     assert (
         plan(cli, "bert-classifier", "--task", "texts.txt", "--heads-only")[0]["objective"]["kind"]
         == "distil"
     )
     assert not Path("runs").exists()
     settings, warnings = plan(cli, "bert", "--task", "test.csv")
-    assert settings["task"]["validation_examples"] == 80 and "needs 399 validation texts" in warnings
+    assert settings["task"]["validation_examples"] == 40 and "needs 399 validation texts" in warnings
 
 
 @pytest.mark.parametrize(
@@ -324,7 +329,7 @@ def test_rows_that_trained_a_model_never_certify_it(cli, no_pages):
 
 def test_a_looser_drop_needs_no_training_and_another_releases_folder_keeps_to_its_data(cli, no_pages):
     assert cli("finetune", "bert", "--task", "test.csv", *BRIEF).code == 0
-    summary = cli("finetune", "bert", "--task", "test.csv", *BRIEF, "--max-drop", "0.05", "--json").json
+    summary = cli("finetune", "bert", "--task", "test.csv", *BRIEF, "--max-drop", "0.1", "--json").json
     assert summary["runs"][0]["policy"]["calibration"]["method"] == "certified"
     manifest = json.loads(Path("out/run.json").read_text(encoding="utf-8"))
     manifest["settings"]["train"]["lr"] = 0.5

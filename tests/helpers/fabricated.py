@@ -9,7 +9,7 @@ from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.experiments.results import write_result
 from haltwise.experiments.settings import RunOptions
-from haltwise.experiments.sources import source_of
+from haltwise.experiments.sources.registry import source_of
 from haltwise.experiments.summarise import summarise
 from haltwise.inference.timing import Timing
 from haltwise.paper.claims import judge

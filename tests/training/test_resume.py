@@ -108,7 +108,7 @@ def test_changed_settings_neither_reuse_nor_overwrite_a_run(cli, recipe):
     assert cli(*arguments(recipe, "run", "train.log_every=1")).code == 0
 
 
-def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
+def test_a_changed_task_file_is_not_the_same_run(cli, recipe, monkeypatch):
     rows = "input,target\n" + "".join(
         f"a{a} b{b},{'yes' if a > b else 'no'}\n" for a in range(5) for b in range(5)
     )
@@ -128,6 +128,7 @@ def test_a_changed_task_file_is_not_the_same_run(cli, recipe):
     assert "has changed since" in cli(*record).err
     assert re.search(r"other data", cli(*command).err)
     alone = shutil.copytree(recipe.parent / "run" / "model", recipe.parent / "copies" / "model")
+    monkeypatch.chdir(recipe.parent)  # a model's folder has only the file's name
     assert re.search(r"cannot tell .*changed", cli("record", alone, *record[2:]).err)
 
 
@@ -238,7 +239,8 @@ inputs = toy.inputs(64)
 try:
     hw.train(module := Stopped(), inputs, inputs[:, :4].argmax(1), steps=50, batch_size=8, out="run")
 except KeyboardInterrupt:
-    print(module.steps, os.path.exists("run/state.safetensors"), flush=True)
+    # In one write, since the two processes share their output.
+    os.write(1, f"{module.steps} {os.path.exists('run/state.safetensors')}".encode())
 """
 
 

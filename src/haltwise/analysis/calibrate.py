@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.candidates import Candidate, choose_chain, safest_depth
+from haltwise.analysis.candidates import Candidate, Chain, choose_chain, safest_depth
 from haltwise.analysis.classes import singled_out, sparing
 from haltwise.analysis.frontiers import WORTHWHILE, Sweep, Sweeper, at_exit
 from haltwise.analysis.losses import (
@@ -25,7 +25,7 @@ from haltwise.analysis.losses import (
     fixed_reference,
     recorded_reference,
 )
-from haltwise.analysis.options import CONFIDENCE, MAX_DROP
+from haltwise.analysis.options import CONFIDENCE, MAX_DROP, Guarantee
 from haltwise.analysis.outcome import Promise, outcome
 from haltwise.analysis.risk import NO_BET, Bound, fewest_units
 from haltwise.analysis.splits import (
@@ -92,8 +92,7 @@ def calibrate(
     losses = losses.take(rows_for_validation(losses.record, gates))
     candidates = [FIXED, *(resolve(record, getattr(each, "name", None) or each) for each in readouts), *gates]
     promise = Promise(max_drop, confidence, max_class_drop)
-    # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
-    selected = Groups(losses.record.groups).sample(SELECTION_FRACTION, seed + 1)
+    selected = _selection_rows(losses, seed)
     if against == "best":
         depth = best_depth(losses.scores[selected])
         losses = replace(losses, reference=fixed_reference(losses.record, depth))
@@ -115,6 +114,21 @@ def calibrate(
     return certified_by(policy, replace(found, statement=statement(found)))
 
 
+def expected_cost(val: Trajectories, limits: Guarantee, reference: Reference | None) -> float:
+    """The cost in loops that `calibrate` is expected to certify, judged on its selection rows alone.
+
+    So it may choose among models that were recorded on the same rows.
+    """
+    losses = Losses.of(val, choose_metric(val, None), reference).held_out()
+    promise = Promise(limits.max_drop, limits.confidence, limits.max_class_drop)
+    selected = _selection_rows(losses, 0)
+    is_enough = len(Groups(losses.record.groups)) >= examples_needed(limits.max_drop, limits.confidence)
+    if not is_enough or _small_class(losses, promise, selected):
+        return val.loops
+    readouts = [FIXED, *(resolve(val, name) for name in val.readouts)]
+    return val.loops - _plan(losses, readouts, promise, selected).chain.expected_saving
+
+
 def examples_needed(max_drop: float, confidence: float) -> int:
     """The fewest rows or groups with which an early exit can be certified."""
     return math.ceil(fewest_units(max_drop, 1 - confidence) / (1 - SELECTION_FRACTION))
@@ -130,6 +144,11 @@ def warn_if_too_few(count: int, unit: str, max_drop: float, confidence: float) -
             f"no early exit can be certified: --max-drop {max_drop} needs {needed:,} validation {unit}s, and "
             f"there are {count:,}. Add {unit}s{or_allow}; readouts are compared all the same"
         )
+
+
+def _selection_rows(losses: Losses, seed: int) -> NDArray[np.bool_]:
+    # Not `fit_gate`'s stream of random numbers, so that the two splits are unrelated.
+    return Groups(losses.record.groups).sample(SELECTION_FRACTION, seed + 1)
 
 
 def _reference(val: Trajectories, against: AgainstOption) -> Reference:
@@ -170,6 +189,32 @@ class _Passed(NamedTuple):
     p_value: float | None  # None for the reference itself
 
 
+class _Plan(NamedTuple):
+    bounds: list[Bound]
+    depth: int  # the fixed depth with which both chains begin
+    chain: Chain
+    fixed_chain: Chain  # of fixed depths alone
+
+
+def _plan(
+    losses: Losses, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
+) -> _Plan:
+    """What to test, and how. Of the certifying rows it reads only how many there are."""
+    selection = losses.take(selected, hidden=bool(fitted_gates(*readouts)))
+    certifying = losses.take(~selected, hidden=False)
+    bounds = []
+    for limit in promise.limits(losses):
+        own = np.flatnonzero(limit.rows[selected])
+        planning = selection.take(own) if len(own) else selection
+        bounds.append(Bound(limit.drop, 1 - promise.confidence, planning, certifying, limit.rows[~selected]))
+    sweeps: Sequence[Sweep] = [*map(Sweeper(selection.record, drop=selection.drops).sweep, readouts)]
+    if promise.max_class_drop is None:
+        sweeps = sparing(selection, sweeps, promise.max_drop)
+    reference = losses.reference
+    depth = reference.depth or (safest_depth(bounds) if reference.against else losses.record.loops)
+    return _Plan(bounds, depth, choose_chain(sweeps, bounds, depth), choose_chain(sweeps[:1], bounds, depth))
+
+
 def _certified(
     losses: Losses, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
 ) -> tuple[Policy, Calibration]:
@@ -181,26 +226,16 @@ def _certified(
         obstacle = _obstacle(losses, readouts, promise) if units >= FEWEST_TO_JUDGE else None
         found = _calibration(fallback, losses, promise, "too few", examples_needed=needed, obstacle=obstacle)
         return fallback, found
-    hidden = bool(fitted_gates(*readouts))
-    selection = losses.take(selected, hidden=hidden)
-    certifying = losses.take(~selected, hidden=hidden)
+    certifying = losses.take(~selected, hidden=bool(fitted_gates(*readouts)))
     untested: Method = "certified" if own_depth else "drifted"
     if obstacle := _small_class(losses, promise, selected):
         found = _calibration(
             fallback, certifying, promise, untested, examples_needed=needed, obstacle=obstacle
         )
         return fallback, found
-    bounds = []
-    for limit in promise.limits(losses):
-        own = np.flatnonzero(limit.rows[selected])
-        planning = selection.take(own) if len(own) else selection
-        bounds.append(Bound(limit.drop, 1 - promise.confidence, planning, certifying, limit.rows[~selected]))
-    sweeps: Sequence[Sweep] = [*map(Sweeper(selection.record, drop=selection.drops).sweep, readouts)]
-    if promise.max_class_drop is None:
-        sweeps = sparing(selection, sweeps, promise.max_drop)
-    depth = own_depth or (safest_depth(bounds) if losses.reference.against else record.loops)
-    passed = _test_in_order(choose_chain(sweeps, bounds, depth), bounds, certifying)
-    fixed_passed = _test_in_order(choose_chain(sweeps[:1], bounds, depth), bounds, certifying)
+    bounds, depth, chain, fixed_chain = _plan(losses, readouts, promise, selected)
+    passed = _test_in_order(chain.candidates, bounds, certifying)
+    fixed_passed = _test_in_order(fixed_chain.candidates, bounds, certifying)
     if not passed or not fixed_passed:  # both begin with the same fixed depth
         policy = Policy.fixed(depth)
         more = {"examples_needed": needed, "fixed_depth": depth}

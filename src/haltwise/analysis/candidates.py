@@ -19,6 +19,7 @@ from haltwise.core.readouts import FIXED
 SIGNAL_COST = 0.05  # loops that a readout must save over fixed depth, which computes no signal
 # A cap is one large step, and the best of many on the selection rows is often just the luckiest.
 CAPPED_DISCOUNT = 0.9
+LONG_SHOT = 0.25  # a chance to pass that is too small to give up the last depth for
 TURNS = 16  # the thresholds, evenly spaced, at which a chain may turn to lower caps
 
 
@@ -28,15 +29,23 @@ class Candidate(NamedTuple):
     bets: tuple[float, ...]  # one for each bound
 
 
-def choose_chain(sweeps: Sequence[Sweep], bounds: Sequence[Bound], depth: int) -> list[Candidate]:
+class Chain(NamedTuple):
+    candidates: list[Candidate]
+    expected_saving: float  # in loops, over the first candidate
+
+
+def choose_chain(sweeps: Sequence[Sweep], bounds: Sequence[Bound], depth: int) -> Chain:
     """The chain that is expected to save most. It begins with fixed `depth`, and goes no deeper."""
-    return max((_best_chain(sweep, bounds, depth) for sweep in sweeps), key=lambda found: found[0])[1]
+    return max(
+        (_best_chain(sweep, bounds, depth) for sweep in sweeps), key=lambda chain: chain.expected_saving
+    )
 
 
 def safest_depth(bounds: Sequence[Bound]) -> int:
     """The fixed depth likeliest to keep up with another model: the last, unless the model overthinks."""
     chance = np.prod([bound.forecast(FIXED, np.empty(0, np.float32)).chance[:, 0] for bound in bounds], 0)
-    return int(chance.argmax()) + 1 if chance[-1] < CAPPED_DISCOUNT * chance.max() else len(chance)
+    is_likelier = chance.max() > max(chance[-1] / CAPPED_DISCOUNT, LONG_SHOT)
+    return int(chance.argmax()) + 1 if is_likelier else len(chance)
 
 
 def chains(depth: int, columns: int) -> Iterator[NDArray[np.intp]]:
@@ -52,7 +61,7 @@ def chains(depth: int, columns: int) -> Iterator[NDArray[np.intp]]:
             yield np.concatenate([indices[-1, :turn], indices[line:, turn][::-1], indices[line, turn + 1 :]])
 
 
-def _best_chain(sweep: Sweep, bounds: Sequence[Bound], depth: int) -> tuple[float, list[Candidate]]:
+def _best_chain(sweep: Sweep, bounds: Sequence[Bound], depth: int) -> Chain:
     forecasts = [bound.forecast(sweep.readout, sweep.thresholds) for bound in bounds]
     chance = np.prod([each.chance for each in forecasts], 0).ravel()
     columns = sweep.cost.shape[1]
@@ -65,7 +74,8 @@ def _best_chain(sweep: Sweep, bounds: Sequence[Bound], depth: int) -> tuple[floa
     options = list(chains(depth, columns))
     savings = np.array([*map(expected_saving, options)])
     savings[1:] *= CAPPED_DISCOUNT
-    return float(savings.max()), [
+    candidates = [
         Candidate(sweep.policy(index), cost[index], tuple(each.bet.flat[index] for each in forecasts))
         for index in options[savings.argmax()]
     ]
+    return Chain(candidates, float(savings.max()))

@@ -1,8 +1,9 @@
 """The options of a certificate. They import no PyTorch, so that --help starts quickly."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from haltwise.utils.config import Settings
 
@@ -23,5 +24,11 @@ class Guarantee(Settings):
     """How sure the certificate must be."""
     max_class_drop: Rate | None = None
     """Also certify that no class loses more than this fraction."""
-    against: Literal["last", "best"] = "last"
-    """The reference: the last loop, or the most accurate fixed depth."""
+    against: str = Field("last", min_length=1)
+    """The reference: last for the last loop, best for the most accurate fixed depth, or your present model,
+    as a folder, a hub name or the column that holds its answers."""
+
+    @field_validator("against", mode="before")
+    @classmethod
+    def _takes_a_path(cls, against: object) -> object:
+        return str(against.resolve()) if isinstance(against, Path) else against

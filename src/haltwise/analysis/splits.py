@@ -73,7 +73,7 @@ def paired_answers(record: Trajectories, other: Trajectories, role: str) -> NDAr
         raise refuse("ids")
     if record.predictions.shape[2:] != other.predictions.shape[2:]:
         raise refuse("answers")
-    numbers = _class_numbers(record.class_names, other.class_names)
+    numbers = class_numbers(record.class_names, other.class_names)
     if numbers is None:
         raise refuse("classes")
     if record.labelled and other.labelled:
@@ -83,7 +83,7 @@ def paired_answers(record: Trajectories, other: Trajectories, role: str) -> NDAr
     return numbers(other.predictions[:, -1])
 
 
-def _class_numbers(ours: Names, theirs: Names) -> Callable[[NDArray], NDArray] | None:
+def class_numbers(ours: Names, theirs: Names) -> Callable[[NDArray], NDArray] | None:
     """What turns their class numbers into ours: by name, or by place where either side has no real names."""
     if not ours or not theirs:
         return np.asarray

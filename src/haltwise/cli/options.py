@@ -110,7 +110,7 @@ class Limits(_Flags, Guarantee):
 class LimitsOnRecords(Limits):
     """The same, where the reference may be another model."""
 
-    against: str = "last"  # type: ignore[assignment]
+    against: str = "last"
     """The reference: last for the last loop, best for the best fixed depth, or another model's record."""
 
 

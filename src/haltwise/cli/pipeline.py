@@ -98,7 +98,9 @@ def finetune(
     options = hardware.run_options(embed_texts=embed_texts)
     chosen = {"heads_only": heads_only, "new_head": new_head, "revision": revision}
     with flags.naming_flags():
-        read = commands.finetuning(model, task, test, overrides, chosen | dict(guarantee) | dict(reading))
+        read = commands.finetuning(
+            model, task, test, out, overrides, chosen | dict(guarantee) | dict(reading)
+        )
     if dry_run:
         plan = commands.plan(read, out, options)
         print_json(plan) if output.json else show(*_training(plan))

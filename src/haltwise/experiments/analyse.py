@@ -10,8 +10,9 @@ from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence_of
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.losses import BY_POSITION, Losses, Reference, choose_metric
 from haltwise.analysis.outcome import Promise, outcome
+from haltwise.analysis.statement import statement
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.analysis.verdict import Verdict
 from haltwise.core.certificate import Calibration
@@ -38,12 +39,31 @@ MOST_CHARACTERS = 400  # of an example's input
 Records = tuple[Trajectories, Trajectories]  # validation and test
 
 
-def certify_record(records: Records, settings: AnalysisSettings) -> Policy:
-    """The policy from the validation record. Fitted gates would take half of its rows, so none is tried."""
-    # The certificate must not speak of labels that the test record lacks.
+def certify_record(
+    records: Records, settings: AnalysisSettings, reference: Reference | None = None
+) -> Policy:
+    """The policy from the validation record. It must not speak of labels that the test record lacks."""
     validation = records[0] if is_labelled(records) else without(records[0], "labels", "correct", "loss")
-    options = settings.model_dump(exclude={"targets", "fit_gates", "by_position"})
-    return calibrate(validation, **options, by_position=_is_by_position(records, settings))
+    by_position = _is_by_position(records, settings)
+    return calibrate_record(validation, settings.model_copy(update={"by_position": by_position}), reference)
+
+
+def calibrate_record(
+    validation: Trajectories, settings: AnalysisSettings, reference: Reference | None, *, tries: int = 1
+) -> Policy:
+    """The policy of one of `tries` models that these rows may test, which share the chance of being wrong.
+
+    Fitted gates would take half of the rows, so none is tried.
+    """
+    options = settings.model_dump(exclude={"targets", "fit_gates"})
+    options["against"] = reference or settings.against
+    if tries == 1:
+        return calibrate(validation, **options)
+    options["confidence"] = 1 - (1 - settings.confidence) / tries
+    policy = calibrate(validation, **options)
+    assert isinstance(policy.certificate, Calibration)
+    found = replace(policy.certificate, confidence=settings.confidence)
+    return replace(policy, certificate=replace(found, statement=statement(found)))
 
 
 def analyse_records(
@@ -52,10 +72,12 @@ def analyse_records(
     policy: Policy | None,
     data: Dataset | None = None,
     *,
+    reference: Reference | None = None,
     refits: bool = True,
 ) -> Analysis:
     """The comparison, the evidence and the policy's test results. `data` has the test record's inputs.
 
+    `reference` has another model's answers to those.
     Without labels, every accuracy is the agreement with full depth.
     """
     by_position = _is_by_position(records, settings)
@@ -72,6 +94,10 @@ def analyse_records(
     )
     if data is not None and len(data) != len(records[1]):  # its rows are texts, and the record's are tokens
         data = None
+    on_test = policy and _on_test(policy, validation, test, untrained_rows(records[1]), data)
+    if policy and on_test and reference:
+        paired = Losses.of(records[1], test.metric, reference).held_out()
+        on_test = replace(on_test, test=_against(policy, paired, on_test.test))
     return convert(
         comparison,
         Analysis,
@@ -81,7 +107,7 @@ def analyse_records(
         labelled=test.has_labels,
         frontiers={name: _stored(frontier) for name, frontier in comparison.frontiers.items()},
         evidence=evidence_of(test, policy),
-        policy=policy and _on_test(policy, validation, test, untrained_rows(records[1]), data),
+        policy=on_test,
     )
 
 
@@ -186,6 +212,15 @@ def _on_test(
         # A token's id means nothing without its text.
         examples=None if record.origin.unit == "token" else tuple(map(mistake, surest.tolist())),
     )
+
+
+def _against(policy: Policy, test: Losses, found: PolicyOnTest) -> PolicyOnTest:
+    """With the figures that compare it with another model."""
+    depths = policy.depths(test.record)
+    drop = Groups(test.record.groups).interval(at_exit(test.drops, depths))
+    if test.has_labels:
+        return replace(found, drop_interval=drop, reference_accuracy=float(test.reference_scores.mean()))
+    return replace(found, drop_interval=drop, reference_agreement=float(at_exit(test.scores, depths).mean()))
 
 
 def _as_fraction(found: Interval) -> Interval:

@@ -55,6 +55,8 @@ def finding(experiment: Experiment) -> Finding:
     else:
         found = policy_finding(experiment.task, first.name, analysis, first.runs[0].timing)
     details = list(found.details)
+    if len(variants) == len(first.runs) == 1:
+        details += _about_the_baseline(analysis)
     if first.objective and (len(variants) > 1 or len(first.runs) > 1):
         details += _basis(first)
     return found._replace(details=details + [ABOUT_POSITIONS] * bool(analysis.by_position))
@@ -99,6 +101,13 @@ def reference_of(run: Analysis) -> str:
     return "full depth"
 
 
+def rival_of(run: Analysis, policy: PolicyResult) -> tuple[str, float]:
+    """The name and the test accuracy of what a policy is set beside: its reference, or else full depth."""
+    calibration, other = policy.calibration, policy.test.reference_accuracy
+    name = calibration.reference if other is not None or not calibration.against else None
+    return name or "full depth", run.full_depth_score if other is None else other
+
+
 def _about_the_policy(run: Analysis, policy: PolicyResult, timing: Timing | None) -> Iterator[str]:
     test, exits = policy.test, policy.test.depth < run.loops
     rows = counted(run.test_rows, f"test {run.unit}")
@@ -109,12 +118,12 @@ def _about_the_policy(run: Analysis, policy: PolicyResult, timing: Timing | None
             f"{reference_of(run)}."
         )
     elif exits:
-        yield (
-            f"On {rows} it scores {test.accuracy:.1%}{metric}, against {run.full_depth_score:.1%} at full "
-            "depth."
-        )
+        rival, score = rival_of(run, policy)
+        yield f"On {rows} it scores {test.accuracy:.1%}{metric}, against {score:.1%} for {rival}."
     else:
         yield f"On {rows} it scores {test.accuracy:.1%}{metric} with all {run.loops} {run.step}s."
+    if not exits and test.reference_accuracy is not None:
+        yield f"The reference, {policy.calibration.reference}, scores {test.reference_accuracy:.1%}."
     budget = policy.calibration.max_drop
     if policy.calibration.certified and test.drop_interval and test.drop_interval.low > budget:
         yield (
@@ -140,6 +149,13 @@ def _about_the_policy(run: Analysis, policy: PolicyResult, timing: Timing | None
             if at
         ]
         yield from [f"Without a guarantee, {' and '.join(reached)}."] if reached else []
+
+
+def _about_the_baseline(run: Analysis) -> Iterator[str]:
+    if run.baseline and run.baseline.lead.low <= 0:
+        verdict = "better" if run.baseline.lead.high < 0 else "as good, for all that these rows show"
+        score = f"{run.baseline.accuracy:.1%}"
+        yield f"A linear head on the untouched encoder scores {score}, which is {verdict}."
 
 
 def _policies(on_task: str, variant: Variant) -> Finding:

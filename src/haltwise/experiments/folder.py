@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.core.trajectories import Trajectories
+from haltwise.models.encoder.trained_on import TRAINED_ON
 from haltwise.utils.errors import InputError
 from haltwise.utils.folders import Owner
 from haltwise.utils.storage import read_text, write_text
@@ -14,7 +15,9 @@ from haltwise.utils.storage import read_text, write_text
 DELETE = "delete that file to have it made again"
 
 _RECORDED = ("validation.safetensors", "test.safetensors", "analysis.json")
-RUN = Owner("a run", "run.json", "run", ("model", "state.safetensors", *_RECORDED, "evaluation.json"))
+RUN = Owner(
+    "a run", "run.json", "run", ("model", "state.safetensors", "ordinary", *_RECORDED, "evaluation.json")
+)
 EVALUATION = Owner(
     "an evaluation",
     "evaluation.json",
@@ -33,6 +36,9 @@ class RunFolder:
         self.state = path / "state.safetensors"
         self.scratch = path / "scratch"  # what training needs only until it ends, such as a text's tokens
         self.model = path / "model"
+        self.trained_on = path / TRAINED_ON
+        self.choice = path / "choice.json"
+        self.reference = path / "reference.safetensors"  # another model's answers to the validation rows
         self.policy = path / "policy.json"
         self.analysis = path / "analysis.json"
         self.diagnosis = path / "diagnosis.json"

@@ -13,9 +13,10 @@ from typing import Literal, final
 from haltwise.core.policy import Policy
 from haltwise.core.recorder import HIDDEN_BYTES
 from haltwise.core.trajectories import Trajectories
-from haltwise.experiments.analyse import analyse_records, certify_record
+from haltwise.experiments.analyse import analyse_records
 from haltwise.experiments.folder import DELETE, check_file, differences
 from haltwise.experiments.privacy import save_mistakes, without_texts
+from haltwise.experiments.references import is_against, save_reference
 from haltwise.experiments.results import Analysis, GenerationResult, log_entries, read_result, write_result
 from haltwise.experiments.settings import AnalysisSettings
 from haltwise.experiments.sources.base import Source
@@ -43,11 +44,12 @@ class Job:
         source, folder = self.source, self.folder
         stored = claim(folder.path, source.owner, source.changes)
         manifest = source.manifest() | {"analysis": source.analysis.model_dump(mode="json")}
+        manifest |= {"reference": source.present.identity} if source.present else {}
         self._check_files()
         if stored is None:
             shutil.rmtree(folder.scratch, ignore_errors=True)  # it may have been made for other settings
         elif folder.policy.exists() or folder.analysis.exists():
-            self._discard_outdated(stored.get("analysis"), manifest["analysis"])
+            self._discard_outdated(stored, manifest)
         write_json(folder.path / source.owner.manifest, "run", manifest)
         if folder.analysis.exists() and folder.policy.exists() and source.has_model:
             check_model(folder, source.load_to_check)
@@ -108,13 +110,23 @@ class Job:
         if folder.analysis.exists():
             return
         records = folder.records()
+        references = source.references
         policy = None
         if records[0].loops > 1:
             if not folder.policy.exists():
-                source.annotated(certify_record(records, source.analysis)).save(folder.policy)
+                if references:
+                    save_reference(folder, references["validation"])
+                source.certify(records).save(folder.policy)
             policy = check_policy(folder, *records)
+        # A policy that the user has put here may have another reference.
+        reference = references["test"] if references and is_against(policy, references["test"]) else None
         analysis = analyse_records(
-            records, source.analysis, policy, source.dataset("test"), refits=source.trains
+            records,
+            source.analysis,
+            policy,
+            source.dataset("test"),
+            reference=reference,
+            refits=source.trains,
         )
         analysis = replace(source.described(analysis, records), private=source.is_private)
         if analysis.private:
@@ -128,14 +140,17 @@ class Job:
             if timing and timing != kept:
                 write_result(self.folder.timing, timing)
 
-    def _discard_outdated(self, before: Json | None, now: Json) -> None:
-        folder = self.folder
+    def _discard_outdated(self, stored: Json, manifest: Json) -> None:
+        folder, now = self.folder, manifest["analysis"]
         policy = Policy.load(folder.policy) if folder.policy.exists() else None
-        changes = _changed_analysis(before or _settings_of(policy, now), now)
+        changes = _changed_analysis(stored.get("analysis") or _settings_of(policy, now), now)
+        if not changes and stored.get("reference") != manifest.get("reference"):
+            changes = [f"{now['against']} has changed"]
         if changes:
             log.warning(f"{folder.path}: {'; '.join(changes)}, so its policy and analysis are made again")
             self._discard_analysis()
             folder.policy.unlink(missing_ok=True)
+            folder.reference.unlink(missing_ok=True)
         elif folder.analysis.exists() and not is_reported(policy, read_result(folder.analysis, Analysis)):
             log.info(f"{folder.policy} is not the policy that was analysed, so the analysis is made again")
             self._discard_analysis()

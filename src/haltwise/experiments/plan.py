@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from haltwise.experiments.folder import RUN, RunFolder
 from haltwise.experiments.recipe import PATHS, Point, Recipe
 from haltwise.experiments.settings import METRICS, EvaluationSettings, RunSettings
-from haltwise.experiments.sources import trained_source
+from haltwise.experiments.sources.registry import trained_source
 from haltwise.experiments.sources.trained import changed_training, stored_settings
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, benchmark_name
 from haltwise.training.objectives import slug
@@ -54,6 +54,21 @@ def plan_runs(recipe: Recipe) -> list[Run[Any]]:
             if runs.setdefault(run.name, run).settings != run.settings:
                 raise InputError(f"two different runs would be called {run.name}; give each [[grid]] a name")
     return list(runs.values())
+
+
+def with_default_objective(recipe: Recipe, folder: Path) -> Recipe:
+    """A fine-tuning's recipe, with the objective auto where it says nothing of one.
+
+    A folder that an earlier release began, when the fixed prior was the default, goes on with that.
+    """
+    is_one_run = (folder / RUN.manifest).exists()
+    for manifest in folder.glob(RUN.manifest if is_one_run else f"*/{RUN.manifest}"):
+        stored = stored_manifest(manifest.parent, RUN)
+        is_older = stored and stored.get("recipe") != recipe.fingerprint
+        if is_older and stored_settings(RunFolder(manifest.parent)).objective.kind == "fixed":
+            return recipe
+    default = {"objective": {"kind": "auto"}}
+    return replace(recipe, points=[replace(each, settings=default | each.settings) for each in recipe.points])
 
 
 def as_begun(

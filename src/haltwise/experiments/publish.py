@@ -8,7 +8,7 @@ from haltwise.experiments.folder import EVALUATION, REPORT, RUN, RunFolder
 from haltwise.experiments.privacy import MISTAKE_COLUMNS, saved_mistakes, with_texts, without_texts
 from haltwise.experiments.results import write_result
 from haltwise.experiments.settings import RunOptions
-from haltwise.experiments.sources import source_of
+from haltwise.experiments.sources.registry import source_of
 from haltwise.experiments.sources.trained import TrainedModel, stored_settings
 from haltwise.experiments.summary import FinishedRun, Summary, SummaryType
 from haltwise.experiments.verify import check_model, is_reported

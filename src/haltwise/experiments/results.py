@@ -60,7 +60,10 @@ class PolicyOnTest(Result):
     token_depth: float
     mistakes: int | None = optional()
     accuracy_interval: Interval | None = optional()
-    drop_interval: Interval | None = optional()
+    drop_interval: Interval | None = optional()  # against the certificate's reference
+    # Where that is another model: its accuracy or, without labels, the policy's agreement with it.
+    reference_accuracy: float | None = optional()
+    reference_agreement: float | None = optional()
     worst_classes: tuple[Slice, ...] | None = optional()  # those that lose most, worst first
 
 
@@ -86,6 +89,23 @@ class PolicyResult(Result):
     def beats_fixed_depth(self) -> bool:
         """Whether it is clearly more accurate on test data than a fixed depth that costs as much."""
         return self.readout != "fixed" and self.cheap_fixed is not None and self.cheap_fixed.lead.low > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Result):
+    """Which model a default fine-tuning ships: choice.json."""
+
+    shipped: Literal["heads", "distilled"]
+    expected_costs: Mapping[str, float]  # of each that was trained, from the selection rows
+    tries: int  # how many models the certifying rows may have tested
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheapBaseline(Result):
+    """A linear head on the untouched encoder, on test data."""
+
+    accuracy: float
+    lead: Interval  # the policy's accuracy minus this one's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +166,8 @@ class Analysis(Result):
     harder: Evidence | None = None
     overlap: float | None = None  # the fraction of test examples that a fixed training set has too
     training: tuple[LogEntry, ...] = ()
+    choice: Choice | None = optional()
+    baseline: CheapBaseline | None = optional()
 
     # Of a model that it evaluated.
     model: LoadedModel | None = optional()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from haltwise.core.scope import Scope
 from haltwise.core.trajectories import Trajectories, rows_fingerprint, scope_of
 from haltwise.experiments.folder import RUN, RunFolder
 from haltwise.experiments.privacy import saved_validation_texts
+from haltwise.experiments.references import is_against, kept_reference
 from haltwise.experiments.sources.trained import stored_settings
 from haltwise.inference.export.graph import recording_graph
 from haltwise.inference.export.runner import Session
@@ -41,7 +42,7 @@ class Terms(NamedTuple):
 
     task: Path | None  # rows to certify on
     limits: Json  # `calibrate`'s options, such as max_class_drop
-    against: Literal["last", "best"] | Trajectories | None
+    against: AgainstOption | None
     force: bool
 
 
@@ -161,6 +162,9 @@ def policy_to_ship(shipment: Shipment, policy: Policy, terms: Terms) -> Policy:
     floats = replace(floats, origin=shipment.runner.origin(data))
     if isinstance(terms.against, Trajectories) and len(terms.against) == len(stored):
         terms = terms._replace(against=terms.against.take(rows))
+    kept = kept_reference(shipment.folder)
+    if terms.against is None and kept and is_against(policy, kept):
+        terms = terms._replace(against=replace(kept, answers=kept.answers[rows]))
     return _certified_again(shipment, policy, terms, data.take(rows), floats.take(rows))
 
 
@@ -212,6 +216,8 @@ def _reference(
     shipment: Shipment, claim: Calibration, against: AgainstOption | None, floats: Trajectories
 ) -> AgainstOption:
     """The certificate's own reference. Where that is the model itself, int8 is held to the float model."""
+    if isinstance(against, Reference):
+        return against
     other = claim.scope.reference
     is_foreign = (claim.against == "record" or other) and other != shipment.runner.fingerprint
     if isinstance(against, Trajectories):

@@ -20,7 +20,7 @@ from haltwise.core.readouts import import_readout
 from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.job import Job
 from haltwise.experiments.settings import EvaluationSettings, RunOptions, RunSettings
-from haltwise.experiments.sources import source_of
+from haltwise.experiments.sources.registry import source_of
 from haltwise.utils.devices import choose_device
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, import_extra, log

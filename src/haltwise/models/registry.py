@@ -71,6 +71,8 @@ class Pretrained(ModelFamily):
     source: str  # a hub name or a folder
     revision: str | None = None
     heads: Heads = "shared"
+    head_width: int = Field(0, ge=0, le=2**14)  # of a hidden layer in each new head; 0 makes them linear
+    classifier: bool = False  # whether a new last head is the family's own, which transformers can run
     frozen: bool = False  # only the new heads and the gate are trained
     # True replaces the checkpoint's own head, and False keeps it though the classes have other names or
     # another order. Otherwise it is kept if they are the same.

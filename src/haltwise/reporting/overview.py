@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from haltwise.analysis.statement import counted, promised, worst_class
-from haltwise.experiments.findings import own_timing, policy_label, reference_of
+from haltwise.experiments.findings import own_timing, policy_label, reference_of, rival_of
 from haltwise.experiments.results import PolicyResult
 from haltwise.experiments.summary import ExperimentSummary, FinishedRun, Summary
 from haltwise.reporting import run_tables, tables
 from haltwise.reporting.notes import TERMS, verdict_note
 from haltwise.reporting.pieces import Facts, Note, Piece, interval, sentences
 
+SHIPPED = {
+    "heads": "the ordinary fine-tuning, with a head for each depth",
+    "distilled": "distilled from the ordinary fine-tuning, with the fixed prior",
+}
 FEW_RUNS = 6  # a larger study is printed by variant, and leaves single runs to the page
 
 
@@ -37,15 +41,13 @@ def shipped(run: FinishedRun) -> Iterator[Facts]:
     label = policy_label(policy, run.loops)
     spread = test.accuracy_interval
     score = f"{test.accuracy:.1%}{f' (95% interval {spread.low:.1%} to {spread.high:.1%})' if spread else ''}"
-    facts = {
-        label.capitalize() if test.depth < run.loops else "Policy": calibration.policy
-        if test.depth < run.loops
-        else "full depth"
-    }
+    facts = {label.capitalize(): calibration.policy} if test.depth < run.loops else {"Policy": "full depth"}
     if run.labelled:
-        facts["Test accuracy"] = f"{score}; full depth has {run.full_depth_score:.1%}"
+        facts["Test accuracy"] = "{}; {} has {:.1%}".format(score, *rival_of(run, policy))
     else:
         facts["Test agreement"] = f"{score} with {reference_of(run)}"
+    if test.reference_agreement is not None:
+        facts["Test agreement"] += f", and {test.reference_agreement:.1%} with {calibration.reference}"
     facts["Reference"] = _reference(run, policy)
     facts["Mean depth"] = f"{test.depth:.2f} of {run.loops} {run.step}s"
     facts["Speed-up"] = _speedup(run, policy)
@@ -55,6 +57,10 @@ def shipped(run: FinishedRun) -> Iterator[Facts]:
         facts["Worst class"] = "none loses anything in the test"
     elif calibration.worst_classes:
         facts["Worst class"] = f"{worst_class(calibration.worst_classes[0])} in validation"
+    if run.choice:
+        facts["Model"] = SHIPPED[run.choice.shipped]
+    if run.baseline:
+        facts["Cheap baseline"] = f"a linear head on the untouched encoder scores {run.baseline.accuracy:.1%}"
     trained = f"{run.training_rows:,} trained the model, " if run.training_rows else ""
     facts["Rows"] = (
         f"{trained}{run.validation_rows:,} chose and certified the policy, and {run.test_rows:,} tested it"

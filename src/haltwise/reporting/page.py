@@ -133,11 +133,10 @@ def _trained(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict
     block = f"{counted(model.get('layers', 1), 'layer')} of width {model.get('width')}"
     size = model.get("source") or f"{model.get('name', 'transformer')}: {block}"
     frozen = ", frozen" if model.get("frozen") else ""
-    targets = (
-        "every next token" if runs[0].perplexity else TARGETS.get(task.get("targets"), TARGETS["answer"])
-    )
+    targets = "every next token" if runs[0].perplexity else TARGETS.get(task.get("targets"))
+    as_in_paper = "; the paper trains on the answer alone" if experiment.claims else ""
     return {
-        "Training targets": targets + ("; the paper trains on the answer alone" if experiment.claims else ""),
+        **({"Training targets": targets + as_in_paper} if targets else {}),
         "Model": f"{size}, {counted(experiment.loops, runs[0].step)}{frozen}",
         "Training": f"{' or '.join(sorted(budgets))}; {data}",
         "Runs": f"{len(runs)}, with {'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}",

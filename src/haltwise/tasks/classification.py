@@ -159,6 +159,12 @@ class Classification(TextColumns, Task):
             for name, rows in splits.items()
         }
 
+    def with_labels_from(self, column: str, names: tuple[str, ...]) -> list[Dataset]:
+        """The rows of its files, with another column as their labels."""
+        task = self.parse(self.model_dump() | {"answer_column": column})
+        rows = task.read(names)
+        return [rows, task._read_test(Path(self.test), rows.labels)] if self.test else [rows]
+
     def _read_test(self, path: Path, training: Labels) -> Dataset:
         columns = self.table.columns
         layout = TextLayout(remembered=columns)

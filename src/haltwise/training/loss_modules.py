@@ -1,7 +1,7 @@
 """A network with its objective, as one module from a batch to the loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -76,16 +76,22 @@ class LossModule(nn.Module):
 class LoopedLossModule(LossModule):
     """The same for a `LoopedModel`, which it runs loop by loop. Under sampled depth, rows drop out early.
 
-    `teacher` gives the probabilities [N, C] that an objective which distils takes as its targets.
+    `teacher` gives the probabilities [N, C] that an objective which distils takes as its targets. `new` are
+    the parameters that were added to a pretrained model.
     """
 
     static_shapes = False
 
     def __init__(
-        self, network: Any, objective: Objective, teacher: Callable[[Any], Tensor] | None = None
+        self,
+        network: Any,
+        objective: Objective,
+        teacher: Callable[[Any], Tensor] | None = None,
+        new: Iterable[nn.Parameter] = (),
     ) -> None:
         super().__init__(network, objective, network.loops)
         self.teacher = teacher
+        self.new = list(new)
 
     def forward(self, batch: RowBatch) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng([self.prior.device] if self.prior.is_cuda else []):
@@ -126,7 +132,7 @@ class LoopedLossModule(LossModule):
         return (loss * weights).sum(), (measures * weights[:, None]).sum(1)
 
     def new_parameters(self) -> list[nn.Parameter]:
-        return [*self.network.heads.parameters(), *(self.network.gate or nn.Identity()).parameters()]
+        return self.new
 
     def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
         """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""

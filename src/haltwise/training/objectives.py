@@ -244,6 +244,17 @@ class LastLoop(Objective):
         return torch.eye(loops)[-1]
 
 
+class Auto(LastLoop):
+    """Ordinary training, from which a fine-tuning makes the cheapest model that keeps up with it."""
+
+    label_format: ClassVar[str] = "fine-tuned"
+    phrase_format: ClassVar[str] = "the fine-tuned model"
+    slug_format: ClassVar[str] = "auto"
+    prior_format: ClassVar[str] = ""
+
+    kind: str = "auto"
+
+
 class Distillation(Objective):
     """The fixed prior, with the probabilities of the classifier that training starts from as the targets."""
 
@@ -258,7 +269,7 @@ class Distillation(Objective):
 
 
 OBJECTIVES = Registry[Objective](
-    "kind", [FixedPrior, LearnedGate, DetachedGate, Halt, Act, LastLoop, Distillation], default="fixed"
+    "kind", [FixedPrior, LearnedGate, DetachedGate, Halt, Act, LastLoop, Auto, Distillation], default="fixed"
 )
 AnyObjective = Annotated[Objective, OBJECTIVES]
 

@@ -60,7 +60,8 @@ class _Trainable(nn.Module):
 
     def __init__(self, module: LoopedModel) -> None:
         super().__init__()
-        self.parts, self.heads, self.loops = nn.ModuleList(modules_of(module)), nn.ModuleList(), module.loops
+        self.parts = nn.ModuleList(modules_of(module))
+        self.loops = module.loops
         self.start, self.step = module.start, module.step
         self.observe, self.select = module.observe, module.select
         self._named = {name: getattr(module, name, None) for name in ("gate", "layers")}

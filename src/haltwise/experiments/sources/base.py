@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from haltwise.analysis.losses import Reference
 from haltwise.core.policy import Policy, is_certified
 from haltwise.core.trajectories import Trajectories
-from haltwise.experiments.analyse import Records
+from haltwise.experiments.analyse import Records, certify_record
 from haltwise.experiments.folder import RunFolder
+from haltwise.experiments.present_model import NAME, PresentModel, present_model
 from haltwise.experiments.results import Analysis
 from haltwise.experiments.settings import AnalysisSettings, RunOptions
 from haltwise.experiments.timing import time_job
@@ -18,6 +20,7 @@ from haltwise.inference.runner import Runner
 from haltwise.inference.timing import Timing
 from haltwise.tasks.base import Dataset
 from haltwise.utils.distributed import Distributed
+from haltwise.utils.errors import InputError
 from haltwise.utils.folders import Owner
 from haltwise.utils.storage import Json
 
@@ -104,9 +107,37 @@ class Source(ABC):
     def keep_rows(self) -> None:  # noqa: B027
         """Save the validation rows in the folder, if an export may need them."""
 
-    def annotated(self, policy: Policy) -> Policy:
-        """A new policy, with anything that a later command needs to load its model."""
-        return policy
+    def read_column(self, column: str) -> Iterable[Dataset]:
+        """The rows of the task's files, with this column as their labels."""
+        raise InputError(f"give last, best or a model; this task has no columns, such as {column}")
+
+    @cached_property
+    def present(self) -> PresentModel | None:
+        """The user's present model, if that is the reference."""
+        against = self.analysis.against
+        return None if against in ("last", "best") else present_model(against, self.options, self.read_column)
+
+    @cached_property
+    def present_answers(self) -> dict[str, Reference]:
+        assert self.present
+        answers = {split: self.present.answers(self.dataset(split)) for split in ("validation", "test")}
+        fingerprint = self.present.fingerprint
+        return {split: Reference(NAME, each, None, fingerprint, "record") for split, each in answers.items()}
+
+    @property
+    def references(self) -> dict[str, Reference] | None:
+        """By split, if the reference is another model."""
+        return self.present_answers if self.present else None
+
+    def check_reference(self) -> None:
+        """Refuse a present model that cannot answer these rows."""
+        if self.present:
+            for split in ("validation", "test"):
+                self.present.answers(self.dataset(split).sample(self.present.checked_rows, 0))
+
+    def certify(self, records: Records) -> Policy:
+        references = self.references
+        return certify_record(records, self.analysis, references["validation"] if references else None)
 
     def work(self) -> tuple[int, int]:
         """The work done and the work in all, read from the folder: a worker may be on another machine."""
@@ -114,7 +145,7 @@ class Source(ABC):
 
     def unload(self) -> None:
         """Free the memory of the model and the rows."""
-        for name in ("runner", "splits"):
+        for name in ("runner", "splits", "present"):
             vars(self).pop(name, None)
 
     def measure(

@@ -1,6 +1,7 @@
 """A frozen encoder's heads and gate, which train on hidden states that are computed only once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,18 +22,13 @@ class CachedExits(nn.Module):
         self.heads = network.heads
         self.gate = network.gate
         self.layers = nn.Identity()
-        weight, lengths = network.embeddings.words.weight, np.array([len(each) for each in tokens])
-        width, classes = network.config.hidden_size, len(next(network.heads.parameters()))
+        weight, width = network.embeddings.words.weight, network.config.hidden_size
+        last_head = network.classifier or network.heads[-1]
         self.hidden = weight.new_empty(len(tokens), self.loops, width)
-        self.last_logits = weight.new_empty(len(tokens), classes)
-        with torch.no_grad(), progress("reading the training texts", len(tokens)) as advance:
-            for rows, inputs in Batches.sized(
-                tokens, lengths, BATCH_VALUES[weight.device.type] // width, None
-            ):
-                seen = list(unroll(network, inputs, ("hidden", "logits")))
-                self.hidden[rows] = torch.stack([each["hidden"] for each in seen], 1)
-                self.last_logits[rows] = seen[-1]["logits"]
-                advance(len(rows))
+        self.last_logits = weight.new_empty(len(tokens), len([*last_head.parameters()][-1]))
+        for rows, seen in _unrolled(network, tokens, ("hidden", "logits")):
+            self.hidden[rows] = torch.stack([each["hidden"] for each in seen], 1)
+            self.last_logits[rows] = seen[-1]["logits"]
 
     def last_probabilities(self, rows: list[int]) -> Tensor:
         return self.last_logits[rows].softmax(-1)
@@ -55,3 +51,24 @@ class CachedExits(nn.Module):
 
     def select(self, state: tuple[Tensor, int], rows: Tensor) -> tuple[Tensor, int]:
         return state[0][rows], state[1]
+
+
+def last_states(network: Encoder, tokens: list[Tokens]) -> Tensor:
+    """[N, D]: the mean of each text's tokens at the last depth."""
+    states = network.embeddings.words.weight.new_empty(len(tokens), network.config.hidden_size)
+    for rows, seen in _unrolled(network, tokens, ("hidden",)):
+        states[rows] = seen[-1]["hidden"]
+    return states
+
+
+@torch.no_grad()
+def _unrolled(
+    network: Encoder, tokens: list[Tokens], fields: Collection[str]
+) -> Iterator[tuple[Any, list[Mapping[str, Tensor]]]]:
+    """Each batch's rows, and what they show at every depth."""
+    lengths = np.array([len(each) for each in tokens])
+    most = BATCH_VALUES[network.embeddings.words.weight.device.type] // network.config.hidden_size
+    with progress("reading the texts", len(tokens)) as advance:
+        for rows, inputs in Batches.sized(tokens, lengths, most, None):
+            yield rows, list(unroll(network, inputs, fields))
+            advance(len(rows))

@@ -1,6 +1,6 @@
 """The source that is a model which exists already, on a task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -130,6 +130,8 @@ class ExistingModel(Source):
     def check_folder(self) -> None:
         """Make every check, with those that need the model."""
         self.check()
+        self.runner  # noqa: B018  # a model that cannot be loaded leaves no folder behind
+        self.check_reference()
         claim(self.folder.path, self.owner, self.changes)
 
     def manifest(self) -> Json:
@@ -143,7 +145,18 @@ class ExistingModel(Source):
     def changes(self, stored: Json) -> Iterator[str]:
         return self._changes(stored, self.manifest())
 
-    def annotated(self, policy: Policy) -> Policy:
+    def read_column(self, column: str) -> Iterable[Dataset]:
+        inputs, path = self.runner.inputs, Path(self.settings.task)
+        if not path.is_file() or path.suffix == ".npz":
+            return super().read_column(column)
+        options = self.settings.reading.model_copy(update={"answer_column": column})
+        if self.unit == "question":  # whose formatting follows from the split
+            return question_splits(str(path), QuestionInputs.accept(options)).values()
+        return [inputs.read(path, inputs.accept(options))]
+
+    def certify(self, records: Records) -> Policy:
+        """With what a later command needs to load the same model."""
+        policy = super().certify(records)
         if self.model or not policy.certificate:
             return policy
         return replace(policy, certificate=replace(policy.certificate, loaded_as=self._loaded_as()))

@@ -1,6 +1,6 @@
 """The source that fine-tunes an encoder on a table of texts, or distils a classifier into its exits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from haltwise.analysis.calibrate import warn_if_too_few
 from haltwise.core.labels import Labels
@@ -36,12 +36,13 @@ from haltwise.models.encoder.checkpoint import (
     Exits,
     exits_of,
     locate_encoder,
+    new_classifier,
     read_encoder,
     save_encoder,
     tokenizer_of,
     unsupported_head,
 )
-from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.network import Encoder, Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import save_trained_on, trained_on
 from haltwise.models.registry import Pretrained
@@ -65,7 +66,13 @@ class Finetuning(TrainedModel):
 
     model_name = "encoder"
     task_name = "classification"
-    special_settings = ("distillation", "train.head_lr", "train.epochs")
+    special_settings = (
+        "distillation",
+        'objective.kind = "auto"',
+        "analysis.against, as a model or a column,",
+        "train.head_lr",
+        "train.epochs",
+    )
     lasting_settings = ("copies", "validation_examples", "test_examples")
     timed_readouts = ("fixed",)
 
@@ -117,6 +124,11 @@ class Finetuning(TrainedModel):
     def training_passes(self) -> float:
         return len(self.splits["train"]) if self.model.frozen else super().training_passes
 
+    @property
+    def extra_passes(self) -> float:
+        """Any further work of the job, as the number of rows that could have been run instead."""
+        return 0
+
     def read_splits(self) -> dict[str, Dataset]:
         rows = with_copies_joined(self.rows, self._tokenizer) if self.task.copies == "tokens" else self.rows
         known = trained_on(self.source)
@@ -135,6 +147,9 @@ class Finetuning(TrainedModel):
             source = data.source | {"labels_from": original.fingerprint}
             data = self.splits[split] = replace(data, labels=labels, source=source)
         return data
+
+    def read_column(self, column: str) -> Iterable[Dataset]:
+        return self.task.with_labels_from(column, self.classes)
 
     def describe_data(self) -> str:
         numbers = self.rows.labels.numbers
@@ -162,6 +177,11 @@ class Finetuning(TrainedModel):
             rows = len(set(self.splits["validation"].groups))
             unit = "group" if "group" in self.task.table.columns else "text"
             warn_if_too_few(rows, unit, analysis.max_drop, analysis.confidence)
+        if self.present and not self.labelled and not self.model.frozen:
+            raise InputError(
+                "a distilled model is held to its original; leave out --against, or add --heads-only"
+            )
+        self.check_reference()
         if self._has_unknown_past:
             log.warning(UNSEEN)
         test = hashes_of(self.splits["test"], self._tokenizer)
@@ -172,7 +192,7 @@ class Finetuning(TrainedModel):
 
     def setup(self, distributed: Distributed) -> Setup:
         checkpoint = self._starting_point()
-        rows = self._training_rows(checkpoint)
+        rows = self._training_rows(checkpoint.network)
         module, batches = self._training(checkpoint, rows, self.settings.train.batch, distributed)
 
         def save(folder: Path) -> None:
@@ -185,14 +205,15 @@ class Finetuning(TrainedModel):
         """Its other work is the recording, and reading the training texts if the model is frozen."""
         checkpoint, frozen = self._starting_point(), self.model.frozen
         network = checkpoint.network.to(distributed.device)
-        data = self._training_rows(checkpoint)
+        data = self._training_rows(checkpoint.network)
         probed = data.sample(max(PROBED_TEXTS, batch), 0)
         inputs = tokenise(checkpoint.tokenizer, probed.inputs)
         by_length = sorted(inputs, key=len)
         with torch.inference_mode():
             per_row = seconds_of(lambda: list(unroll(network, by_length)), distributed.device) / len(inputs)
         recorded = sum(len(self.splits[name]) for name in self.split_names)
-        passes = recorded * (1 if self.labelled or frozen else 2) + (len(data) if frozen else 0)
+        passes: float = recorded * (1 if self.labelled or frozen else 2) + (len(data) if frozen else 0)
+        passes += self.extra_passes
         module, batches = self._training(checkpoint, probed, batch, distributed)
         return Probe(module, batches, fmean(map(len, inputs)), passes * per_row * (1 + SHARE))
 
@@ -206,12 +227,13 @@ class Finetuning(TrainedModel):
 
     def caution(self, has_ordinary: bool) -> str:
         said = []
-        if self.labelled and not has_ordinary and not (self.model.frozen and self._keeps_classes):
+        keeps_full_depth = self.model.frozen and self._keeps_classes
+        if self.labelled and not (
+            has_ordinary or keeps_full_depth or self.analysis.against not in ("last", "best")
+        ):
             said.append(
-                "The guarantee is relative to this model's own full depth, which may be less accurate than "
-                "an ordinarily fine-tuned model. To train one of those, run this command with --set "
-                "objective.kind=last --out ORDINARY. To certify against it, run haltwise calibrate "
-                "RUN/validation.safetensors --against ORDINARY/validation.safetensors."
+                "The reference is this model itself, which may be less accurate than an ordinarily "
+                "fine-tuned one. By default, haltwise finetune trains that too, and certifies against it."
             )
         return " ".join([*said, *([UNSEEN] if self._has_unknown_past else [])])
 
@@ -258,13 +280,15 @@ class Finetuning(TrainedModel):
     def _original(self, device: torch.device, dtype: torch.dtype) -> Runner:
         return encoder_runner(read_encoder(self.source), device=device, dtype=dtype)
 
-    def _training_rows(self, checkpoint: EncoderCheckpoint) -> Dataset:
-        """All of them, unless a frozen model's states would not fit in memory. Linear heads need no more."""
-        data, network = self.splits["train"], checkpoint.network
-        most = MOST_CACHED_VALUES // (network.loops * network.config.hidden_size)
-        if not self.model.frozen or len(data) <= most:
-            return data
-        log.warning(f"the heads are trained on a sample of {most:,} of the {len(data):,} training rows")
+    def _training_rows(self, network: Encoder) -> Dataset:
+        return self.cacheable_rows(network, network.loops) if self.model.frozen else self.splits["train"]
+
+    def cacheable_rows(self, network: Encoder, depths: int) -> Dataset:
+        """The training rows, or as many as have room for their states at this many depths."""
+        data = self.splits["train"]
+        most = MOST_CACHED_VALUES // (depths * network.config.hidden_size)
+        if len(data) > most:
+            log.warning(f"the heads are trained on a sample of {most:,} of the {len(data):,} training rows")
         return data.sample(most, self.task.seed)
 
     def _training(
@@ -272,14 +296,18 @@ class Finetuning(TrainedModel):
     ) -> tuple[LoopedLossModule, RowBatches]:
         settings, network, labels = self.settings, checkpoint.network, data.labels.numbers
         tokens = tokenise(checkpoint.tokenizer, data.inputs)
+        last = network.classifier[-1] if network.classifier and not self._keeps_classes else None
+        new = nn.ModuleList(filter(None, [network.heads, network.gate, last])).parameters()
         if self.model.frozen:
-            exits = CachedExits(network.to(distributed.device), tokens)
+            dtype = self.placement["dtype"]
+            with torch.autocast(distributed.device.type, dtype, enabled=dtype != torch.float32):
+                exits = CachedExits(network.to(distributed.device), tokens)
             batches = RowBatches(list(range(len(data))), labels, size, settings.seed, distributed)
-            return LoopedLossModule(exits, settings.objective, exits.last_probabilities), batches
-        perturb = partial(_drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
+            return LoopedLossModule(exits, settings.objective, exits.last_probabilities, new), batches
+        perturb = partial(drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
         batches = RowBatches(tokens, labels, size, settings.seed, distributed, perturb)
         teacher = self._teacher(distributed.device) if settings.objective.distils else None
-        return LoopedLossModule(network.train(), settings.objective, teacher), batches
+        return LoopedLossModule(network.train(), settings.objective, teacher, new), batches
 
     def _teacher(self, device: torch.device) -> Callable[[list[Tokens]], Tensor]:
         network = self._original(device, torch.float32).backend.module
@@ -297,9 +325,11 @@ class Finetuning(TrainedModel):
         checkpoint = read_encoder(self.source, loops=model.loops, longest=model.block)
         network = checkpoint.network
         old = list(network.heads) if keeps else []
-        network.classifier = network.classifier if keeps else None
+        if not keeps:
+            network.classifier = new_classifier(checkpoint, len(self.classes)) if model.classifier else None
         heads = None if network.classifier and not objective.has_early_losses else model.heads
-        network.add_exits(len(self.classes), heads, objective.gate_kind)
+        head_width = self.own.head_width if self.own and old else model.head_width
+        network.add_exits(len(self.classes), heads, objective.gate_kind, head_width)
         for depth, head in enumerate(network.heads if old else ()):
             head.load_state_dict(old[-1 if heads == "shared" else min(depth, len(old) - 1)].state_dict())
         network.set_dropout(model.dropout)
@@ -315,6 +345,7 @@ class Finetuning(TrainedModel):
             class_names=classes.names,
             labels=classes.labels,
             heads=heads,
+            head_width=head_width,
             gate=objective.gate_kind,
             longest=checkpoint.tokenizer.longest,
             columns={f"{role}_column": name for role, name in columns.items() if role != "group"},
@@ -323,7 +354,7 @@ class Finetuning(TrainedModel):
         return checkpoint
 
 
-def _drop_tokens(rate: float, special: np.ndarray, tokens: Tokens, rng: np.random.Generator) -> Tokens:
+def drop_tokens(rate: float, special: np.ndarray, tokens: Tokens, rng: np.random.Generator) -> Tokens:
     """A text without some of its tokens, but never its special ones, and never all of the others."""
     ordinary = ~np.isin(tokens[:, 0], special)
     dropped = ordinary & (rng.random(len(tokens)) < rate)

@@ -31,6 +31,7 @@ LOOPS = 6  # of a looped model that is trained to exit early
 FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
 HEAD_STEPS = 5000  # with a frozen model, whose steps take milliseconds
 MOST_HELD_OUT = 5000
+MOST_OF_A_FILE = 0.2  # for validation, where the rest trains an ordinary model; otherwise twice that
 
 
 class _Given(Settings):
@@ -57,6 +58,7 @@ def with_defaults(given: Json, folder: Path) -> Json:
     config = EncoderConfig.read(checkpoint / "config.json")
     defaults = _defaults(point, task, checkpoint, given.get("objective", {}))
     whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
+    whole["objective"]["kind"] = defaults["objective"]["kind"]
     whole["task"] |= paths | {"classes": defaults["task"]["classes"]}
     whole["model"] |= {"layers": config.inner_group_num, "width": config.hidden_size}
     whole["model"] |= {"source": source, "looped": config.is_looped}
@@ -71,15 +73,21 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
     with error_context(task.table):
         classes, keeps_head = _classes(task, folder, bool(model.new_head))
     data = task.model_copy(update={"classes": classes}).read()
-    kind = objective.get("kind", "distil" if data.labels.numbers is None else "fixed")
+    usual = "distil" if data.labels.numbers is None else "fixed"
+    kind = objective.get("kind", usual)
+    if kind == "auto" and (usual == "distil" or model.frozen):  # there is no ordinary training to do
+        kind = usual
+    is_staged = kind == "auto"
     copies = task.copies if "copies" in task.model_fields_set else "tokens"
     if copies == "tokens":
         data = with_copies_joined(
             data, tokenizer_of(folder, model.block if "block" in model.model_fields_set else None)
         )
-    splits: Json = {"classes": classes, "copies": copies} | _held_out(task, data, point.analysis)
+    splits: Json = {"classes": classes, "copies": copies} | _held_out(
+        task, data, point.analysis, MOST_OF_A_FILE if is_staged else 2 * MOST_OF_A_FILE
+    )
     rows = len(data) - splits["validation_examples"] - (splits["test_examples"] or 0)
-    changes = model.model_fields_set & {"loops", "dropout", "heads", "block"}
+    changes = model.model_fields_set & {"loops", "dropout", "heads", "block", "classifier"}
     changes |= task.model_fields_set & {"token_dropout"}
     if model.frozen and changes:
         raise InputError(
@@ -100,6 +108,8 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
     is_renamed = keeps_head and own is not None and own.class_names != classes
     heads = {
         "heads": "shared" if shared else "each",
+        "classifier": is_new and is_staged,
+        "head_width": config.hidden_size if is_staged else 0,
         "new_head": False if is_renamed else model.new_head or None,
     }
     return {
@@ -111,14 +121,14 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
     }
 
 
-def _held_out(task: Classification, data: Dataset, analysis: AnalysisSettings) -> Json:
-    """How many different texts are held out."""
+def _held_out(task: Classification, data: Dataset, analysis: AnalysisSettings, most: float) -> Json:
+    """How many different texts are held out. Validation takes at `most` that share of them."""
     needed = max(
         examples_needed(analysis.max_drop, analysis.confidence), examples_needed(MAX_DROP, CONFIDENCE)
     )
     count = len(set(data.groups))
     # Twice what is needed allows a few mistakes; with no more than that, one is enough to fail.
-    validation = min(max(min(0.15 * count, MOST_HELD_OUT), 2 * needed), 0.4 * count)
+    validation = min(max(min(0.15 * count, MOST_HELD_OUT), 2 * needed), most * count)
     worthwhile = validation >= examples_needed(0.05, 0.95)
     validation = task.validation_examples or math.ceil(validation if worthwhile else 0.2 * count)
     test = None if task.test else task.test_examples or math.ceil(min(0.1 * count, MOST_HELD_OUT))

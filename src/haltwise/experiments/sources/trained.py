@@ -66,6 +66,7 @@ class TrainedModel(Source):
     # The names that choose this source in a recipe. None is any.
     model_name: ClassVar[str | None] = None
     task_name: ClassVar[str | None] = None
+    objective_kind: ClassVar[str | None] = None
     special_settings: ClassVar[Sequence[str]] = ()  # those of `_SPECIAL` that it takes
     # The task's settings that a folder keeps once it has begun, unless they are given.
     lasting_settings: ClassVar[Sequence[str]] = ()
@@ -165,12 +166,12 @@ class TrainedModel(Source):
         settings, folder = self.settings, self.folder
         self.splits  # noqa: B018  # they are read once, before the files are checked
         if folder.model.exists():
-            self._check_files_are_unchanged()
+            self.check_files_are_unchanged()
             return
         check_batch(settings.train, distributed)
         torch.manual_seed(settings.seed)
         module, batches, save = self.setup(distributed)
-        self._check_files_are_unchanged()
+        self.check_files_are_unchanged()
         with progress("training", settings.train.steps) as advance:
             train(
                 module,
@@ -238,7 +239,7 @@ class TrainedModel(Source):
                 hashlib.file_digest(file, lambda: sha)
         return sha.hexdigest()[:16] if files else None
 
-    def _check_files_are_unchanged(self) -> None:
+    def check_files_are_unchanged(self) -> None:
         """A run of a grid may read its files long after the command claimed its folder for them."""
         if read_json(self.folder.path / RUN.manifest, "run").get("data") != self._data_fingerprint():
             raise InputError(
@@ -252,6 +253,11 @@ _SPECIAL: dict[str, tuple[Callable[[RunSettings], object], str]] = {
     "start": (lambda it: it.start, 'task.name = "text"'),
     'objective.gate = "own"': (lambda it: it.objective.gate == "own", 'model.name = "own"'),
     "distillation": (lambda it: it.objective.distils, "fine-tuning a pretrained model"),
+    'objective.kind = "auto"': (lambda it: it.objective.kind == "auto", "fine-tuning an encoder"),
+    "analysis.against, as a model or a column,": (
+        lambda it: it.analysis.against not in ("last", "best"),
+        "fine-tuning an encoder",
+    ),
     "train.head_lr": (lambda it: it.train.head_lr, "fine-tuning an encoder"),
     "train.epochs": (lambda it: it.train.epochs, "fine-tuning an encoder"),
 }

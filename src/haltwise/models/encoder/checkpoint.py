@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from safetensors.torch import save_file
+from torch import nn
 
 from haltwise.core.labels import check_class_names
 from haltwise.core.losses import GateKind
 from haltwise.models import hub
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.encoder.heads import classifier_size, other_head
-from haltwise.models.encoder.network import Encoder, Heads
+from haltwise.models.encoder.network import Encoder, Heads, classifier
 from haltwise.models.encoder.tokenizer import EXITS, EncoderTokenizer
 from haltwise.models.fingerprints import Fingerprints
 from haltwise.models.tokenizer_files import SETTINGS, SETTINGS_FILES
@@ -38,6 +39,10 @@ from haltwise.utils.storage import (
 FILES = ["config.json", *hub.WEIGHT_FILES, EXITS, hub.TOKENIZER, *SETTINGS_FILES]
 # In a tokenizer's settings, these say where its files once lay.
 _PATHS = ("name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
+_OF_THE_OLD_MODEL = (
+    *("torch_dtype", "dtype", "_name_or_path", "architectures"),
+    *("id2label", "label2id", "num_labels", "_num_labels", "problem_type"),
+)
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # the first BERTs'
 
 
@@ -46,6 +51,7 @@ class Exits(Settings):
 
     class_names: tuple[str, ...]
     heads: Heads | None
+    head_width: NonNegativeInt = 0  # of their hidden layer, if they have one
     gate: GateKind | None
     longest: PositiveInt  # in tokens
     # Whether a file may give a class by its number, which an alphabetical order does not allow.
@@ -125,7 +131,7 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
         network = Encoder(config, len(own or ()))
         backbone = list(network.state_dict())
         if exits:
-            network.add_exits(len(exits.class_names), exits.heads, exits.gate)
+            network.add_exits(len(exits.class_names), exits.heads, exits.gate, exits.head_width)
     if exits and exits.heads == "each" and network.loops > whole.num_hidden_layers:
         raise InputError(f"this model has a head for each of {whole.num_hidden_layers} depths, and no more")
     tensors = _tensors(folder) | index_tensors([folder / EXITS] if exits else [])
@@ -147,6 +153,18 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
     return EncoderCheckpoint(folder, network.eval(), tokenizer, exits, fingerprints)
 
 
+def new_classifier(checkpoint: EncoderCheckpoint, classes: int) -> nn.Sequential:
+    """A classifier to train. As in transformers, it starts from the pretrained pooler if there is one."""
+    config, tensors = checkpoint.network.config, _tensors(checkpoint.folder)
+    made = classifier(config, classes)
+    prefix = _prefix(tensors, config)
+    for name, weight in made[0].state_dict().items():
+        stored = config.stored_name(f"classifier.0.{name}", prefix)
+        if "pooler" in stored and stored in tensors and list(tensors[stored].shape) == list(weight.shape):
+            weight.copy_(tensors[stored].read())
+    return made
+
+
 def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     """Write a trained checkpoint. It takes its tokenizer's files and its pooler from the one it began as."""
     network, source, exits = checkpoint.network, checkpoint.folder, checkpoint.exits
@@ -155,7 +173,7 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     weights = {name: weight.cpu().contiguous() for name, weight in network.state_dict().items()}
     extra = {name: weights.pop(name) for name in list(weights) if name.startswith(("heads.", "gate."))}
     prefix, was = f"{config.model_type}." if network.classifier else "", _prefix(tensors, config)
-    poolers = (name for name in tensors if name.startswith(f"{was}pooler."))
+    poolers = (name for name in tensors if name.startswith(f"{was}pooler.") and not network.classifier)
     stored = {
         prefix + name.removeprefix(was): tensors[name].read().to(torch.float32, copy=True) for name in poolers
     }
@@ -171,10 +189,9 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
             text = json.dumps(kept, indent=1) + "\n"
         write_text(folder / name, text)
     settings = hub.read_object(source / "config.json")
-    dropped = ["torch_dtype", "dtype", "_name_or_path"]
-    dropped += [] if network.classifier else ["architectures", "id2label", "label2id", "problem_type"]
-    settings = {key: value for key, value in settings.items() if key not in dropped}
+    settings = {key: value for key, value in settings.items() if key not in _OF_THE_OLD_MODEL}
     if network.classifier:
+        settings["architectures"] = [f"{config.family.name}ForSequenceClassification"]
         settings["id2label"] = {str(number): name for number, name in enumerate(exits.class_names)}
         settings["label2id"] = {name: number for number, name in enumerate(exits.class_names)}
     settings[config.family.renamed.get("num_hidden_layers", "num_hidden_layers")] = network.loops

@@ -15,6 +15,7 @@ from haltwise.utils.storage import Json
 class Family:
     """How transformers stores one kind of encoder."""
 
+    name: str  # with which the names of transformers' classes begin
     layer: str  # the start of a layer's tensor names
     parts: str  # its names for q, k, v, the output, its norm, the MLP's two matrices, and its norm
     classifier: tuple[str, str]  # its two matrices; {} is the backbone's prefix
@@ -31,6 +32,7 @@ _BERT_PARTS = (
 # By the model_type in config.json, which is also the prefix of the backbone's tensors under a head.
 FAMILIES = {
     "albert": Family(
+        "Albert",
         "encoder.albert_layer_groups.{group}.albert_layers.{inner}",
         "attention.query attention.key attention.value attention.dense attention.LayerNorm ffn ffn_output "
         "full_layer_layer_norm",
@@ -38,8 +40,11 @@ FAMILIES = {
         "Unigram",
         {"hidden_act": "gelu_new", "embedding_size": 128, "num_hidden_groups": 1, "inner_group_num": 1},
     ),
-    "bert": Family("encoder.layer.{group}", _BERT_PARTS, ("{}pooler.dense", "classifier"), "WordPiece"),
+    "bert": Family(
+        "Bert", "encoder.layer.{group}", _BERT_PARTS, ("{}pooler.dense", "classifier"), "WordPiece"
+    ),
     "roberta": Family(
+        "Roberta",
         "encoder.layer.{group}",
         _BERT_PARTS,
         ("classifier.dense", "classifier.out_proj"),
@@ -47,6 +52,7 @@ FAMILIES = {
         {"pad_token_id": 1},
     ),
     "distilbert": Family(
+        "DistilBert",
         "transformer.layer.{group}",
         "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm ffn.lin1 ffn.lin2 "
         "output_layer_norm",

@@ -131,6 +131,18 @@ class Embeddings(nn.Module):
         return self.projection(self.dropout(self.norm(x)))
 
 
+def classifier(config: EncoderConfig, classes: int) -> nn.Sequential:
+    """The head that transformers gives this family for sequence classification."""
+    width, activation = config.hidden_size, ACTIVATIONS[config.classifier_act]
+    return nn.Sequential(nn.Linear(width, width), activation, nn.Linear(width, classes))
+
+
+def _head(width: int, hidden: int, classes: int) -> nn.Module:
+    if not hidden:
+        return nn.Linear(width, classes)
+    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, classes))
+
+
 class State(NamedTuple):
     x: Tensor  # [tokens, D]
     packing: Packing
@@ -140,28 +152,28 @@ class State(NamedTuple):
 class Encoder(nn.Module):
     """An encoder with an exit at every depth.
 
-    `classifier` is a head that the checkpoint came with, which reads the first token. `heads` are haltwise's,
+    `classifier` is the family's own head, which reads the first token. `heads` are haltwise's,
     which read the mean of the tokens. With both, the classifier keeps the last depth.
     """
 
     def __init__(self, config: EncoderConfig, classes: int = 0) -> None:
         """With `classes`, it has its family's own classifier."""
         super().__init__()
-        self.config, self.loops, width = config, config.num_hidden_layers, config.hidden_size
+        self.config = config
+        self.loops = config.num_hidden_layers
         self.embeddings = Embeddings(config)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.groups * config.inner_group_num))
-        self.classifier: nn.Module | None = None
-        if classes:
-            activation = ACTIVATIONS[config.classifier_act]
-            self.classifier = nn.Sequential(nn.Linear(width, width), activation, nn.Linear(width, classes))
+        self.classifier = classifier(config, classes) if classes else None
         self.heads = nn.ModuleList()
         self.gate: Gate | None = None
 
-    def add_exits(self, classes: int, heads: Heads | None, gate: GateKind | None) -> None:
+    def add_exits(
+        self, classes: int, heads: Heads | None, gate: GateKind | None, head_width: int = 0
+    ) -> None:
         """Give it new heads and a new gate, in place of any that it has."""
         width, depths = self.config.hidden_size, self.loops - (self.classifier is not None)
         count = {None: 0, "shared": min(1, depths), "each": depths}[heads]
-        self.heads = nn.ModuleList(nn.Linear(width, classes) for _ in range(count))
+        self.heads = nn.ModuleList(_head(width, head_width, classes) for _ in range(count))
         self.gate = Gate(gate, width, width) if gate else None
 
     def set_dropout(self, rate: float) -> None:
