@@ -32,3 +32,7 @@ class Guarantee(Settings):
     @classmethod
     def _takes_a_path(cls, against: object) -> object:
         return str(against.resolve()) if isinstance(against, Path) else against
+
+    @property
+    def is_against_present_model(self) -> bool:
+        return self.against not in ("last", "best")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.core.losses import reach
@@ -14,7 +13,7 @@ from haltwise.experiments.sources.trained import TrainedModel
 from haltwise.experiments.timing import SHARE
 from haltwise.inference.timing import seconds_of
 from haltwise.training.trainer import Step
-from haltwise.utils.devices import describe
+from haltwise.utils.devices import autocast, describe
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.storage import Json, digest
 
@@ -96,7 +95,7 @@ def _probe(source: TrainedModel, rows: int) -> StepCost:
     step = Step(module.to(device), train, dtype)
 
     def gradients(number: int) -> None:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with autocast(device, dtype):
             loss, _ = module(batches(number).to(device))
         loss.backward()
 

@@ -191,3 +191,8 @@ class Graphed:
         finally:
             if collecting:
                 gc.enable()
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Mixed precision in this dtype, or none for float32."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

@@ -114,8 +114,9 @@ class Source(ABC):
     @cached_property
     def present(self) -> PresentModel | None:
         """The user's present model, if that is the reference."""
-        against = self.analysis.against
-        return None if against in ("last", "best") else present_model(against, self.options, self.read_column)
+        if not self.analysis.is_against_present_model:
+            return None
+        return present_model(self.analysis.against, self.options, self.read_column)
 
     @cached_property
     def present_answers(self) -> dict[str, Reference]:

@@ -51,6 +51,7 @@ from haltwise.tasks.classification import Classification, is_among
 from haltwise.tasks.tables.labels import Classes, describe_rows
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule
+from haltwise.utils.devices import autocast
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.folders import stored_manifest
@@ -228,9 +229,7 @@ class Finetuning(TrainedModel):
     def caution(self, has_ordinary: bool) -> str:
         said = []
         keeps_full_depth = self.model.frozen and self._keeps_classes
-        if self.labelled and not (
-            has_ordinary or keeps_full_depth or self.analysis.against not in ("last", "best")
-        ):
+        if self.labelled and not (has_ordinary or keeps_full_depth or self.analysis.is_against_present_model):
             said.append(
                 "The reference is this model itself, which may be less accurate than an ordinarily "
                 "fine-tuned one. By default, haltwise finetune trains that too, and certifies against it."
@@ -299,8 +298,7 @@ class Finetuning(TrainedModel):
         last = network.classifier[-1] if network.classifier and not self._keeps_classes else None
         new = nn.ModuleList(filter(None, [network.heads, network.gate, last])).parameters()
         if self.model.frozen:
-            dtype = self.placement["dtype"]
-            with torch.autocast(distributed.device.type, dtype, enabled=dtype != torch.float32):
+            with autocast(distributed.device, self.placement["dtype"]):
                 exits = CachedExits(network.to(distributed.device), tokens)
             batches = RowBatches(list(range(len(data))), labels, size, settings.seed, distributed)
             return LoopedLossModule(exits, settings.objective, exits.last_probabilities, new), batches

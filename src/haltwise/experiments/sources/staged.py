@@ -14,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from haltwise.analysis.calibrate import examples_needed, expected_cost
 from haltwise.analysis.frontiers import at_exit
@@ -31,6 +30,7 @@ from haltwise.experiments.sources.finetuning import Finetuning
 from haltwise.experiments.sources.trained import PASSES_IN_A_STEP
 from haltwise.models.encoder.checkpoint import read_encoder
 from haltwise.training.objectives import Distillation, FixedPrior, LastLoop, Objective
+from haltwise.utils.devices import autocast
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import log
 from haltwise.utils.storage import Json, atomic
@@ -198,7 +198,7 @@ class StagedFinetuning(Finetuning):
         device, dtype = self.placement["device"], self.placement["dtype"]
         network = checkpoint.network.to(device)
         splits = self.splits | {"train": self.cacheable_rows(network, depths=1)}
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with autocast(device, dtype):
             states = {
                 name: last_states(network, checkpoint.tokenizer.encode(data.inputs)[0])
                 for name, data in splits.items()

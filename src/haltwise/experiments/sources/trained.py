@@ -255,7 +255,7 @@ _SPECIAL: dict[str, tuple[Callable[[RunSettings], object], str]] = {
     "distillation": (lambda it: it.objective.distils, "fine-tuning a pretrained model"),
     'objective.kind = "auto"': (lambda it: it.objective.kind == "auto", "fine-tuning an encoder"),
     "analysis.against, as a model or a column,": (
-        lambda it: it.analysis.against not in ("last", "best"),
+        lambda it: it.analysis.is_against_present_model,
         "fine-tuning an encoder",
     ),
     "train.head_lr": (lambda it: it.train.head_lr, "fine-tuning an encoder"),
