@@ -30,9 +30,11 @@ class Sotaku(nn.Module):
         layer = nn.TransformerEncoderLayer(WIDTH, 4, 512, dropout=0.0, batch_first=True, norm_first=True)
         self.transformer = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
 
-    def start(self, puzzles: list[str]) -> tuple:
+    def start(self, puzzles: list[str] | torch.Tensor) -> tuple:
+        if isinstance(puzzles, list):  # an export takes only the tensor [N, 81]
+            puzzles = torch.tensor([[int(digit) for digit in puzzle] for puzzle in puzzles])
         weight = self.output_head.weight
-        cells = torch.tensor([[int(digit) for digit in puzzle] for puzzle in puzzles], device=weight.device)
+        cells = torch.as_tensor(puzzles, device=weight.device)
         return cells, weight.new_zeros(len(cells), 81, WIDTH), None
 
     def step(self, state: tuple, loop: int) -> tuple:

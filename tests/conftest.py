@@ -17,6 +17,7 @@ import haltwise as hw
 from haltwise.cli import main
 from haltwise.inference.recording import Recording
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
 settings.register_profile(
     "seeded",
     derandomize=True,

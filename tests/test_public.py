@@ -32,7 +32,8 @@ def members(thing):
 def test_the_packages_names():
     assert members(hw) == (
         "InputError LoopedModel Model Policy Trajectories audit calibrate calibrate_generation check_adapter "
-        "compare diagnose evaluate evidence export finetune fit_gate load losses readout report study train"
+        "compare diagnose evaluate evidence export finetune fit_gate load losses pipeline readout report "
+        "speedup study train"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 

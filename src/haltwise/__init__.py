@@ -14,21 +14,22 @@ from haltwise.version import __version__
 
 if TYPE_CHECKING:
     from haltwise import losses
-    from haltwise.analysis.audit import audit
     from haltwise.analysis.calibrate import calibrate
     from haltwise.analysis.compare import compare
     from haltwise.analysis.diagnose import diagnose
     from haltwise.analysis.evidence import evidence
     from haltwise.analysis.fit_gate import fit_gate
-    from haltwise.api import evaluate, export, finetune, report, study
+    from haltwise.api import evaluate, export, finetune, report, speedup, study
     from haltwise.core.policy import Policy
     from haltwise.core.protocols import LoopedModel
     from haltwise.core.readouts import readout
     from haltwise.core.trajectories import Trajectories
+    from haltwise.experiments.audit import audit
     from haltwise.experiments.calibrate_generation import calibrate_generation
     from haltwise.inference.check import check_adapter
     from haltwise.inference.loading import load
     from haltwise.inference.model import Model
+    from haltwise.pipelines import pipeline
     from haltwise.training.in_place import train
 
 _display.current = partial(import_module, "haltwise.reporting.display")
@@ -38,7 +39,7 @@ _HOMES = {
     "Model": "inference.model",
     "Policy": "core.policy",
     "Trajectories": "core.trajectories",
-    "audit": "analysis.audit",
+    "audit": "experiments.audit",
     "calibrate": "analysis.calibrate",
     "calibrate_generation": "experiments.calibrate_generation",
     "check_adapter": "inference.check",
@@ -50,8 +51,10 @@ _HOMES = {
     "finetune": "api",
     "fit_gate": "analysis.fit_gate",
     "load": "inference.loading",
+    "pipeline": "pipelines",
     "readout": "core.readouts",
     "report": "api",
+    "speedup": "api",
     "study": "api",
     "train": "training.in_place",
 }
@@ -76,8 +79,10 @@ __all__ = [
     "fit_gate",
     "load",
     "losses",
+    "pipeline",
     "readout",
     "report",
+    "speedup",
     "study",
     "train",
 ]

@@ -1,6 +1,6 @@
-"""`evaluate`, `finetune`, `study`, `report` and `export`: a whole job in one call.
+"""`speedup`, `evaluate`, `finetune`, `study`, `report` and `export`: a whole job in one call.
 
-The first four end with a page. Their work is done by `commands`, which leaves the drawing to its caller.
+All but the last end with a page. Their work is done by `commands`, which leaves the drawing to its caller.
 """
 
 import os
@@ -19,13 +19,39 @@ from haltwise.experiments.recipe import Overrides, read_recipe
 from haltwise.experiments.settings import RunOptions
 from haltwise.experiments.summary import Summary
 from haltwise.inference.export.folder import Export
+from haltwise.inference.export.session import import_exporter
 from haltwise.inference.model import Model
 from haltwise.inference.runner import Baseline
+from haltwise.tasks.options import TextColumns
 from haltwise.tasks.tables.frames import as_file
-from haltwise.utils.errors import import_extra
 from haltwise.utils.storage import Json, PathLike
 
 Slurm = bool | Mapping[str, Any]
+
+
+def speedup(
+    model: Any,
+    task: Any,
+    *,
+    out: PathLike,
+    tokenizer: Any = None,
+    max_drop: float = MAX_DROP,
+    confidence: float = CONFIDENCE,
+    embed_texts: bool = False,
+    **options: Any,
+) -> Summary:
+    """Turn a classifier into a faster export that is certified to give its answers. The same call resumes.
+
+    `model` is a hub name, a folder, or a loaded model of transformers' with its `tokenizer`. `task` has
+    examples of its inputs, which need no labels: a file, a list, a DataFrame or a `datasets.Dataset`.
+
+    `out` gets the export and its report, and `pipeline` opens it. The other `options` are `max_class_drop`,
+    `text_column`, `pair_column`, `encoding` and `revision`. `embed_texts` is as in `evaluate`.
+    """
+    options |= {"max_drop": max_drop, "confidence": confidence}
+    running = RunOptions.of(device="cpu", dtype="float32", embed_texts=embed_texts)
+    with as_file(task, "data", out) as file:
+        return write_report(commands.speedup(model, tokenizer, file, Path(out), options, running))
 
 
 def evaluate(
@@ -115,7 +141,7 @@ def finetune(
 ) -> Summary | None:
     """Fine-tune an encoder so that it can exit early, then certify, time and report. The same call resumes.
 
-    `model` is a hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT. `task` is a table of texts and
+    `model` is an encoder's hub name or folder. `task` is a table of texts and
     labels: a file, a DataFrame or a `datasets.Dataset`, as is `test`. Without labels, a model that is a
     classifier already is distilled into its earlier exits. With `heads_only` its own weights are left as they
     are. Its own head is replaced only with `new_head`.
@@ -170,29 +196,32 @@ def report(
 
 
 def export(
-    run: PathLike,
+    run: PathLike | LoopedModel | Model,
     *,
     out: PathLike,
     policy: Policy | PathLike | None = None,
     int8: bool = False,
+    inputs: Any = None,
     task: Any = None,
     max_drop: float | None = None,
     confidence: float | None = None,
     max_class_drop: float | None = None,
     against: Literal["last", "best"] | Trajectories | None = None,
     force: bool = False,
+    **options: Any,
 ) -> Export:
-    """Write a fine-tuned encoder and its policy as one ONNX graph that exits early by itself.
+    """Write a model and its policy as one ONNX graph that exits early by itself.
 
-    `run` is a fine-tuning's folder, whose own policy is the default; or any classifier, with a `policy`.
-    `out` gets `model.onnx`, `tokenizer.json`, the certificate and a README. `int8` quantises the weights.
+    `run` is a fine-tuning's folder, whose own policy is the default. With a `policy` it may also be any
+    encoder that classifies, a TRM, an HRM, or a `LoopedModel` whose input and state are tensors. Those last
+    are traced on the examples `inputs`, or on those in `task`. `out` gets `model.onnx`, any `tokenizer.json`,
+    the certificate and a README. `int8` quantises the weights. The other `options` name `task`'s columns.
 
     A policy whose certificate does not cover the export is certified again, on the run's validation rows if
     those certified it, or on the table `task`. So is one that is given new limits, as in `calibrate`.
     `force` exports it as it is instead, uncertified.
     """
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        import_extra(module, "onnx")
+    import_exporter()
     from haltwise.experiments.export import export
     from haltwise.experiments.shipping import Terms
 
@@ -201,4 +230,6 @@ def export(
     loaded = Policy.load(policy) if isinstance(policy, str | os.PathLike) else policy
     with as_file(task, "data", out) as file:
         terms = Terms(file and Path(file), given, against, force)
-        return export(str(run), Path(out), loaded, terms, int8=int8)
+        return export(
+            run, Path(out), loaded, terms, int8=int8, inputs=inputs, reading=TextColumns.parse(options)
+        )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from haltwise.analysis.options import Guarantee
 from haltwise.core.labels import check_class_names
 from haltwise.core.trajectories import Trajectories, load_for_analysis
+from haltwise.experiments.audit import WORK
 from haltwise.experiments.driver import run
 from haltwise.experiments.estimate import estimate_training
 from haltwise.experiments.folder import RUN, RunFolder
@@ -22,13 +23,16 @@ from haltwise.experiments.sources.trained import TrainedModel
 from haltwise.experiments.summarise import for_display, read_summary, summarise, summarise_records
 from haltwise.experiments.summary import Summary
 from haltwise.experiments.variants import UNNAMED
+from haltwise.inference.export.session import import_exporter
 from haltwise.inference.loading import LANGUAGE_MODEL, Request, find_loader
 from haltwise.inference.model import Model
 from haltwise.inference.options import LoadOptions
+from haltwise.models.encoder.wrapped_config import as_checkpoint
 from haltwise.paper import claims, ouro
 from haltwise.paper.annotate import annotate
 from haltwise.reporting.files import write_page
 from haltwise.reporting.page import page_of
+from haltwise.tasks.tables.columns import NO_COLUMN
 from haltwise.utils.config import flag, given
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import UTF8, Json, PathLike, check_out, locked
@@ -172,6 +176,36 @@ def finetuning(
     }
     recipe = finetuning_recipe(f"{name}-{Path(task).stem}", content, overrides)
     return recipe if heads_only else with_default_objective(recipe, _folder(recipe, out))
+
+
+def speedup(model: Any, tokenizer: Any, task: PathLike, out: Path, chosen: Json, options: RunOptions) -> Done:
+    """One job, whose folder lies in that of its export. `chosen` has its limits and columns."""
+    import_exporter()
+    from haltwise.experiments.export import check_destination  # these import the onnx extra
+    from haltwise.experiments.sources.speedup import Speedup
+
+    check_destination(out)
+    claim_report(out, "study")
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    guarantee = Guarantee.parse({key: chosen.pop(key) for key in Guarantee.model_fields if key in chosen})
+    if guarantee.against != "last":
+        raise InputError("against does not apply: the reference is the model that you give")
+    with as_checkpoint(model, tokenizer, out) as source:
+        name = Path(source).resolve().name
+        content = {
+            "model": {"name": "encoder", "source": str(source), "revision": chosen.pop("revision", None)},
+            "task": {"name": "classification", "path": str(task), "answer_column": NO_COLUMN} | chosen,
+            "analysis": dict(guarantee) | {"fit_gates": False},
+        }
+        job = Speedup(Speedup.complete(content, Path.cwd()), out / WORK, options)
+        job.check()
+        run([Job(job)], job.folder.path, options)
+    planned = Run(WORK, "", WORK, job.settings, Point("", {}, {}))
+    description = f"{name}, sped up on {Path(task).name}."
+    summary = summarise("study", name, description, [planned], {WORK: job.folder})
+    return _publish(
+        replace(summary, caution=job.caution(has_ordinary=True) or None), out, options.embed_texts
+    )
 
 
 def report(source: Any, out: PathLike | None, settings: Json, *, embed_texts: bool) -> Done:

@@ -11,16 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
+from helpers.exported import assert_equal_to_pytorch, in_runtime, splitting, weights_of
 from helpers.tiny_encoder import CONFIGS, drawn, write_encoder, write_table
-from tokenizers import Tokenizer
 
 import haltwise as hw
 from haltwise.core.readouts import READOUTS
-from haltwise.experiments import export as exporting
 from haltwise.inference.engine import LivePolicy
+from haltwise.inference.export import exportable, quantise
 from haltwise.tasks.base import Dataset
 
 ROWS, NEW = drawn(2700)[:2500], drawn(2700)[2500:]
@@ -35,36 +34,6 @@ def run(fine_tuned):
 @pytest.fixture(scope="module")
 def exported(run, tmp_path_factory):
     return Path(hw.export(run, out=tmp_path_factory.mktemp("exported")).folder)
-
-
-def in_runtime(folder, texts):
-    batch = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch(texts)
-    feed = {
-        "input_ids": [each.ids for each in batch],
-        "attention_mask": [each.attention_mask for each in batch],
-    }
-    return onnxruntime.InferenceSession(folder / "model.onnx").run(
-        None, {k: np.array(v) for k, v in feed.items()}
-    )
-
-
-def splitting(record, readout):
-    """A policy that stops some rows early and others not, with its threshold in a wide gap between values."""
-    values = np.unique(record.signal(readout)[:, :-1])
-    values = values[np.isfinite(values)]
-    middle = values[len(values) // 3 : -len(values) // 3] if len(values) > 6 else values
-    at = np.diff(middle).argmax()
-    return hw.Policy(readout, middle[at : at + 2].mean())
-
-
-def assert_equal_to_pytorch(model, policy, out, texts=TEXTS):
-    hw.export(model, out=out, policy=policy)
-    record = hw.load(model, device="cpu").record(texts)
-    logits, depths = in_runtime(out, texts)
-    assert depths.tolist() == policy.depths(record).tolist()
-    np.testing.assert_allclose(logits, record.logits[np.arange(len(texts)), depths - 1], atol=1e-4)
-    assert in_runtime(out, [texts[depths.argmin()]])[1] == depths.min()
-    return depths
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -130,7 +99,7 @@ def test_a_looped_layers_weights_are_stored_once_in_a_standard_graph(run, export
     model = onnx.load(exported / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert [each.domain for each in model.opset_import] == [""]
-    stored = sum(int(np.prod(each.dims)) for each in model.graph.initializer)
+    stored = sum(int(np.prod(each.dims)) for each in weights_of(model.graph))
     assert stored < sum(weight.numel() for weight in hw.load(run).module.parameters()) + 100
 
 
@@ -170,7 +139,10 @@ def test_predict_and_bench_take_the_folder(run, exported, cli, tmp_path):
     assert timing["mean_depth"] == pytest.approx(np.mean([row["depth"] for row in expected]))
     runner = hw.load(exported)._runner
     batches = runner.inputs.batches(Dataset(inputs=TEXTS))
-    assert [set(runner.backend._variant(deepest=each).run(batches)[1]) for each in (False, True)] == [
+    assert [
+        set(runner.backend._run(runner.backend._variant(deepest=each), batches).depths)
+        for each in (False, True)
+    ] == [
         {1},
         {4},
     ]
@@ -179,8 +151,7 @@ def test_predict_and_bench_take_the_folder(run, exported, cli, tmp_path):
     refusals = {
         "always runs the policy": ("predict", exported, table, "--policy", tmp_path / "other.json"),
         "--loops does not apply": ("predict", exported, table, "--loops", 2),
-        "cannot be recorded": ("record", exported, "--task", table, "--out", tmp_path / "r.safetensors"),
-        "cannot be recorded or evaluated": ("evaluate", exported, "--task", table, "--out", tmp_path / "e"),
+        "whose policy is settled": ("evaluate", exported, "--task", table, "--out", tmp_path / "e"),
         "give the policy": ("bench", run, "--task", table),
     }
     for message, arguments in refusals.items():
@@ -195,13 +166,7 @@ def test_int8_is_certified_again_and_answers_alike_in_any_batch(run, tmp_path):
         new.calibration["max_drop"] == 0.03 and new.calibration["dtype"] == "int8" != old.calibration["dtype"]
     )
     assert {each.key: each.value for each in model.metadata_props}["certificate"] == made.statement
-    assert (
-        sum(
-            each.data_type == onnx.TensorProto.INT8 and len(each.dims) == 2
-            for each in model.graph.initializer
-        )
-        == 4
-    )
+    assert sum(each.data_type == onnx.TensorProto.INT8 for each in weights_of(model.graph)) == 4
     together, alone = (
         in_runtime(tmp_path, TEXTS)[0],
         [in_runtime(tmp_path, [text])[0][0] for text in TEXTS[:20]],
@@ -210,15 +175,11 @@ def test_int8_is_certified_again_and_answers_alike_in_any_batch(run, tmp_path):
 
 
 def test_a_quantised_model_that_cannot_be_certified_says_so(run, tmp_path, monkeypatch, caplog):
-    from haltwise.inference.export import graph
+    def ruined(*arguments, rounded=quantise._rounded):
+        whole, scales = rounded(*arguments)
+        return whole, -scales
 
-    def ruined(model, products, quantise=graph._quantised):
-        for each in (model := quantise(model, products)).graph.initializer:
-            if each.name.endswith("_scale"):
-                each.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(each), each.name))
-        return model
-
-    monkeypatch.setattr(graph, "_quantised", ruined)
+    monkeypatch.setattr(quantise, "_rounded", ruined)
     made = hw.export(run, out=tmp_path, int8=True)
     assert not made.certified and "no certificate" in caplog.text
     for name in ("README.md", "policy.json"):
@@ -227,9 +188,9 @@ def test_a_quantised_model_that_cannot_be_certified_says_so(run, tmp_path, monke
 
 
 def test_a_graph_that_differs_from_the_model_is_not_written(run, tmp_path, monkeypatch):
-    build = exporting.exit_graph
+    build = exportable.exit_graph
     monkeypatch.setattr(
-        exporting, "exit_graph", lambda model, _, **more: build(model, LivePolicy.fixed(3), **more)
+        exportable, "exit_graph", lambda model, _, *more, int8: build(model, LivePolicy.fixed(3), *more)
     )
     with pytest.raises(hw.InputError, match="differs from the model"):
         hw.export(run, out=tmp_path / "out")
@@ -239,8 +200,8 @@ def test_a_graph_that_differs_from_the_model_is_not_written(run, tmp_path, monke
 def test_what_cannot_be_exported_is_refused(run, tmp_path):
     stored = Path(__file__).parents[1] / "stored" / "version-1"
     refusals = {
-        "only a text classifier": (stored / "run", {}),
-        "only a text classifier can": (stored / "text-model", {}),
+        "only an encoder, a TRM": (stored / "run", {}),
+        "a language model cannot": (stored / "text-model", {}),
         "has no policy.json": (run / "model", {}),
         "row_by_row cannot be exported": (run, {"policy": hw.Policy(row_by_row, 1)}),
         "no kept validation rows.*--task": (run / "model", {"policy": run / "policy.json", "int8": True}),

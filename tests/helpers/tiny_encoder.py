@@ -25,12 +25,25 @@ CONFIGS = {
     "bert": ("bert", _SIZES),
     "roberta": ("roberta", _SIZES | {"type_vocab_size": 1, "layer_norm_eps": 1e-2}),
     "distilbert": ("distilbert", {"dim": 16, "hidden_dim": 24, "n_layers": 4, "n_heads": 2}),
+    "xlm-roberta": ("xlm-roberta", _SIZES | {"type_vocab_size": 1}),
+}
+_DEBERTA = {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}
+_DEBERTA |= {"norm_rel_ebd": "layer_norm", "share_att_key": True, "position_biased_input": False}
+_DEBERTA |= _SIZES | {"pooler_hidden_size": 16, "pad_token_id": 1}
+_TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "cls_token_id": 0, "sep_token_id": 2}
+# Those that transformers runs.
+WRAPPED = {
+    "mpnet": ("mpnet", _SIZES),
+    "modernbert": ("modernbert", _SIZES | _TOKENS | {"local_attention": 4, "classifier_pooling": "mean"}),
+    "deberta-v2": ("deberta-v2", _DEBERTA | {"conv_kernel_size": 3, "conv_act": "gelu"}),
+    "deberta-v3": ("deberta-v2", _DEBERTA),
+    "electra": ("electra", _SIZES | {"embedding_size": 8, "pad_token_id": 1}),
 }
 
 
 def write_encoder(folder, family="bert", head="AutoModelForSequenceClassification", spread=0.3, **changes):
     """Returns transformers' model. Its large weights and random biases make every part matter."""
-    kind, sizes = CONFIGS[family]
+    kind, sizes = (CONFIGS | WRAPPED)[family]
     names = {"id2label": dict(enumerate(CLASSES))} if "Sequence" in head else {}
     sizes = sizes | {"vocab_size": len(WORDS), "max_position_embeddings": 64, "initializer_range": spread}
     torch.manual_seed(0)

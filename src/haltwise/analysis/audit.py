@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +20,11 @@ from haltwise.analysis.losses import (
 )
 from haltwise.analysis.outcome import Limit, Promise, outcome
 from haltwise.analysis.risk import BETS, betting_p_value, can_bet, fewest_units, p_value
-from haltwise.analysis.splits import check_rate, check_record, rows_for_test
+from haltwise.analysis.splits import check_rate, check_record, largest_shift, rows_for_test
 from haltwise.analysis.statement import cautions, counted_exits, percent
 from haltwise.analysis.statistics import Groups
 from haltwise.core.certificate import Calibration, GenerationCertificate, Outcome, Test
+from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy, check_is_policy, checked, fitted_gates
 from haltwise.core.trajectories import Trajectories, scope_of
 from haltwise.utils.errors import InputError
@@ -40,27 +41,23 @@ class Audit(Outcome):
     statement: str
     p_holds: float  # small if the drop is under `max_drop`
     p_broken: float  # small if it is over
+    moved: bool = False  # whether the shares of its answers or depths clearly differ from the calibration's
 
     def __repr__(self) -> str:
         return f"<Audit: {self.verdict}>"
 
 
-def audit(
-    policy: Policy,
+def audit_record(
+    policy: Any,
     record: Trajectories,
     *,
     max_drop: float | None = None,
     confidence: float | None = None,
-    against: Literal["last"] | Trajectories | None = None,
+    against: object = None,
     by_position: bool | None = None,
     force: bool = False,
 ) -> Audit:
-    """Test a policy on rows that did not calibrate it, by the test that certified it. Labels are optional.
-
-    The options are by default the policy's own; `max_drop` and `confidence` are otherwise 0.01 and 0.95. A
-    policy that was calibrated `against` another model needs that model's record of these rows. `force`
-    allows a record of another model or prompt than the policy was calibrated for.
-    """
+    """`haltwise.audit`, for a record."""
     check_is_policy(policy)
     check_record(record, "record", labels=False)
     if isinstance(policy.certificate, GenerationCertificate):
@@ -109,11 +106,14 @@ def audit(
         f"Here {policy} ran {seen.depth:.2f} of {record.loops} {record.origin.step}s on average, and "
         f"{counted_exits(seen, record.origin)}."
     )
-    statement = " ".join([reason, here, *cautions(seen, record.origin), *_shift(claim, seen)])
-    return replace(found, verdict=verdict, statement=statement)
+    moved = tuple(_moved(claim, seen, record))
+    statement = " ".join([reason, here, *cautions(seen, record.origin), *_shift(claim, seen), *moved])
+    return replace(found, verdict=verdict, statement=statement, moved=bool(moved))
 
 
 def _reference(record: Trajectories, claim: Calibration, against: object) -> Reference:
+    if isinstance(against, Reference):
+        return against
     if isinstance(against, Trajectories):
         return recorded_reference(record, against, "audited")
     if against is not None and not (isinstance(against, str) and against == "last"):
@@ -140,6 +140,26 @@ def _shift(claim: Calibration, seen: Outcome) -> Iterator[str]:
         is_comparable = bool(claim.by_position) == bool(seen.by_position)
         if is_comparable and before is not None and now is not None and before - now > noise + seen.max_drop:
             yield f"Warning: at calibration, {name} scored {before:.1%}, so this data is unlike that."
+
+
+def _moved(claim: Calibration, seen: Outcome, record: Trajectories) -> Iterator[str]:
+    """A certificate covers only data like its own, and these two shifts show without labels."""
+    units = claim.n, seen.n
+    before, now = claim.answer_counts, seen.answer_counts
+    if before and now and (shift := largest_shift(before, now, units)):
+        yield (
+            f"Warning: the classes' shares have moved. {name_answer(shift.place, record.class_names)} was "
+            f"{shift.before:.1%} of the answers at calibration, and is {shift.after:.1%} here."
+        )
+    if (
+        claim.depth_counts
+        and seen.depth_counts
+        and largest_shift(claim.depth_counts, seen.depth_counts, units)
+    ):
+        yield (
+            f"Warning: the depths have moved, from a mean of {claim.depth:.2f} at calibration to "
+            f"{seen.depth:.2f} here."
+        )
 
 
 def _p_values(losses: Losses, lost: NDArray, limit: Limit, test: Test) -> tuple[float, float]:

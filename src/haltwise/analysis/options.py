@@ -13,7 +13,7 @@ MAX_DROP = 0.01
 CONFIDENCE = 0.95
 
 
-class Guarantee(Settings):
+class Budget(Settings):
     """What a policy is held to."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)  # they are the flags' help
@@ -24,6 +24,11 @@ class Guarantee(Settings):
     """How sure the certificate must be."""
     max_class_drop: Rate | None = None
     """Also certify that no class loses more than this fraction."""
+
+
+class Guarantee(Budget):
+    """What a policy is held to, and against what."""
+
     against: str = Field("last", min_length=1)
     """The reference: last for the last loop, best for the most accurate fixed depth, or your present model,
     as a folder, a hub name or the column that holds its answers."""

@@ -15,6 +15,7 @@ from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy
 
 MOST_CLASSES = 30  # the commonest; a vocabulary has too many to list
+MOST_COUNTED = 1024
 WORST_CLASSES = 5
 
 
@@ -92,7 +93,13 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
         by_class=tuple(classes[index] for index in commonest),
         worst_classes=None if losses.classes is None else _worst(classes),
         by_difficulty=tuple(levels),
+        answer_counts=None if losses.classes is None else _counts(at_exit(record.predictions, depths)),
+        depth_counts=_counts(depths - 1),
     )
+
+
+def _counts(numbers: NDArray) -> tuple[int, ...] | None:
+    return tuple(np.bincount(numbers.astype(int)).tolist()) if numbers.max() < MOST_COUNTED else None
 
 
 def _better_depth(losses: Losses, max_drop: float) -> int | None:

@@ -1,10 +1,12 @@
 """Which records and rows may be used together: nothing is fitted, tuned and tested on the same rows."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import chdtrc
 
 from haltwise.core.labels import name_answer
@@ -98,21 +100,39 @@ def class_shift(val: Trajectories, test: Trajectories) -> str | None:
     if val.labels.ndim > 1 or test.labels.ndim > 1 or val.origin.unit == "token":
         return None
     classes, of_row = np.unique(np.r_[val.labels, test.labels], return_inverse=True)
-    ours, theirs = (
-        np.bincount(part, minlength=len(classes)) / len(part) for part in np.split(of_row, [len(val)])
-    )
-    # Pearson's test, with groups in place of rows, since a group's rows may well share their class.
-    units = [len(np.unique(record.groups)) for record in (val, test)]
-    pooled, noise = np.average([ours, theirs], 0, units), 1 / units[0] + 1 / units[1]
-    excess = (ours - theirs) ** 2 / pooled
-    if not chdtrc(len(classes) - 1, excess.sum() / noise) < SURELY or np.abs(ours - theirs).sum() / 2 < MOVED:
+    counts = [np.bincount(part) for part in np.split(of_row, [len(val)])]
+    shift = largest_shift(counts[0], counts[1], [len(np.unique(record.groups)) for record in (val, test)])
+    if shift is None:
         return None
-    most = excess.argmax()
     return (
         "validation and test rows differ in their class shares "
-        f"({name_answer(classes[most], val.class_names)} is {ours[most]:.1%} of one and {theirs[most]:.1%} "
-        "of the other), and a certificate covers only data drawn like the validation rows"
+        f"({name_answer(classes[shift.place], val.class_names)} is {shift.before:.1%} of one and "
+        f"{shift.after:.1%} of the other), and a certificate covers only data drawn like the validation rows"
     )
+
+
+class Shift(NamedTuple):
+    """The two shares of the count that moved most."""
+
+    place: int
+    before: float
+    after: float
+
+
+def largest_shift(before: ArrayLike, after: ArrayLike, units: Sequence[int]) -> Shift | None:
+    """None unless two lists of counts clearly have different shares.
+
+    It is Pearson's test, with each side's `units` in place of its rows, since a group's rows may be alike.
+    """
+    counts = np.array([*zip_longest(np.asarray(before), np.asarray(after), fillvalue=0)]).T
+    ours, theirs = counts / counts.sum(1, keepdims=True)
+    pooled = np.average([ours, theirs], 0, units)
+    excess = (ours - theirs) ** 2 / pooled.clip(min=1e-12)
+    p_value = chdtrc(np.count_nonzero(pooled) - 1, excess.sum() / (1 / units[0] + 1 / units[1]))
+    if not p_value < SURELY or np.abs(ours - theirs).sum() / 2 < MOVED:
+        return None
+    most = int(excess.argmax())
+    return Shift(most, ours[most], theirs[most])
 
 
 def ensure_signals(record: Trajectories, readouts: Sequence[str | Readout]) -> Trajectories:

@@ -11,10 +11,11 @@ from haltwise.version import __version__
 
 # Each command is the function of that name, in the module given here.
 COMMANDS = {
+    "speedup": ("pipeline", "Make a model that you already run faster, with its answers certified"),
     "finetune": ("pipeline", "Train a pretrained model so that it can exit early"),
     "evaluate": ("pipeline", "Find and certify early exits for a pretrained model or your own"),
     "study": ("pipeline", "Train models from a recipe, and compare how early they can exit"),
-    "export": ("pipeline", "Write a classifier and its policy as one ONNX file"),
+    "export": ("pipeline", "Write a model and its policy as one ONNX file"),
     "predict": ("inference", "Answer inputs, stopping early under a policy"),
     "generate": ("generate", "Generate text, stopping each token early under a policy"),
     "train": ("pipeline", "Train one model from a recipe"),
@@ -23,7 +24,7 @@ COMMANDS = {
     "diagnose": ("analysis", "Say whether the exit rule or the model prevents earlier exits"),
     "calibrate": ("analysis", "Choose a policy on a record, with a guarantee on its accuracy"),
     "calibrate-generation": ("generate", "Choose a policy on prompts, with a guarantee on its text"),
-    "audit": ("analysis", "Check on a new record whether a policy's guarantee still holds"),
+    "audit": ("analysis", "Check on new data whether a policy's guarantee still holds"),
     "bench": ("inference", "Measure how much time a policy saves"),
     "report": ("pipeline", "Write an HTML report for any records, or a folder's again"),
 }

@@ -13,7 +13,7 @@ from haltwise.cli import options as flags
 from haltwise.cli.options import Group
 from haltwise.cli.output import print_json, show, show_next
 from haltwise.utils.config import given
-from haltwise.utils.errors import error_context, log
+from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.storage import check_out, check_replaceable
 
 if TYPE_CHECKING:
@@ -177,28 +177,43 @@ def audit(
     record: Path,
     /,
     *,
-    policy: Path,
+    policy: Path | None = None,
+    task: Path | None = None,
+    reading: Group[flags.Columns] = flags.Columns(),
     guarantee: Group[flags.AuditLimits] = flags.AuditLimits(),
     force: flags.Force = False,
     by_position: flags.ByPosition = False,
     signals: flags.Signals = (),
     output: Group[flags.Output] = flags.Output(),
 ) -> int:
-    """Check on a new record whether a policy still holds. Exits 1 if it is broken.
+    """Check on new data whether a policy still holds. Exits 1 if it is broken.
 
     For example: haltwise audit december.safetensors --policy policy.json
 
     Args:
-        record: A record, or an .npz file of arrays, of examples that did not calibrate the policy.
-        policy: The policy's JSON file.
+        record: A record, or an .npz file of arrays, of examples that did not calibrate the policy. Or an
+            export's folder, with --task.
+        policy: For a record, the policy's JSON file.
+        task: For an export, new inputs.
     """
     import haltwise as hw
 
-    (new,), loaded = load_records([record], signals), hw.Policy.load(policy)
-    limits = limits_of(guarantee)
-    with error_context(f"{policy} on {record}"):
-        result = hw.audit(loaded, new, **limits, by_position=by_position or None, force=force)
-    again = ("calibrate", record, "--out", "new-policy.json") if result.verdict == "broken" else ()
+    options: dict[str, Any] = {"by_position": by_position or None, "force": force} | given(reading)
+    if record.is_dir() and task and not policy:
+        flags.import_code(signals)
+        is_a_record = Path(guarantee.against or "").is_file()
+        result = hw.audit(
+            record, task, **limits_of(guarantee) if is_a_record else given(guarantee), **options
+        )
+        again: tuple[object, ...] = ()
+    elif policy and not task and not record.is_dir():
+        (new,), loaded = load_records([record], signals), hw.Policy.load(policy)
+        limits = limits_of(guarantee)
+        with error_context(f"{policy} on {record}"):
+            result = hw.audit(loaded, new, **limits, **options)
+        again = ("calibrate", record, "--out", "new-policy.json") if result.verdict == "broken" else ()
+    else:
+        raise InputError("give a record with --policy, or an export's folder with --task")
     _print(result, output, *again)
     return int(result.verdict == "broken")
 

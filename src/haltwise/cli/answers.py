@@ -3,7 +3,7 @@
 import numpy as np
 
 from haltwise.core.labels import PLACEHOLDERS
-from haltwise.inference.engine import Exits
+from haltwise.inference.exits import Exits
 from haltwise.inference.inputs.base import Part
 from haltwise.inference.predictions import check_class_count
 from haltwise.tasks.base import Dataset

@@ -111,7 +111,7 @@ def predict(
         check_out(out, file, policy, suffix=".csv")
     flags.import_code(signals, imports)
     from haltwise.cli.answers import answer_rows
-    from haltwise.inference.engine import Exits
+    from haltwise.inference.exits import Exits
     from haltwise.inference.loading import load_for_policy
 
     rule = flags.chosen_policy(policy, readout, threshold)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 from pydantic import ConfigDict, ValidationError
 from tyro.conf import UseAppendAction, arg
 
+from haltwise.analysis.options import Budget as AnyBudget
 from haltwise.analysis.options import Guarantee, Rate
 from haltwise.experiments.recipe import parse_override
 from haltwise.inference.options import LoadOptions
@@ -16,6 +17,7 @@ from haltwise.tasks.options import ReadOptions, TextColumns
 from haltwise.utils.config import SettingError, Settings, flag, setting_error
 from haltwise.utils.errors import InputError
 from haltwise.utils.imports import import_object, import_source
+from haltwise.utils.storage import UTF8
 
 if TYPE_CHECKING:
     from haltwise.core.policy import Policy
@@ -103,8 +105,25 @@ class Columns(_Flags, TextColumns):
     """How a table of texts to train on is read."""
 
 
+class Examples(_Flags):
+    """How a table of inputs is read."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    text_column: str | None = None
+    """The column of the texts, where its name is not a usual one."""
+    pair_column: str | None = None
+    """The column of each pair's second text."""
+    encoding: str = UTF8
+    """The encoding of your file, such as UTF-16 or cp1252."""
+
+
 class Limits(_Flags, Guarantee):
     """What a policy is held to."""
+
+
+class Budget(_Flags, AnyBudget):
+    """What an export is held to."""
 
 
 class LimitsOnRecords(Limits):

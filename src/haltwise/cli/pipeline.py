@@ -1,4 +1,4 @@
-"""The commands that run a whole job: study, train, finetune, evaluate, export and report."""
+"""The commands that run a whole job: speedup, study, train, finetune, evaluate, export and report."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -57,6 +57,36 @@ def study(
     return _finish(done, output, "compare", *_records(run))
 
 
+def speedup(
+    model: str,
+    /,
+    *,
+    task: Path,
+    out: Path,
+    revision: str | None = None,
+    embed_texts: flags.EmbedTexts = False,
+    guarantee: Group[flags.Budget] = flags.Budget(),
+    reading: Group[flags.Examples] = flags.Examples(),
+    output: Group[flags.Output] = flags.Output(),
+) -> int:
+    """Turn a classifier into a faster export that is certified to give its answers. Run it again to resume.
+
+    For example: haltwise speedup my-classifier --task texts.txt --out fast
+
+    Args:
+        model: The hub name or the folder of an encoder that classifies texts.
+        task: Inputs like those that it will get, as a table or with one on each line. They need no labels.
+        out: The folder for the export and its report.
+        revision: The branch, tag or commit of a hub name.
+    """
+    from haltwise import commands
+    from haltwise.experiments.settings import RunOptions
+
+    options = RunOptions.of(device="cpu", dtype="float32", embed_texts=embed_texts)
+    chosen = dict(guarantee) | dict(reading) | {"revision": revision}
+    return _finish(commands.speedup(model, None, task, out, chosen, options), output, "predict", out, "FILE")
+
+
 def finetune(
     model: str,
     /,
@@ -81,8 +111,8 @@ def finetune(
     For example: haltwise finetune albert/albert-base-v2 --task train.csv --out runs/tickets
 
     Args:
-        model: A hub name or a folder: ALBERT, BERT, RoBERTa or DistilBERT, bare or already a classifier. With
-            --heads-only, also a Llama-style language model.
+        model: An encoder's hub name or folder, bare or already a classifier. With --heads-only,
+            also a Llama-style language model.
         task: A table of texts and labels. Without labels, a classifier is distilled into its earlier exits.
             For a language model, a text file or a folder of them.
         test: A table of test rows. Without it, a tenth of the task's rows are held out.
@@ -217,25 +247,37 @@ def export(
     signals: flags.Signals = (),
     imports: flags.Imports = (),
     guarantee: Group[flags.OtherLimits] = flags.OtherLimits(),
+    reading: Group[flags.Columns] = flags.Columns(),
     output: Group[flags.JsonOutput] = flags.JsonOutput(),
 ) -> None:
-    """Write a fine-tuned encoder and its policy as one ONNX graph that exits early by itself.
+    """Write a model and its policy as one ONNX graph that exits early by itself.
 
     For example: haltwise export runs/tickets --out tickets-onnx --int8
 
     Args:
-        run: The folder of a fine-tuning; or any encoder classifier, with --policy.
+        run: The folder of a fine-tuning. With --policy, also any encoder that classifies, a TRM, an HRM, or
+            FILE.py:NAME for your own model.
         out: The folder for model.onnx, tokenizer.json, the certificate and a README.
         policy: A policy.json; by default the run's own.
         int8: Quantise the weights, and certify a new threshold against the float model.
-        task: A table to certify the export on, in place of the run's validation rows.
+        task: A table to certify the export on, in place of the run's validation rows. For a model
+            that is no encoder, examples of its inputs, which certify it only where that is needed.
         force: Export a policy that its certificate does not cover as it is, uncertified.
     """
     flags.import_code(signals, imports)
     from haltwise import api
     from haltwise.reporting.results import pieces_of
 
-    made = api.export(run, out=out, policy=policy, int8=int8, task=task, force=force, **limits_of(guarantee))
+    made = api.export(
+        run,
+        out=out,
+        policy=policy,
+        int8=int8,
+        task=task,
+        force=force,
+        **limits_of(guarantee),
+        **given(reading),
+    )
     if output.json:
         print_json(made.to_json())
         return

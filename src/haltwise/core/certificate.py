@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from haltwise.core.record_format import Provenance
 from haltwise.core.scope import Scope
@@ -109,6 +109,9 @@ class Outcome(Result):
     by_class: tuple[Slice, ...] = ()  # by label or, without labels, by the reference's answer
     worst_classes: tuple[Slice, ...] | None = optional()  # those that lose most, worst first
     by_difficulty: tuple[Slice, ...] = ()
+    # How many rows gave each class, and stopped at each depth. An audit looks for shifts in them.
+    answer_counts: tuple[NonNegativeInt, ...] | None = optional()
+    depth_counts: tuple[NonNegativeInt, ...] | None = optional()
 
     @property
     def units(self) -> str:

@@ -49,17 +49,17 @@ def certify_record(
 
 
 def calibrate_record(
-    validation: Trajectories, settings: AnalysisSettings, reference: Reference | None, *, tries: int = 1
+    validation: Trajectories, settings: AnalysisSettings, reference: Reference | None, *, share: float = 1
 ) -> Policy:
-    """The policy of one of `tries` models that these rows may test, which share the chance of being wrong.
+    """The policy of a model. Where these rows test several, each has a `share` of the chance of error.
 
     Fitted gates would take half of the rows, so none is tried.
     """
     options = settings.model_dump(exclude={"targets", "fit_gates"})
     options["against"] = reference or settings.against
-    if tries == 1:
+    if share == 1:
         return calibrate(validation, **options)
-    options["confidence"] = 1 - (1 - settings.confidence) / tries
+    options["confidence"] = 1 - (1 - settings.confidence) * share
     policy = calibrate(validation, **options)
     assert isinstance(policy.certificate, Calibration)
     found = replace(policy.certificate, confidence=settings.confidence)

@@ -1,89 +1,96 @@
-"""Export an encoder with its policy: settle its certificate, build the graph, check it and write it."""
+"""Export a model with its policy: settle its certificate, build the graph, check it and write it."""
 
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates, is_certified
-from haltwise.core.readouts import FittedGate, missing_field
+from haltwise.core.protocols import modules_of
+from haltwise.core.readouts import FittedGate
 from haltwise.core.trajectories import Trajectories
 from haltwise.experiments.folder import RunFolder
 from haltwise.experiments.shipping import Shipment, Terms, policy_to_ship
-from haltwise.inference.engine import LivePolicy
-from haltwise.inference.export.folder import EXPORT, Export, Manifest, statement_of, write_export
-from haltwise.inference.export.graph import exit_graph
-from haltwise.inference.export.runner import Session
-from haltwise.inference.inputs.texts import TextInputs, encoder_runner
-from haltwise.inference.loading import ENCODER, Request, encoder_checkpoint, find_loader, loaded_as
+from haltwise.inference.exits import Exits
+from haltwise.inference.export.exportable import Exportable, check_exportable
+from haltwise.inference.export.folder import EXPORT, Export, statement_of, write_export
+from haltwise.inference.export.readme import readme
+from haltwise.inference.export.texts import TYPES
+from haltwise.inference.inputs.texts import TextInputs
+from haltwise.inference.loading import LANGUAGE_MODEL, Request, find_loader, load_with
+from haltwise.inference.model import Model, runner_of
 from haltwise.inference.options import LoadOptions
 from haltwise.inference.runner import Runner
 from haltwise.tasks.base import Dataset
+from haltwise.utils.config import Settings
 from haltwise.utils.errors import InputError, error_context, log
 from haltwise.utils.folders import stored_manifest
 from haltwise.utils.storage import check_out, latest_files, locked
 
-CHECKED_TEXTS, CHECKED_ALONE = 96, 16
+CHECKED_ROWS = 96
+CHECKED_ALONE = 16
 ROUNDING = 1e-3  # of the largest logit, or of a signal's spread
-# Quantised activations are rounded, so a difference in the last bit can move one by a whole step.
-INT8_MISMATCHES = 0.05
+# Rounding grows from loop to loop. And quantised activations are rounded, so a difference in the last bit can
+# move one by a whole step.
+MISMATCHES = 0.05
 
 
-def export(run: str, out: Path, policy: Policy | None, terms: Terms, *, int8: bool) -> Export:
-    folder = RunFolder(Path(run).expanduser())
+def export(
+    source: Any, out: Path, policy: Policy | None, terms: Terms, *, int8: bool, inputs: Any, reading: Settings
+) -> Export:
+    check_destination(out)
+    if RunFolder(out).summary.exists():
+        raise InputError(f"{out}: holds a report, which would no longer be true; use another --out")
+    name = str(source) if isinstance(source, str | Path) else None
+    folder = RunFolder(Path(name).expanduser()) if name else None
+    if policy is None and folder and folder.policy.exists():
+        policy = Policy.load(folder.policy)
+    if policy is not None:
+        check_is_policy(policy)
+    runner = _opened(source, policy)
+    with error_context(name):
+        check_exportable(runner)
+        if policy is None:
+            raise InputError("has no policy.json; give one with --policy")
+        runner.resolve(policy, force=True)
+        examples = (
+            None if inputs is None else runner.inputs.from_program(Dataset(inputs=inputs), None, policy)
+        )
+        rows = runner.inputs.held_out(terms.task, runner.inputs.accept(reading)) if terms.task else None
+        shipment = Shipment(Exportable(runner, examples or rows), folder, int8, rows)
+        policy = policy_to_ship(shipment, policy, terms)
+        return ship(shipment, policy, out, shipment.kept_rows or shipment.model.examples)
+
+
+def check_destination(out: Path) -> None:
     check_out(out, folder=True)
     stored_manifest(latest_files(out), EXPORT)
-    if find_loader(Request(run)) is not ENCODER:
-        raise InputError(
-            f"{run}: only a text classifier can be exported (ALBERT, BERT, RoBERTa or DistilBERT); give the "
-            "folder of one finished run of haltwise finetune, or such a model and --policy"
-        )
-    if policy is None and not folder.policy.exists():
-        raise InputError(f"{run}: has no policy.json; give one with --policy")
-    policy = policy or Policy.load(folder.policy)
-    check_is_policy(policy)
-    checkpoint = encoder_checkpoint(Request(run, LoadOptions.parse(loaded_as(policy, run))))
-    runner = encoder_runner(checkpoint, device=torch.device("cpu"), dtype=torch.float32)
-    _resolve(runner, policy)
-    shipment = Shipment(checkpoint, runner, folder, int8)
-    with error_context(run):
-        policy = _for_sharing(policy_to_ship(shipment, policy, terms))
-    live = _resolve(runner, policy)
-    model = exit_graph(checkpoint, live, int8=int8)
-    model.metadata_props.add(key="class_names", value=json.dumps(runner.inputs.exits.class_names))
-    model.metadata_props.add(key="certificate", value=statement_of(policy))
-    graph = model.SerializeToString()
-    data = shipment.kept_rows.sample(CHECKED_TEXTS, 0) if shipment.kept_rows else _random_texts(runner)
-    _check_graph(Session(graph), shipment, data, policy)
-    manifest = Manifest(
-        exits=runner.inputs.exits.model_copy(update={"longest": checkpoint.tokenizer.longest}),
-        loops=runner.loops,
-        width=checkpoint.network.config.hidden_size,
-        int8=int8,
-        never="-inf" if live.readout and live.readout.stops == "below" else "inf",
-    )
+
+
+def ship(shipment: Shipment, policy: Policy, out: Path, rows: Dataset) -> Export:
+    """Write the export of a policy that is settled, after checking its graph on a sample of these rows."""
+    inputs = shipment.runner.inputs
+    policy = for_sharing(policy)
+    statement = statement_of(policy)
+    metadata = {"class_names": json.dumps(inputs.class_names), "certificate": statement}
+    backend = shipment.model.backend(policy, int8=shipment.int8, metadata=metadata)
+    data = replace(rows.sample(CHECKED_ROWS, 0).unlabelled(), mask=None)  # a graph is given no mask
+    _check_graph(Runner(backend, inputs), shipment, data, policy)
+    assert isinstance(backend.graph, bytes)
+    tokenizer = inputs.tokenizer.with_padding() if isinstance(inputs, TextInputs) else None
+    text = readme(backend.manifest, statement, has_types=TYPES in shipment.model.model.inputs)
     with locked(out):
-        write_export(
-            out, graph, manifest, policy, checkpoint.tokenizer.with_padding(), runner.backend.info.step
-        )
+        write_export(out, backend.graph, backend.manifest, policy, tokenizer, text)
     (out / ".lock").unlink(missing_ok=True)
     if not is_certified(policy):
         log.warning("the exported policy has no certificate")
-    return Export(
-        str(out), str(policy), is_certified(policy), statement_of(policy), int8, len(graph) / 1e6, len(data)
-    )
+    megabytes = len(backend.graph) / 1e6
+    return Export(str(out), str(policy), is_certified(policy), statement, shipment.int8, megabytes, len(data))
 
 
-def _resolve(runner: Runner[TextInputs], policy: Policy) -> LivePolicy:
-    live = runner.resolve(policy, force=True)
-    if live.readout and live.readout.reads == "gate_logits" and runner.backend.module.gate is None:
-        raise missing_field(live.readout)
-    return live
-
-
-def _for_sharing(policy: Policy) -> Policy:
+def for_sharing(policy: Policy) -> Policy:
     """Without the path of its model, and the hashes of the rows that fitted its gate."""
     certificate = policy.certificate and replace(policy.certificate, loaded_as=None)
     readout = policy.readout
@@ -92,44 +99,58 @@ def _for_sharing(policy: Policy) -> Policy:
     return replace(policy, readout=readout, certificate=certificate)
 
 
-def _random_texts(runner: Runner[TextInputs]) -> Dataset:
-    rng, backend = np.random.default_rng(0), runner.inputs.tokenizer.backend
-    texts = [
-        backend.decode(rng.integers(backend.get_vocab_size(), size=4 + row % 12).tolist())
-        for row in range(32)
-    ]
-    return Dataset(inputs=[text or "a" for text in texts])
+def _opened(source: Any, policy: Policy | None) -> Runner:
+    if isinstance(source, str | Path):
+        if find_loader(Request(source)) is LANGUAGE_MODEL:  # before its weights are fetched
+            raise InputError(f"{source}: a language model cannot be exported")
+        return runner_of(load_with(source, LoadOptions(), like=policy, device="cpu", dtype="float32"))
+    runner = runner_of(source if isinstance(source, Model) else Model(source))
+    own = [] if runner.backend.info.own_policy else modules_of(runner.backend.module)
+    if any(part.training and _is_random(part) for module in own for part in module.modules()):
+        raise InputError("the model is in training mode, in which its answers vary; call its eval() first")
+    return runner
 
 
-def _check_graph(session: Session, shipment: Shipment, data: Dataset, policy: Policy) -> None:
-    """Run the graph on these texts in batches, and on some of them alone."""
-    inputs, alone = shipment.runner.inputs, np.arange(min(len(data), CHECKED_ALONE))
-    runs = session.run(inputs.batches(data)), session.run(inputs.batches(data.take(alone), 1))
-    outputs = [np.concatenate(each) for each in zip(*runs, strict=True)]
-    expected = shipment.record(data, policy).take(np.r_[: len(data), alone])
-    _check(outputs, expected, policy, INT8_MISMATCHES if shipment.int8 else 0)
+def _is_random(module: Any) -> bool:
+    return bool(getattr(module, "p", 0) or getattr(module, "track_running_stats", False))
 
 
-def _check(outputs: list[np.ndarray], expected: Trajectories, policy: Policy, allowed: float) -> None:
-    """Refuse a graph whose depths or logits are not those of the record, apart from rounding."""
-    logits, depths = outputs
-    assert expected.logits is not None
-    bounds = [policy.depths(expected, force=True)]
-    if policy.readout is not None and policy.name in (
-        *expected.readouts,
-        *(g.name for g in fitted_gates(policy.readout)),
-    ):
-        signal = expected.signal(policy.readout)
-        slack = ROUNDING * float(np.abs(signal[np.isfinite(signal)]).mean())
-        bounds += [
-            replace(policy, threshold=policy.threshold + s).depths(expected, force=True)
-            for s in (-slack, slack)
-        ]
-    errors = np.abs(logits - expected.logits[np.arange(len(depths)), depths - 1]).max(1)
-    agrees = (np.min(bounds, 0) <= depths) & (depths <= np.max(bounds, 0))
-    agrees &= errors <= ROUNDING * np.abs(expected.logits).max()
-    if (~agrees).mean() > allowed:
+def _check_graph(graph: Runner, shipment: Shipment, data: Dataset, policy: Policy) -> None:
+    """Run the graph on these rows in batches, and on some of them alone."""
+    alone = data.take(np.arange(min(len(data), CHECKED_ALONE)))
+    expected = shipment.record(data, policy)
+    try:
+        runs = graph.predict(data), graph.predict(alone, batch_size=1)
+    except InputError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower class
+        raise InputError(f"the traced graph fails, so nothing was written ({error!s:.300})") from None
+    agrees = np.concatenate([_agrees(each, expected.take(slice(len(each.depths))), policy) for each in runs])
+    is_exact = isinstance(graph.inputs, TextInputs) and not shipment.int8
+    if (~agrees).mean() > (0 if is_exact else MISMATCHES):
         raise InputError(
-            f"the graph differs from the model on {(~agrees).sum()} of {len(agrees)} texts under {policy}, "
+            f"the graph differs from the model on {(~agrees).sum()} of {len(agrees)} rows under {policy}, "
             "so nothing was written. Try another readout, or another version of onnxruntime"
         )
+
+
+def _agrees(found: Exits, expected: Trajectories, policy: Policy) -> np.ndarray:
+    """[N]: whether each row's depth and logits are those of the record, apart from rounding."""
+    depths = found.depths
+    assert expected.logits is not None
+    bounds = [policy.depths(expected, force=True)]
+    if policy.name in (*expected.readouts, *(gate.name for gate in fitted_gates(policy.readout))):
+        signal = expected.signal(policy.readout or policy.name)
+        slack = ROUNDING * float(np.abs(signal[np.isfinite(signal)]).mean())
+        moved = (replace(policy, threshold=policy.threshold + each) for each in (-slack, slack))
+        bounds += [each.depths(expected, force=True) for each in moved]
+    agrees = (np.min(bounds, 0) <= depths) & (depths <= np.max(bounds, 0))
+    if found.logits is None:
+        return agrees
+    logits = expected.logits[np.arange(len(depths)), depths - 1][:, : found.logits.shape[1]]
+    is_close = np.isclose(
+        found.logits, logits, rtol=0, atol=ROUNDING * np.abs(logits[np.isfinite(logits)]).max()
+    )
+    if found.mask is not None:
+        is_close |= ~found.mask[..., None]
+    return agrees & is_close.reshape(len(depths), -1).all(1)

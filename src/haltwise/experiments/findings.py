@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from haltwise.analysis.frontiers import TOLERANCE, shared_accuracy
 from haltwise.analysis.statement import ABOUT_POSITIONS, counted, percent
 from haltwise.experiments.results import Analysis, PolicyResult
+from haltwise.experiments.speedup_finding import speedup_sentences
 from haltwise.experiments.summary import Mark
 from haltwise.experiments.variants import SAVING, Experiment, Variant
 from haltwise.inference.timing import Timing
@@ -79,6 +80,9 @@ def policy_finding(task: str, variant: str, run: Analysis, timing: Timing | None
         accuracy=policy.test.accuracy,
         label=status,
     )
+    if run.shipping:
+        first, *details = speedup_sentences(run, run.shipping, timing)
+        return Finding(first, details, (mark,))
     return Finding(f"On {task}, {headline}.", [*_about_the_policy(run, policy, timing)], (mark,))
 
 
@@ -96,7 +100,8 @@ def own_timing(policy: PolicyResult, timing: Timing | None) -> Timing | None:
 def reference_of(run: Analysis) -> str:
     """What a run's answers are compared with, unless its certificate names another reference."""
     calibration = run.policy and run.policy.calibration
-    if not run.labelled and calibration and calibration.labelled:  # its labels were a classifier's answers
+    # Its labels may have been a classifier's answers.
+    if run.shipping or (not run.labelled and calibration and calibration.labelled):
         return "the original classifier"
     return "full depth"
 

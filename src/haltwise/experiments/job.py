@@ -1,4 +1,4 @@
-"""The one job: [train], record, certify, analyse and time. Its `Source` gives the model and the rows.
+"""The one job: [train], record, certify, analyse, [export] and time. A `Source` gives its model and rows.
 
 A stage whose file exists is skipped, and training and recording go on from their last save, so running a
 job again resumes it.
@@ -53,7 +53,7 @@ class Job:
         write_json(folder.path / source.owner.manifest, "run", manifest)
         if folder.analysis.exists() and folder.policy.exists() and source.has_model:
             check_model(folder, source.load_to_check)
-            if not folder.validation_texts.exists():
+            if source.keeps_texts and not folder.validation_texts.exists():
                 source.keep_rows()
 
     def run(self, distributed: Distributed, until: Stage) -> None:
@@ -67,6 +67,7 @@ class Job:
             return
         self.analyse()
         if until == "time":
+            self.export()
             self.time()
 
     def record(self, distributed: Distributed) -> None:
@@ -86,7 +87,8 @@ class Job:
                 recording.resume(self.folder.record(split))
             recording.finish(self.folder.record(split))
         check_model(self.folder, lambda dtype: self.source.runner)
-        self.source.keep_rows()
+        if self.source.keeps_texts:
+            self.source.keep_rows()
 
     def record_shard(self, recordings: dict[str, Recording], rank: int, world_size: int) -> None:
         for split, recording in recordings.items():
@@ -129,9 +131,13 @@ class Job:
             refits=source.trains,
         )
         analysis = replace(source.described(analysis, records), private=source.is_private)
-        if analysis.private:
+        if analysis.private and source.keeps_texts:
             save_mistakes(folder, analysis)
         write_result(folder.analysis, without_texts(analysis))
+
+    def export(self) -> None:
+        if self.folder.policy.exists() and self.source.has_model:
+            self.source.export(Policy.load(self.folder.policy))
 
     def time(self) -> None:
         if self.folder.policy.exists() and self.source.has_model:

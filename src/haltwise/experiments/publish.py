@@ -36,7 +36,8 @@ def publish(summary: Summary, out: Path, *, embed_texts: bool) -> Summary:
     folders = {run.name: folder_of(summary, run, out) for run in summary.finished if run.private}
     if folders and all(folder.path != out for folder in folders.values()):
         rows = [[name, *row.values()] for name, folder in folders.items() for row in saved_mistakes(folder)]
-        write_csv(RunFolder(out).mistakes, ("run", *MISTAKE_COLUMNS), rows)
+        if any(folder.mistakes.exists() for folder in folders.values()):
+            write_csv(RunFolder(out).mistakes, ("run", *MISTAKE_COLUMNS), rows)
     return summary
 
 

@@ -101,6 +101,27 @@ class Choice(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Outlook(Result):
+    """What `speedup` is estimated to give under another budget, or with many more rows."""
+
+    max_drop: float
+    more_rows: bool
+    arithmetic: str
+    depth: float
+    gain: float  # its speed, over that of what ships
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shipping(Result):
+    """What `speedup` chose: its choice.json."""
+
+    arithmetic: str
+    int8_changes: float  # what int8 loses at full depth, on validation rows
+    int8_certified: bool
+    outlook: tuple[Outlook, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheapBaseline(Result):
     """A linear head on the untouched encoder, on test data."""
 
@@ -168,6 +189,7 @@ class Analysis(Result):
     training: tuple[LogEntry, ...] = ()
     choice: Choice | None = optional()
     baseline: CheapBaseline | None = optional()
+    shipping: Shipping | None = optional()
 
     # Of a model that it evaluated.
     model: LoadedModel | None = optional()

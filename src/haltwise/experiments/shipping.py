@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from haltwise.analysis.calibrate import calibrate
 from haltwise.analysis.losses import AgainstOption, Reference
@@ -22,14 +21,11 @@ from haltwise.experiments.folder import RUN, RunFolder
 from haltwise.experiments.privacy import saved_validation_texts
 from haltwise.experiments.references import is_against, kept_reference
 from haltwise.experiments.sources.trained import stored_settings
-from haltwise.inference.export.graph import recording_graph
-from haltwise.inference.export.runner import Session
+from haltwise.inference.export.exportable import Exportable
 from haltwise.inference.inputs.texts import TextInputs
 from haltwise.inference.runner import Runner
-from haltwise.models.encoder.checkpoint import EncoderCheckpoint
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.classification import Classification
-from haltwise.tasks.options import TextOptions
 from haltwise.utils.errors import InputError, log
 from haltwise.utils.storage import Json
 
@@ -50,10 +46,15 @@ class Terms(NamedTuple):
 class Shipment:
     """A model that is about to be exported, and the folder of its run if it has one."""
 
-    checkpoint: EncoderCheckpoint
-    runner: Runner[TextInputs]  # in float32
-    folder: RunFolder
+    model: Exportable
+    folder: RunFolder | None
     int8: bool
+    given_rows: Dataset | None = None  # those of --task
+
+    @property
+    def runner(self) -> Runner:
+        """In float32."""
+        return self.model.runner
 
     @property
     def dtype(self) -> str:
@@ -62,20 +63,19 @@ class Shipment:
     @cached_property
     def validation(self) -> Trajectories | None:
         """The run's validation record, if that is of this model."""
-        file = self.folder.record("validation")
-        record = Trajectories.load(file) if file.is_file() else None
+        file = self.folder.record("validation") if self.folder else None
+        record = Trajectories.load(file) if file and file.is_file() else None
         return None if record is None or scope_of(record).conflicts(self.runner.scope()) else record
 
     @cached_property
     def kept_rows(self) -> Dataset | None:
         """The rows of that record."""
         record = self.validation
-        if record is None:
+        folder = self.folder
+        if record is None or folder is None:
             return None
-        has_texts = self.folder.validation_texts.exists()
-        texts = (
-            saved_validation_texts(self.folder) if has_texts else self._texts_from_the_training_file(record)
-        )
+        has_texts = folder.validation_texts.exists()
+        texts = saved_validation_texts(folder) if has_texts else _texts_from_the_training_file(folder, record)
         if len(texts) != len(record):
             return None
         labels = Labels(record.labels if record.labelled else None, record.class_names)
@@ -87,22 +87,11 @@ class Shipment:
 
     def record(self, data: Dataset, policy: Policy, floats: Trajectories | None = None) -> Trajectories:
         """These rows in the arithmetic that ships, with the policy's signal."""
-        record = floats or self.float_record(data)
-        if self.int8:
-            logits, hidden = self._int8_session.run(self.runner.inputs.batches(data))
-            gate = self.runner.backend.module.gate
-            rounded = Trajectories.from_arrays(
-                logits,
-                hidden=hidden,
-                gate_logits=gate and gate(torch.from_numpy(hidden)),
-                labels=record.labels if record.labelled else None,
-                ids=record.ids,
-                groups=record.groups,
-                tokens=record.tokens,
-                class_names=record.class_names,
-            )
-            record = replace(rounded, origin=record.origin.model_copy(update={"dtype": "int8"}))
         readout = live_readout(policy)
+        if self.int8:
+            record = self.model.quantised(readout.reads if readout else "logits").recording(data).run()
+        else:
+            record = floats or self.float_record(data)
         return record.with_signals([readout] if readout and not fitted_gates(readout) else [])
 
     def was_recorded_in_float32(self) -> bool:
@@ -114,29 +103,28 @@ class Shipment:
         assert now is not None
         return bool(np.abs(stored - now).max() <= ROUNDING * np.abs(stored).max())
 
-    @cached_property
-    def _int8_session(self) -> Session:
-        return Session(recording_graph(self.checkpoint, int8=True).SerializeToString())
 
-    def _texts_from_the_training_file(self, record: Trajectories) -> list:
-        """For a run from before runs kept them. A row is known by its id, and its group by its text."""
-        if not (self.folder.path / RUN.manifest).exists():
-            return []
-        task = stored_settings(self.folder).task
-        if not isinstance(task, Classification) or not Path(task.path).is_file():
-            return []
-        data = task.read()
-        text_of = dict(zip(zip(as_ids(data.ids), as_ids(data.groups), strict=True), data.inputs, strict=True))
-        return [text_of[row] for row in zip(record.ids, record.groups, strict=True) if row in text_of]
+def _texts_from_the_training_file(folder: RunFolder, record: Trajectories) -> list:
+    """For a run from before runs kept them. A row is known by its id, and its group by its text."""
+    if not (folder.path / RUN.manifest).exists():
+        return []
+    task = stored_settings(folder).task
+    if not isinstance(task, Classification) or not Path(task.path).is_file():
+        return []
+    data = task.read()
+    text_of = dict(zip(zip(as_ids(data.ids), as_ids(data.groups), strict=True), data.inputs, strict=True))
+    return [text_of[row] for row in zip(record.ids, record.groups, strict=True) if row in text_of]
 
 
 def policy_to_ship(shipment: Shipment, policy: Policy, terms: Terms) -> Policy:
     """The policy with a certificate that is true of the export, or with none."""
-    is_asked = bool(terms.task or terms.limits or terms.against is not None)
+    # An encoder needs no examples, so its rows can only be meant for a certificate.
+    given = shipment.given_rows
+    is_for_a_certificate = given is not None and isinstance(shipment.runner.inputs, TextInputs)
+    is_asked = bool(is_for_a_certificate or terms.limits or terms.against is not None)
     if terms.force and is_asked:
         raise InputError("--force exports the policy as it is, so give it no rows or limits to certify with")
-    if terms.task:
-        given = shipment.runner.inputs.held_out(terms.task, TextOptions())
+    if given and is_asked:
         return _certified_again(shipment, policy, terms, given, shipment.float_record(given))
     # This refuses another model's policy.
     here = checked(
@@ -147,6 +135,8 @@ def policy_to_ship(shipment: Shipment, policy: Policy, terms: Terms) -> Policy:
     reason = _uncovered(shipment, claim) if isinstance(claim, Calibration) else None
     if not is_asked and not (reason and has_promise and not terms.force):
         return replace(here, certificate=withdrawn(claim, reason)) if claim and reason else here
+    if given:
+        return _certified_again(shipment, policy, terms, given, shipment.float_record(given))
     data, stored = shipment.kept_rows, shipment.validation
     if data is None or stored is None or (has_promise and not _is_from(claim, stored)):
         lack = (
@@ -162,7 +152,7 @@ def policy_to_ship(shipment: Shipment, policy: Policy, terms: Terms) -> Policy:
     floats = replace(floats, origin=shipment.runner.origin(data))
     if isinstance(terms.against, Trajectories) and len(terms.against) == len(stored):
         terms = terms._replace(against=terms.against.take(rows))
-    kept = kept_reference(shipment.folder)
+    kept = shipment.folder and kept_reference(shipment.folder)
     if terms.against is None and kept and is_against(policy, kept):
         terms = terms._replace(against=replace(kept, answers=kept.answers[rows]))
     return _certified_again(shipment, policy, terms, data.take(rows), floats.take(rows))
@@ -204,6 +194,7 @@ def _certified_again(
         against=_reference(shipment, claim, terms.against, floats),
         readouts=[readout] if readout and not gates else [],
         gates=gates,
+        by_position=bool(claim.by_position) if claim.loss else None,
     )
     assert made.certificate
     before = "After quantising to int8: " if shipment.int8 else ""

@@ -10,7 +10,8 @@ import torch
 
 from haltwise.core.policy import Policy
 from haltwise.core.protocols import LoopedModel, check_protocol
-from haltwise.inference.engine import Batches, Exits, LivePolicy, run
+from haltwise.inference.engine import Batches, LivePolicy, run
+from haltwise.inference.exits import Exits
 from haltwise.inference.fingerprint import ModuleFingerprints, weights_of
 from haltwise.inference.timing import Timing, time_policies
 from haltwise.models.fingerprints import Fingerprints
@@ -27,6 +28,7 @@ class ModelInfo:
     step: str = "loop"  # what a depth counts
     work: Callable[[int], float] = float  # what it takes to reach a depth, in loops of the mean size
     placement: Placement | None = None  # by default that of its first weight
+    arithmetic: str | None = None  # such as int8, where the dtype does not say it
     is_users_code: bool = False  # which may change without its fingerprint showing that
     own_policy: Policy | None = None  # one that is built in, and always runs
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Self, get_args
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.readouts import (
@@ -24,8 +23,8 @@ from haltwise.core.readouts import (
     SignalTracker,
     missing_field,
     should_stop,
-    worst_position,
 )
+from haltwise.inference.exits import Exits, Finished
 from haltwise.tasks.base import pick
 from haltwise.utils.errors import InputError
 
@@ -109,20 +108,6 @@ class LivePolicy(NamedTuple):
         return self.readout is not None and self.readout.reads == "logits"
 
 
-class Exits(NamedTuple):
-    """Where each row stopped and what it answered, in input order."""
-
-    answers: NDArray[np.int64]  # [N] or [N, P]
-    depths: NDArray[np.int64]
-    confidence: NDArray[np.float32]  # the top probability; NaN where the logits have a NaN
-    mask: NDArray[np.bool_] | None = None
-    classes: int = 0  # the number of logits that each answer was chosen from
-
-    @classmethod
-    def empty(cls) -> "Exits":
-        return cls(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
-
-
 @torch.inference_mode()
 def run(model: LoopedModel, batches: Batches, policy: LivePolicy) -> Exits:
     """Run each row until the policy stops it."""
@@ -150,8 +135,7 @@ class _Engine:
         self.readout, self.threshold, self.cap = policy
         self.merge = optional_method(model, "merge") if self.readout and batches.most_rows > 1 else None
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
-        self.finished: list[tuple[NDArray[np.int64], int, list[Tensor]]] = []  # rows, depth, what they gave
-        self.classes = 0
+        self.finished = Finished()
 
     def run(self) -> Exits:
         for rows, inputs in self.batches:
@@ -159,14 +143,7 @@ class _Engine:
             self._advance(_Batch(rows, self.model.start(inputs), tracker), 1)
         while self.waiting:
             self._release(min(self.waiting))
-        if not self.finished:
-            return Exits.empty()
-        indices, depths, outputs = zip(*self.finished, strict=True)
-        order = np.concatenate(indices).argsort()
-        columns = (torch.cat(parts).numpy(force=True)[order] for parts in zip(*outputs, strict=True))
-        answers, confidence, *masks = columns
-        of_row = np.repeat(depths, [len(part) for part in indices])[order]
-        return Exits(answers, of_row, confidence, masks[0] if masks else None, self.classes)
+        return self.finished.exits()
 
     def _advance(self, batch: _Batch, first_loop: int) -> None:
         """Run a batch until all its rows have stopped, or it is left waiting."""
@@ -208,18 +185,13 @@ class _Engine:
         return True
 
     def _finish(self, batch: _Batch, seen: Observation, depth: int, done: NDArray | None = None) -> None:
-        """Keep the answers of these of the batch's rows, or of all. They stay on the device until the end."""
+        """Keep the answers of these of the batch's rows, or of all."""
         if "logits" not in seen:
             seen = self.batches.masked(self.model.observe(batch.state, ("logits",)), batch.rows)
-        rows, logits = batch.rows, seen["logits"]
-        mask = seen.get("mask") if logits.ndim == 3 else None
         if done is not None:
-            chosen = torch.from_numpy(done).to(logits.device)
-            rows, logits, mask = rows[done], logits[chosen], None if mask is None else mask[chosen]
-        confidence = worst_position(logits.softmax(-1, dtype=torch.float32).amax(-1), mask, "above")
-        masks = [] if mask is None else [mask.to(torch.bool, copy=True)]
-        self.classes = logits.shape[-1]
-        self.finished.append((rows, depth, [logits.argmax(-1), confidence, *masks]))
+            chosen = torch.from_numpy(done).to(seen["logits"].device)
+            seen = {name: seen[name][chosen] for name in ("logits", "mask") if name in seen}
+        self.finished.add(batch.rows if done is None else batch.rows[done], depth, seen)
 
     def _fullness(self, batch: _Batch) -> float:
         tokens = self.batches.tokens[batch.rows].sum()

@@ -21,8 +21,7 @@ from haltwise.inference.options import LoadOptions
 from haltwise.inference.own_model import OWN_WEIGHTS, own_model
 from haltwise.inference.runner import Runner
 from haltwise.models import checkpoint, hub, trm
-from haltwise.models.encoder.checkpoint import EncoderCheckpoint, locate_encoder, read_encoder
-from haltwise.models.encoder.config import FAMILIES as ENCODERS
+from haltwise.models.encoder.checkpoint import EncoderCheckpoint, is_encoder, locate_encoder, read_encoder
 from haltwise.models.lm.checkpoint import FAMILIES, locate, read_checkpoint
 from haltwise.utils.config import check_apply, flag, given
 from haltwise.utils.devices import DtypeName, choose_device, choose_dtype
@@ -131,7 +130,7 @@ def _load_language_model(request: Request) -> Model:
     return LanguageModel(read_checkpoint(folder, **settings, **request.placement))
 
 
-ENCODER = Loader("an encoder", lambda it: it.model_type in ENCODERS, ["revision", "loops"], _load_encoder)
+ENCODER = Loader("an encoder", lambda it: is_encoder(it.model_type), ["revision", "loops"], _load_encoder)
 LANGUAGE_MODEL = Loader(
     "a language model",
     lambda it: it.model_type in FAMILIES,
@@ -148,8 +147,8 @@ LOADERS = [
     Loader(
         "a sequence task's model", lambda it: it.has(checkpoint.CONFIG), ["compile"], _load_sequence_model
     ),
-    ENCODER,
     LANGUAGE_MODEL,
+    ENCODER,
 ]
 
 
@@ -159,7 +158,7 @@ def find_loader(request: Request) -> Loader:
             return loader
     raise InputError(
         f"{request.source}: the model_type {request.model_type!r} is not implemented, only "
-        f"{', '.join([*FAMILIES, *ENCODERS])}"
+        f"{', '.join(FAMILIES)}, and the encoders that transformers has"
     )
 
 

@@ -1,13 +1,14 @@
 """What `Model.predict` returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from haltwise.inference.engine import Exits
+from haltwise.inference.exits import MOST_KEPT_LOGITS, Exits
 from haltwise.utils.errors import InputError
 from haltwise.utils.result import data_frame
 
@@ -28,6 +29,7 @@ class Predictions:
     depths: NDArray[np.int64]
     confidence: NDArray[np.float32]  # the answer's probability; with many positions, the least of them
     mask: NDArray[np.bool_] | None = None  # [N, P]: the positions that count, where only some do
+    logits: NDArray[np.float32] | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, exits: Exits, names: Sequence[str] | None) -> Self:
@@ -35,7 +37,19 @@ class Predictions:
         if names is not None:
             check_class_count(exits, names)
             answers = np.array([*names, None] if (answers < 0).any() else names)[answers]
-        return cls(answers, exits.depths, exits.confidence, exits.mask)
+        return cls(answers, exits.depths, exits.confidence, exits.mask, exits.logits)
+
+    @property
+    def probabilities(self) -> NDArray[np.float32]:
+        """[N, C] or [N, P, C], at each input's exit and in the order of the logits."""
+        if not len(self):
+            return np.empty((0, 0), np.float32)
+        if self.logits is None:
+            raise InputError(
+                f"probabilities are kept only where a row has at most {MOST_KEPT_LOGITS:,} logits"
+            )
+        found = torch.from_numpy(self.logits).softmax(-1).numpy()
+        return found if self.mask is None else np.where(self.mask[..., None], found, 0)
 
     def __len__(self) -> int:
         return len(self.depths)
@@ -46,8 +60,9 @@ class Predictions:
     def __getitem__(self, rows: slice) -> "Predictions": ...
     def __getitem__(self, rows: int | slice) -> "Prediction | Predictions":
         if isinstance(rows, slice):
-            mask = None if self.mask is None else self.mask[rows]
-            return Predictions(self.answers[rows], self.depths[rows], self.confidence[rows], mask)
+            return replace(
+                self, **{name: each[rows] for name, each in vars(self).items() if each is not None}
+            )
         return Prediction(self.answers[[rows]].tolist()[0], int(self.depths[rows]))
 
     def __iter__(self) -> Iterator[Prediction]:

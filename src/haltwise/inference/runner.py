@@ -13,7 +13,8 @@ from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import HIDDEN_BYTES
 from haltwise.core.scope import Scope
 from haltwise.inference.backend import Backend
-from haltwise.inference.engine import Exits, LivePolicy
+from haltwise.inference.engine import LivePolicy
+from haltwise.inference.exits import Exits
 from haltwise.inference.inputs.base import Inputs
 from haltwise.inference.recording import Recording
 from haltwise.inference.timing import Timing
@@ -47,13 +48,17 @@ class Runner(Generic[Kind]):
         return self.backend.placement[1]
 
     @property
+    def arithmetic(self) -> str:
+        return self.backend.info.arithmetic or dtype_name(self.dtype)
+
+    @property
     def fingerprint(self) -> str | None:
         return self.backend.info.fingerprints().model
 
     def origin(self, data: Dataset) -> Provenance:
         known = {
             **self.backend.info.fingerprints()._asdict(),
-            "dtype": dtype_name(self.dtype),
+            "dtype": self.arithmetic,
             "unit": self.inputs.unit,
             "step": self.backend.info.step,
             "logits_cost": self.backend.logits_cost,
@@ -63,7 +68,7 @@ class Runner(Generic[Kind]):
     def scope(self, **more: Any) -> Scope:
         """The model as it is loaded, for a certificate to be checked against."""
         fingerprints = self.backend.info.fingerprints()._asdict()
-        return Scope(**fingerprints, loops=self.loops, dtype=dtype_name(self.dtype), **more)
+        return Scope(**fingerprints, loops=self.loops, dtype=self.arithmetic, **more)
 
     def resolve(self, policy: Policy | None, *, force: bool = False, **use: Any) -> LivePolicy:
         """A policy as the engine follows it, after checking its certificate. `use` adds to the `scope`."""

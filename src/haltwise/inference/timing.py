@@ -36,6 +36,17 @@ class BaselineTiming(Result):
 
 
 @dataclass(frozen=True)
+class Rival(Result):
+    """Another way to run an export's model, which took turns with it."""
+
+    name: str
+    batch_size: int
+    seconds: float  # for one row
+    speedup: float  # the rival's time, over the export's
+    speedup_range: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Timing(Result):
     """A policy's time against full depth. Times are medians, in seconds, for all the rows."""
 
@@ -59,6 +70,7 @@ class Timing(Result):
     certified: bool | None = optional()
     batch_size: int | None = optional()
     baseline_name: str | None = optional()
+    rivals: tuple[Rival, ...] | None = optional()
     readouts: "Mapping[str, Timing] | None" = optional()  # each at its uncertified operating point
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from haltwise.core.losses import Gate, GateKind
 from haltwise.core.protocols import LoopedModel, at_targets
-from haltwise.models.encoder.network import Heads
+from haltwise.models.encoder.exits import Heads
 from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
 from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
 from haltwise.utils.config import Registry, Settings

@@ -50,7 +50,13 @@ def shipped(run: FinishedRun) -> Iterator[Facts]:
         facts["Test agreement"] += f", and {test.reference_agreement:.1%} with {calibration.reference}"
     facts["Reference"] = _reference(run, policy)
     facts["Mean depth"] = f"{test.depth:.2f} of {run.loops} {run.step}s"
-    facts["Speed-up"] = _speedup(run, policy)
+    facts["Speed-up from exits" if run.shipping else "Speed-up"] = _speedup(run, policy)
+    for rival in (run.timing and run.timing.rivals) or ():
+        least, most = rival.speedup_range
+        facts[f"Against {rival.name}, {'alone' if rival.batch_size == 1 else 'in batches'}"] = (
+            f"{rival.speedup:.2f}× ({least:.2f} to {most:.2f}); {1000 * rival.seconds / rival.speedup:.3g} "
+            f"ms a row against {1000 * rival.seconds:.3g}"
+        )
     if test.worst_classes:
         facts["Worst class"] = f"{worst_class(test.worst_classes[0])} in the test"
     elif test.worst_classes is not None:
@@ -61,7 +67,11 @@ def shipped(run: FinishedRun) -> Iterator[Facts]:
         facts["Model"] = SHIPPED[run.choice.shipped]
     if run.baseline:
         facts["Cheap baseline"] = f"a linear head on the untouched encoder scores {run.baseline.accuracy:.1%}"
-    trained = f"{run.training_rows:,} trained the model, " if run.training_rows else ""
+    trained = (
+        f"{run.training_rows:,} trained the {'exits' if run.shipping else 'model'}, "
+        if run.training_rows
+        else ""
+    )
     facts["Rows"] = (
         f"{trained}{run.validation_rows:,} chose and certified the policy, and {run.test_rows:,} tested it"
     )

@@ -41,7 +41,7 @@ def pieces_of(result: Result, *, verbose: bool = True) -> Iterator[Piece]:
             yield Note(result.statement)
             yield Note(
                 f"Wrote {result.folder} ({result.megabytes:.1f} MB), after checking its answers and depths "
-                f"on {result.checked_texts:,} texts. Its README.md shows how to run it."
+                f"on {result.checked_texts:,} inputs. Its README.md shows how to run it."
             )
         case _:
             yield from _summary(result, verbose)

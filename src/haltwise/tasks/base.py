@@ -71,6 +71,9 @@ class Dataset:
         taken: Json = {name: pick(values, rows) for name, values in columns.items() if values is not None}
         return replace(self, labels=self.labels.take(rows), **taken)
 
+    def unlabelled(self) -> Self:
+        return replace(self, labels=Labels(None, self.labels.class_names))
+
     def without_placeholders(self) -> Self:
         """For scoring: a position whose label means "no label" does not count."""
         labels, mask = self.labels.counted(self.mask)

@@ -75,6 +75,14 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise OSError(f"{path}: could not be written ({cause}); any earlier version is intact") from None
 
 
+@contextmanager
+def temporary_folder_beside(out: PathLike) -> Iterator[Path]:
+    """On the disk that `out` will be on, which a cluster's nodes share."""
+    parent = next(folder for folder in Path(out).absolute().parents if folder.is_dir())
+    with TemporaryDirectory(prefix=".haltwise-", dir=parent) as folder:
+        yield Path(folder)
+
+
 def replace_together(folder: Path, files: Mapping[str, bytes]) -> None:
     """Replace some files of a locked folder as one, and leave its others alone.
 

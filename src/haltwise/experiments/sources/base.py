@@ -60,6 +60,11 @@ class Source(ABC):
         """Whether the rows are the user's own, so that no file that may be shared can quote them."""
         return True
 
+    @property
+    def keeps_texts(self) -> bool:
+        """Whether the folder may have files of their own for such rows."""
+        return True
+
     @cached_property
     def splits(self) -> dict[str, Dataset]:
         return self.read_splits()
@@ -106,6 +111,9 @@ class Source(ABC):
 
     def keep_rows(self) -> None:  # noqa: B027
         """Save the validation rows in the folder, if an export may need them."""
+
+    def export(self, policy: Policy) -> None:  # noqa: B027
+        """Write the model with this policy as an export, if the job ends in one."""
 
     def read_column(self, column: str) -> Iterable[Dataset]:
         """The rows of the task's files, with this column as their labels."""

@@ -9,23 +9,22 @@ from torch import Tensor, nn
 
 from haltwise.inference.engine import Batches, unroll
 from haltwise.inference.inputs.base import BATCH_VALUES
-from haltwise.models.encoder.network import Encoder, Tokens
+from haltwise.models.encoder.exits import Tokens, WithExits
 from haltwise.utils.progress import progress
 
 
 class CachedExits(nn.Module):
     """A LoopedModel whose inputs are the numbers of the texts. Its state is (those numbers, the depth)."""
 
-    def __init__(self, network: Encoder, tokens: list[Tokens]) -> None:
+    def __init__(self, network: WithExits, tokens: list[Tokens]) -> None:
         super().__init__()
         self.loops = network.loops
         self.heads = network.heads
         self.gate = network.gate
         self.layers = nn.Identity()
-        weight, width = network.embeddings.words.weight, network.config.hidden_size
-        last_head = network.classifier or network.heads[-1]
-        self.hidden = weight.new_empty(len(tokens), self.loops, width)
-        self.last_logits = weight.new_empty(len(tokens), len([*last_head.parameters()][-1]))
+        last_head = network.output_layer or network.heads[-1]
+        self.hidden = torch.empty(len(tokens), self.loops, network.width, device=network.device)
+        self.last_logits = self.hidden.new_empty(len(tokens), len([*last_head.parameters()][-1]))
         for rows, seen in _unrolled(network, tokens, ("hidden", "logits")):
             self.hidden[rows] = torch.stack([each["hidden"] for each in seen], 1)
             self.last_logits[rows] = seen[-1]["logits"]
@@ -53,9 +52,9 @@ class CachedExits(nn.Module):
         return state[0][rows], state[1]
 
 
-def last_states(network: Encoder, tokens: list[Tokens]) -> Tensor:
+def last_states(network: WithExits, tokens: list[Tokens]) -> Tensor:
     """[N, D]: the mean of each text's tokens at the last depth."""
-    states = network.embeddings.words.weight.new_empty(len(tokens), network.config.hidden_size)
+    states = torch.empty(len(tokens), network.width, device=network.device)
     for rows, seen in _unrolled(network, tokens, ("hidden",)):
         states[rows] = seen[-1]["hidden"]
     return states
@@ -63,12 +62,12 @@ def last_states(network: Encoder, tokens: list[Tokens]) -> Tensor:
 
 @torch.no_grad()
 def _unrolled(
-    network: Encoder, tokens: list[Tokens], fields: Collection[str]
+    network: WithExits, tokens: list[Tokens], fields: Collection[str]
 ) -> Iterator[tuple[Any, list[Mapping[str, Tensor]]]]:
     """Each batch's rows, and what they show at every depth."""
     lengths = np.array([len(each) for each in tokens])
-    most = BATCH_VALUES[network.embeddings.words.weight.device.type] // network.config.hidden_size
+    most = BATCH_VALUES[network.device.type] // network.width
     with progress("reading the texts", len(tokens)) as advance:
-        for rows, inputs in Batches.sized(tokens, lengths, most, None):
+        for rows, inputs in Batches.sized(tokens, lengths, most, None, most_padding=network.most_padding):
             yield rows, list(unroll(network, inputs, fields))
             advance(len(rows))

@@ -101,6 +101,11 @@ class ExistingModel(Source):
             runner = runner_of(load_with(self._checkpoint, unversioned, **placement))
         else:
             runner = runner_of(self.model or load_with(settings.model, settings.loading, **placement))
+        if runner.backend.info.own_policy:
+            raise InputError(
+                f"{settings.model} is an export, whose policy is settled. Evaluate the model that it was "
+                "made from, or check it with haltwise audit"
+            )
         if runner.loops < 2:
             raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
         if settings.mean_depth is not None and settings.mean_depth > runner.loops:

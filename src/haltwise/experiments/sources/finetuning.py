@@ -36,13 +36,13 @@ from haltwise.models.encoder.checkpoint import (
     Exits,
     exits_of,
     locate_encoder,
-    new_classifier,
     read_encoder,
+    replace_classifier,
     save_encoder,
     tokenizer_of,
     unsupported_head,
 )
-from haltwise.models.encoder.network import Encoder, Tokens
+from haltwise.models.encoder.exits import Tokens, WithExits
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import save_trained_on, trained_on
 from haltwise.models.registry import Pretrained
@@ -130,8 +130,12 @@ class Finetuning(TrainedModel):
         """Any further work of the job, as the number of rows that could have been run instead."""
         return 0
 
+    @property
+    def joined_rows(self) -> Dataset:
+        return with_copies_joined(self.rows, self._tokenizer) if self.task.copies == "tokens" else self.rows
+
     def read_splits(self) -> dict[str, Dataset]:
-        rows = with_copies_joined(self.rows, self._tokenizer) if self.task.copies == "tokens" else self.rows
+        rows = self.joined_rows
         known = trained_on(self.source)
         seen = is_among(hashes_of(rows, self._tokenizer), known) if len(known) else np.zeros(len(rows), bool)
         return self.task.splits(rows, seen)
@@ -279,13 +283,13 @@ class Finetuning(TrainedModel):
     def _original(self, device: torch.device, dtype: torch.dtype) -> Runner:
         return encoder_runner(read_encoder(self.source), device=device, dtype=dtype)
 
-    def _training_rows(self, network: Encoder) -> Dataset:
+    def _training_rows(self, network: WithExits) -> Dataset:
         return self.cacheable_rows(network, network.loops) if self.model.frozen else self.splits["train"]
 
-    def cacheable_rows(self, network: Encoder, depths: int) -> Dataset:
+    def cacheable_rows(self, network: WithExits, depths: int) -> Dataset:
         """The training rows, or as many as have room for their states at this many depths."""
         data = self.splits["train"]
-        most = MOST_CACHED_VALUES // (depths * network.config.hidden_size)
+        most = MOST_CACHED_VALUES // (depths * network.width)
         if len(data) > most:
             log.warning(f"the heads are trained on a sample of {most:,} of the {len(data):,} training rows")
         return data.sample(most, self.task.seed)
@@ -295,7 +299,7 @@ class Finetuning(TrainedModel):
     ) -> tuple[LoopedLossModule, RowBatches]:
         settings, network, labels = self.settings, checkpoint.network, data.labels.numbers
         tokens = tokenise(checkpoint.tokenizer, data.inputs)
-        last = network.classifier[-1] if network.classifier and not self._keeps_classes else None
+        last = None if self._keeps_classes else network.output_layer
         new = nn.ModuleList(filter(None, [network.heads, network.gate, last])).parameters()
         if self.model.frozen:
             with autocast(distributed.device, self.placement["dtype"]):
@@ -324,14 +328,14 @@ class Finetuning(TrainedModel):
         network = checkpoint.network
         old = list(network.heads) if keeps else []
         if not keeps:
-            network.classifier = new_classifier(checkpoint, len(self.classes)) if model.classifier else None
-        heads = None if network.classifier and not objective.has_early_losses else model.heads
+            replace_classifier(checkpoint, len(self.classes) if model.classifier else 0)
+        heads = None if network.output_layer and not objective.has_early_losses else model.heads
         head_width = self.own.head_width if self.own and old else model.head_width
         network.add_exits(len(self.classes), heads, objective.gate_kind, head_width)
         for depth, head in enumerate(network.heads if old else ()):
             head.load_state_dict(old[-1 if heads == "shared" else min(depth, len(old) - 1)].state_dict())
         network.set_dropout(model.dropout)
-        if model.frozen and old and not network.classifier:
+        if model.frozen and old and not network.output_layer:
             network.heads[-1].requires_grad_(False)  # the head of an earlier run's last depth
         classes = self.task.remembered(self.classes)
         if self.own and keeps and not any(classes.labels):

@@ -9,13 +9,13 @@ from haltwise.experiments.settings import AnalysisSettings
 from haltwise.experiments.sources.trained import local_or_hub
 from haltwise.inference.inputs.texts import classes_of, with_copies_joined
 from haltwise.models.encoder.checkpoint import (
+    config_of,
     exits_of,
     locate_encoder,
     longest_of,
     tokenizer_of,
     unsupported_head,
 )
-from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.classification import Classification
@@ -55,7 +55,7 @@ def with_defaults(given: Json, folder: Path) -> Json:
     task.table  # noqa: B018  # a bad file is refused before a download
     source = local_or_hub(point.model.source, folder)
     checkpoint = locate_encoder(source, point.model.revision)
-    config = EncoderConfig.read(checkpoint / "config.json")
+    config = config_of(checkpoint)
     defaults = _defaults(point, task, checkpoint, given.get("objective", {}))
     whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
     whole["objective"]["kind"] = defaults["objective"]["kind"]
@@ -69,7 +69,7 @@ def with_defaults(given: Json, folder: Path) -> Json:
 def _defaults(point: _Given, task: Classification, folder: Path, objective: Json) -> dict[str, Json]:
     """The default settings by table. `folder` has the checkpoint."""
     model = point.model
-    config = EncoderConfig.read(folder / "config.json")
+    config = config_of(folder)
     with error_context(task.table):
         classes, keeps_head = _classes(task, folder, bool(model.new_head))
     data = task.model_copy(update={"classes": classes}).read()

@@ -85,7 +85,7 @@ class StagedFinetuning(Finetuning):
     def certify(self, records: Records) -> Policy:
         choice = read_result(self.folder.choice, Choice)
         reference = self._reference(records[0], is_ordinary=choice.shipped == "heads")
-        return calibrate_record(records[0], self.analysis, reference, tries=choice.tries)
+        return calibrate_record(records[0], self.analysis, reference, share=1 / choice.tries)
 
     @property
     def references(self) -> dict[str, Reference] | None:
@@ -182,7 +182,9 @@ class StagedFinetuning(Finetuning):
         if min(costs, key=costs.__getitem__) == "heads":
             return Choice(shipped="heads", expected_costs=costs, tries=1)
         record = Trajectories.load(self._distilled.folder.record("validation"))
-        policy = calibrate_record(record, self.analysis, self._reference(record, is_ordinary=False), tries=2)
+        policy = calibrate_record(
+            record, self.analysis, self._reference(record, is_ordinary=False), share=0.5
+        )
         return Choice(shipped="distilled" if is_certified(policy) else "heads", expected_costs=costs, tries=2)
 
     def _adopt(self, stage: Finetuning) -> None:

@@ -143,7 +143,8 @@ class TrainedModel(Source):
 
     def load_to_check(self, dtype: str | None) -> Runner:
         cpu = torch.device("cpu")
-        return self.open_model(cpu, choose_dtype(dtype or self.options.dtype, cpu))
+        stored = "float32" if dtype == "int8" else dtype  # a quantised graph is known by its model's weights
+        return self.open_model(cpu, choose_dtype(stored or self.options.dtype, cpu))
 
     def check(self) -> None:
         check_dtype(self.options.dtype)

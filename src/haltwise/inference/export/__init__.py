@@ -1,1 +1,1 @@
-"""An encoder and its policy as one ONNX file: building it, and running it."""
+"""A model and its policy as one ONNX file: building it, and running it."""

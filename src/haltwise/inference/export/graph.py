@@ -1,304 +1,218 @@
-"""An encoder as a standard ONNX graph that exits early by itself.
+"""The graph that exits early by itself: a model's steps, with a policy's decision after each.
 
-It mirrors `models.encoder.network`, with tokens packed as [tokens, D]. Each depth takes only the rows that go
-on. Where depths have their own weights, each is inside an `If` in the one before. A looped model's depths
-stay in one graph, and run on empty tensors once all rows have exited, because ONNX Runtime shares packed
-weights only within a graph.
+Each depth takes only the rows that go on, and is skipped once there are none. Depths that run the same
+weights are turns of one ONNX `Loop`, so that a looped model's weights are held once.
 """
 
-import tempfile
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import onnx
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from haltwise.core.act import mix
-from haltwise.core.readouts import Readout, SignalTracker
+from haltwise.core.readouts import Observation, Readout, SignalTracker, worst_position
 from haltwise.inference.engine import LivePolicy
-from haltwise.inference.export.builder import (
-    FLOAT,
-    INT64,
-    Builder,
-    Signature,
-    Value,
-    quietly,
-    trace,
-    with_local_weights,
-)
-from haltwise.inference.export.runner import PAST_CAP, THRESHOLD
-from haltwise.models.encoder.checkpoint import EncoderCheckpoint
-from haltwise.models.encoder.network import Layer
-from haltwise.utils.errors import InputError
-
-INPUTS: Signature = {"input_ids": (INT64, ["N", "L"]), "attention_mask": (INT64, ["N", "L"])}
-MOST_DEPTHS = 30  # protobuf reads messages that are nested 100 deep, and each depth takes three
+from haltwise.inference.export.builder import BOOL, FLOAT, INT64, Builder, Signature, Value, Values
+from haltwise.inference.export.session import MASK, PAST_CAP, RECORDS, THRESHOLD, TRAIL
+from haltwise.inference.export.tracing import call, symbolic_len, trace
 
 
-def exit_graph(checkpoint: EncoderCheckpoint, policy: LivePolicy, *, int8: bool = False) -> onnx.ModelProto:
-    """The graph that gives each row's `logits` [N, C] and `depth` [N] under a policy."""
-    if checkpoint.network.loops > MOST_DEPTHS:
-        raise InputError(f"a model of over {MOST_DEPTHS} loops or layers cannot be exported")
-    encoder = _Encoder(checkpoint, int8)
-    results = _Exits(encoder, policy).from_depth(1, encoder.start(), ())
-    return encoder.model({"logits": (FLOAT, ["N", encoder.classes]), "depth": (INT64, ["N"])}, results)
+class GraphModel(ABC):
+    """A `LoopedModel` whose methods add nodes to a graph. Its state is a list of that graph's values."""
+
+    loops: int
+    inputs: Signature
+    example: Observation  # of a few rows, with every field that it has
+
+    @abstractmethod
+    def start(self, g: Builder) -> tuple[Values, Value]:
+        """The state, and the index in the batch of each of its rows."""
+
+    @abstractmethod
+    def step(self, g: Builder, state: Values, depth: int, fields: Collection[str]) -> Values:
+        """Only these `fields` will be observed."""
+
+    @abstractmethod
+    def step_key(self, depth: int) -> Hashable:
+        """What is equal for depths whose steps are the same."""
+
+    @abstractmethod
+    def observe(self, g: Builder, state: Values, depth: int, fields: Collection[str]) -> dict[str, Value]: ...
+
+    @abstractmethod
+    def select(self, g: Builder, state: Values, depth: int, rows: Value) -> Values: ...
+
+    def logits_shape(self) -> list[int | str]:
+        return ["N", *self.example["logits"].shape[1:]]
 
 
-def recording_graph(checkpoint: EncoderCheckpoint, *, int8: bool = False) -> onnx.ModelProto:
-    """The same arithmetic without exits, which gives `logits` [N, T, C] and `hidden` [N, T, D]."""
-    encoder, depths = _Encoder(checkpoint, int8), []
-    g, state = encoder.g, encoder.start()
-    for depth in range(1, encoder.network.loops + 1):
-        state = encoder.step(state, depth)
-        depths.append([g.Unsqueeze(each, [1]) for each in encoder.observe(state, depth)])
-    results = [g.Concat(*field, axis=1) for field in zip(*depths, strict=True)]
-    return encoder.model({"logits": (FLOAT, ["N", "T", "C"]), "hidden": (FLOAT, ["N", "T", "D"])}, results)
+def exit_graph(
+    model: GraphModel, policy: LivePolicy, fields: Sequence[str], *, int8: bool = False
+) -> onnx.ModelProto:
+    """The graph that gives each row's `logits` and `depth` [N] under a policy. It observes these `fields`."""
+    g = Builder(int8=int8)
+    _Exits(g, model, policy, fields).build()
+    return g.model(model.inputs, {"logits": (FLOAT, model.logits_shape()), "depth": (INT64, ["N"])})
 
 
-class _Packing(NamedTuple):
-    """Where each text's tokens lie among the packed ones, for n texts padded to the longest, L."""
+class _Carried(NamedTuple):
+    """All that passes from one depth to the next."""
 
-    lengths: Value  # [n]
-    starts: Value  # [n]
-    mask: Value  # [n, L]
-    tokens: Value  # [n, L]: the packed token at each place; padding repeats the last
-    places: Value  # [tokens]: each packed token's place among the n * L
-    bias: Value  # [n, 1, 1, L]: -inf for padding
-    shares: Value  # [n, 1, L]: each token's weight in its text's mean
+    rows: Values  # one value: the index in the batch of each row that goes on
+    history: Values  # what the readout keeps of their earlier loops, oldest first
+    state: Values
+    results: Values  # a sequence for each of `_Exits.outputs`, with the rows that have stopped
+    trails: Values  # a sequence for each field, with what every depth showed, if the graph records
 
+    def flat(self) -> Values:
+        return [value for part in self for value in part]
 
-class _State(NamedTuple):
-    x: Value  # [tokens, D]
-    packing: _Packing
-    act: Sequence[Value] = ()  # for a model that was trained with ACT, the three results of `mix`
-
-
-class _Encoder:
-    """The four methods of a `LoopedModel`, each of which adds its nodes to the graph."""
-
-    def __init__(self, checkpoint: EncoderCheckpoint, int8: bool) -> None:
-        assert checkpoint.exits
-        self.g, self.network, self.int8 = Builder(), checkpoint.network, int8
-        self.classes, self.takes_pairs = len(checkpoint.exits.class_names), checkpoint.exits.takes_pairs
-        self.tokenizer, self.products = checkpoint.tokenizer, list[Value]()  # the layers' matrix products
-        self.mix = self._trace_mix() if checkpoint.exits.act else None
-
-    def start(self) -> _State:
-        g, embeddings = self.g, self.network.embeddings
-        is_real = g.Greater("attention_mask", 0)
-        real = g.Cast(is_real, to=INT64)
-        packed = lambda padded: g.Compress(padded, g.Reshape(is_real, [-1]))  # noqa: E731
-        if (padding := embeddings.padding_id) is None:
-            positions = g.CumSum(real, 1, exclusive=1)
-        else:
-            counts = g.Mul(real, g.Cast(g.Not(g.Equal("input_ids", padding)), to=INT64))
-            positions = g.Add(g.Mul(g.CumSum(counts, 1), counts), padding)
-        x = g.Gather(embeddings.words.weight, packed("input_ids"))
-        x = g.Add(x, g.Gather(embeddings.positions.weight, packed(positions)))
-        if embeddings.types is not None and (separator := self._separator()) is not None:
-            passed = g.CumSum(g.Cast(g.Equal("input_ids", separator), to=INT64), 1, exclusive=1)
-            types = g.Min(packed(passed), min(1, embeddings.types.num_embeddings - 1))
-            x = g.Add(x, g.Gather(embeddings.types.weight, types))
-        elif embeddings.types is not None:
-            x = g.Add(x, embeddings.types.weight[0])
-        x = self.apply(embeddings.projection, self.apply(embeddings.norm, x))
-        return _State(x, self.pack(g.ReduceSum(real, [1], keepdims=0)))
-
-    def pack(self, lengths: Value) -> _Packing:
-        g = self.g
-        starts, column = g.CumSum(lengths, 0, exclusive=1), g.Unsqueeze(lengths, [1])
-        positions = g.Range(0, g.ReduceMax(lengths, keepdims=0), 1)
-        mask = g.Less(positions, column)
-        tokens = g.Add(g.Unsqueeze(starts, [1]), g.Min(positions, g.Sub(column, 1)))
-        places = g.Reshape(g.NonZero(g.Reshape(mask, [-1])), [-1])
-        bias = g.Where(g.Unsqueeze(mask, [1]), 0.0, -np.inf)
-        return _Packing(lengths, starts, mask, tokens, places, g.Unsqueeze(bias, [1]), g.Softmax(bias))
-
-    def select(self, state: _State, rows: Value) -> _State:
-        g, (x, packing, act) = self.g, state
-        kept = g.Compress(g.Gather(packing.tokens, rows), g.Reshape(g.Gather(packing.mask, rows), [-1]))
-        packing = self.pack(g.Gather(packing.lengths, rows))
-        return _State(g.Gather(x, kept), packing, [g.Gather(each, rows) for each in act])
-
-    def step(self, state: _State, depth: int) -> _State:
-        g, (x, packing, act) = self.g, state
-        for index in self.network.config.layers_at(depth):
-            layer = self.network.layers[index]
-            assert isinstance(layer, Layer)
-            x = self.apply(
-                layer.attention_norm, g.Add(x, self._product(self._attend(layer, x, packing), layer.o_proj))
-            )
-            inner = self.apply(layer.activation, self._product(x, layer.up_proj))
-            x = self.apply(layer.mlp_norm, g.Add(x, self._product(inner, layer.down_proj)))
-        if self.mix:
-            logits, hidden = self.observe(_State(x, packing), depth)
-            before = act[1:] or (g.Expand(0.0, g.Shape(logits)), g.Expand(1.0, g.Shape(packing.lengths)))
-            act = g.call(self.mix, logits, hidden, *before)
-        return _State(x, packing, act)
-
-    def observe(self, state: _State, depth: int) -> tuple[Value, Value]:
-        """The logits and the mean hidden state."""
-        g, network, (x, packing, act) = self.g, self.network, state
-        hidden = g.Squeeze(g.MatMul(packing.shares, g.Gather(x, packing.tokens)), [1])
-        if act:
-            return act[0], hidden
-        if network.classifier and (depth == network.loops or not network.heads):
-            return self.apply(network.classifier, g.Gather(x, packing.starts)), hidden
-        return self.apply(network.heads[min(depth, len(network.heads)) - 1], hidden), hidden
-
-    def apply(self, module: nn.Module, x: Value) -> Value:
-        g = self.g
-        match module:
-            case nn.Sequential():
-                for part in module:
-                    x = self.apply(part, x)
-                return x
-            case nn.Linear():
-                return g.Gemm(x, module.weight.T, module.bias)
-            case nn.LayerNorm():
-                return g.LayerNormalization(x, module.weight, module.bias, epsilon=module.eps)
-            case nn.GELU():
-                return g.Gelu(x, approximate=module.approximate)
-        return g.node({nn.ReLU: "Relu", nn.Tanh: "Tanh", nn.Identity: "Identity"}[type(module)], x)
-
-    def model(self, outputs: Signature, results: Sequence[Value]) -> onnx.ModelProto:
-        model = self.g.model(INPUTS, outputs, results)
-        return with_local_weights(_quantised(model, self.products) if self.int8 else model)
-
-    def _attend(self, layer: Layer, x: Value, packing: _Packing) -> Value:
-        g, width = self.g, layer.q_proj.in_features
-        size = width // layer.heads
-        qkv = g.Gather(self._product(x, layer.q_proj, layer.k_proj, layer.v_proj), packing.tokens)
-        qkv = g.Transpose(g.Reshape(qkv, [0, 0, 3 * layer.heads, size]), perm=[0, 2, 1, 3])
-        q, k, v = g.node("Split", qkv, axis=1, num_outputs=3, outputs=3)  # [n, heads, L, size]
-        scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), size**-0.5)
-        mixed = g.Transpose(g.MatMul(g.Softmax(g.Add(scores, packing.bias)), v), perm=[0, 2, 1, 3])
-        return g.Gather(g.Reshape(mixed, [-1, width]), packing.places)
-
-    def _product(self, x: Value, *linears: nn.Linear) -> Value:
-        """Linear layers side by side, as one matrix product."""
-        g = self.g
-        weight, bias = (torch.cat([getattr(each, name) for each in linears]) for name in ("weight", "bias"))
-        if not self.int8:
-            return g.Add(g.MatMul(x, weight.T), bias)
-        # ONNX Runtime quantises a whole input by its range, so a text's answer would depend on its batch.
-        # Each token is therefore scaled into [-1, 1], and an extra row pins the range to exactly that.
-        scale = g.Max(g.ReduceMax(g.Abs(x), [1]), 1e-12)
-        extra = g.Slice(
-            np.r_[-1.0, 1, np.zeros(weight.shape[1] - 2)][None], [0], g.Shape(x, end=1)
-        )  # unless x is empty
-        pinned = g.Concat(g.Div(x, scale), extra, axis=0)
-        self.products.append(g.MatMul(pinned, weight.T))
-        return g.Add(g.Mul(g.Slice(self.products[-1], [0], [-1]), scale), bias)
-
-    def _trace_mix(self) -> onnx.GraphProto:
-        """ACT's `mix`, which here takes the hidden state and applies the gate itself."""
-        gate, logits = self.network.gate, torch.zeros(3, self.classes)
-        assert gate
-        examples = logits, torch.zeros(3, self.network.config.hidden_size), logits, torch.ones(3)
-        return trace(lambda logits, hidden, *before: mix(logits, gate(hidden), *before), examples)
-
-    def _separator(self) -> int | None:
-        """The token after which a pair's second text begins, since the graph is given no token types."""
-        ids, types = self.tokenizer.encode([("a", "b")])[0][0].T
-        return int(ids[types.argmax() - 1]) if self.takes_pairs and types.any() else None
+    def refilled(self, values: Values) -> "_Carried":
+        given = iter(values)
+        return _Carried(*([next(given) for _ in part] for part in self))
 
 
 class _Exits:
     """Adds a policy's decisions. The signal is traced from its one definition, in PyTorch."""
 
-    def __init__(self, encoder: _Encoder, policy: LivePolicy) -> None:
-        self.encoder, self.g, self.readout, self.cap = encoder, encoder.g, policy.readout, policy.cap
+    def __init__(self, g: Builder, model: GraphModel, policy: LivePolicy, fields: Sequence[str]) -> None:
+        self.g = g
+        self.model = model
+        self.readout = policy.readout
+        self.cap = policy.cap
+        self.fields = fields
+        self.masks = ["mask"] if "mask" in fields else []
+        self.outputs = {"rows": INT64, "depth": INT64, "logits": FLOAT} | dict.fromkeys(self.masks, BOOL)
         with np.errstate(over="ignore"):
-            self.threshold = self.g.constant(np.float32(policy.threshold), THRESHOLD) if self.readout else ""
+            self.threshold = g.constant(np.float32(policy.threshold), THRESHOLD)
         self._traced = cache(self._trace)
 
-    def from_depth(self, depth: int, state: _State, history: Sequence[Value]) -> Sequence[Value]:
-        """The logits and the depths of the rows that have come this far."""
-        g, encoder = self.g, self.encoder
-        state, is_final = encoder.step(state, depth), depth in (self.cap, encoder.network.loops)
-        readout = self.readout if depth < self.cap else None
-        if not is_final and not readout:
-            return self.from_depth(depth + 1, state, ())
-        logits, hidden = encoder.observe(state, depth)
-        here = [logits, g.Expand(depth, g.Shape(state.packing.lengths))]
-        if depth == encoder.network.loops:
-            return here
-        if not readout:  # the depths past the cap are kept for `bench`, and dropped when the graph is loaded
-            return self._if(g.constant(False, PAST_CAP), partial(self.from_depth, depth + 1, state, ()), here)
-        history = [*history, *g.call(self._traced(0), logits if readout.reads == "logits" else hidden)]
-        if len(history) < readout.first_loop:
-            return self.from_depth(depth + 1, state, history)
-        compare = g.LessOrEqual if readout.stops == "below" else g.GreaterOrEqual
-        stops = compare(*g.call(self._traced(len(history)), *history), self.threshold)
-        rows = g.Reshape(g.NonZero(g.Not(stops)), [-1])
+    def build(self) -> None:
+        g, model = self.g, self.model
+        state, order = model.start(g)
+        results = [g.SequenceEmpty(dtype=kind) for kind in self.outputs.values()]
+        trails = [g.SequenceEmpty(dtype=BOOL if field == "mask" else FLOAT) for field in self.fields]
+        carried = self._decide(
+            _Carried([order], [], model.step(g, state, 1, self.fields), results, trails), 1
+        )
+        for _, same in groupby(range(2, model.loops + 1), model.step_key):
+            carried = self._run(carried, list(same))
+        rows, *others = (g.ConcatFromSequence(each, axis=0) for each in carried.results)
+        places = g.ScatterElements(rows, rows, g.Range(0, g.Size(rows), 1))
+        for name, value in zip(("depth", "logits", MASK), others, strict=False):
+            g.named(g.Gather(value, places), name)
+        for field, trail in zip(self.fields, carried.trails, strict=True):
+            g.named(trail, TRAIL + field)
 
-        def deeper() -> Sequence[Value]:
-            past = [
-                g.Gather(each, rows)
-                for each in history[0 if readout.reads_all_loops or readout.has_state else 1 :]
-            ]
-            found = self.from_depth(depth + 1, encoder.select(state, rows), past)
-            return [
-                g.ScatterND(old, g.Unsqueeze(rows, [1]), new) for old, new in zip(here, found, strict=True)
-            ]
+    def _run(self, carried: _Carried, depths: list[int]) -> _Carried:
+        """Depths that have the same step."""
+        g = self.g
 
-        return (
-            deeper()
-            if encoder.network.config.is_looped
-            else self._if(g.Greater(g.Size(rows), 0), deeper, here)
+        def turn(index: Value, values: Values) -> Values:
+            now = carried.refilled(values)
+            now = now._replace(state=self.model.step(g, now.state, depths[0], self.fields))
+            decisions = [partial(lambda depth: self._decide(now, depth).flat(), depth) for depth in depths]
+            after = g.switch(index, decisions)
+            return [g.Greater(g.Size(after[0]), 0), *after]
+
+        return carried.refilled(
+            g.repeat(len(depths), g.Greater(g.Size(*carried.rows), 0), carried.flat(), turn)
         )
 
-    def _if(
-        self, goes_on: Value, deeper: Callable[[], Sequence[Value]], here: Sequence[Value]
-    ) -> Sequence[Value]:
-        then, otherwise = (self.g.branch(build, (FLOAT, INT64)) for build in (deeper, lambda: here))
-        return self.g.node("If", goes_on, then_branch=then, else_branch=otherwise, outputs=2)
+    def _decide(self, carried: _Carried, depth: int) -> _Carried:
+        g = self.g
+        observe = partial(self.model.observe, g, carried.state, depth, self.fields)
+        readout = self.readout if depth < self.cap else None
+        is_final = depth in (self.cap, self.model.loops)
+        seen = observe() if readout or is_final else None
+        carried = self._noted(carried, lambda: seen or observe())
+        if seen is None:
+            return carried
+        if readout:
+            return self._by_signal(carried, seen, depth, readout)
+        # The depths past the cap are kept for `bench` and `record`.
+        goes_on = g.constant(False, PAST_CAP) if depth < self.model.loops else False
+        return self._stop(carried, seen, depth, g.Expand(g.Not(goes_on), g.Shape(*carried.rows)))
+
+    def _noted(self, carried: _Carried, observe: Callable[[], dict[str, Value]]) -> _Carried:
+        """With this depth added to the trails, if the graph records. No row has then left."""
+        g = self.g
+
+        def added() -> Values:
+            seen = observe()
+            places = g.ScatterElements(*carried.rows, *carried.rows, g.Range(0, g.Size(*carried.rows), 1))
+            pairs = zip(self.fields, carried.trails, strict=True)
+            return [g.SequenceInsert(trail, g.Gather(seen[field], places)) for field, trail in pairs]
+
+        return carried._replace(trails=g.choose(g.constant(False, RECORDS), added, lambda: carried.trails))
+
+    def _by_signal(self, carried: _Carried, seen: dict[str, Value], depth: int, readout: Readout) -> _Carried:
+        g = self.g
+        masks = [seen[name] for name in self.masks]
+        kept = seen[readout.reads]
+        if readout.keep:
+            (kept,) = call(g, self._traced(0), [kept, *masks])
+        window = self.cap - 1 if readout.reads_all_loops or readout.has_state else readout.first_loop
+        loops = [*(carried.history or [kept] * (window - 1)), kept]  # at first, copies fill the places
+        carried = carried._replace(history=loops[1:])
+        if depth < readout.first_loop:
+            return carried
+        count = min(depth, window)
+        (signal,) = call(g, self._traced(count), [*loops[-count:], *masks])
+        compare = g.LessOrEqual if readout.stops == "below" else g.GreaterOrEqual
+        return self._stop(carried, seen, depth, compare(signal, self.threshold))
+
+    def _stop(self, carried: _Carried, seen: dict[str, Value], depth: int, stops: Value) -> _Carried:
+        """Move the rows that stop into the results. Where none or all do, the state is left as it is."""
+        g = self.g
+        (rows,) = carried.rows
+        done = g.where_true(stops)
+        going = g.where_true(g.Not(stops))
+
+        def finished() -> Values:
+            found = seen | {"rows": rows, "depth": g.Expand(depth, g.Shape(rows))}
+            pairs = zip(self.outputs, carried.results, strict=True)
+            results = [g.SequenceInsert(sequence, g.Gather(found[name], done)) for name, sequence in pairs]
+            state = carried.state
+            if depth < self.model.loops:
+                selected = partial(self.model.select, g, state, depth, going)
+                state = g.choose(g.Greater(g.Size(going), 0), selected, lambda: carried.state)
+            history = [g.Gather(each, going) for each in carried.history]
+            return _Carried([g.Gather(rows, going)], history, state, results, carried.trails).flat()
+
+        return carried.refilled(g.choose(g.Greater(g.Size(done), 0), finished, carried.flat))
 
     def _trace(self, loops: int) -> onnx.GraphProto:
         """The signal of this many loops' kept values; or for 0, what is kept of one loop."""
-        readout, network = self.readout, self.encoder.network
+        readout = self.readout
         assert readout
-        field = torch.zeros(
-            3, self.encoder.classes if readout.reads == "logits" else network.config.hidden_size
-        )
-        keep = partial(_keep, readout, network.gate)
-        try:
-            if not loops:
-                return trace(keep, [field])
-            return trace(partial(_signal, readout), [keep(field)] * loops)
-        except torch.onnx.errors.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise InputError(f"the signal {readout.name} cannot be exported to ONNX ({cause:.200})") from None
+        field = self.model.example[readout.reads].float()
+        masks = [self.model.example[name].bool() for name in self.masks]
+        keep = partial(_keep, readout)
+        function = partial(_signal, readout, loops) if loops else keep
+        examples = [*([keep(field, *masks)] * loops or [field]), *masks]
+        shape = self.model.logits_shape()
+        varies = isinstance(shape[1], str)  # the number of positions
+        axes = [[0, 1] if varies and each.shape[:2] == masks[0].shape else [0] for each in examples]
+        with symbolic_len([readout.function]):
+            return trace(f"the signal {readout.name}", function, examples, axes)
 
 
-def _signal(readout: Readout, *kept: Tensor) -> Tensor:
-    """The signal after these loops. A running state is worked out again from the first of them."""
+def _keep(readout: Readout, field: Tensor, mask: Tensor | None = None) -> Tensor:
+    return readout.keep(field, mask) if readout.keep else field
+
+
+def _signal(readout: Readout, loops: int, *given: Tensor) -> Tensor:
+    """The signal after these loops, and any mask. A running state is worked out again from the first."""
+    kept, masks = given[:loops], dict(zip(["mask"], given[loops:], strict=False))
     if not readout.has_state:
-        return readout.function(*kept).float()
+        return worst_position(readout.function(*kept).float(), masks.get("mask"), readout.stops)
     tracker = SignalTracker(replace(readout, keep=None))
-    *_, signal = (tracker.update({readout.reads: each}) for each in kept)
+    *_, signal = (tracker.update({readout.reads: each} | masks) for each in kept)
     assert signal is not None
     return signal
-
-
-def _keep(readout: Readout, gate: nn.Module | None, field: Tensor) -> Tensor:
-    value = gate(field) if gate and readout.reads == "gate_logits" else field
-    return readout.keep(value, None) if readout.keep else value
-
-
-def _quantised(model: onnx.ModelProto, products: list[Value]) -> onnx.ModelProto:
-    from onnxruntime.quantization import quantize_dynamic
-
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        # With 8 bits for a weight, products overflow on CPUs without VNNI, and so would void the certificate.
-        options = {"per_channel": True, "reduce_range": True, "extra_options": {"EnableSubgraph": True}}
-        quantize_dynamic(
-            model, file := Path(folder, "model.onnx"), ["MatMul"], nodes_to_quantize=products, **options
-        )
-        return onnx.load(file)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from haltwise.core.labels import Labels, as_numbers, check_class_names, whole_numbers
 from haltwise.core.policy import Policy
 from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.core.states import tensors_in
 from haltwise.inference.backend import placement_of
 from haltwise.inference.engine import FEWEST_ROWS, Batches
 from haltwise.inference.inputs.base import Inputs
@@ -31,8 +31,15 @@ MOST_PADDING = 1.2
 class ArrayInputs(Inputs):
     """A list, an array or a tensor; or a table's cells, or the arrays of an .npz file."""
 
-    def __init__(self, module: LoopedModel, class_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        module: LoopedModel | None,
+        class_names: Sequence[str] | None = None,
+        batch_rows: int = BATCH_ROWS,
+    ) -> None:
+        """An export has no `module`, and knows its `batch_rows` instead."""
         self.module = module
+        self.batch_rows = batch_rows
         self.answer_names = check_class_names(class_names)
         self.counts_tokens = optional_method(module, "lengths") is not None
 
@@ -57,18 +64,24 @@ class ArrayInputs(Inputs):
     def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
         lengths = _lengths(self.module, data.inputs)
         mean = int(lengths.sum()) // len(lengths) if len(lengths) else 1
-        rows = BATCH_ROWS
+        rows = self.batch_rows
         if batch_size is None and len(lengths) > FEWEST_ROWS and placement_of(self.module)[0].type == "cpu":
-            with torch.inference_mode():
-                typical = self.module.start(pick(data.inputs, np.abs(lengths - mean).argsort()[:1]))
-            rows = min(max(CPU_BATCH_VALUES // max(_values_in(typical), 1), FEWEST_ROWS), BATCH_ROWS)
+            rows = self.rows_that_fit(pick(data.inputs, np.abs(lengths - mean).argsort()[:1]))
         mask = None if data.mask is None else _checked_mask(data.mask, len(data))
         return Batches.sized(
             data.inputs, lengths, rows * mean, batch_size, most_padding=MOST_PADDING, mask=mask
         )
 
+    def rows_that_fit(self, typical: Any) -> int:
+        """How many rows like this batch of one stay in a CPU's cache."""
+        if self.module is None:
+            return self.batch_rows
+        with torch.inference_mode():
+            values = sum(each.numel() for each in tensors_in(self.module.start(typical)))
+        return min(max(CPU_BATCH_VALUES // max(values, 1), FEWEST_ROWS), BATCH_ROWS)
 
-def _lengths(module: LoopedModel, inputs: Any) -> NDArray[np.int64]:
+
+def _lengths(module: LoopedModel | None, inputs: Any) -> NDArray[np.int64]:
     """[N]: the module's own `lengths`, or else each input's `len`. All 1 where nothing tells them apart."""
     if (own := optional_method(module, "lengths")) and len(inputs):
         lengths = whole_numbers("lengths", own(inputs))
@@ -83,18 +96,6 @@ def _lengths(module: LoopedModel, inputs: Any) -> NDArray[np.int64]:
         if len(set(sizes)) > 1:
             return np.array(sizes, np.int64).clip(min=1)
     return np.ones(len(inputs), np.int64)
-
-
-def _values_in(state: object, levels: int = 4) -> int:
-    """The size of the tensors in a state, which may be nested in tuples, lists, dicts and objects."""
-    if isinstance(state, Tensor):
-        return state.numel()
-    if not levels or isinstance(state, nn.Module):
-        return 0
-    parts = state if isinstance(state, tuple | list | dict) else getattr(state, "__dict__", {}).values()
-    return sum(
-        _values_in(part, levels - 1) for part in (parts.values() if isinstance(parts, dict) else parts)
-    )
 
 
 def _checked_mask(mask: Any, rows: int) -> NDArray[np.bool_]:

@@ -53,6 +53,11 @@ class Inputs(ABC):
     joins_copies = True  # whether inputs that the model cannot tell apart share a group
     counts_tokens = True  # whether a batch's lengths are the model's own counts, and not a guess
 
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """In the order of the logits."""
+        return self.answer_names
+
     @abstractmethod
     def from_table(self, table: Table, options: Any, policy: Policy | None) -> Dataset:
         """A table's rows. `tables.labels.read_labels` gives their classes."""

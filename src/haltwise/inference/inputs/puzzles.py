@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveInt
 
 from haltwise.core.labels import Labels, as_numbers, name_answer, whole_numbers
 from haltwise.core.losses import NO_LABEL
 from haltwise.core.policy import Policy
 from haltwise.inference.backend import ModelInfo, TorchBackend
 from haltwise.inference.fingerprint import ModuleFingerprints
-from haltwise.inference.inputs.arrays import ArrayInputs
+from haltwise.inference.inputs.arrays import BATCH_ROWS, ArrayInputs
 from haltwise.inference.runner import Runner
 from haltwise.models.fingerprints import Fingerprints
 from haltwise.models.hub import MAX_LOOPS, read_object
@@ -24,7 +25,7 @@ from haltwise.tasks.base import Dataset
 from haltwise.tasks.options import TableOptions
 from haltwise.tasks.tables.columns import Layout
 from haltwise.tasks.tables.reader import Table
-from haltwise.utils.config import check_apply, given
+from haltwise.utils.config import Settings, check_apply, given
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import digest
 
@@ -45,10 +46,30 @@ class Puzzles(Dataset):
         return name_answer(self.inputs[row, 1:].numpy(), self.labels.class_names)
 
 
+class PuzzleSizes(Settings):
+    """What a solver's inputs must fit."""
+
+    positions: PositiveInt | None  # where the weights fix them
+    vocabulary: PositiveInt
+    identifiers: NonNegativeInt  # the puzzles that have an embedding
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return SUDOKU if self.vocabulary == len(SUDOKU) else None
+
+
 class PuzzleInputs(ArrayInputs):
     """Tables and .npz files, and the data folders that the authors' scripts make."""
 
-    module: RecursiveModel
+    def __init__(
+        self, module: RecursiveModel | None, sizes: PuzzleSizes, batch_rows: int = BATCH_ROWS
+    ) -> None:
+        super().__init__(module, None, batch_rows)
+        self.sizes = sizes
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.sizes.class_names
 
     def layout(self, options: TableOptions, policy: Policy | None) -> Layout:
         return LAYOUT
@@ -61,7 +82,7 @@ class PuzzleInputs(ArrayInputs):
         data = super().from_file(path, options, analysed=analysed)
         if path.is_dir():
             check_apply(given(options), ["limit", "seed", "validation_fraction"], "to a folder of arrays")
-            data, identifiers = _from_folder(path, self.module)
+            data, identifiers = _from_folder(path, self.sizes)
         with error_context(path):
             return None if data is None else self._encoded(data, identifiers)
 
@@ -72,7 +93,7 @@ class PuzzleInputs(ArrayInputs):
         return data.inputs[:, 1:]
 
     def _encoded(self, data: Dataset, identifiers: NDArray | None = None) -> Dataset:
-        model = self.module
+        model = self.sizes
         if len(data) and isinstance(data.inputs[0], str):
             tokens = _sudoku_tokens(data, model)
         else:
@@ -87,11 +108,11 @@ class PuzzleInputs(ArrayInputs):
                 "has the puzzles' identifiers"
             )
         identifiers = (
-            np.zeros(len(tokens), np.int64) if identifiers is None or not model.puzzle_emb else identifiers
+            np.zeros(len(tokens), np.int64) if identifiers is None or not model.identifiers else identifiers
         )
         limits = {
-            "token": (tokens, model.lm_head.out_features),
-            "puzzle identifier": (identifiers, model.identifiers),
+            "token": (tokens, model.vocabulary),
+            "puzzle identifier": (identifiers, max(model.identifiers, 1)),
         }
         for what, (values, limit) in limits.items():
             if len(outside := values[(values < 0) | (values >= limit)]):
@@ -121,10 +142,15 @@ def puzzle_runner(folder: Path, loops: int | None, *, device: torch.device, dtyp
         found = of_weights()
         return found._replace(model=digest(found.model, config, solver.loops))
 
-    return Runner(TorchBackend(solver, ModelInfo(fingerprints=fingerprints)), PuzzleInputs(solver))
+    sizes = PuzzleSizes(
+        positions=solver.positions,
+        vocabulary=solver.lm_head.out_features,
+        identifiers=solver.identifiers if solver.puzzle_emb else 0,
+    )
+    return Runner(TorchBackend(solver, ModelInfo(fingerprints=fingerprints)), PuzzleInputs(solver, sizes))
 
 
-def _given_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
+def _given_tokens(data: Dataset, model: PuzzleSizes) -> NDArray[np.int64]:
     tokens = whole_numbers("inputs", data.inputs)
     if not len(data):
         return tokens.reshape(0, model.positions or 1)
@@ -133,7 +159,7 @@ def _given_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
     return tokens.reshape(len(data), -1)
 
 
-def _sudoku_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
+def _sudoku_tokens(data: Dataset, model: PuzzleSizes) -> NDArray[np.int64]:
     if model.class_names != SUDOKU:
         raise InputError("this model's tokens are not Sudoku's, so give its inputs as arrays of tokens")
     if data.labels.numbers is not None and not data.labels.by_name:
@@ -156,7 +182,7 @@ def _sudoku_tokens(data: Dataset, model: RecursiveModel) -> NDArray[np.int64]:
     )
 
 
-def _from_folder(folder: Path, model: RecursiveModel) -> tuple[Dataset, NDArray]:
+def _from_folder(folder: Path, model: PuzzleSizes) -> tuple[Dataset, NDArray]:
     """A folder that the authors' scripts made, or its test split; and each row's puzzle identifier."""
     folder = folder / "test" if (folder / "test").is_dir() else folder
     sets = sorted(path.name.removesuffix("__inputs.npy") for path in folder.glob("*__inputs.npy"))
@@ -178,8 +204,8 @@ def _from_folder(folder: Path, model: RecursiveModel) -> tuple[Dataset, NDArray]
     # A puzzle has one or more rows, and a group is a puzzle with its augmented copies.
     puzzle = puzzle_starts.searchsorted(np.arange(len(inputs)), side="right") - 1
     about = read_object(folder / "dataset.json")
-    sizes = {"vocab_size": model.lm_head.out_features}
-    sizes |= {"num_puzzle_identifiers": model.identifiers} if model.puzzle_emb else {}
+    sizes = {"vocab_size": model.vocabulary}
+    sizes |= {"num_puzzle_identifiers": model.identifiers} if model.identifiers else {}
     for name, size in sizes.items():
         if about.get(name, size) != size:
             raise InputError(

@@ -16,7 +16,7 @@ from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
 from haltwise.inference.recording import Recording
 from haltwise.inference.runner import Runner
 from haltwise.models.encoder.checkpoint import EncoderCheckpoint, Exits, unsupported_head
-from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.exits import Tokens
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import trained_on
 from haltwise.tasks import classification
@@ -37,11 +37,17 @@ class TextInputs(Inputs):
     answers_empty = True
 
     def __init__(
-        self, tokenizer: EncoderTokenizer, exits: Exits, batch_tokens: int, folder: Path | None = None
+        self,
+        tokenizer: EncoderTokenizer,
+        exits: Exits,
+        batch_tokens: int,
+        most_padding: float,
+        folder: Path | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.exits = exits
         self.batch_tokens = batch_tokens
+        self.most_padding = most_padding
         self.folder = folder
         self.answer_names = exits.class_names
 
@@ -69,7 +75,7 @@ class TextInputs(Inputs):
         is_a_part = len(data) == formats.PART_ROWS and data.source.get("task")
         tokens = tokenise(self.tokenizer, data.inputs, data.ids[0] if is_a_part else None)
         lengths = np.array([len(each) for each in tokens], np.int64)
-        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size)
+        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size, most_padding=self.most_padding)
 
     def read(self, path: Path, options: TextOptions, policy: Policy | None = None) -> Dataset:
         data = super().read(path, options, policy)
@@ -113,15 +119,14 @@ def encoder_runner(
             )
         raise InputError("this encoder has no head to answer with; train one with haltwise finetune")
     network = checkpoint.network.requires_grad_(False).to(device)
-    for part in (network.embeddings, network.layers):  # the heads stay in float32
-        part.to(dtype)
+    network.cast(dtype)
     info = ModelInfo(
         fingerprints=lambda: checkpoint.fingerprints,
-        step="loop" if network.config.is_looped else "layer",
+        step="loop" if checkpoint.config.is_looped else "layer",
         placement=(device, dtype),
     )
-    batch_tokens = BATCH_VALUES[device.type] // network.config.hidden_size
-    inputs = TextInputs(checkpoint.tokenizer, exits, batch_tokens, checkpoint.folder)
+    batch_tokens = BATCH_VALUES[device.type] // network.width
+    inputs = TextInputs(checkpoint.tokenizer, exits, batch_tokens, network.most_padding, checkpoint.folder)
     return Runner(TorchBackend(ACT(network) if exits.act else network, info), inputs)
 
 

@@ -1,1 +1,1 @@
-"""Pretrained text encoders: ALBERT, BERT, RoBERTa and DistilBERT."""
+"""Pretrained text encoders: haltwise's own pass for BERT's relatives, and a wrapper for the others."""

@@ -1,13 +1,12 @@
-"""The four families' config.json files as one config, and the names that each gives to its tensors."""
+"""The families that haltwise runs itself: their config.json files as one config, and their tensors' names."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from haltwise.models.hub import Config, Count, read_object
-from haltwise.utils.errors import InputError, error_context
+from haltwise.models.hub import Config, Count
+from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json
 
 
@@ -20,6 +19,7 @@ class Family:
     parts: str  # its names for q, k, v, the output, its norm, the MLP's two matrices, and its norm
     classifier: tuple[str, str]  # its two matrices; {} is the backbone's prefix
     algorithm: str  # of its usual tokenizer
+    prefix: str  # of the backbone's tensors under a head
     defaults: Json = field(default_factory=dict)  # where transformers' differ from `EncoderConfig`'s
     renamed: dict[str, str] = field(default_factory=dict)  # its own names of options, by the usual ones
     unread: tuple[str, ...] = ()  # the other families' options that transformers ignores in this one
@@ -29,7 +29,16 @@ _BERT_PARTS = (
     "attention.self.query attention.self.key attention.self.value attention.output.dense "
     "attention.output.LayerNorm intermediate.dense output.dense output.LayerNorm"
 )
-# By the model_type in config.json, which is also the prefix of the backbone's tensors under a head.
+_ROBERTA = Family(
+    "Roberta",
+    "encoder.layer.{group}",
+    _BERT_PARTS,
+    ("classifier.dense", "classifier.out_proj"),
+    "BPE",
+    "roberta",
+    {"pad_token_id": 1},
+)
+# By the model_type in config.json.
 FAMILIES = {
     "albert": Family(
         "Albert",
@@ -38,19 +47,14 @@ FAMILIES = {
         "full_layer_layer_norm",
         ("{}pooler", "classifier"),
         "Unigram",
+        "albert",
         {"hidden_act": "gelu_new", "embedding_size": 128, "num_hidden_groups": 1, "inner_group_num": 1},
     ),
     "bert": Family(
-        "Bert", "encoder.layer.{group}", _BERT_PARTS, ("{}pooler.dense", "classifier"), "WordPiece"
+        "Bert", "encoder.layer.{group}", _BERT_PARTS, ("{}pooler.dense", "classifier"), "WordPiece", "bert"
     ),
-    "roberta": Family(
-        "Roberta",
-        "encoder.layer.{group}",
-        _BERT_PARTS,
-        ("classifier.dense", "classifier.out_proj"),
-        "BPE",
-        {"pad_token_id": 1},
-    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": replace(_ROBERTA, name="XLMRoberta", algorithm="Unigram"),
     "distilbert": Family(
         "DistilBert",
         "transformer.layer.{group}",
@@ -58,6 +62,7 @@ FAMILIES = {
         "output_layer_norm",
         ("pre_classifier", "classifier"),
         "WordPiece",
+        "distilbert",
         {"type_vocab_size": 0, "classifier_act": "relu"},
         {"hidden_size": "dim", "intermediate_size": "hidden_dim", "hidden_act": "activation"}
         | {"num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"},
@@ -101,17 +106,6 @@ class EncoderConfig(Config):
     add_cross_attention: Literal[False] = False
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        stored = read_object(path)
-        with error_context(path):
-            if not is_encoder(stored):
-                kinds = ", ".join(FAMILIES)
-                raise InputError(
-                    f"the model_type {stored.get('model_type')!r} is none of the encoders {kinds}"
-                )
-            return cls.from_json(stored)
-
-    @classmethod
     def standardise(cls, stored: Json) -> Json:
         """Keep the options that transformers reads for this family. It ignores any others, too."""
         family = FAMILIES[stored["model_type"]]
@@ -131,6 +125,19 @@ class EncoderConfig(Config):
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    @property
+    def class_prefix(self) -> str:
+        return self.family.name
+
+    @property
+    def backbone_parts(self) -> list[str]:
+        """The first parts of the names of its backbone's tensors, with or without a head."""
+        return [self.family.prefix, "embeddings", "encoder", "transformer"]
+
+    @property
+    def classifier_layers(self) -> list[str]:
+        return [name.format(f"{self.family.prefix}.") for name in self.family.classifier]
 
     @property
     def groups(self) -> int:
@@ -161,6 +168,10 @@ class EncoderConfig(Config):
             raise InputError(f"this model has no loops and only {self.num_hidden_layers} layers, not {depth}")
         return self.parse(self.model_dump() | {"num_hidden_layers": depth})
 
+    def arithmetic(self) -> Json:
+        """The options for a fingerprint."""
+        return self.model_dump(exclude_defaults=True)
+
     def stored_name(self, name: str, prefix: str) -> str:
         """What transformers calls one of `Encoder`'s tensors. `prefix` starts the backbone's names."""
         module, _, tensor = name.rpartition(".")
@@ -174,6 +185,6 @@ class EncoderConfig(Config):
         return f"{prefix}{self.family.layer.format(group=group, inner=inner)}.{theirs}.{tensor}"
 
 
-def is_encoder(stored: Json) -> bool:
+def is_built_in(stored: Json) -> bool:
     """Whether a config.json describes one of these families."""
     return isinstance(kind := stored.get("model_type"), str) and kind in FAMILIES

@@ -3,14 +3,17 @@
 import re
 
 from haltwise.models.encoder.config import EncoderConfig
+from haltwise.models.encoder.wrapped_config import WrappedConfig
 from haltwise.models.weights import StoredTensors
 from haltwise.utils.storage import Json
 
-# The first parts of the names of a backbone's tensors, and of those of the heads that pretrain one.
-_BACKBONE = ("embeddings", "encoder", "transformer", "pooler")
+AnyConfig = EncoderConfig | WrappedConfig
+
+# The first parts of the names of the tensors that only pretrain a backbone.
 _PRETRAINING = (
-    *("cls", "predictions", "sop_classifier", "lm_head"),
-    *("vocab_transform", "vocab_layer_norm", "vocab_projector"),
+    *("pooler", "cls", "predictions", "sop_classifier", "lm_head", "head", "decoder", "mlm_head"),
+    *("vocab_transform", "vocab_layer_norm", "vocab_projector", "lm_predictions", "mask_predictions"),
+    *("discriminator_predictions", "generator_predictions", "generator_lm_head"),
 )
 _TOKENS = "a token classification head"
 _SPANS = "a question answering head"
@@ -20,22 +23,22 @@ _BY_ARCHITECTURE = {
     "ForMultipleChoice": "a multiple choice head",
 }
 _BY_PROBLEM = {"multi_label_classification": "a multi-label head", "regression": "a regression head"}
-_HEADLESS_ARCHITECTURE = re.compile(r"(Albert|Bert|DistilBert|Roberta)(Model|ForMaskedLM|ForPreTraining)")
+_HEADLESS = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
-def classifier_size(config: EncoderConfig, tensors: StoredTensors) -> int:
+def classifier_size(config: AnyConfig, tensors: StoredTensors) -> int:
     """The number of logits of the family's sequence classifier, or 0 if the tensors hold none."""
-    first, last = (f"{name.format(f'{config.model_type}.')}.weight" for name in config.family.classifier)
-    return tensors[last].shape[0] if first in tensors and last in tensors and tensors[last].shape else 0
+    names = [f"{layer}.weight" for layer in config.classifier_layers]
+    return next(iter(tensors[names[-1]].shape), 0) if all(name in tensors for name in names) else 0
 
 
-def other_head(config: EncoderConfig, stored: Json, tensors: StoredTensors) -> str | None:
+def other_head(config: AnyConfig, stored: Json, tensors: StoredTensors) -> str | None:
     """A phrase for a head that does not give one class for a text. None for one that does, or for no head."""
-    known = (config.model_type, *_BACKBONE, *_PRETRAINING)
+    known = (*config.backbone_parts, *_PRETRAINING)
     head = sorted(name for name in tensors if name.endswith(".weight") and name.split(".")[0] not in known)
     if not head:
         return None
-    architecture = _architecture(stored)
+    architecture = _architecture(config, stored)
     for ending, phrase in _BY_ARCHITECTURE.items():
         if architecture.endswith(ending):
             return phrase
@@ -55,11 +58,11 @@ def other_head(config: EncoderConfig, stored: Json, tensors: StoredTensors) -> s
     return _BY_PROBLEM.get(problem, f"a head for the problem_type {problem}")
 
 
-def _architecture(stored: Json) -> str:
+def _architecture(config: AnyConfig, stored: Json) -> str:
     """The class that saved the checkpoint, or "" if that says nothing of a head."""
     names = stored.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else ""
-    return "" if _HEADLESS_ARCHITECTURE.fullmatch(name) else name
+    return "" if name.removeprefix(config.class_prefix) in _HEADLESS else name
 
 
 def _head_by_tensors(head: list[str], tensors: StoredTensors) -> str:

@@ -1,12 +1,12 @@
-"""One forward pass for ALBERT, BERT, RoBERTa and DistilBERT, as a `LoopedModel` that also trains.
+"""One forward pass for ALBERT, BERT, RoBERTa, XLM-R and DistilBERT.
 
-All four are the same post-norm layer. ALBERT applies one such layer at every depth, so it is a looped model;
+All are the same post-norm layer. ALBERT applies one such layer at every depth, so it is a looped model;
 in the others a "loop" is the next layer. Tokens are packed, [tokens, D], so padding costs no matrix products.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,16 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from haltwise.core.losses import Gate, GateKind
 from haltwise.models.encoder.config import EncoderConfig
-from haltwise.utils.devices import compiled
-
-Heads = Literal["shared", "each"]
-Tokens = NDArray[np.int32]  # [L, 2]: one text's token ids and token types
+from haltwise.models.encoder.exits import MOST_KEPT_TOKENS, Tokens, WithExits
 
 ACTIVATIONS = {"gelu": nn.GELU(), "gelu_new": nn.GELU("tanh"), "relu": nn.ReLU(), "tanh": nn.Tanh()}
 SHORT = 16  # texts of up to this many tokens are padded together for attention
-MOST_KEPT_TOKENS = 2048  # a larger training batch recomputes its layers in the backward pass, to save memory
 
 
 class Packing:
@@ -137,53 +132,34 @@ def classifier(config: EncoderConfig, classes: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, width), activation, nn.Linear(width, classes))
 
 
-def _head(width: int, hidden: int, classes: int) -> nn.Module:
-    if not hidden:
-        return nn.Linear(width, classes)
-    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, classes))
-
-
 class State(NamedTuple):
     x: Tensor  # [tokens, D]
     packing: Packing
     depth: int = 0
 
 
-class Encoder(nn.Module):
-    """An encoder with an exit at every depth.
-
-    `classifier` is the family's own head, which reads the first token. `heads` are haltwise's,
-    which read the mean of the tokens. With both, the classifier keeps the last depth.
-    """
+class Encoder(WithExits):
+    """Its classifier reads the first token."""
 
     def __init__(self, config: EncoderConfig, classes: int = 0) -> None:
         """With `classes`, it has its family's own classifier."""
-        super().__init__()
+        super().__init__(config.num_hidden_layers, config.hidden_size)
         self.config = config
-        self.loops = config.num_hidden_layers
         self.embeddings = Embeddings(config)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.groups * config.inner_group_num))
-        self.classifier = classifier(config, classes) if classes else None
-        self.heads = nn.ModuleList()
-        self.gate: Gate | None = None
+        self.replace_classifier(classes)
+        self.add_exits(0, None, None)
 
-    def add_exits(
-        self, classes: int, heads: Heads | None, gate: GateKind | None, head_width: int = 0
-    ) -> None:
-        """Give it new heads and a new gate, in place of any that it has."""
-        width, depths = self.config.hidden_size, self.loops - (self.classifier is not None)
-        count = {None: 0, "shared": min(1, depths), "each": depths}[heads]
-        self.heads = nn.ModuleList(_head(width, head_width, classes) for _ in range(count))
-        self.gate = Gate(gate, width, width) if gate else None
+    @property
+    def output_layer(self) -> nn.Linear | None:
+        return cast(nn.Linear, self.classifier[-1]) if self.classifier else None
 
-    def set_dropout(self, rate: float) -> None:
-        for module in self.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = rate
+    def replace_classifier(self, classes: int) -> None:
+        self.classifier = classifier(self.config, classes) if classes else None
 
-    def compile_loop(self) -> None:
-        for layer in self.layers:
-            layer.forward = compiled(layer.forward, dynamic=True)
+    def cast(self, dtype: torch.dtype) -> None:
+        self.embeddings.to(dtype)
+        self.layers.to(dtype)
 
     def start(self, inputs: Sequence[Tokens]) -> State:
         packing = Packing(np.array([len(each) for each in inputs]), self.embeddings.words.weight.device)
@@ -196,17 +172,12 @@ class Encoder(nn.Module):
             x = checkpoint(layer, x, packing, use_reentrant=False) if recompute else layer(x, packing)
         return State(x, packing, loop)
 
-    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
-        x, packing, depth = state
-        seen = {"hidden": (hidden := packing.mean(x))}
-        with torch.autocast(x.device.type, enabled=False):  # the exits are small, and stay in float32
-            if "logits" in fields and self.classifier and (depth == self.loops or not self.heads):
-                seen["logits"] = self.classifier(x[packing.offsets].float())
-            elif "logits" in fields:
-                seen["logits"] = self.heads[min(depth, len(self.heads)) - 1](hidden)
-            if "gate_logits" in fields and self.gate is not None:
-                seen["gate_logits"] = self.gate(hidden)
-        return seen
+    def mean(self, state: State) -> Tensor:
+        return state.packing.mean(state.x)
+
+    def classify(self, state: State) -> Tensor:
+        assert self.classifier
+        return self.classifier(state.x[state.packing.offsets].float())
 
     def select(self, state: State, rows: Tensor) -> State:
         packing, tokens = state.packing.select(rows.numpy(force=True))

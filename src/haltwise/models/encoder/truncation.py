@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from haltwise.models.encoder.network import Tokens
+from haltwise.models.encoder.exits import Tokens
 
 Text = str | tuple[str, str]
 

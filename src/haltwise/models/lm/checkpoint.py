@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from haltwise.models import hub
-from haltwise.models.encoder.config import FAMILIES as ENCODERS
+from haltwise.models.encoder.checkpoint import is_encoder
 from haltwise.models.fingerprints import Fingerprints, sample, tokenizer_fingerprint
 from haltwise.models.hub import MAX_LOOPS, read_object
 from haltwise.models.lm.dory import Dory
@@ -75,12 +75,10 @@ def build(config_path: Path, **options: Any) -> Network:
     stored = read_object(config_path)
     with error_context(config_path):
         kind = stored.get("model_type")
-        if isinstance(kind, str) and kind in ENCODERS:
+        if isinstance(kind, str) and kind not in FAMILIES and is_encoder(kind):
             raise InputError(f"this is an encoder ({kind}), and a language model is needed here")
         if not isinstance(kind, str) or kind not in FAMILIES:
-            raise InputError(
-                f"the model_type {kind!r} is not implemented, only {', '.join([*FAMILIES, *ENCODERS])}"
-            )
+            raise InputError(f"the model_type {kind!r} is not implemented, only {', '.join(FAMILIES)}")
         family = FAMILIES[kind]
         config = family.config_class.from_json(stored)
     options = {name: value for name, value in options.items() if value is not None}

@@ -1,19 +1,17 @@
-"""A DataFrame or a `datasets.Dataset` in the place of a file.
+"""A list, a DataFrame or a `datasets.Dataset` in the place of a file.
 
 It is saved as Parquet for as long as its job runs, so that worker processes read it as they would any file,
 and a run's folder is tied to its contents.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from haltwise.tasks.tables.cells import checked, is_empty
 from haltwise.utils.errors import InputError, error_context
-from haltwise.utils.storage import PathLike
+from haltwise.utils.storage import PathLike, temporary_folder_beside
 
 
 @contextmanager
@@ -26,9 +24,8 @@ def as_file(table: Any, name: str, out: PathLike | None) -> Iterator[Any]:
 
     with error_context(f"the {name}"):
         arrow = _as_arrow(table)
-    parent = next(folder for folder in Path(out or "runs").absolute().parents if folder.is_dir())
-    with TemporaryDirectory(prefix=".haltwise-", dir=parent) as folder:
-        path = Path(folder, f"{name}.parquet")
+    with temporary_folder_beside(out or "runs") as folder:
+        path = folder / f"{name}.parquet"
         pyarrow.parquet.write_table(arrow, path)
         yield path
 
@@ -43,10 +40,28 @@ def _as_arrow(table: Any) -> Any:
         frame = table.reset_index() if table.index.name not in (None, *table.columns) else table
         columns = [_column(cells) for _, cells in frame.items()]
         return pyarrow.table(columns, names=[*map(str, frame.columns)])
+    if isinstance(table, list | tuple) and table:
+        return _as_arrow_rows(table)
     splits = ". Take one of its splits" if isinstance(table, dict) and hasattr(table, "num_rows") else ""
     raise InputError(
-        f"must be a path, a pandas DataFrame or a datasets.Dataset, not a {type(table).__name__}{splits}"
+        f"must be a path, a list of texts, a pandas DataFrame or a datasets.Dataset, not a "
+        f"{type(table).__name__}{splits}"
     )
+
+
+def _as_arrow_rows(rows: Sequence[Any]) -> Any:
+    """From texts, pairs of texts, or dicts of columns."""
+    import pyarrow
+
+    names = ("text", "text_pair")
+    try:
+        cells = ([row] if isinstance(row, str) else row for row in rows)
+        dicts = [
+            row if isinstance(row, dict) else dict(zip(names[: len(row)], row, strict=True)) for row in cells
+        ]
+        return pyarrow.Table.from_struct_array(pyarrow.array(dicts))
+    except (TypeError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        raise InputError(f"a list must hold texts, pairs of texts or dicts of columns ({error})") from None
 
 
 def _column(cells: Any) -> Any:
