@@ -1,9 +1,10 @@
 # Each target first makes .venv, with the versions pinned in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+OLDEST := .venv/oldest/$(notdir $(BIN))/python
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-oldest lint
 
 demo: .venv/has-haltwise
 	$(BIN)/haltwise study quick
@@ -13,6 +14,13 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -n auto -m slow
+
+# In an environment of its own, with the lowest versions that pyproject.toml allows.
+test-oldest: | .venv/pyvenv.cfg
+	$(PYTHON) -m venv .venv/oldest
+	$(PYTHON) tests/oldest.py --versions > .venv/oldest/lowest.txt
+	$(OLDEST) -m pip install --quiet --constraint .venv/oldest/lowest.txt --editable ".[onnx]"
+	$(OLDEST) tests/oldest.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

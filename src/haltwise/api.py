@@ -40,13 +40,14 @@ def speedup(
     embed_texts: bool = False,
     **options: Any,
 ) -> Summary:
-    """Turn a classifier into a faster export that is certified to give its answers. The same call resumes.
+    """Turn an encoder into a faster export that is certified to give its answers. The same call resumes.
 
     `model` is a hub name, a folder, or a loaded model of transformers' with its `tokenizer`. `task` has
     examples of its inputs, which need no labels: a file, a list, a DataFrame or a `datasets.Dataset`.
 
     `out` gets the export and its report, and `pipeline` opens it. The other `options` are `max_class_drop`,
-    `text_column`, `pair_column`, `encoding` and `revision`. `embed_texts` is as in `evaluate`.
+    `text_column`, `pair_column`, `answer_column`, `encoding` and `revision`; a reranker's `top_k`; and an NLI
+    model's `candidate_labels` and `hypothesis_template`. `embed_texts` is as in `evaluate`.
     """
     options |= {"max_drop": max_drop, "confidence": confidence}
     running = RunOptions.of(device="cpu", dtype="float32", embed_texts=embed_texts)

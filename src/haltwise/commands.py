@@ -28,11 +28,11 @@ from haltwise.inference.loading import LANGUAGE_MODEL, Request, find_loader
 from haltwise.inference.model import Model
 from haltwise.inference.options import LoadOptions
 from haltwise.models.encoder.wrapped_config import as_checkpoint
+from haltwise.models.options import CandidateOptions
 from haltwise.paper import claims, ouro
 from haltwise.paper.annotate import annotate
 from haltwise.reporting.files import write_page
 from haltwise.reporting.page import page_of
-from haltwise.tasks.tables.columns import NO_COLUMN
 from haltwise.utils.config import flag, given
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import UTF8, Json, PathLike, check_out, locked
@@ -190,11 +190,13 @@ def speedup(model: Any, tokenizer: Any, task: PathLike, out: Path, chosen: Json,
     guarantee = Guarantee.parse({key: chosen.pop(key) for key in Guarantee.model_fields if key in chosen})
     if guarantee.against != "last":
         raise InputError("against does not apply: the reference is the model that you give")
+    ranked = {key: chosen.pop(key) for key in CandidateOptions.model_fields if key in chosen}
     with as_checkpoint(model, tokenizer, out) as source:
         name = Path(source).resolve().name
         content = {
-            "model": {"name": "encoder", "source": str(source), "revision": chosen.pop("revision", None)},
-            "task": {"name": "classification", "path": str(task), "answer_column": NO_COLUMN} | chosen,
+            "model": {"name": "encoder", "source": str(source), "revision": chosen.pop("revision", None)}
+            | ranked,
+            "task": {"name": "classification", "path": str(task)} | chosen,
             "analysis": dict(guarantee) | {"fit_gates": False},
         }
         job = Speedup(Speedup.complete(content, Path.cwd()), out / WORK, options)

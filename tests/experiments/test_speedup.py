@@ -74,7 +74,7 @@ def test_it_ships_certified_int8_exits_against_the_original(here, cli):
     ):
         assert words in said.out
     claim = hw.Policy.load("fast/policy.json").calibration
-    assert (claim["dtype"], claim["reference"], claim["confidence"]) == ("int8", speedup.ORIGINAL, 0.95)
+    assert (claim["dtype"], claim["reference"], claim["confidence"]) == ("int8", "the original", 0.95)
     assert claim["reference_fingerprint"] == hw.load("original").record(NEW[:2]).origin.model
     assert claim["certified"] and claim["p_value"] <= 0.05 * speedup.SHARES["int8"]
     run = json.loads(Path("fast/summary.json").read_bytes())["runs"][0]
@@ -175,7 +175,7 @@ def test_an_exports_record_predicts_what_it_serves(here, cli):
 
 def test_an_export_is_audited_against_the_original(here, cli):
     found = hw.audit("fast", NEW)
-    assert (found.verdict, found.moved, found.reference) == ("holds", False, speedup.ORIGINAL)
+    assert (found.verdict, found.moved, found.reference) == ("holds", False, "the original")
     shifted = [text for text, topic in ROWS[1200:] if topic != "pet"]
     Path("shifted.txt").write_text("\n".join(shifted), encoding="utf-8")
     assert "shares have moved. pet was" in cli("audit", "fast", "--task", "shifted.txt").out

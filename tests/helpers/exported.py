@@ -50,7 +50,10 @@ def assert_equal_to_pytorch(model, policy, out, texts=TEXTS):
 def their_pipeline(task, folder, **defaults):
     inputs = ["input_ids", "token_type_ids", "attention_mask"]
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json"), pad_token="[PAD]", model_input_names=inputs
+        tokenizer_file=str(folder / "tokenizer.json"),
+        pad_token="[PAD]",
+        unk_token="[UNK]",
+        model_input_names=inputs,
     )
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
@@ -67,4 +70,7 @@ def assert_alike(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             assert_alike(*pair)
     else:
-        assert ours == (theirs if isinstance(theirs, str) else pytest.approx(theirs, abs=1e-4))
+        assert ours == (theirs if isinstance(theirs, str) else pytest.approx(theirs, abs=1e-4)), (
+            ours,
+            theirs,
+        )

@@ -16,13 +16,13 @@ HEADS = [
     ("AutoModel", {}, None),
     ("AutoModelForMaskedLM", {}, None),
     ("AutoModelForPreTraining", {}, None),
-    (CLASSIFIER, {}, None),
-    (CLASSIFIER, {"id2label": {0: "score"}}, "single logit"),
+    (CLASSIFIER, {}, "classification"),
+    (CLASSIFIER, {"id2label": {0: "score"}}, "reranking"),
     (CLASSIFIER, {"problem_type": "regression"}, "regression"),
     (CLASSIFIER, {"problem_type": "multi_label_classification"}, "multi-label"),
-    ("AutoModelForTokenClassification", {}, "token classification"),
+    ("AutoModelForTokenClassification", {}, "tagging"),
     ("AutoModelForQuestionAnswering", {}, "question answering"),
-    ("AutoModelForMultipleChoice", {}, "multiple choice|single logit"),
+    ("AutoModelForMultipleChoice", {}, "multiple choice|reranking"),
 ]
 
 
@@ -32,15 +32,16 @@ def test_a_head_is_named_with_or_without_architectures(tmp_path, family, head, o
     named = tmp_path / "named"
     write_encoder(named, family, head, **options)
     for folder in (named, altered(named, tmp_path / "unnamed", config={"architectures": None})):
-        found = unsupported_head(folder)
+        exits = exits_of(folder)
+        assert not (exits and unsupported_head(folder))
+        found = exits.task if exits else unsupported_head(folder)
         assert any(each in found for each in words.split("|")) if words else found is None
-        assert (exits_of(folder) is not None) == (head == CLASSIFIER and not words)
 
 
 def test_a_tagger_with_a_pooler_is_known_by_its_labels(tmp_path):
     write_encoder(tmp_path / "a", id2label={0: "O", 1: "B-PER", 2: "I-PER"})
     unnamed = altered(tmp_path / "a", tmp_path / "b", config={"architectures": None})
-    assert "token classification" in unsupported_head(unnamed)
+    assert exits_of(unnamed).task == "tagging"
 
 
 def test_a_custom_head_is_not_taken_for_a_bare_backbone(tmp_path):

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltwise.tasks.classification import TextLayout
 from haltwise.tasks.options import TextOptions
 from haltwise.tasks.tables import delimited, formats
 from haltwise.tasks.tables.columns import Layout
 from haltwise.tasks.tables.reader import read_parts, read_table
+from haltwise.tasks.texts import TextLayout
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import write_csv
 

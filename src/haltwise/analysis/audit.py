@@ -10,14 +10,8 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.losses import (
-    Losses,
-    Reference,
-    choose_metric,
-    default_reference,
-    fixed_reference,
-    recorded_reference,
-)
+from haltwise.analysis.losses import Losses, Reference, default_reference, fixed_reference, recorded_reference
+from haltwise.analysis.metrics import choose_metric
 from haltwise.analysis.outcome import Limit, Promise, outcome
 from haltwise.analysis.risk import BETS, betting_p_value, can_bet, fewest_units, p_value
 from haltwise.analysis.splits import check_rate, check_record, largest_shift, rows_for_test

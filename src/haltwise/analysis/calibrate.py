@@ -20,11 +20,11 @@ from haltwise.analysis.losses import (
     Losses,
     Reference,
     best_depth,
-    choose_metric,
     default_reference,
     fixed_reference,
     recorded_reference,
 )
+from haltwise.analysis.metrics import choose_metric
 from haltwise.analysis.options import CONFIDENCE, MAX_DROP, Guarantee
 from haltwise.analysis.outcome import Promise, outcome
 from haltwise.analysis.risk import NO_BET, Bound, fewest_units
@@ -169,9 +169,9 @@ def _reference(val: Trajectories, against: AgainstOption) -> Reference:
 
 def _check_classes(val: Trajectories, max_class_drop: float, mean_depth: float | None) -> None:
     check_rate("max_class_drop", max_class_drop)
-    if val.predictions.ndim > 2 or val.origin.unit == "token":
+    if val.predictions.ndim > 2 or val.origin.unit in ("token", "candidate"):
         raise InputError(
-            "max_class_drop needs one class for each row, and these rows are tokens or have many"
+            "max_class_drop needs one class for each row, and these are tokens or candidates, or have many"
         )
     if mean_depth is not None:
         raise InputError("mean_depth promises nothing about accuracy, so it cannot go with max_class_drop")
@@ -210,9 +210,18 @@ def _plan(
     sweeps: Sequence[Sweep] = [*map(Sweeper(selection.record, drop=selection.drops).sweep, readouts)]
     if promise.max_class_drop is None:
         sweeps = sparing(selection, sweeps, promise.max_drop)
+    if losses.record.origin.unit == "candidate":
+        sweeps = [*map(_keeping_the_last_depth, sweeps)]
     reference = losses.reference
     depth = reference.depth or (safest_depth(bounds) if reference.against else losses.record.loops)
     return _Plan(bounds, depth, choose_chain(sweeps, bounds, depth), choose_chain(sweeps[:1], bounds, depth))
+
+
+def _keeping_the_last_depth(sweep: Sweep) -> Sweep:
+    """A sweep in which nothing is saved unless some rows run on, since only the last scores mean anything."""
+    loops = len(sweep.cost)
+    runs_on = (np.arange(loops)[:, None] == loops - 1) & (sweep.depth > 1)
+    return replace(sweep, cost=np.where(runs_on, sweep.cost, np.maximum(sweep.cost, loops)))
 
 
 def _certified(

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.evidence import ForcedExits, Oracles, forced_exits, oracles, perplexity, settled_depths
 from haltwise.analysis.frontiers import TOLERANCE, Sweep, Sweeper, Tuner, at_exit
-from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.losses import Losses
+from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.options import MAX_DROP
 from haltwise.analysis.splits import (
     check_gates,

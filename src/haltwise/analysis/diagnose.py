@@ -10,7 +10,8 @@ from haltwise.analysis.compare import held_out_losses, shared_readouts
 from haltwise.analysis.evidence import baselines, evidence_of
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import WORTHWHILE, RandomizedPolicy, Tuner
-from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.losses import Losses
+from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.probe import probe
 from haltwise.analysis.splits import (
     check_rate,

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import at_exit, exit_chances
-from haltwise.analysis.losses import BY_POSITION, Losses, choose_metric
+from haltwise.analysis.losses import Losses
+from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.splits import check_record, rows_for_test
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates
@@ -87,6 +88,8 @@ def perplexity(record: Trajectories, loss: float) -> float | None:
 def majority_rate(losses: Losses) -> float:
     """The accuracy of always giving the commonest label."""
     record = losses.record
+    if record.origin.loss:  # its score is built so that no constant answer does well
+        return 0.0
     if losses.metric is BY_POSITION:
         commonest = np.bincount(record.labels[... if record.mask is None else record.mask].ravel()).argmax()
         return float(

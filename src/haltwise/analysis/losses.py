@@ -1,50 +1,17 @@
 """What an exit loses: one matrix of scores [N, T] against one reference. The statistics read nothing else."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from haltwise.analysis.metrics import BY_POSITION, Metric
 from haltwise.analysis.splits import paired_answers, subset
 from haltwise.core.certificate import Against
 from haltwise.core.trajectories import OWN_ANSWERS, Trajectories, untrained_rows
 from haltwise.utils.errors import InputError
-
-NEARLY_NONE = 0.01  # with fewer rows entirely right, all-or-nothing accuracy tells no loops apart
-
-
-class Metric(NamedTuple):
-    """A score from 0 to 1 for each row and depth."""
-
-    name: str
-    # From predictions [N, T] or [N, T, P], answers [N] or [N, P], and the mask [N, P] if there is one.
-    score: Callable[[NDArray, NDArray, NDArray | None], NDArray]
-    is_fractional: bool
-
-
-def _all_right(predictions: NDArray, answers: NDArray, mask: NDArray | None) -> NDArray[np.bool_]:
-    same = predictions == answers[:, None]
-    return same if same.ndim == 2 else same.all(2, where=True if mask is None else mask[:, None])
-
-
-def _share_right(predictions: NDArray, answers: NDArray, mask: NDArray | None) -> NDArray[np.float64]:
-    if predictions.ndim == 2:
-        raise InputError("accuracy by position needs many positions in a row, and these rows have one answer")
-    return (predictions == answers[:, None]).mean(2, where=True if mask is None else mask[:, None])
-
-
-ACCURACY = Metric("accuracy", _all_right, is_fractional=False)
-BY_POSITION = Metric("accuracy by position", _share_right, is_fractional=True)
-
-
-def choose_metric(val: Trajectories, by_position: bool | None) -> Metric:
-    """By position as asked, or else only where hardly any row is ever entirely right."""
-    if by_position is None and val.predictions.ndim > 2 and val.labelled:
-        by_position = bool(val.correct.mean(0).max() < NEARLY_NONE)
-    return BY_POSITION if by_position else ACCURACY
 
 
 @dataclass(frozen=True)
@@ -104,19 +71,19 @@ class Losses:
 
     @property
     def classes(self) -> NDArray | None:
-        """[N]: each row's class, unless rows are tokens or have many answers."""
-        has_one = self.right_answers.ndim == 1 and self.record.origin.unit != "token"
+        """[N]: each row's class, unless rows are tokens or candidates, or have many answers."""
+        has_one = self.right_answers.ndim == 1 and self.record.origin.unit not in ("token", "candidate")
         return self.right_answers if has_one else None
 
     @cached_property
     def scores(self) -> NDArray:
         """[N, T]."""
-        return self.metric.score(self.record.predictions, self.right_answers, self.record.mask)
+        return self.metric.score(self.record.predictions, self.right_answers, self.record)
 
     @cached_property
     def reference_scores(self) -> NDArray:
         """[N]."""
-        return self.metric.score(self.reference.answers[:, None], self.right_answers, self.record.mask)[:, 0]
+        return self.metric.score(self.reference.answers[:, None], self.right_answers, self.record)[:, 0]
 
     @cached_property
     def drops(self) -> NDArray:
@@ -127,13 +94,14 @@ class Losses:
     def changes(self) -> NDArray:
         """[N, T]: how much of each exit's answer differs from full depth's."""
         predictions = self.record.predictions
-        same = self.metric.score(predictions, predictions[:, -1], self.record.mask)
+        same = self.metric.score(predictions, predictions[:, -1], self.record)
         return np.subtract(1, same, dtype=self._signed)
 
     @property
     def position_scores(self) -> NDArray[np.float64] | None:
-        """[N, T]: the fraction of each row's positions that are right. None where a row has one answer."""
-        return replace(self, metric=BY_POSITION).scores if self.record.predictions.ndim > 2 else None
+        """[N, T]: the fraction of each row's positions that are right. None where that is no measure."""
+        has_positions = self.record.predictions.ndim > 2 and not self.record.origin.loss
+        return replace(self, metric=BY_POSITION).scores if has_positions else None
 
     def take(self, rows: NDArray, *, hidden: bool = True) -> Self:
         """These ascending rows, given as indices or a mask."""

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.evidence import difficulty_levels, majority_rate
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.losses import BY_POSITION, Losses, best_depth
+from haltwise.analysis.losses import Losses, best_depth
+from haltwise.analysis.metrics import BY_POSITION
 from haltwise.analysis.statistics import Groups
 from haltwise.core.certificate import Outcome, Slice
 from haltwise.core.labels import name_answer
@@ -53,7 +54,7 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
     full = float(losses.scores[:, -1].mean())
     majority = majority_rate(losses) if labelled else None
     classes: list[Slice] = []
-    if losses.right_answers.ndim == 1:
+    if losses.right_answers.ndim == 1 and not record.origin.loss:
         numbers, of_row = np.unique(losses.right_answers, return_inverse=True)
         names = [name_answer(number, record.class_names) for number in numbers]
         classes = _slices(names, of_row, lost, depths, kept)
@@ -70,6 +71,7 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
         reference=reference.name,
         reference_depth=reference.depth if reference.against else None,
         by_position=losses.metric is BY_POSITION or None,
+        task_loss=record.origin.loss,
         labelled=labelled,
         loops=record.loops,
         n=len(groups),

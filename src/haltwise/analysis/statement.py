@@ -9,6 +9,35 @@ from haltwise.core.record_format import Provenance
 ABOUT_POSITIONS = "Accuracy here is the fraction of a row's positions that are right."
 
 
+# By a task's own score: what that is, what an exit does that lowers it, and the bound without labels.
+_OF_TASKS = {
+    "label F1": (
+        "the mean F1 of a text's set of labels",
+        "changed the labels",
+        "its labels' F1 against {reference}'s is on average at most {limit} short of 1",
+    ),
+    "entity F1": (
+        "the mean F1 of a text's entities",
+        "changed the entities",
+        "its entities' F1 against {reference}'s is on average at most {limit} short of 1",
+    ),
+    "top k": (
+        "the share of a query's top documents that is kept",
+        "lost a top document",
+        "it loses on average at most {limit} of {reference}'s top documents for a query",
+    ),
+    "top label": (
+        "the share of texts that keep their label",
+        "lost the top label",
+        "at most {limit} of texts get another label than {reference}'s",
+    ),
+}
+
+
+def about_the_score(loss: str, measure: str) -> str:
+    return f"{measure.capitalize()} here is {_OF_TASKS[loss][0]}."
+
+
 def statement(found: Calibration) -> str:
     """What a policy promises, and what it does not."""
     return " ".join(filter(None, [*_claim(found), *cautions(found, found.origin)]))
@@ -17,8 +46,12 @@ def statement(found: Calibration) -> str:
 def cautions(found: Outcome, origin: Provenance) -> Iterator[str]:
     if found.by_position:
         yield ABOUT_POSITIONS
+    if found.task_loss and _has_labels(found, origin):
+        yield about_the_score(found.task_loss, "accuracy")
     if found.full_depth_accuracy is None:
         yield "Without labels, full-depth accuracy is unknown."
+    elif origin.labels_from and found.task_loss:
+        yield f"At full depth, its agreement with the original is {found.full_depth_accuracy:.1%}."
     elif origin.labels_from:
         yield f"Full depth gives the original classifier's answer to {found.full_depth_accuracy:.1%} of rows."
     else:
@@ -47,7 +80,9 @@ def cautions(found: Outcome, origin: Provenance) -> Iterator[str]:
             f"Warning: {lose} {'accuracy' if _has_labels(found, origin) else 'answers'}: "
             f"{', '.join(ruined)}. To bound the drop in every class, use --max-class-drop."
         )
-    if found.n < found.rows and found.test:
+    if origin.unit == "candidate" and found.test:
+        yield f"A row is a candidate. They belong to {found.n:,} different inputs, each of which counts once."
+    elif found.n < found.rows and found.test:
         yield f"The rows come in {found.n:,} groups, such as texts or duplicates, and each group counts once."
     if found.rows_left_out:
         yield (
@@ -70,6 +105,7 @@ def counted_exits(found: Outcome, origin: Provenance) -> str:
     """A phrase for the exits that lose something and, for the net drop, those that gain."""
     harm = "got fewer positions right" if found.by_position else "lost a right answer"
     harm = harm if _has_labels(found, origin) else "changed the answer"
+    harm = _OF_TASKS[found.task_loss][1] if found.task_loss else harm
     credited = found.rescued_exits if found.test == "net drop" else 0
     gained = f" and did better in {credited:,}" if credited else ""
     return f"{harm} in {found.harmful_exits:,} of {found.rows:,} rows{gained}"
@@ -79,6 +115,8 @@ def promised(found: Outcome, reference: str | None, *, has_labels: bool) -> str:
     """The bound, as a clause about the policy."""
     if has_labels:
         bound = f"its accuracy is at most {points_of(found.max_drop)} below {reference}'s"
+    elif found.task_loss:
+        bound = _OF_TASKS[found.task_loss][2].format(reference=reference, limit=percent(found.max_drop))
     else:
         bound = f"at most {percent(found.max_drop)} of its answers differ from {reference}'s"
     if found.max_class_drop:

@@ -24,7 +24,7 @@ def answer_rows(part: Part, exits: Exits, *, show_confidence: bool) -> list[Json
         cells: Json = {} if data.given_ids is None else {"id": data.given_ids[row]}
         cells["input"] = data.text(row)
         cells |= data.answer_columns(row, exits.answers[row] if is_sound else None, mask)
-        cells["depth"] = depth
+        cells["depth"] = round(depth, 2)
         if data.labels.numbers is not None:
             cells["correct"] = _is_correct(exits.answers[row], data.labels.numbers[row], mask)
         if show_confidence:

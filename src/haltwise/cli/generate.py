@@ -89,7 +89,7 @@ def generate(
     chat: Group[Chat] = Chat(),
     measure: bool = False,
     encoding: flags.Encoding = UTF8,
-    loading: Group[flags.Loading] = flags.Loading(),
+    loading: Group[flags.LanguageLoading] = flags.LanguageLoading(),
     signals: flags.Signals = (),
     force: flags.Force = False,
     hardware: Group[flags.Batched] = flags.Batched(),
@@ -165,7 +165,7 @@ def calibrate_generation(
     decoding: Group[Stopping] = Stopping(),
     chat: Group[Chat] = Chat(),
     encoding: flags.Encoding = UTF8,
-    loading: Group[flags.Loading] = flags.Loading(),
+    loading: Group[flags.LanguageLoading] = flags.LanguageLoading(),
     signals: flags.Signals = (),
     hardware: Group[flags.Batched] = flags.Batched(),
     output: Group[flags.JsonOutput] = flags.JsonOutput(),
@@ -213,7 +213,7 @@ def calibrate_generation(
     show_next("generate", model, "--policy", out, *same, *chat.as_flags, "--prompt", "TEXT")
 
 
-def _load(source: str, loading: flags.Loading, **options: Any) -> "LanguageModel":
+def _load(source: str, loading: flags.LanguageLoading, **options: Any) -> "LanguageModel":
     from haltwise.inference.language import LanguageModel
     from haltwise.inference.loading import load_with
 

@@ -12,7 +12,8 @@ from tyro.conf import UseAppendAction, arg
 from haltwise.analysis.options import Budget as AnyBudget
 from haltwise.analysis.options import Guarantee, Rate
 from haltwise.experiments.recipe import parse_override
-from haltwise.inference.options import LoadOptions
+from haltwise.inference.options import LoadOptions, ModelOptions
+from haltwise.models.options import CandidateOptions
 from haltwise.tasks.options import ReadOptions, TextColumns
 from haltwise.utils.config import SettingError, Settings, flag, setting_error
 from haltwise.utils.errors import InputError
@@ -101,6 +102,14 @@ class Loading(_Flags, LoadOptions):
     """How a model is loaded."""
 
 
+class LanguageLoading(_Flags, ModelOptions):
+    """How a language model is loaded."""
+
+
+class Candidates(_Flags, CandidateOptions):
+    """What a reranker or an NLI model ranks."""
+
+
 class Columns(_Flags, TextColumns):
     """How a table of texts to train on is read."""
 
@@ -114,6 +123,8 @@ class Examples(_Flags):
     """The column of the texts, where its name is not a usual one."""
     pair_column: str | None = None
     """The column of each pair's second text."""
+    answer_column: str | None = None
+    """For a reranker, the column of the documents' relevance; none ignores it."""
     encoding: str = UTF8
     """The encoding of your file, such as UTF-16 or cp1252."""
 

@@ -66,16 +66,18 @@ def speedup(
     revision: str | None = None,
     embed_texts: flags.EmbedTexts = False,
     guarantee: Group[flags.Budget] = flags.Budget(),
+    candidates: Group[flags.Candidates] = flags.Candidates(),
     reading: Group[flags.Examples] = flags.Examples(),
     output: Group[flags.Output] = flags.Output(),
 ) -> int:
-    """Turn a classifier into a faster export that is certified to give its answers. Run it again to resume.
+    """Turn an encoder into a faster export that is certified to give its answers. Run it again to resume.
 
     For example: haltwise speedup my-classifier --task texts.txt --out fast
 
     Args:
-        model: The hub name or the folder of an encoder that classifies texts.
+        model: The hub name or the folder of a classifier, a reranker, an NLI model or a tagger.
         task: Inputs like those that it will get, as a table or with one on each line. They need no labels.
+            For a reranker, a query with a document or a list of documents on each row.
         out: The folder for the export and its report.
         revision: The branch, tag or commit of a hub name.
     """
@@ -83,7 +85,7 @@ def speedup(
     from haltwise.experiments.settings import RunOptions
 
     options = RunOptions.of(device="cpu", dtype="float32", embed_texts=embed_texts)
-    chosen = dict(guarantee) | dict(reading) | {"revision": revision}
+    chosen = dict(guarantee) | dict(reading) | given(candidates) | {"revision": revision}
     return _finish(commands.speedup(model, None, task, out, chosen, options), output, "predict", out, "FILE")
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt
 
 from haltwise.core.record_format import Provenance
 from haltwise.core.scope import Scope
+from haltwise.core.tasks import LossName
 from haltwise.utils.result import Result, from_json, optional
 from haltwise.utils.storage import Json
 
@@ -47,7 +48,7 @@ class Certificate(Result):
             formatted=True if self.origin.prompt else None,
             decoding=self._decoding,
             reference=self.reference_fingerprint or self.origin.labels_from,
-            loss=self.loss,
+            loss=self.loss or self.origin.loss,
             rows=self.rows_fingerprint,
         )
 
@@ -83,6 +84,7 @@ class Outcome(Result):
     reference: str | None = optional()
     reference_depth: Annotated[int, Field(gt=0)] | None = optional()
     by_position: bool | None = optional()
+    task_loss: LossName | None = optional()  # the task's own score, where that is not accuracy
     labelled: bool = False
     loops: int | None = None
     n: Annotated[int, Field(gt=0)] = 1  # independent units: rows, or groups where rows share them

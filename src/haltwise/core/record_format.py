@@ -12,6 +12,7 @@ from torch import Tensor
 from haltwise.core.readouts import READOUTS, Direction
 from haltwise.core.recorder import SIGNAL
 from haltwise.core.shapes import check_shapes
+from haltwise.core.tasks import LossName
 from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError
 
@@ -20,7 +21,7 @@ class Provenance(Settings):
     """What made a record, and so what a policy calibrated on it is good for. Any of it may be unknown."""
 
     model: str | None = None  # the fingerprint of the weights
-    unit: Literal["example", "question", "token"] | None = None  # what a row is
+    unit: Literal["example", "question", "token", "candidate"] | None = None  # what a row is
     prompt: dict[str, Any] | None = None  # the settings that turn a question into a prompt
     normalisation: Literal["none", "characters"] | None = None  # what a choice's score is divided by
     task: str | None = None
@@ -32,6 +33,8 @@ class Provenance(Settings):
     weights: str | None = omitted(None)  # a checksum of all the weights and buffers
     tokenizer: str | None = omitted(None)  # its fingerprint
     dtype: str | None = omitted(None)  # the arithmetic
+    loss: LossName | None = omitted(None)  # the task's own score, where that is not accuracy
+    readouts: tuple[str, ...] | None = omitted(None)  # the only ones that may stop its rows
 
 
 class Header(Settings):

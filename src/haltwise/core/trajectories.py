@@ -121,7 +121,8 @@ class Trajectories:
     @property
     def readouts(self) -> tuple[str, ...]:
         """The stored signals that are defined at some loop before the last, and so could stop a row."""
-        return tuple(name for name in self._directions if not np.isnan(self.signal(name)[:, -2:-1]).all())
+        names = (name for name in self._directions if name in (self.origin.readouts or self._directions))
+        return tuple(name for name in names if not np.isnan(self.signal(name)[:, -2:-1]).all())
 
     @property
     def predictions(self) -> NDArray[np.int32]:
@@ -352,14 +353,20 @@ def without(record: Trajectories, *names: str) -> Trajectories:
 
 def self_labelled(record: Trajectories) -> Trajectories:
     """The record with its answers at full depth as its labels, so that accuracy becomes agreement."""
+    return labelled_by(record, record.predictions[:, -1], OWN_ANSWERS)
+
+
+def labelled_by(record: Trajectories, answers: NDArray, source: str | None) -> Trajectories:
+    """The record with a model's answers as its labels. `source` is that model's fingerprint."""
     if record.logits is None:
         raise InputError("a record without labels must keep its logits")
-    labels = torch.from_numpy(record.predictions[:, -1].astype(np.int64))
+    labels = torch.from_numpy(answers.astype(np.int64))
     mask = None if record.mask is None else torch.from_numpy(record.mask)
     loops = (torch.from_numpy(record.logits[:, loop].copy()) for loop in range(record.loops))
-    loss = torch.stack([dict(score(logits, labels, labels, mask))["loss"] for logits in loops], 1)
-    added = {"labels": labels.numpy(), "correct": record.agrees, "loss": loss.numpy()}
-    origin = record.origin.model_copy(update={"labels_from": OWN_ANSWERS})
+    scored = [dict(score(logits, logits.argmax(-1), labels, mask)) for logits in loops]
+    added = {name: torch.stack([each[name] for each in scored], 1).numpy() for name in ("loss", "correct")}
+    added["labels"] = labels.numpy()
+    origin = record.origin.model_copy(update={"labels_from": source})
     return replace(record, _columns={**record._columns, **added}, origin=origin)
 
 

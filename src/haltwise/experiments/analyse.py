@@ -10,7 +10,8 @@ from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence_of
 from haltwise.analysis.fit_gate import fit_gates
 from haltwise.analysis.frontiers import at_exit
-from haltwise.analysis.losses import BY_POSITION, Losses, Reference, choose_metric
+from haltwise.analysis.losses import Losses, Reference
+from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.outcome import Promise, outcome
 from haltwise.analysis.statement import statement
 from haltwise.analysis.statistics import Groups, Interval
@@ -209,8 +210,10 @@ def _on_test(
         ),
         best_fixed=best_fixed(record.loops),
         cheap_fixed=best_fixed(SAME_COST * policy.depths(validation.record).mean()),
-        # A token's id means nothing without its text.
-        examples=None if record.origin.unit == "token" else tuple(map(mistake, surest.tolist())),
+        # A token or a candidate means nothing without its text.
+        examples=None
+        if record.origin.unit in ("token", "candidate")
+        else tuple(map(mistake, surest.tolist())),
     )
 
 

@@ -66,7 +66,7 @@ def _recorded(
     export = runner_of(load(folder))
     claim = policy.certificate if isinstance(policy.certificate, Calibration) else Calibration()
     if claim.origin.labels_from or not claim.labelled:  # it promises the same answers, right or wrong
-        options = {"answer_column": "none"} | options if export.inputs.class_names else options
+        options = {"answer_column": "none"} | options
     with as_file(task, "data", None) as file:
         data = export.inputs.read(Path(file), export.inputs.accept(TextColumns.parse(options)))
     record = export.recording(data).run()
@@ -74,7 +74,13 @@ def _recorded(
     is_kept = against is None and claim.origin.labels_from and kept.is_dir()
     if not is_kept and (against in (None, "last") or isinstance(against, Trajectories)):
         return record, against
-    other = runner_of(load(kept if is_kept else against, device="cpu")).recording(data, hidden_bytes=0).run()
+    exits = getattr(export.inputs, "exits", None)
+    ranked = exits.options if exits else {}
+    other = (
+        runner_of(load(kept if is_kept else against, device="cpu", **ranked))
+        .recording(data, hidden_bytes=0)
+        .run()
+    )
     reference: Reference = recorded_reference(record, other, "audited")
     if is_kept and other.origin.model == claim.origin.model:  # whose full depth is the original
         reference = replace(reference, fingerprint=claim.origin.labels_from)

@@ -18,6 +18,7 @@ from haltwise.inference.export.exportable import Exportable, check_exportable
 from haltwise.inference.export.folder import EXPORT, Export, statement_of, write_export
 from haltwise.inference.export.readme import readme
 from haltwise.inference.export.texts import TYPES
+from haltwise.inference.inputs.base import Inputs
 from haltwise.inference.inputs.texts import TextInputs
 from haltwise.inference.loading import LANGUAGE_MODEL, Request, find_loader, load_with
 from haltwise.inference.model import Model, runner_of
@@ -74,9 +75,11 @@ def ship(shipment: Shipment, policy: Policy, out: Path, rows: Dataset) -> Export
     inputs = shipment.runner.inputs
     policy = for_sharing(policy)
     statement = statement_of(policy)
-    metadata = {"class_names": json.dumps(inputs.class_names), "certificate": statement}
+    metadata = {"class_names": json.dumps(inputs.graph_names), "certificate": statement}
     backend = shipment.model.backend(policy, int8=shipment.int8, metadata=metadata)
-    data = replace(rows.sample(CHECKED_ROWS, 0).unlabelled(), mask=None)  # a graph is given no mask
+    data = replace(
+        rows.sample(min(CHECKED_ROWS, inputs.timed_rows or CHECKED_ROWS), 0).unlabelled(), mask=None
+    )  # a graph is given no mask
     _check_graph(Runner(backend, inputs), shipment, data, policy)
     assert isinstance(backend.graph, bytes)
     tokenizer = inputs.tokenizer.with_padding() if isinstance(inputs, TextInputs) else None
@@ -117,15 +120,19 @@ def _is_random(module: Any) -> bool:
 
 def _check_graph(graph: Runner, shipment: Shipment, data: Dataset, policy: Policy) -> None:
     """Run the graph on these rows in batches, and on some of them alone."""
-    alone = data.take(np.arange(min(len(data), CHECKED_ALONE)))
+    alone = data.take(np.arange(min(len(data) // 4 + 1, CHECKED_ALONE)))
+    inputs = graph.inputs
+    full = graph.resolve(None)  # which leaves the policy to the graph
     expected = shipment.record(data, policy)
     try:
-        runs = graph.predict(data), graph.predict(alone, batch_size=1)
+        runs = [graph.backend.run(inputs.batches(*each), full) for each in ((data, None), (alone, 1))]
     except InputError:
         raise
     except Exception as error:  # ONNX Runtime's exceptions share no narrower class
         raise InputError(f"the traced graph fails, so nothing was written ({error!s:.300})") from None
-    agrees = np.concatenate([_agrees(each, expected.take(slice(len(each.depths))), policy) for each in runs])
+    agrees = np.concatenate(
+        [_agrees(each, expected.take(slice(len(each.depths))), policy, inputs) for each in runs]
+    )
     is_exact = isinstance(graph.inputs, TextInputs) and not shipment.int8
     if (~agrees).mean() > (0 if is_exact else MISMATCHES):
         raise InputError(
@@ -134,7 +141,7 @@ def _check_graph(graph: Runner, shipment: Shipment, data: Dataset, policy: Polic
         )
 
 
-def _agrees(found: Exits, expected: Trajectories, policy: Policy) -> np.ndarray:
+def _agrees(found: Exits, expected: Trajectories, policy: Policy, inputs: Inputs) -> np.ndarray:
     """[N]: whether each row's depth and logits are those of the record, apart from rounding."""
     depths = found.depths
     assert expected.logits is not None
@@ -148,9 +155,8 @@ def _agrees(found: Exits, expected: Trajectories, policy: Policy) -> np.ndarray:
     if found.logits is None:
         return agrees
     logits = expected.logits[np.arange(len(depths)), depths - 1][:, : found.logits.shape[1]]
-    is_close = np.isclose(
-        found.logits, logits, rtol=0, atol=ROUNDING * np.abs(logits[np.isfinite(logits)]).max()
-    )
+    ours, theirs = inputs.own_logits(found.logits), inputs.own_logits(logits)
+    is_close = np.isclose(ours, theirs, rtol=0, atol=ROUNDING * np.abs(theirs[np.isfinite(theirs)]).max())
     if found.mask is not None:
         is_close |= ~found.mask[..., None]
     return agrees & is_close.reshape(len(depths), -1).all(1)

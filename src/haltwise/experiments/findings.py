@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import TOLERANCE, shared_accuracy
-from haltwise.analysis.statement import ABOUT_POSITIONS, counted, percent
+from haltwise.analysis.statement import ABOUT_POSITIONS, about_the_score, counted, percent
 from haltwise.experiments.results import Analysis, PolicyResult
-from haltwise.experiments.speedup_finding import speedup_sentences
+from haltwise.experiments.speedup_finding import ORIGINAL, speedup_sentences
 from haltwise.experiments.summary import Mark
 from haltwise.experiments.variants import SAVING, Experiment, Variant
 from haltwise.inference.timing import Timing
@@ -60,6 +60,10 @@ def finding(experiment: Experiment) -> Finding:
         details += _about_the_baseline(analysis)
     if first.objective and (len(variants) > 1 or len(first.runs) > 1):
         details += _basis(first)
+    if analysis.policy and (loss := analysis.policy.calibration.task_loss):
+        details.append(about_the_score(loss, analysis.measure))
+    for name, (own, other) in ((analysis.policy and analysis.policy.test.other_metrics) or {}).items():
+        details.append(f"Its {name} is {own:.3f}, against {other:.3f} for {reference_of(analysis)}.")
     return found._replace(details=details + [ABOUT_POSITIONS] * bool(analysis.by_position))
 
 
@@ -102,7 +106,7 @@ def reference_of(run: Analysis) -> str:
     calibration = run.policy and run.policy.calibration
     # Its labels may have been a classifier's answers.
     if run.shipping or (not run.labelled and calibration and calibration.labelled):
-        return "the original classifier"
+        return ORIGINAL if run.shipping else "the original classifier"
     return "full depth"
 
 

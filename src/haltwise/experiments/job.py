@@ -130,6 +130,7 @@ class Job:
             reference=reference,
             refits=source.trains,
         )
+        analysis = source.with_other_metrics(analysis, policy, records[1])
         analysis = replace(source.described(analysis, records), private=source.is_private)
         if analysis.private and source.keeps_texts:
             save_mistakes(folder, analysis)

@@ -16,6 +16,7 @@ from haltwise.inference.loading import load
 from haltwise.inference.model import runner_of
 from haltwise.inference.runner import Runner
 from haltwise.tasks.base import Dataset
+from haltwise.tasks.queries import Queries
 from haltwise.tasks.tables.labels import NO_CLASS
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import digest
@@ -69,6 +70,8 @@ class LoadedReference:
     def answers(self, data: Dataset) -> NDArray[np.int64]:
         inputs = self.runner.inputs
         with error_context("--against"):
+            if inputs.unit == "candidate" or isinstance(data, Queries):
+                raise InputError("a model that ranks candidates is compared only with its own full depth")
             if isinstance(data, Questions) != (inputs.unit == "question"):
                 raise InputError("this model takes another kind of input than the task has")
             rows = (
@@ -77,6 +80,8 @@ class LoadedReference:
                 else inputs.from_program(Dataset(inputs=data.inputs), None, None)
             )
             numbers = class_numbers(data.labels.class_names, inputs.answer_names)
+            if data.position_names not in ((), inputs.answer_names):
+                numbers = None  # many labels must be in the same order
             if numbers is None:
                 raise InputError(
                     f"this model's classes are {_listed(inputs.answer_names)}, and the task's are "

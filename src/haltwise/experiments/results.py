@@ -64,6 +64,8 @@ class PolicyOnTest(Result):
     # Where that is another model: its accuracy or, without labels, the policy's agreement with it.
     reference_accuracy: float | None = optional()
     reference_agreement: float | None = optional()
+    # Such as nDCG, by name: the policy's, and the reference's.
+    other_metrics: Mapping[str, tuple[float, float]] | None = optional()
     worst_classes: tuple[Slice, ...] | None = optional()  # those that lose most, worst first
 
 
@@ -147,6 +149,9 @@ class LoadedModel(Result):
     state_seed: int | None
     fingerprint: str | None
     dtype: str
+    top_k: int | None = optional()
+    candidate_labels: tuple[str, ...] | None = optional()
+    hypothesis_template: str | None = optional()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,12 +46,12 @@ def race(
     """Time an export by turns with its rivals, tokenising included: alone, and in length-sorted batches."""
     tokenizer = export.inputs.tokenizer
     forwards = {**_rivals(original, tokenizer), **(more or {})}
-    order = np.argsort([len(each) for each in tokenizer.encode(data.inputs)[0]], kind="stable")
+    order = np.argsort([len(each) for each in tokenizer.encode([*map(str, data.inputs)])[0]], kind="stable")
     spaced = order[:: -(-len(order) // MOST_ALONE)]
     found = []
-    for size, rows in ((1, spaced), (BATCH, order)):
+    for size, rows in ((1, spaced), (min(BATCH, len(order)), order)):
         batches = [data.take(rows[start : start + size]) for start in range(0, len(rows), size)]
-        sides = {name: partial(_run, forward, tokenizer, batches) for name, forward in forwards.items()}
+        sides = {name: partial(_run, forward, export.inputs, batches) for name, forward in forwards.items()}
         sides[_OWN] = partial(_run_export, export, batches)
         with progress(f"timing batches of {size}", (1 + repeats) * len(sides)) as advance:
             interleave(sides, 1, CPU, advance)  # the warm-up
@@ -111,9 +111,12 @@ def _inputs(model: Any, batch: Mapping[str, NDArray]) -> dict[str, torch.Tensor]
     return {name: torch.from_numpy(each) for name, each in batch.items() if has_types or "type" not in name}
 
 
-def _run(forward: Forward, tokenizer: EncoderTokenizer, batches: Sequence[Dataset]) -> None:
+def _run(forward: Forward, inputs: TextInputs, batches: Sequence[Dataset]) -> None:
+    """The many pairs of a query or of a text's labels are themselves sorted and batched."""
     for batch in batches:
-        forward(padded(tokenizer.encode(batch.inputs)[0]))
+        tokens = sorted(inputs.tokenizer.encode(inputs.model_inputs(batch))[0], key=len)
+        for start in range(0, len(tokens), BATCH):
+            forward(padded(tokens[start : start + BATCH]))
 
 
 def _run_export(export: Runner, batches: Sequence[Dataset]) -> None:

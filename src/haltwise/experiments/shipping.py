@@ -128,7 +128,9 @@ def policy_to_ship(shipment: Shipment, policy: Policy, terms: Terms) -> Policy:
         return _certified_again(shipment, policy, terms, given, shipment.float_record(given))
     # This refuses another model's policy.
     here = checked(
-        policy, replace(shipment.runner.scope(unit="example"), dtype=shipment.dtype), force=terms.force
+        policy,
+        replace(shipment.runner.scope(unit=shipment.runner.inputs.unit), dtype=shipment.dtype),
+        force=terms.force,
     )
     claim = policy.certificate
     has_promise = isinstance(claim, Calibration) and claim.method not in ("uncertified", "mean depth")

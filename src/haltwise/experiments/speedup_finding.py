@@ -6,6 +6,7 @@ from haltwise.analysis.statement import counted, percent
 from haltwise.experiments.results import Analysis, Outlook, Shipping
 from haltwise.inference.timing import Rival, Timing
 
+ORIGINAL = "the original"
 WORTH_SAYING = 1.05  # a gain
 
 

@@ -37,7 +37,8 @@ def time_job(
     """
     policies = [policy, *readouts.values()]
     sides = len({*map(str, policies), str(Policy.fixed(runner.loops))}) + bool(options.baseline)
-    sample = partial(_representative_rows, record, policy)
+    sample = partial(_representative_rows, record, policy) if len(record) == len(data) else np.arange
+    fewest = min(fewest, most, len(data))
     probed = data.take(sample(fewest))
     predict = partial(runner.predict, probed, None, options.batch_size)
     seconds_per_row = min(seconds_of(predict, runner.device) for _ in range(2)) / len(probed)

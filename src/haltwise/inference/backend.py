@@ -51,6 +51,9 @@ class Backend(ABC):
     @abstractmethod
     def run(self, batches: Batches, policy: LivePolicy) -> Exits: ...
 
+    def run_in_full(self, batches: Batches) -> Exits:
+        return self.run(batches, LivePolicy.fixed(self.loops))
+
     @abstractmethod
     def time(
         self,

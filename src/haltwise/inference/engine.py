@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from haltwise.core.protocols import LoopedModel, optional_method
@@ -84,12 +85,20 @@ class Batches:
         if self.mask is None:
             return observation
         mask = torch.from_numpy(self.mask[rows]).to(next(iter(observation.values())).device)
+        if "mask" in observation and (spare := mask.shape[1] - observation["mask"].shape[-1]) > 0:
+            observation = _widened(observation, spare)  # a model that masks its padding may trim it too
         if "logits" in observation and observation["logits"].shape[:-1] != mask.shape:
             raise InputError(
                 f"the mask has {mask.shape[1]} positions in a row, but a row's logits have the shape "
                 f"{list(observation['logits'].shape[1:])}"
             )
         return {**observation, "mask": mask & observation["mask"] if "mask" in observation else mask}
+
+
+def _widened(observation: Observation, count: int) -> Observation:
+    """With more positions, which do not count."""
+    sizes = {"mask": (0, count), "logits": (0, 0, 0, count)}
+    return {name: F.pad(each, sizes[name]) if name in sizes else each for name, each in observation.items()}
 
 
 class LivePolicy(NamedTuple):

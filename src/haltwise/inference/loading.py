@@ -12,17 +12,18 @@ import torch
 from haltwise.core.policy import Policy, checked
 from haltwise.inference.export.folder import MANIFEST
 from haltwise.inference.export.runner import exported_runner
+from haltwise.inference.inputs.encoders import encoder_runner
 from haltwise.inference.inputs.puzzles import puzzle_runner
 from haltwise.inference.inputs.sequences import sequence_runner
-from haltwise.inference.inputs.texts import encoder_runner
 from haltwise.inference.language import LanguageModel
 from haltwise.inference.model import Model, runner_of
-from haltwise.inference.options import LoadOptions
+from haltwise.inference.options import LoadOptions, ModelOptions
 from haltwise.inference.own_model import OWN_WEIGHTS, own_model
 from haltwise.inference.runner import Runner
 from haltwise.models import checkpoint, hub, trm
 from haltwise.models.encoder.checkpoint import EncoderCheckpoint, is_encoder, locate_encoder, read_encoder
 from haltwise.models.lm.checkpoint import FAMILIES, locate, read_checkpoint
+from haltwise.models.options import CandidateOptions
 from haltwise.utils.config import check_apply, flag, given
 from haltwise.utils.devices import DtypeName, choose_device, choose_dtype
 from haltwise.utils.errors import InputError, error_context, log
@@ -130,11 +131,16 @@ def _load_language_model(request: Request) -> Model:
     return LanguageModel(read_checkpoint(folder, **settings, **request.placement))
 
 
-ENCODER = Loader("an encoder", lambda it: is_encoder(it.model_type), ["revision", "loops"], _load_encoder)
+ENCODER = Loader(
+    "an encoder",
+    lambda it: is_encoder(it.model_type),
+    ["revision", "loops", *CandidateOptions.model_fields],
+    _load_encoder,
+)
 LANGUAGE_MODEL = Loader(
     "a language model",
     lambda it: it.model_type in FAMILIES,
-    [*LoadOptions.model_fields],
+    [*ModelOptions.model_fields],
     _load_language_model,
 )
 EXPORT = Loader("an exported model", lambda it: it.has(MANIFEST), [], _load_export)
@@ -173,6 +179,7 @@ def load(
     dtype: str | torch.dtype = "auto",
     compile: bool = False,
     like: Policy | None = None,
+    **options: Any,
 ) -> Any:
     """Open a hub name, a checkpoint folder, a run's folder or an exported one. No code in it is ever run.
 
@@ -182,19 +189,20 @@ def load(
     `exits` are the layers after which a model without loops may stop. `seed` draws Huginn's first
     state, which is otherwise zero. `loops` changes a looped model's T. `compile` speeds up long jobs of a
     model trained on a sequence task. `like` is a policy from `evaluate`, whose own model's options are used
-    where you give none.
+    where you give none. The other `options` are a reranker's `top_k`, and an NLI model's `candidate_labels`
+    and `hypothesis_template`.
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"give a name or a folder, not a {type(source).__name__}; for a module of your own, use "
             "haltwise.Model(module)"
         )
-    chosen: Json = {"revision": revision, "exits": exits, "state_seed": seed, "loops": loops}
-    options = LoadOptions.parse({key: value for key, value in chosen.items() if value is not None})
-    return load_with(source, options, like=like, device=device, dtype=dtype, compile=compile)
+    chosen: Json = {"revision": revision, "exits": exits, "state_seed": seed, "loops": loops} | options
+    parsed = LoadOptions.parse({key: value for key, value in chosen.items() if value is not None})
+    return load_with(source, parsed, like=like, device=device, dtype=dtype, compile=compile)
 
 
-def load_with(source: PathLike, options: LoadOptions, *, like: Policy | None = None, **more: Any) -> Model:
+def load_with(source: PathLike, options: ModelOptions, *, like: Policy | None = None, **more: Any) -> Model:
     """`load`, with the options of a command or a recipe."""
     inherited = {key: value for key, value in loaded_as(like, source).items() if key not in given(options)}
     dtype = like.certificate.scope.dtype if like and like.certificate else None
@@ -227,7 +235,7 @@ def load_for_policy(
 
 def encoder_checkpoint(request: Request) -> EncoderCheckpoint:
     folder = locate_encoder(request.checkpoint, request.options.revision)
-    return read_encoder(folder, loops=request.options.loops)
+    return read_encoder(folder, loops=request.options.loops, options=request.options)
 
 
 def locate_language_model(source: PathLike, revision: str | None) -> Path:
@@ -249,6 +257,6 @@ def loaded_as(policy: Policy | None, source: Any) -> Json:
 
 def _as_flags(options: Json) -> str:
     return " ".join(
-        f"{flag(key)} {' '.join(map(str, value)) if key == 'exits' else value}"
+        f"{flag(key)} {' '.join(map(str, value)) if isinstance(value, list | tuple) else value}"
         for key, value in options.items()
     )

@@ -50,7 +50,7 @@ class Model:
     ) -> Predictions:
         """Answer each input, running only the loops that the policy asks for; all of them by default."""
         exits = self._runner.predict(self._dataset(inputs, policy, options), policy, batch_size, force)
-        return Predictions.of(exits, self._runner.inputs.answer_names)
+        return self._runner.inputs.predictions(exits)
 
     def record(
         self,

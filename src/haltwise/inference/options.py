@@ -2,11 +2,12 @@
 
 from pydantic import ConfigDict
 
+from haltwise.models.options import CandidateOptions
 from haltwise.utils.config import Settings
 
 
-class LoadOptions(Settings):
-    """How a model is loaded."""
+class ModelOptions(Settings):
+    """How a language model is loaded."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)  # they are the flags' help
 
@@ -18,3 +19,7 @@ class LoadOptions(Settings):
     """Run a looped model with this many loops, not its own number."""
     state_seed: int | None = None
     """Draw Huginn's first state, which is otherwise zero."""
+
+
+class LoadOptions(CandidateOptions, ModelOptions):
+    """How any model is loaded."""

@@ -63,7 +63,7 @@ class Predictions:
             return replace(
                 self, **{name: each[rows] for name, each in vars(self).items() if each is not None}
             )
-        return Prediction(self.answers[[rows]].tolist()[0], int(self.depths[rows]))
+        return Prediction(self.answers[[rows]].tolist()[0], self.depths[rows].item())
 
     def __iter__(self) -> Iterator[Prediction]:
         return map(Prediction, self.answers.tolist(), self.depths.tolist())

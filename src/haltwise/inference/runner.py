@@ -60,6 +60,8 @@ class Runner(Generic[Kind]):
             **self.backend.info.fingerprints()._asdict(),
             "dtype": self.arithmetic,
             "unit": self.inputs.unit,
+            "loss": self.inputs.loss,
+            "readouts": self.inputs.readouts,
             "step": self.backend.info.step,
             "logits_cost": self.backend.logits_cost,
         }
@@ -73,7 +75,7 @@ class Runner(Generic[Kind]):
     def resolve(self, policy: Policy | None, *, force: bool = False, **use: Any) -> LivePolicy:
         """A policy as the engine follows it, after checking its certificate. `use` adds to the `scope`."""
         if own := self.backend.info.own_policy:
-            if policy not in (None, own):
+            if policy is not own and policy not in (None, own):
                 raise InputError(
                     f"this model always runs the policy that it was exported with, {own}; leave the policy "
                     "out, or export again with another"
@@ -88,6 +90,11 @@ class Runner(Generic[Kind]):
                 self.inputs.warn_once(here.certificate.statement)
         cap = depth_cap(policy, self.loops)
         readout = live_readout(policy)
+        allowed = self.inputs.readouts
+        if readout and allowed and readout.name not in allowed:
+            raise InputError(
+                f"this kind of model can stop only on {' or '.join(allowed)}, not on {readout.name}"
+            )
         return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
 
     def predict(
@@ -95,7 +102,7 @@ class Runner(Generic[Kind]):
     ) -> Exits:
         """Each row's exit. One whose logits have a NaN gets NO_CLASS."""
         live = self.resolve(policy, force=force, **_use_of(data))
-        exits = self.backend.run(self.inputs.batches(data, batch_size), live)
+        exits = self.inputs.by_input(data, self.backend.run(self.inputs.batches(data, batch_size), live))
         unsound = np.flatnonzero(np.isnan(exits.confidence))
         if len(unsound):
             exits.answers[unsound] = NO_CLASS
@@ -104,6 +111,10 @@ class Runner(Generic[Kind]):
                 f"{unsound[0]}. In float16, try bfloat16 or float32"
             )
         return exits
+
+    def predict_in_full(self, data: Dataset) -> Exits:
+        """With no exit, even where a policy is built in."""
+        return self.inputs.by_input(data, self.backend.run_in_full(self.inputs.batches(data)))
 
     def recording(
         self,

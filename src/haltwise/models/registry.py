@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from haltwise.core.losses import Gate, GateKind
 from haltwise.core.protocols import LoopedModel, at_targets
 from haltwise.models.encoder.exits import Heads
+from haltwise.models.options import CandidateOptions
 from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
 from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
 from haltwise.utils.config import Registry, Settings
@@ -64,7 +65,7 @@ class Transformer(ModelSettings, ModelFamily):
         return LiveTransformer(network, dtype, compile=compile)
 
 
-class Pretrained(ModelFamily):
+class Pretrained(CandidateOptions, ModelFamily):
     """A pretrained encoder, which is fine-tuned to classify texts. Its checkpoint decides its sizes."""
 
     name: str = "encoder"

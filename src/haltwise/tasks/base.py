@@ -60,6 +60,7 @@ class Dataset:
     groups: Any = None  # rows that are not independent share one
     trained_on: NDArray[np.bool_] | None = None  # the rows that are known to have trained the model
     texts: Sequence[str] | None = None  # the inputs as the user wrote them, where they have been encoded
+    position_names: tuple[str, ...] = ()  # where each position is a label of its own
     source: Json = field(default_factory=dict)  # fields of the record's Provenance, such as task and split
 
     def __len__(self) -> int:

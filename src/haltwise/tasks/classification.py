@@ -1,102 +1,54 @@
-"""Text classification: the user's table of texts or pairs, with or without labels, and its splits."""
+"""An encoder's task: the user's table, with or without labels, and its splits."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
-from scipy.cluster.hierarchy import DisjointSet
 
-from haltwise.core.labels import Labels
+from haltwise.core.tasks import TaskName
+from haltwise.tasks import label_sets, queries, tags, texts
 from haltwise.tasks.base import Dataset, Task, seeded_order
-from haltwise.tasks.multiple_choice.columns import choice_columns
 from haltwise.tasks.options import TextColumns, TextOptions
-from haltwise.tasks.tables.cells import Row, as_difficulty, fold
-from haltwise.tasks.tables.columns import USUAL, Columns, Layout, present_columns
-from haltwise.tasks.tables.labels import Classes, find_classes, read_labels
-from haltwise.tasks.tables.reader import Table, read_table
+from haltwise.tasks.tables.columns import USUAL, Layout
+from haltwise.tasks.tables.labels import Classes, find_classes
+from haltwise.tasks.tables.reader import Table, read_table, sample_table
+from haltwise.tasks.texts import TextLayout
+from haltwise.utils.config import omitted
 from haltwise.utils.errors import InputError, error_context, log
-from haltwise.utils.storage import digest
-
-Text = str | tuple[str, str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextLayout(Layout):
-    """A text or a pair of texts on each row."""
+class Reader(NamedTuple):
+    """How one of an encoder's tasks is read from a table."""
 
-    roles: tuple[str, ...] = ("text", "pair", *list(USUAL)[1:])
-
-    def find(self, rows: list[Row], named: Columns) -> Columns:
-        present = present_columns(rows)
-        is_chosen = "text" in named or self.remembered.get("text") in present
-        if not is_chosen and "pair" not in self.columns_among(present, named):
-            choices = choice_columns(present)
-            if choices:
-                raise InputError(
-                    f"has choices ({', '.join(choices)}), but a classifier needs the same classes for every "
-                    "row; if it is one of texts to classify, name their column with --text-column"
-                )
-        return super().find(rows, named)
+    layout: type[Layout]
+    from_table: Callable[[Table, Classes, Sequence[str]], Dataset]
+    find_classes: Callable[[Table], tuple[str, ...]] = find_classes
+    is_plain_in: Callable[[Table], bool] | None = None  # whether a table's labels show that it is this task
 
 
-def from_table(table: Table, classes: Classes, given: Sequence[str] = ()) -> Dataset:
-    """A table's texts, with their labels as these classes. `given` are the user's --classes."""
-    table, numbers = read_labels(table, classes, given)
-    texts = table.column("text")
-    if "pair" in table.columns:
-        texts = list(zip(texts, table.column("pair"), strict=True))
-    ids = zip(table.column("id"), table.rows, strict=True)
-    data = Dataset(
-        inputs=texts,
-        labels=Labels(None if numbers is None else np.array(numbers, np.int64), classes.names),
-        ids=[own or f"{table.name}: {row.place}" for own, row in ids],
-        texts=[text if isinstance(text, str) else " | ".join(text) for text in texts],
-        source={"task": table.name},
-    )
-    if not table.analysed:
-        return data
-    difficulty = table.column("difficulty", as_difficulty)
-    data = replace(data, difficulty=None if None in difficulty else difficulty, groups=list(map(_key, texts)))
-    return joined(data, table.column("group"))
-
-
-def joined(data: Dataset, keys: Sequence[Hashable]) -> Dataset:
-    """The rows, with one group for all that share a group or a key. An empty key joins nothing."""
-    if not any(keys):
-        return data
-    groups = DisjointSet(data.groups)
-    first_of: dict[Hashable, str] = {}
-    for group, key in zip(data.groups, keys, strict=True):
-        groups.merge(group, first_of.setdefault(key, group) if key else group)
-    return replace(data, groups=[groups[group] for group in data.groups])
-
-
-def _key(text: Text) -> str:
-    return digest([*map(fold, [text] if isinstance(text, str) else text)])
-
-
-def row_hashes(texts: Sequence[Text], tokens: Sequence[NDArray]) -> NDArray[np.int64]:
-    """[N, 2]: 64-bit hashes of each text, without regard to case and spacing, and of its tokens."""
-    keys = (_key(text) + digest(each.tobytes()) for text, each in zip(texts, tokens, strict=True))
-    return np.frombuffer(bytes.fromhex("".join(keys)), ">i8").reshape(-1, 2).astype(np.int64)
-
-
-def is_among(hashes: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """[N]: whether each row of `row_hashes` is known. Before 0.5.0 a model kept a text's first 32 bits."""
-    of_text, of_tokens = hashes.T
-    return np.isin(of_text, known) | np.isin(of_tokens, known) | np.isin((of_text >> 32) & 0xFFFFFFFF, known)
+READERS: dict[TaskName, Reader] = {
+    "classification": Reader(TextLayout, texts.from_table),
+    "tagging": Reader(tags.TagLayout, tags.from_table, tags.find_tags, tags.has_tags),
+    "multi-label": Reader(
+        label_sets.LabelSetLayout, label_sets.from_table, label_sets.find_labels, label_sets.has_label_sets
+    ),
+    "reranking": Reader(queries.QueryLayout, queries.from_table, lambda table: ()),
+    "zero-shot": Reader(TextLayout, lambda table, *_: texts.text_rows(table), lambda table: ()),
+}
 
 
 class Classification(TextColumns, Task):
     """A training file, from which validation rows are held out, and test rows too unless they have a file."""
 
     name: Literal["classification"] = "classification"
+    kind: TaskName = omitted("classification")
     path: str
     test: str | None = None
     validation_examples: PositiveInt | None = None  # different texts, as are the next
@@ -121,17 +73,40 @@ class Classification(TextColumns, Task):
 
     @cached_property
     def table(self) -> Table:
-        return read_table(Path(self.path), TextLayout(), self)
+        return read_table(Path(self.path), self.reader.layout(), self)
+
+    @property
+    def reader(self) -> Reader:
+        return READERS[self.kind]
+
+    def plain_kind(self) -> TaskName:
+        """The task that the file's labels show. Labels that are all among `classes` are single ones."""
+        for kind, reader in READERS.items():
+            with suppress(InputError):  # it is not laid out for that task
+                table = reader.is_plain_in and sample_table(Path(self.path), reader.layout(), self)
+                if table and reader.is_plain_in and reader.is_plain_in(table) and not self._names_all(table):
+                    return kind
+        return "classification"
+
+    def _names_all(self, table: Table) -> bool:
+        cells = [row.cells.get(table.columns.get("answer", "")) for row in table.rows]
+        return all(isinstance(cell, str) and cell.strip() in self.classes for cell in cells)
 
     def read(self, names: tuple[str, ...] = ()) -> Dataset:
         """The training file's rows, before any are held out. `names` are the classes in the logits' order."""
         with error_context(self.table):
-            classes = Classes(names or self.classes or find_classes(self.table))
-            return from_table(self.table, classes, self.classes)
+            classes = Classes(names or self.classes or self.reader.find_classes(self.table))
+            return self.reader.from_table(self.table, classes, self.classes)
 
     def remembered(self, names: tuple[str, ...]) -> Classes:
         """These classes, with the labels that the training file gives them."""
+        if self.kind != "classification":
+            return Classes(names, numbered=bool(self.classes) and self._has_numbers)
         return Classes(names).as_written_in(self.table, self.classes)
+
+    @property
+    def _has_numbers(self) -> bool:
+        return all(label.isdecimal() for labels in self.table.different_labels for label in labels)
 
     def dataset(self, split: str) -> Dataset:
         return self.splits(whole := self.read(), np.zeros(len(whole), bool))[split]
@@ -146,7 +121,7 @@ class Classification(TextColumns, Task):
             name: whole.take(np.flatnonzero(split_of == name)) for name in ("train", "validation", "test")
         }
         if self.test:
-            splits["test"] = self._read_test(Path(self.test), whole.labels)
+            splits["test"] = self._read_test(Path(self.test), whole)
         for name, rows in splits.items():
             if not len(rows):
                 grouped = " (the column group keeps rows together)" if "group" in self.table.columns else ""
@@ -163,21 +138,21 @@ class Classification(TextColumns, Task):
         """The rows of its files, with another column as their labels."""
         task = self.parse(self.model_dump() | {"answer_column": column})
         rows = task.read(names)
-        return [rows, task._read_test(Path(self.test), rows.labels)] if self.test else [rows]
+        return [rows, task._read_test(Path(self.test), rows)] if self.test else [rows]
 
-    def _read_test(self, path: Path, training: Labels) -> Dataset:
+    def _read_test(self, path: Path, training: Dataset) -> Dataset:
         columns = self.table.columns
-        layout = TextLayout(remembered=columns)
+        layout = self.reader.layout(remembered=columns)
         if self.text_column and "pair" not in columns:
             layout = replace(layout, roles=tuple(USUAL))
-        is_labelled = training.numbers is not None
+        is_labelled = training.labels.numbers is not None
         options = TextOptions(
             answer_column=None if is_labelled else self.answer_column, encoding=self.encoding
         )
         table = read_table(path, layout, options)
-        assert training.class_names
+        names = training.labels.class_names or training.position_names
         with error_context(table):
-            test = from_table(table, self.remembered(training.class_names))
+            test = self.reader.from_table(table, self.remembered(names), ())
         if (test.labels.numbers is not None, "pair" in table.columns) != (is_labelled, "pair" in columns):
             raise InputError(
                 f"{path}: must have the columns that {self} has ({', '.join(columns.values())}), and labels "
@@ -194,7 +169,7 @@ class Classification(TextColumns, Task):
         if is_seen.any() and held_out[-1] > (new := np.count_nonzero(~is_seen)):
             held_out = held_out * new // held_out[-1]
         split_of = np.array(["validation", "test", "train"])[held_out.searchsorted(rank, side="right")]
-        if (labels := data.labels.numbers) is not None:
+        if (labels := data.labels.numbers) is not None and labels.ndim == 1:
             for missing in np.setdiff1d(labels, labels[split_of == "train"]):
                 split_of[rank == rank[labels == missing].max()] = "train"
             counts = Counter(labels.tolist())

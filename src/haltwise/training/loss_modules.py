@@ -99,6 +99,8 @@ class LoopedLossModule(LossModule):
             seen, reached = self._unroll(batch)
         targets = (self.teacher and self.teacher(batch.inputs)) if self.objective.distils else batch.labels
         assert targets is not None
+        if "mask" in seen and targets.ndim > 1:  # a model that masks its padding may trim it too
+            targets = targets[:, : seen["mask"].shape[2]]
         labels = targets.argmax(-1) if self.objective.distils else targets
         mask = seen["mask"][:, 0].bool() if "mask" in seen and labels.ndim == 2 else None
         correct = losses.is_correct(seen["logits"], labels, mask)
@@ -152,7 +154,9 @@ class LoopedLossModule(LossModule):
                 seen["mask"] = []
             for field, loops in seen.items():
                 values = shown[field][: len(rows)]
-                loops.append(values.new_zeros(len(reached), *values.shape[1:]).index_copy(0, rows, values))
+                whole = values.new_zeros(len(reached), *(loops[0] if loops else values).shape[1:])
+                whole[(rows, *map(slice, values.shape[1:]))] = values
+                loops.append(whole)
         return {field: torch.stack(loops, 1) for field, loops in seen.items()}, reached
 
 

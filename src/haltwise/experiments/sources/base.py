@@ -7,6 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from haltwise.analysis.losses import Reference
 from haltwise.core.policy import Policy, is_certified
 from haltwise.core.trajectories import Trajectories
@@ -147,6 +150,27 @@ class Source(ABC):
     def certify(self, records: Records) -> Policy:
         references = self.references
         return certify_record(records, self.analysis, references["validation"] if references else None)
+
+    def with_other_metrics(self, analysis: Analysis, policy: Policy | None, test: Trajectories) -> Analysis:
+        """With what else its kind of input measures, such as nDCG, under the policy and for the reference."""
+        if not (policy and analysis.policy and test.origin.unit == "candidate"):
+            return analysis
+
+        def measured(record: Trajectories, depths: NDArray[np.int64]) -> dict[str, float]:
+            assert record.logits is not None
+            logits = record.logits[np.arange(len(record)), depths - 1]
+            return self.runner.inputs.other_metrics(self.dataset("test"), logits, depths)
+
+        own = measured(test, policy.depths(test))
+        full = measured(self.original_record(test), np.full(len(test), test.loops))
+        found = replace(
+            analysis.policy.test, other_metrics={name: (own[name], full[name]) for name in own} or None
+        )
+        return replace(analysis, policy=replace(analysis.policy, test=found))
+
+    def original_record(self, test: Trajectories) -> Trajectories:
+        """The test record whose full depth is the original model."""
+        return test
 
     def work(self) -> tuple[int, int]:
         """The work done and the work in all, read from the folder: a worker may be on another machine."""

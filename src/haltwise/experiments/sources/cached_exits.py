@@ -1,33 +1,49 @@
 """A frozen encoder's heads and gate, which train on hidden states that are computed only once."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from haltwise.inference.engine import Batches, unroll
+from haltwise.inference.engine import Batches
 from haltwise.inference.inputs.base import BATCH_VALUES
 from haltwise.models.encoder.exits import Tokens, WithExits
 from haltwise.utils.progress import progress
 
 
 class CachedExits(nn.Module):
-    """A LoopedModel whose inputs are the numbers of the texts. Its state is (those numbers, the depth)."""
+    """A LoopedModel whose inputs are the numbers of the texts, or for a tagger of their tokens.
 
+    Its state is those numbers and the depth.
+    """
+
+    @torch.no_grad()
     def __init__(self, network: WithExits, tokens: list[Tokens]) -> None:
         super().__init__()
         self.loops = network.loops
         self.heads = network.heads
         self.gate = network.gate
         self.layers = nn.Identity()
-        last_head = network.output_layer or network.heads[-1]
-        self.hidden = torch.empty(len(tokens), self.loops, network.width, device=network.device)
-        self.last_logits = self.hidden.new_empty(len(tokens), len([*last_head.parameters()][-1]))
-        for rows, seen in _unrolled(network, tokens, ("hidden", "logits")):
-            self.hidden[rows] = torch.stack([each["hidden"] for each in seen], 1)
-            self.last_logits[rows] = seen[-1]["logits"]
+        self.shaped = network.shaped
+        counts = np.array([max(len(each) - 2, 1) if network.task.reads == "tokens" else 1 for each in tokens])
+        starts = counts.cumsum() - counts
+        self.features = torch.empty(counts.sum(), self.loops, network.features_width, device=network.device)
+        logits = []
+        for rows, states in _unrolled(network, tokens):
+            items = np.concatenate([np.arange(starts[row], starts[row] + counts[row]) for row in rows])
+            for depth, state in enumerate(states):
+                features, mask = network.features(state, network.mean(state))
+                self.features[items, depth] = features if mask is None else features[mask]
+            last = network.observe(state, ("logits",))["logits"]
+            logits.append((items, last if mask is None else last[mask]))
+        items, parts = zip(*logits, strict=True)
+        self.last_logits = torch.cat(parts)[np.concatenate(items).argsort()]
+
+    def __len__(self) -> int:
+        return len(self.features)
 
     def last_probabilities(self, rows: list[int]) -> Tensor:
         return self.last_logits[rows].softmax(-1)
@@ -36,15 +52,19 @@ class CachedExits(nn.Module):
         """There is no block left to compile."""
 
     def start(self, inputs: list[int]) -> tuple[Tensor, int]:
-        return torch.tensor(inputs, device=self.hidden.device), 0
+        return torch.tensor(inputs, device=self.features.device), 0
 
     def step(self, state: tuple[Tensor, int], loop: int) -> tuple[Tensor, int]:
         return state[0], loop
 
     def observe(self, state: tuple[Tensor, int], fields: Collection[str]) -> dict[str, Tensor]:
         rows, depth = state
-        hidden = self.hidden[rows, depth - 1]
-        logits = self.heads[depth - 1](hidden).float() if depth <= len(self.heads) else self.last_logits[rows]
+        hidden = self.features[rows, depth - 1]
+        logits = (
+            self.shaped(self.heads[depth - 1](hidden).float())
+            if depth <= len(self.heads)
+            else self.last_logits[rows]
+        )
         seen = {"hidden": hidden, "logits": logits}
         return seen if self.gate is None else seen | {"gate_logits": self.gate(hidden).float()}
 
@@ -55,19 +75,18 @@ class CachedExits(nn.Module):
 def last_states(network: WithExits, tokens: list[Tokens]) -> Tensor:
     """[N, D]: the mean of each text's tokens at the last depth."""
     states = torch.empty(len(tokens), network.width, device=network.device)
-    for rows, seen in _unrolled(network, tokens, ("hidden",)):
-        states[rows] = seen[-1]["hidden"]
+    with torch.no_grad():
+        for rows, (*_, last) in _unrolled(network, tokens):
+            states[rows] = network.mean(last)
     return states
 
 
-@torch.no_grad()
-def _unrolled(
-    network: WithExits, tokens: list[Tokens], fields: Collection[str]
-) -> Iterator[tuple[Any, list[Mapping[str, Tensor]]]]:
-    """Each batch's rows, and what they show at every depth."""
+def _unrolled(network: WithExits, tokens: list[Tokens]) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """Each batch's rows, and its state at every depth."""
     lengths = np.array([len(each) for each in tokens])
     most = BATCH_VALUES[network.device.type] // network.width
     with progress("reading the texts", len(tokens)) as advance:
         for rows, inputs in Batches.sized(tokens, lengths, most, None, most_padding=network.most_padding):
-            yield rows, list(unroll(network, inputs, fields))
+            depths = range(1, network.loops + 1)
+            yield rows, islice(accumulate(depths, network.step, initial=network.start(inputs)), 1, None)
             advance(len(rows))

@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from haltwise.analysis.calibrate import warn_if_too_few
-from haltwise.core.labels import Labels
+from haltwise.core.losses import NO_LABEL
+from haltwise.core.tasks import ENCODER_TASKS
 from haltwise.experiments.folder import RUN
 from haltwise.experiments.privacy import save_validation_texts
 from haltwise.experiments.settings import RunSettings
@@ -20,20 +22,15 @@ from haltwise.experiments.sources.finetuning_defaults import with_defaults
 from haltwise.experiments.sources.trained import Probe, Setup, TrainedModel
 from haltwise.experiments.timing import SHARE
 from haltwise.inference.engine import unroll
-from haltwise.inference.inputs.texts import (
-    check_pairs,
-    encoder_runner,
-    hashes_of,
-    tokenise,
-    with_copies_joined,
-)
+from haltwise.inference.inputs.encoders import encoder_runner
+from haltwise.inference.inputs.tags import with_token_tags
+from haltwise.inference.inputs.texts import check_pairs, hashes_of, tokenise, with_copies_joined
 from haltwise.inference.runner import Runner
 from haltwise.inference.timing import seconds_of
 from haltwise.models import hub
 from haltwise.models.encoder.checkpoint import (
     EXITS,
     EncoderCheckpoint,
-    Exits,
     exits_of,
     locate_encoder,
     read_encoder,
@@ -43,12 +40,14 @@ from haltwise.models.encoder.checkpoint import (
     unsupported_head,
 )
 from haltwise.models.encoder.exits import Tokens, WithExits
+from haltwise.models.encoder.header import Exits
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import save_trained_on, trained_on
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
-from haltwise.tasks.classification import Classification, is_among
+from haltwise.tasks.classification import Classification
 from haltwise.tasks.tables.labels import Classes, describe_rows
+from haltwise.tasks.texts import is_among
 from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.utils.devices import autocast
@@ -58,6 +57,8 @@ from haltwise.utils.folders import stored_manifest
 from haltwise.utils.storage import Json
 
 PROBED_TEXTS = 32
+TOKENS_FOR_A_ROW = 8  # in a batch of a frozen tagger's heads
+OF_THE_TASK = {"task", "top_k", "candidate_labels", "hypothesis_template", "raw_scores"}
 UNSEEN = "The certificate holds only if the original classifier was not trained on these texts."
 MOST_CACHED_VALUES = 2**28  # of a frozen model's hidden states: 1 GiB
 
@@ -76,6 +77,7 @@ class Finetuning(TrainedModel):
     )
     lasting_settings = ("copies", "validation_examples", "test_examples")
     timed_readouts = ("fixed",)
+    ranks: ClassVar[bool] = False  # whether it can give exits to a model that ranks candidates
 
     @classmethod
     def complete(cls, given: Json, folder: Path) -> RunSettings:
@@ -102,7 +104,8 @@ class Finetuning(TrainedModel):
     @cached_property
     def own(self) -> Exits | None:
         """The exits that the checkpoint comes with, if it can classify."""
-        return exits_of(self.source)
+        exits = exits_of(self.source)
+        return exits and exits.with_options(self.model)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -138,7 +141,10 @@ class Finetuning(TrainedModel):
         rows = self.joined_rows
         known = trained_on(self.source)
         seen = is_among(hashes_of(rows, self._tokenizer), known) if len(known) else np.zeros(len(rows), bool)
-        return self.task.splits(rows, seen)
+        splits = self.task.splits(rows, seen)
+        if self.task.kind == "tagging":
+            splits = {name: with_token_tags(data, self._tokenizer) for name, data in splits.items()}
+        return splits
 
     def open_model(self, device: torch.device, dtype: torch.dtype) -> Runner:
         return encoder_runner(read_encoder(self.folder.model), device=device, dtype=dtype)
@@ -148,7 +154,9 @@ class Finetuning(TrainedModel):
         data = self.splits[split]
         if data.labels.numbers is None and not self.model.frozen:
             original = self._original(**self.placement)
-            labels = Labels(original.predict(data).answers, self.classes)
+            found = original.predict(data)
+            answers = found.answers if found.mask is None else np.where(found.mask, found.answers, NO_LABEL)
+            labels = replace(data.labels, numbers=answers)
             source = data.source | {"labels_from": original.fingerprint}
             data = self.splits[split] = replace(data, labels=labels, source=source)
         return data
@@ -158,12 +166,20 @@ class Finetuning(TrainedModel):
 
     def describe_data(self) -> str:
         numbers = self.rows.labels.numbers
+        if numbers is not None and numbers.ndim > 1:
+            numbers = numbers.nonzero()[1] if self.rows.position_names else numbers[numbers != NO_LABEL]
         labels = None if numbers is None else [self.classes[number] for number in numbers]
         return describe_rows(self.task.table, labels)
 
     def check(self) -> None:
         super().check()
         self._check_head()
+        if ENCODER_TASKS[self.task.kind].is_contest and not self.ranks:
+            raise InputError(
+                "a model that ranks candidates is not fine-tuned; give it exits with haltwise speedup"
+            )
+        if self.task.kind == "tagging" and (self.task.token_dropout or self.settings.objective.gate_kind):
+            raise InputError("a tagger takes neither task.token_dropout nor an objective with a gate")
         objective, analysis = self.settings.objective, self.settings.analysis
         if not self.labelled and not objective.distils:
             raise InputError(f'{self.task.path} has no labels, so objective.kind must be "distil"')
@@ -199,12 +215,11 @@ class Finetuning(TrainedModel):
         checkpoint = self._starting_point()
         rows = self._training_rows(checkpoint.network)
         module, batches = self._training(checkpoint, rows, self.settings.train.batch, distributed)
+        return Setup(module, batches, partial(self._save, checkpoint))
 
-        def save(folder: Path) -> None:
-            save_trained_on(self.folder.path, self._trained_on())
-            save_encoder(checkpoint, folder)
-
-        return Setup(module, batches, save)
+    def _save(self, checkpoint: EncoderCheckpoint, folder: Path) -> None:
+        save_trained_on(self.folder.path, self._trained_on())
+        save_encoder(checkpoint, folder)
 
     def probe(self, batch: int, distributed: Distributed) -> Probe:
         """Its other work is the recording, and reading the training texts if the model is frozen."""
@@ -258,7 +273,10 @@ class Finetuning(TrainedModel):
     @property
     def _keeps_classes(self) -> bool:
         if self.model.new_head is None:
-            return self.own is not None and self.own.class_names == self.task.classes
+            return self.own is not None and (self.own.class_names, self.own.task) == (
+                self.task.classes,
+                self.task.kind,
+            )
         return not self.model.new_head
 
     def _check_head(self) -> None:
@@ -270,6 +288,11 @@ class Finetuning(TrainedModel):
             return
         if self.model.new_head or stored_manifest(self.folder.path, RUN):
             return  # a run that has begun goes on as it began
+        if self.own and self.own.task != self.task.kind:
+            raise InputError(
+                f"{source} is {ENCODER_TASKS[self.own.task].model}, and these labels are for "
+                f"{ENCODER_TASKS[self.task.kind].model}. To replace its head, add --new-head"
+            )
         if self.own:
             raise InputError(
                 f"{source} has a head for the classes {', '.join(self.own.class_names):.200}, and these are "
@@ -289,10 +312,17 @@ class Finetuning(TrainedModel):
     def cacheable_rows(self, network: WithExits, depths: int) -> Dataset:
         """The training rows, or as many as have room for their states at this many depths."""
         data = self.splits["train"]
-        most = MOST_CACHED_VALUES // (depths * network.width)
+        most = int(MOST_CACHED_VALUES / (depths * network.features_width * self.items_in_a_row))
         if len(data) > most:
             log.warning(f"the heads are trained on a sample of {most:,} of the {len(data):,} training rows")
         return data.sample(most, self.task.seed)
+
+    @property
+    def items_in_a_row(self) -> float:
+        """How many states the heads read of a training row, on average."""
+        if self.task.kind != "tagging":
+            return 1
+        return fmean(map(len, self._tokenizer.encode(self.splits["train"].inputs)[0]))
 
     def _training(
         self, checkpoint: EncoderCheckpoint, data: Dataset, size: int, distributed: Distributed
@@ -304,7 +334,10 @@ class Finetuning(TrainedModel):
         if self.model.frozen:
             with autocast(distributed.device, self.placement["dtype"]):
                 exits = CachedExits(network.to(distributed.device), tokens)
-            batches = RowBatches(list(range(len(data))), labels, size, settings.seed, distributed)
+            if self.task.kind == "tagging":  # whose tokens are its rows
+                labels = None if labels is None else labels[labels != NO_LABEL]
+                size *= TOKENS_FOR_A_ROW
+            batches = RowBatches(list(range(len(exits))), labels, size, settings.seed, distributed)
             return LoopedLossModule(exits, settings.objective, exits.last_probabilities, new), batches
         perturb = partial(drop_tokens, self.task.token_dropout, checkpoint.tokenizer.special_ids)
         batches = RowBatches(tokens, labels, size, settings.seed, distributed, perturb)
@@ -324,7 +357,10 @@ class Finetuning(TrainedModel):
     def _starting_point(self) -> EncoderCheckpoint:
         """The checkpoint with the exits that this run trains. They start as its own, if those fit."""
         model, objective, keeps = self.model, self.settings.objective, self._keeps_classes
-        checkpoint = read_encoder(self.source, loops=model.loops, longest=model.block)
+        sizes: Json = {"loops": model.loops, "longest": model.block}
+        checkpoint = read_encoder(
+            self.source, **sizes, options=model, new_task=None if keeps else self.task.kind
+        )
         network = checkpoint.network
         old = list(network.heads) if keeps else []
         if not keeps:
@@ -352,6 +388,7 @@ class Finetuning(TrainedModel):
             longest=checkpoint.tokenizer.longest,
             columns={f"{role}_column": name for role, name in columns.items() if role != "group"},
             act=objective.mixes_loops,
+            **(self.own.model_dump(include=OF_THE_TASK) if self.own and keeps else {"task": self.task.kind}),
         )
         return checkpoint
 

@@ -1,10 +1,12 @@
 """The defaults of a fine-tuning, which follow from its model and its data."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 
 from haltwise.analysis.calibrate import examples_needed
 from haltwise.analysis.options import CONFIDENCE, MAX_DROP
+from haltwise.core.tasks import TaskName
 from haltwise.experiments.settings import AnalysisSettings
 from haltwise.experiments.sources.trained import local_or_hub
 from haltwise.inference.inputs.texts import classes_of, with_copies_joined
@@ -18,8 +20,10 @@ from haltwise.models.encoder.checkpoint import (
 )
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
-from haltwise.tasks.classification import Classification
+from haltwise.tasks.classification import READERS, Classification
 from haltwise.tasks.tables.labels import find_classes, has_labels, label_numbers, missing_marks
+from haltwise.tasks.tables.reader import sample_table
+from haltwise.tasks.tags import with_continuations
 from haltwise.training.objectives import OBJECTIVES, AnyObjective, FixedPrior
 from haltwise.training.optimisers import TrainSettings
 from haltwise.utils.config import Settings
@@ -52,18 +56,43 @@ def with_defaults(given: Json, folder: Path) -> Json:
         raise InputError(f"model.{min(decided)} is decided by the checkpoint; leave it out")
     paths = {key: str(folder / path) for key in ("path", "test") if (path := getattr(point.task, key))}
     task = point.task.model_copy(update=paths)
-    task.table  # noqa: B018  # a bad file is refused before a download
+    _check_is_readable(task)
     source = local_or_hub(point.model.source, folder)
     checkpoint = locate_encoder(source, point.model.revision)
     config = config_of(checkpoint)
+    task = task.model_copy(update={"kind": _kind(point, task, checkpoint)})
     defaults = _defaults(point, task, checkpoint, given.get("objective", {}))
     whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
     whole["objective"]["kind"] = defaults["objective"]["kind"]
-    whole["task"] |= paths | {"classes": defaults["task"]["classes"]}
+    whole["task"] |= paths | {"classes": defaults["task"]["classes"], "kind": task.kind}
     whole["model"] |= {"layers": config.inner_group_num, "width": config.hidden_size}
     whole["model"] |= {"source": source, "looped": config.is_looped}
     whole["model"] |= {"new_head": defaults["model"]["new_head"]}
     return whole
+
+
+def _check_is_readable(task: Classification) -> None:
+    """Refuse a bad file before a download, which shows what kind of table the model takes."""
+    errors = []
+    for reader in READERS.values():
+        try:
+            with error_context(task.path):
+                sample_table(Path(task.path), reader.layout(), task)
+            return
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _kind(point: _Given, task: Classification, folder: Path) -> TaskName:
+    """As it was given; or else as the labels plainly show it; or else as the checkpoint's own head has it."""
+    if "kind" in task.model_fields_set:
+        return task.kind
+    own = None if point.model.new_head else exits_of(folder)
+    if own is None:
+        return task.plain_kind()
+    kind = own.with_options(point.model).task
+    return task.plain_kind() if kind == "classification" else kind
 
 
 def _defaults(point: _Given, task: Classification, folder: Path, objective: Json) -> dict[str, Json]:
@@ -71,7 +100,8 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
     model = point.model
     config = config_of(folder)
     with error_context(task.table):
-        classes, keeps_head = _classes(task, folder, bool(model.new_head))
+        find = _classes if task.kind == "classification" else _listed_classes
+        classes, keeps_head = find(task, folder, bool(model.new_head))
     data = task.model_copy(update={"classes": classes}).read()
     usual = "distil" if data.labels.numbers is None else "fixed"
     kind = objective.get("kind", usual)
@@ -103,9 +133,11 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
         loops = min(loops, LOOPS)
     shared = not model.frozen and (config.is_looped or not early)
     # Leaving a word out of a pair often changes its label.
-    perturbed = not model.frozen and "pair" not in task.table.columns
+    perturbed = not model.frozen and "pair" not in task.table.columns and task.kind != "tagging"
     own = exits_of(folder)
-    is_renamed = keeps_head and own is not None and own.class_names != classes
+    is_renamed = (
+        keeps_head and own is not None and (own.class_names != classes or task.kind != "classification")
+    )
     heads = {
         "heads": "shared" if shared else "each",
         "classifier": is_new and is_staged,
@@ -115,7 +147,7 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
     return {
         "task": splits | {"token_dropout": 0.1 if perturbed else 0.0},
         "model": {"loops": loops, "block": longest_of(folder)} | heads,
-        "objective": {"kind": kind, "smoothing": 0.0 if distils else 0.1}
+        "objective": {"kind": kind, "smoothing": 0.0 if distils or task.kind == "multi-label" else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
         "train": _train(point.train, config.hidden_size, loops, max(rows, 1), model.frozen),
     }
@@ -157,6 +189,20 @@ def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool
         "compile": False,
         "log_every": max(1, steps // 40),
     }
+
+
+def _listed_classes(task: Classification, folder: Path, new_head: bool) -> tuple[tuple[str, ...], bool]:
+    """`_classes` for the tasks whose labels are lists, or that have none."""
+    exits = None if new_head else exits_of(folder)
+    if task.kind in ("reranking", "zero-shot"):
+        return (), True
+    if exits and exits.task == task.kind:
+        own = classes_of(exits).renamed(task.classes or task.table.class_names)
+        with suppress(InputError):  # a label that it lacks
+            task.reader.from_table(task.table, own, task.classes)
+            return task.classes or own.names, True
+    classes = task.classes or task.reader.find_classes(task.table)
+    return with_continuations(classes) if task.kind == "tagging" else classes, False
 
 
 def _classes(task: Classification, folder: Path, new_head: bool) -> tuple[tuple[str, ...], bool]:

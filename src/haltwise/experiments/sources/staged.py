@@ -96,7 +96,9 @@ class StagedFinetuning(Finetuning):
     def described(self, analysis: Analysis, records: Records) -> Analysis:
         choice = read_result(self.folder.choice, Choice)
         return replace(
-            super().described(analysis, records), choice=choice, baseline=self._baseline(records[1])
+            super().described(analysis, records),
+            choice=choice,
+            baseline=self._baseline(records[1]) if self.task.kind == "classification" else None,
         )
 
     def work(self) -> tuple[int, int]:

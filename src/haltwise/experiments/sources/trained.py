@@ -171,25 +171,30 @@ class TrainedModel(Source):
             return
         check_batch(settings.train, distributed)
         torch.manual_seed(settings.seed)
+        save = self.fit(distributed)
+        if distributed.is_main:
+            save(folder.scratch / "model")
+            (folder.scratch / "model").rename(folder.model)
+            folder.state.unlink(missing_ok=True)
+            shutil.rmtree(folder.scratch, ignore_errors=True)  # Windows keeps a file that is still mapped
+        distributed.barrier()
+
+    def fit(self, distributed: Distributed) -> Callable[[Path], None]:
+        """Train the model, and return what saves it."""
         module, batches, save = self.setup(distributed)
         self.check_files_are_unchanged()
-        with progress("training", settings.train.steps) as advance:
+        with progress("training", self.settings.train.steps) as advance:
             train(
                 module,
                 batches,
-                settings.train,
-                state_file=folder.state,
-                log_file=folder.log,
+                self.settings.train,
+                state_file=self.folder.state,
+                log_file=self.folder.log,
                 distributed=distributed,
                 dtype=choose_dtype(self.options.dtype, distributed.device),
                 advance=advance,
             )
-        if distributed.is_main:
-            save(folder.scratch / "model")
-            (folder.scratch / "model").rename(folder.model)
-            folder.state.unlink()
-            shutil.rmtree(folder.scratch, ignore_errors=True)  # Windows keeps a file that is still mapped
-        distributed.barrier()
+        return save
 
     def described(self, analysis: Analysis, records: Records) -> Analysis:
         harder = self.folder.record("harder")

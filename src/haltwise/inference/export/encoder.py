@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from haltwise.core.readouts import Observation
-from haltwise.inference.export.builder import INT64, Builder, Value, Values
+from haltwise.inference.export.builder import FLOAT, INT64, Builder, Value, Values
 from haltwise.inference.export.graph import GraphModel
 from haltwise.inference.export.quantise import lookup, product
 from haltwise.inference.export.texts import TextFront, in_chunks
@@ -30,12 +30,14 @@ class _Packing(NamedTuple):
 
 
 class EncoderGraph(GraphModel):
-    """Its state is the texts' lengths, their tokens' states, and each text's mean of those."""
+    """Its state is the texts' lengths, those of the pairs' first texts, the tokens' states and a summary."""
 
     def __init__(self, network: Encoder, inputs: TextInputs, example: Observation) -> None:
         self.network = network
         self.loops = network.loops
         self.example = example
+        self.reads = network.task.reads
+        self.has_any_length = self.reads == "tokens"
         self.front = TextFront(inputs, has_types=network.config.type_vocab_size > 1)
         self.inputs = self.front.inputs
 
@@ -54,10 +56,14 @@ class EncoderGraph(GraphModel):
             lookup(g, each.weight.numpy(), g.Compress(ids, kept)) for each, ids in tables.items() if each
         ]
         x = _apply(g, embeddings.projection, _apply(g, embeddings.norm, g.Sum(*parts)))
-        return [texts.lengths, x], texts.order
+        splits = texts.lengths
+        if self.reads == "pair":
+            separators = g.GatherElements(texts.ids, g.Unsqueeze(g.Sub(texts.lengths, 1), [1]), axis=1)
+            splits = g.Add(g.ArgMax(g.Cast(g.Equal(texts.ids, separators), to=FLOAT), axis=1, keepdims=0), 1)
+        return [texts.lengths, splits, x], texts.order
 
     def step(self, g: Builder, state: Values, depth: int, fields: Collection[str]) -> Values:
-        lengths, packed, *_ = state
+        lengths, splits, packed, *_ = state
         offsets = g.Concat([0], g.CumSum(lengths, 0), axis=0)
         *earlier, last = (self._layer_at(index) for index in self.network.config.layers_at(depth))
 
@@ -70,31 +76,43 @@ class EncoderGraph(GraphModel):
             if self._is_cut_short(depth, fields):
                 return [_first_tokens(g, last, x, _pack(g, own))] * 2
             x = _layer(g, last, x, own)
+            if self.reads == "pair":
+                return [x, _pair_summary(g, x, own, g.Slice(splits, start, stop))]
             return [x, _mean(g, x, own)]
 
-        return [lengths, *in_chunks(g, lengths, 2, chunk)]
+        return [lengths, splits, *in_chunks(g, lengths, 2, chunk)]
 
     def step_key(self, depth: int) -> Hashable:
         return self.network.config.layers_at(depth), self._ends_in_classifier(depth)
 
     def observe(self, g: Builder, state: Values, depth: int, fields: Collection[str]) -> dict[str, Value]:
         network = self.network
-        lengths, x, mean = state
-        seen = {"hidden": mean}
-        if head := network.head_at(depth):
-            seen["logits"] = _apply(g, head, mean)
+        lengths, _, x, summary = state
+        head = network.head_at(depth)
+        seen = {"hidden": summary}
+        if self.reads == "tokens":
+            width = g.Gather(g.Shape("input_ids"), 1)
+            positions = g.Range(0, width, 1)
+            ends = g.Unsqueeze(g.Sub(lengths, 1), [1])
+            after_first = g.GreaterOrEqual(positions, g.Cast(g.Greater(ends, 1), to=INT64))
+            seen["mask"] = g.And(after_first, g.Less(positions, g.Max(ends, 1)))
+            seen["logits"] = g.Gather(_apply(g, head or network.tagger, x), _pack(g, lengths, width).tokens)
+        elif head:
+            seen["logits"] = _apply(g, head, summary)
         else:
             first = x if self._is_cut_short(depth, fields) else g.Gather(x, g.CumSum(lengths, 0, exclusive=1))
             seen["logits"] = _apply(g, network.classifier, first)
+        if network.task.problem_type:
+            seen["logits"] = g.Pad(g.Unsqueeze(seen["logits"], [2]), [0, 0, 1, 0, 0, 0])
         if "gate_logits" in fields:
-            seen["gate_logits"] = g.Squeeze(_apply(g, network.gate, mean), [1])
+            seen["gate_logits"] = g.Squeeze(_apply(g, network.gate, summary), [1])
         return seen
 
     def select(self, g: Builder, state: Values, depth: int, rows: Value) -> Values:
-        lengths, x, mean = state
+        lengths, splits, x, summary = state
         packing = _pack(g, lengths)
         kept = g.Compress(g.Gather(packing.tokens, rows), g.Reshape(g.Gather(packing.mask, rows), [-1]))
-        return [g.Gather(lengths, rows), g.Gather(x, kept), mean]  # the next step replaces the mean
+        return [g.Gather(lengths, rows), g.Gather(splits, rows), g.Gather(x, kept), summary]  # soon replaced
 
     def _ends_in_classifier(self, depth: int) -> bool:
         """A looped model's last turn stays like the others, with which it shares its weights."""
@@ -110,10 +128,10 @@ class EncoderGraph(GraphModel):
         return layer
 
 
-def _pack(g: Builder, lengths: Value) -> _Packing:
+def _pack(g: Builder, lengths: Value, width: Value | None = None) -> _Packing:
     starts = g.CumSum(lengths, 0, exclusive=1)
     column = g.Unsqueeze(lengths, [1])
-    positions = g.Range(0, g.Gather(lengths, 0), 1)
+    positions = g.Range(0, width or g.Gather(lengths, 0), 1)
     mask = g.Less(positions, column)
     tokens = g.Add(g.Unsqueeze(starts, [1]), g.Min(positions, g.Sub(column, 1)))
     return _Packing(starts, mask, tokens, g.where_true(g.Reshape(mask, [-1])))
@@ -149,6 +167,16 @@ def _mean(g: Builder, x: Value, lengths: Value) -> Value:
         return g.Squeeze(g.MatMul(shares, g.Gather(x, packing.tokens)), [1])
 
     return _alone_or_packed(g, lengths, lambda: g.ReduceMean(x, [0]), packed)
+
+
+def _pair_summary(g: Builder, x: Value, lengths: Value, splits: Value) -> Value:
+    packing = _pack(g, lengths)
+    positions = g.Range(0, g.Gather(lengths, 0), 1)
+    in_first = g.Less(positions, g.Unsqueeze(splits, [1]))
+    parts = g.And(in_first, g.Equal(positions, 0)), in_first, g.Xor(packing.mask, in_first)
+    marks = g.Cast(g.Concat(*(g.Unsqueeze(each, [1]) for each in parts), axis=1), to=FLOAT)  # [n, 3, L]
+    shares = g.Div(marks, g.Max(g.ReduceSum(marks, [2]), 1.0))
+    return g.Flatten(g.MatMul(shares, g.Gather(x, packing.tokens)))
 
 
 def _first_tokens(g: Builder, layer: Layer, x: Value, packing: _Packing) -> Value:

@@ -26,6 +26,7 @@ from haltwise.inference.inputs.texts import TextInputs
 from haltwise.inference.runner import Runner
 from haltwise.models.encoder.network import Encoder
 from haltwise.tasks.base import Dataset, pick
+from haltwise.tasks.queries import Query
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json
 
@@ -144,4 +145,7 @@ def _random_texts(inputs: TextInputs) -> Dataset:
     rng, backend = np.random.default_rng(0), inputs.tokenizer.backend
     sizes = (4 + row % 12 for row in range(CHECKED_TEXTS))
     texts = [backend.decode(rng.integers(backend.get_vocab_size(), size=size).tolist()) for size in sizes]
-    return Dataset(inputs=[text or "a" for text in texts])
+    texts = [text or "a" for text in texts]
+    if inputs.exits.task == "reranking":
+        return Dataset(inputs=[Query(text, tuple(texts)) for text in texts[:3]])
+    return Dataset(inputs=texts)

@@ -27,6 +27,7 @@ class GraphModel(ABC):
 
     loops: int
     inputs: Signature
+    has_any_length = False  # whether its logits have a position for each token
     example: Observation  # of a few rows, with every field that it has
 
     @abstractmethod
@@ -48,7 +49,8 @@ class GraphModel(ABC):
     def select(self, g: Builder, state: Values, depth: int, rows: Value) -> Values: ...
 
     def logits_shape(self) -> list[int | str]:
-        return ["N", *self.example["logits"].shape[1:]]
+        sizes = self.example["logits"].shape
+        return ["N", "L", sizes[2]] if self.has_any_length else ["N", *sizes[1:]]
 
 
 def exit_graph(
@@ -196,8 +198,7 @@ class _Exits:
         keep = partial(_keep, readout)
         function = partial(_signal, readout, loops) if loops else keep
         examples = [*([keep(field, *masks)] * loops or [field]), *masks]
-        shape = self.model.logits_shape()
-        varies = isinstance(shape[1], str)  # the number of positions
+        varies = self.model.has_any_length
         axes = [[0, 1] if varies and each.shape[:2] == masks[0].shape else [0] for each in examples]
         with symbolic_len([readout.function]):
             return trace(f"the signal {readout.name}", function, examples, axes)

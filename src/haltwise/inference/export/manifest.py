@@ -10,10 +10,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from haltwise.core.labels import as_numbers
 from haltwise.inference.inputs.arrays import ArrayInputs
 from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
+from haltwise.inference.inputs.encoders import text_inputs
 from haltwise.inference.inputs.puzzles import PuzzleInputs, PuzzleSizes
-from haltwise.inference.inputs.texts import TextInputs
-from haltwise.models.encoder.checkpoint import Exits
 from haltwise.models.encoder.exits import padded
+from haltwise.models.encoder.header import Exits
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.fingerprints import Fingerprints
 from haltwise.utils.config import Settings
@@ -62,7 +62,7 @@ class Manifest(Settings):
             return ArrayInputs(None, self.array.class_names, self.array.batch_rows)
         assert self.exits and self.width
         tokens = BATCH_GROWTH * BATCH_VALUES["cpu"] // self.width
-        return TextInputs(EncoderTokenizer(folder, self.exits.longest), self.exits, tokens, MOST_PADDING)
+        return text_inputs(EncoderTokenizer(folder, self.exits.longest), self.exits, tokens, MOST_PADDING)
 
     def feed(self, batch: Any) -> dict[str, NDArray]:
         """A batch as the graph's inputs."""

@@ -3,6 +3,7 @@
 import textwrap
 from string import Template
 
+from haltwise.core.tasks import ENCODER_TASKS
 from haltwise.inference.export.manifest import Manifest
 from haltwise.utils.errors import escape_control_characters
 
@@ -42,8 +43,36 @@ inputs = {
     "attention_mask": np.array([text.attention_mask for text in batch], np.int64),
 $types}
 logits, depth = session.run(None, inputs)
-print([classes[number] for number in logits.argmax(1)], depth)
+$show
 """)
+
+_BEST = "print([classes[number] for number in logits.argmax(1)], depth)"
+_RANKED = "print(np.lexsort((-logits[:, 0], -depth)), depth)  # best first: by depth, and then by score"
+_TWO_TEXTS = '"A first text", "Another"'
+# By task: the example's inputs, the line that shows its answers, and what else a user must know.
+_USE = {
+    "classification": (_TWO_TEXTS, _BEST, ""),
+    "multi-label": (
+        _TWO_TEXTS,
+        "print([np.array(classes)[row > 0].tolist() for row in logits[:, :, 1]], depth)",
+        "",
+    ),
+    "tagging": (
+        _TWO_TEXTS,
+        "print([[classes[number] for number in row] for row in logits.argmax(2)], depth)",
+        " The tags of special tokens and of padding mean nothing.",
+    ),
+    "reranking": (
+        '("A query", "A document"), ("A query", "Another")',
+        _RANKED,
+        " A call's rows compete, so give it all the documents of one query, and no others.",
+    ),
+    "zero-shot": (
+        '("A text", hypothesis) for hypothesis in classes',
+        _RANKED,
+        " A call's rows compete, so give it one text with all of the hypotheses, and no others.",
+    ),
+}
 TYPES = '    "token_type_ids": np.array([text.type_ids for text in batch], np.int64),\n'
 
 ARRAYS = Template("""\
@@ -62,14 +91,16 @@ print(logits.argmax(-1), depth)
 
 def readme(manifest: Manifest, statement: str, *, has_types: bool) -> str:
     if manifest.exits:
-        takes_pairs = "pair_column" in manifest.exits.columns
-        example = '("A first text", "Its pair")' if takes_pairs else '"A first text", "Another"'
+        example, show, caution = _USE[manifest.exits.task]
+        if example == _TWO_TEXTS and "pair_column" in manifest.exits.columns:
+            example = '("A first text", "Its pair")'
         parts = {
-            "title": "A text classifier",
+            "title": ENCODER_TASKS[manifest.exits.task].model.capitalize(),
             "row": "text",
             "packages": "onnxruntime tokenizers",
-            "code": TEXTS.substitute(example=example, types=TYPES * has_types),
-            "more": f"The tokenizer pads each batch, and cuts a text to {manifest.exits.longest} tokens.",
+            "code": TEXTS.substitute(example=example, show=show, types=TYPES * has_types),
+            "more": f"The tokenizer pads each batch, and cuts a text to {manifest.exits.longest} tokens."
+            + caution,
             "call": "haltwise.pipeline",
         }
     else:

@@ -75,6 +75,9 @@ class GraphBackend(Backend):
     def run(self, batches: Batches, policy: LivePolicy) -> Exits:
         return self._run(self.session, batches)
 
+    def run_in_full(self, batches: Batches) -> Exits:
+        return self._run(self._full, batches)
+
     def time(
         self,
         batches: Batches,
@@ -87,7 +90,7 @@ class GraphBackend(Backend):
         sessions = {
             "policy": self.session,
             "first": self._variant(deepest=False),
-            "full": self._variant(deepest=True),
+            "full": self._full,
         }
         sides: dict[str, Any] = {name: partial(self._run, each, batches) for name, each in sessions.items()}
         sides |= {"baseline": baseline} if baseline else {}
@@ -107,6 +110,10 @@ class GraphBackend(Backend):
             device=CPU,
         )
         return [timing] * len(policies)
+
+    @cached_property
+    def _full(self) -> Session:
+        return self._variant(deepest=True)
 
     @property
     def _masks(self) -> list[str]:

@@ -112,6 +112,7 @@ class TracedTexts(TracedModel):
             inputs.tokenizer.encode(["a " * count for count in each])[0] for each in ((9, 5, 3), (11, 2))
         ]
         super().__init__(network, (batches[0], batches[1]))
+        self.has_any_length = network.task.reads == "tokens"
         self.front = TextFront(inputs, has_types=network.has_types)
         self.inputs = self.front.inputs
 

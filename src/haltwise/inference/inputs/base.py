@@ -7,13 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from haltwise.core.arrays import describe_rows
 from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import Recorder
+from haltwise.core.tasks import LossName
 from haltwise.inference.engine import Batches
+from haltwise.inference.exits import Exits
+from haltwise.inference.predictions import Predictions
 from haltwise.inference.recording import Recording
 from haltwise.tasks.base import Dataset, as_rows, split_dataset
 from haltwise.tasks.options import FileOptions, TableOptions
@@ -53,10 +59,18 @@ class Inputs(ABC):
     joins_copies = True  # whether inputs that the model cannot tell apart share a group
     counts_tokens = True  # whether a batch's lengths are the model's own counts, and not a guess
 
+    loss: LossName | None = None  # its own score, where that is not accuracy
+    readouts: tuple[str, ...] | None = None  # the only ones that may stop its rows
+
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """In the order of the logits."""
         return self.answer_names
+
+    @property
+    def graph_names(self) -> tuple[str, ...] | None:
+        """The class names that an exported graph carries."""
+        return self.class_names
 
     @abstractmethod
     def from_table(self, table: Table, options: Any, policy: Policy | None) -> Dataset:
@@ -81,6 +95,25 @@ class Inputs(ABC):
     def for_baseline(self, data: Dataset) -> Any:
         """The inputs in the form that a program would give them."""
         return data.inputs
+
+    def record_rows(self, data: Dataset) -> Dataset:
+        """The rows that the model runs on and a record has, where an input has several."""
+        return data
+
+    def by_input(self, data: Dataset, exits: Exits) -> Exits:
+        """One exit for each input, from those of its `record_rows`."""
+        return exits
+
+    def predictions(self, exits: Exits) -> Predictions:
+        return Predictions.of(exits, self.answer_names)
+
+    def own_logits(self, logits: NDArray) -> NDArray:
+        """Those that the model gives, without any that were added for its signals."""
+        return logits
+
+    def other_metrics(self, data: Dataset, logits: NDArray, depths: NDArray[np.int64]) -> dict[str, float]:
+        """What else a report says of the `record_rows`' logits at these depths."""
+        return {}
 
     def for_plain_text(self, window: int | None) -> "Inputs":
         """The kind that reads a plain text file. To most models, such a file lists inputs."""
@@ -154,8 +187,9 @@ class Inputs(ABC):
         hidden_bytes: float,
     ) -> Recording:
         """A recording of the data, in which nothing has been run yet."""
-        data = data.without_placeholders()
-        batches = self.batches(data, batch_size)
+        inputs = data.without_placeholders()
+        batches = self.batches(inputs, batch_size)
+        data = self.record_rows(inputs)
         labels = data.labels.numbers
         if not len(batches):
             raise InputError("there are no inputs to record")
@@ -171,7 +205,7 @@ class Inputs(ABC):
                 "certificates and test figures leave out"
             )
         recorder = Recorder(described, data.labels, readouts=readouts, hidden_bytes=hidden_bytes)
-        return Recording(module, data, batches, recorder, origin)
+        return Recording(module, inputs, batches, recorder, origin)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,32 +1,32 @@
 """The inputs of a text classifier, in PyTorch or exported: texts, or pairs of texts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from haltwise.core.act import ACT
 from haltwise.core.policy import Policy
-from haltwise.inference.backend import ModelInfo, TorchBackend
+from haltwise.core.tasks import ENCODER_TASKS
 from haltwise.inference.engine import Batches
-from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
+from haltwise.inference.inputs.base import Inputs
 from haltwise.inference.recording import Recording
-from haltwise.inference.runner import Runner
-from haltwise.models.encoder.checkpoint import EncoderCheckpoint, Exits, unsupported_head
 from haltwise.models.encoder.exits import Tokens
+from haltwise.models.encoder.header import Exits
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import trained_on
-from haltwise.tasks import classification
 from haltwise.tasks.base import Dataset, as_rows
-from haltwise.tasks.classification import Text, TextLayout, is_among, joined, row_hashes
+from haltwise.tasks.classification import READERS
 from haltwise.tasks.options import TextOptions
+from haltwise.tasks.queries import Query
 from haltwise.tasks.tables import formats
 from haltwise.tasks.tables.cells import checked
+from haltwise.tasks.tables.columns import Layout
 from haltwise.tasks.tables.labels import Classes
 from haltwise.tasks.tables.reader import Table
+from haltwise.tasks.texts import Text, is_among, joined, row_hashes
 from haltwise.utils.errors import InputError, error_context, log
 
 
@@ -50,15 +50,19 @@ class TextInputs(Inputs):
         self.most_padding = most_padding
         self.folder = folder
         self.answer_names = exits.class_names
+        self.loss = ENCODER_TASKS[exits.task].loss
+        self.readouts = ENCODER_TASKS[exits.task].readouts
 
-    def layout(self, options: TextOptions, policy: Policy | None) -> TextLayout:
+    def layout(self, options: TextOptions, policy: Policy | None) -> Layout:
         columns = self.exits.columns
-        return TextLayout(remembered={option.removesuffix("_column"): columns[option] for option in columns})
+        return READERS[self.exits.task].layout(
+            remembered={option.removesuffix("_column"): columns[option] for option in columns}
+        )
 
     def from_table(self, table: Table, options: TextOptions, policy: Policy | None) -> Dataset:
         check_pairs(self.exits, are_pairs="pair" in table.columns)
         classes = classes_of(self.exits).renamed(options.classes)
-        return classification.from_table(table, classes, options.classes)
+        return READERS[self.exits.task].from_table(table, classes, options.classes)
 
     def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
         texts = [_as_text(each, row) for row, each in enumerate(as_rows(data.inputs))]
@@ -70,6 +74,10 @@ class TextInputs(Inputs):
                 f"empty texts, whose answers mean nothing: {len(empty):,}, the first at index {empty[0]}"
             )
         return super().from_program(replace(data, inputs=texts), labels, policy)
+
+    def model_inputs(self, data: Dataset) -> list[Any]:
+        """The texts or pairs that the model runs on."""
+        return data.inputs
 
     def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
         is_a_part = len(data) == formats.PART_ROWS and data.source.get("task")
@@ -98,36 +106,14 @@ class TextInputs(Inputs):
 
 
 def hashes_of(data: Dataset, tokenizer: EncoderTokenizer) -> NDArray[np.int64]:
-    return row_hashes(data.inputs, tokenizer.encode(data.inputs)[0])
+    """A query is known by its own text."""
+    texts = [each.text if isinstance(each, Query) else each for each in data.inputs]
+    return row_hashes(texts, tokenizer.encode(texts)[0])
 
 
 def with_copies_joined(data: Dataset, tokenizer: EncoderTokenizer) -> Dataset:
     """The rows, with one group for the texts that the model sees as the same tokens."""
     return joined(data, hashes_of(data, tokenizer)[:, 1].tolist())
-
-
-def encoder_runner(
-    checkpoint: EncoderCheckpoint, *, device: torch.device, dtype: torch.dtype
-) -> Runner[TextInputs]:
-    """The runner of an encoder that has a classifier, in PyTorch."""
-    exits = checkpoint.exits
-    if exits is None:
-        found = unsupported_head(checkpoint.folder)
-        if found:
-            raise InputError(
-                f"this encoder has {found}, and only one that gives a text one class is supported"
-            )
-        raise InputError("this encoder has no head to answer with; train one with haltwise finetune")
-    network = checkpoint.network.requires_grad_(False).to(device)
-    network.cast(dtype)
-    info = ModelInfo(
-        fingerprints=lambda: checkpoint.fingerprints,
-        step="loop" if checkpoint.config.is_looped else "layer",
-        placement=(device, dtype),
-    )
-    batch_tokens = BATCH_VALUES[device.type] // network.width
-    inputs = TextInputs(checkpoint.tokenizer, exits, batch_tokens, network.most_padding, checkpoint.folder)
-    return Runner(TorchBackend(ACT(network) if exits.act else network, info), inputs)
 
 
 def classes_of(exits: Exits) -> Classes:
@@ -136,6 +122,8 @@ def classes_of(exits: Exits) -> Classes:
 
 def check_pairs(exits: Exits, *, are_pairs: bool) -> None:
     """Refuse pairs for a model that haltwise trained on single texts, and the other way round."""
+    if ENCODER_TASKS[exits.task].is_contest:  # which makes its own
+        return
     if are_pairs and not exits.takes_pairs:
         raise InputError(
             "the model was trained on single texts, and these are pairs; give one text for each row, or name "
@@ -148,7 +136,7 @@ def check_pairs(exits: Exits, *, are_pairs: bool) -> None:
         )
 
 
-def tokenise(tokenizer: EncoderTokenizer, texts: list[Text], start: str | None = None) -> list[Tokens]:
+def tokenise(tokenizer: EncoderTokenizer, texts: Sequence[Text], start: str | None = None) -> list[Tokens]:
     """`start` is the first row's place, where these are one part of a file."""
     tokens, truncated = tokenizer.encode(texts)
     if truncated:

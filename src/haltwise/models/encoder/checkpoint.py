@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 from safetensors.torch import save_file
 from torch import nn
 
 from haltwise.core.labels import check_class_names
-from haltwise.core.losses import GateKind
+from haltwise.core.tasks import ENCODER_TASKS, EncoderTask, TaskName
 from haltwise.models import hub
 from haltwise.models.encoder.config import EncoderConfig, is_built_in
-from haltwise.models.encoder.exits import Heads, WithExits
-from haltwise.models.encoder.heads import AnyConfig, classifier_size, other_head
+from haltwise.models.encoder.exits import WithExits
+from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.heads import AnyConfig, Head, own_head
 from haltwise.models.encoder.network import Encoder
 from haltwise.models.encoder.tokenizer import EXITS, EncoderTokenizer
 from haltwise.models.encoder.wrapped import WrappedEncoder
 from haltwise.models.encoder.wrapped_config import WrappedConfig, can_wrap, save_weights
 from haltwise.models.fingerprints import Fingerprints, bit_sum, sample
+from haltwise.models.options import CandidateOptions
 from haltwise.models.tokenizer_files import SETTINGS, SETTINGS_FILES
 from haltwise.models.weights import Loaded, StoredTensor, StoredTensors, index_tensors, load_state
-from haltwise.utils.config import Settings
 from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import (
@@ -47,28 +47,9 @@ _OF_THE_OLD_MODEL = (
     *("torch_dtype", "dtype", "_name_or_path", "architectures"),
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type"),
 )
+_ACTIVATION_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 _ADDED = ("heads.", "gate.")  # the tensors in the file of exits
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # the first BERTs'
-
-
-class Exits(Settings):
-    """The header of the file of exits."""
-
-    class_names: tuple[str, ...]
-    heads: Heads | None
-    head_width: NonNegativeInt = 0  # of their hidden layer, if they have one
-    gate: GateKind | None
-    longest: PositiveInt  # in tokens
-    # Whether a file may give a class by its number, which an alphabetical order does not allow.
-    numbered: bool
-    labels: tuple[str, ...] = ()  # as the training file wrote each class
-    columns: dict[str, str]  # the names of the training file's columns, by the option that gives each
-    act: bool = False  # whether its answers are ACT's mix of its depths
-
-    @property
-    def takes_pairs(self) -> bool:
-        """Whether it may have been trained on pairs of texts."""
-        return "pair_column" in self.columns or not self.columns
 
 
 @dataclass
@@ -112,26 +93,28 @@ def locate_encoder(source: PathLike, revision: str | None = None) -> Path:
 
 
 def exits_of(folder: Path) -> Exits | None:
-    """The exits of a checkpoint that can classify, which are known without reading its weights."""
+    """The exits of a checkpoint that can answer, which are known without reading its weights."""
     exits = _read_exits(folder)
-    if exits:
+    head = None if exits else _head_of(folder)
+    if not isinstance(head, Head):
         return exits
-    config = config_of(folder)
-    own = _own_classes(folder, config)
-    if own is None:
-        return None
-    return Exits(class_names=own, heads=None, gate=None, longest=config.longest, numbered=True, columns={})
+    stored = hub.read_object(folder / "config.json")
+    return Exits(
+        class_names=_class_names(folder, head.size),
+        heads=None,
+        gate=None,
+        longest=config_of(folder).longest,
+        numbered=True,
+        columns={},
+        task=head.task,
+        raw_scores="Identity" in str([stored.get(key) for key in _ACTIVATION_KEYS]),
+    )
 
 
 def unsupported_head(folder: Path) -> str | None:
-    """A phrase for the checkpoint's own head, if that is anything but a classifier with one class for a text.
-
-    A backbone that is bare, or has only the heads that pretrained it, gives None.
-    """
-    if (folder / EXITS).is_file():
-        return None
-    config = folder / "config.json"
-    return other_head(config_of(folder), hub.read_object(config), _tensors(folder))
+    """A phrase for the checkpoint's own head, if it has one that haltwise cannot run."""
+    head = None if (folder / EXITS).is_file() else _head_of(folder)
+    return head if isinstance(head, str) else None
 
 
 def longest_of(folder: Path) -> int:
@@ -145,27 +128,46 @@ def tokenizer_of(folder: Path, longest: int | None = None) -> EncoderTokenizer:
     return EncoderTokenizer(folder, min(config.longest, longest or longest_of(folder)), config.vocab_size)
 
 
-def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None = None) -> EncoderCheckpoint:
-    """Load it on the CPU in float32. `loops` and `longest` replace its own depth and length."""
-    config = (whole := config_of(folder)).with_depth(loops)
-    own = _own_classes(folder, config)
-    exits = _read_exits(folder)
+def read_encoder(
+    folder: Path,
+    *,
+    loops: int | None = None,
+    longest: int | None = None,
+    options: CandidateOptions | None = None,
+    new_task: TaskName | None = None,
+) -> EncoderCheckpoint:
+    """Load it on the CPU in float32. `loops` and `longest` replace its own depth and length.
+
+    With `new_task` it is loaded bare, to be given a head for that.
+    """
+    whole = config_of(folder)
+    config = whole.with_depth(loops)
+    exits = None if new_task else exits_of(folder)
+    if exits and options:
+        exits = exits.with_options(options)
+    head = None if new_task else _head_of(folder)
+    classes = head.size if isinstance(head, Head) else 0
     if exits and exits.heads and config.num_hidden_layers < whole.num_hidden_layers:
-        own = None  # its place is the last depth, which is cut off
+        classes = 0  # its place is the last depth, which is cut off
     tokenizer = tokenizer_of(folder, longest)
     if exits and exits.heads == "each" and config.num_hidden_layers > whole.num_hidden_layers:
         raise InputError(f"this model has a head for each of {whole.num_hidden_layers} depths, and no more")
+    task = ENCODER_TASKS[new_task or (exits.task if exits else "classification")]
+    if task.reads == "tokens" and tokenizer.with_places("").special_tokens_mask != [1, 1]:
+        raise InputError("a tagger's tokenizer must add one special token at each end of a text")
+    added = exits if (folder / EXITS).is_file() else None
     network: WithExits
     if isinstance(config, WrappedConfig):
-        network, (samples, sums) = _load_wrapped(folder, config, len(own or ()), exits)
+        network, (samples, sums) = _load_wrapped(folder, config, task, classes, added)
     else:
-        network, (samples, sums) = _load_built_in(folder, config, len(own or ()), exits)
-    if own and not exits:
-        exits = Exits(
-            class_names=own, heads=None, gate=None, longest=tokenizer.longest, numbered=True, columns={}
-        )
+        network, (samples, sums) = _load_built_in(folder, config, task, classes, added)
+    if exits and not added:
+        exits = exits.model_copy(update={"longest": tokenizer.longest})
+    ranked = (
+        [exits.top_k, exits.candidate_labels, exits.hypothesis_template] if exits and task.is_contest else []
+    )
     vocabulary = tokenizer.backend.get_vocab()
-    model = digest(*samples, config.arithmetic(), vocabulary, tokenizer.longest)
+    model = digest(*samples, config.arithmetic(), vocabulary, tokenizer.longest, *ranked)
     fingerprints = Fingerprints(model, digest(sums), tokenizer.fingerprint())
     return EncoderCheckpoint(folder, config, network.eval(), tokenizer, exits, fingerprints)
 
@@ -173,7 +175,9 @@ def read_encoder(folder: Path, *, loops: int | None = None, longest: int | None 
 def in_transformers(folder: Path) -> Any:
     """A classifier of any family, as transformers' own model."""
     config = WrappedConfig.from_json(hub.read_object(folder / "config.json"))
-    return config.open(folder, len(_own_classes(folder, config_of(folder)) or ()))[0]
+    head = _head_of(folder)
+    assert isinstance(head, Head)
+    return config.open(folder, ENCODER_TASKS[head.task], head.size)[0]
 
 
 def replace_classifier(checkpoint: EncoderCheckpoint, classes: int) -> None:
@@ -212,17 +216,18 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
         write_text(folder / name, text)
     settings = {key: value for key, value in settings.items() if key not in _OF_THE_OLD_MODEL}
     if network.output_layer:
-        settings["architectures"] = [f"{checkpoint.config.class_prefix}ForSequenceClassification"]
+        settings["architectures"] = [f"{checkpoint.config.class_prefix}{network.task.architecture}"]
+        settings |= {"problem_type": network.task.problem_type} if network.task.problem_type else {}
         settings["id2label"] = {str(number): name for number, name in enumerate(exits.class_names)}
         settings["label2id"] = {name: number for number, name in enumerate(exits.class_names)}
     write_text(folder / "config.json", json.dumps(settings, indent=1, sort_keys=True) + "\n")
 
 
 def _load_built_in(
-    folder: Path, config: EncoderConfig, classes: int, exits: Exits | None
+    folder: Path, config: EncoderConfig, task: EncoderTask, classes: int, exits: Exits | None
 ) -> tuple[Encoder, Loaded]:
     with on_meta_device():
-        network = Encoder(config, classes)
+        network = Encoder(config, classes, task)
         if exits:
             network.add_exits(len(exits.class_names), exits.heads, exits.gate, exits.head_width)
     tensors = _tensors(folder) | index_tensors([folder / EXITS] if exits else [])
@@ -237,11 +242,11 @@ def _load_built_in(
 
 
 def _load_wrapped(
-    folder: Path, config: WrappedConfig, classes: int, exits: Exits | None
+    folder: Path, config: WrappedConfig, task: EncoderTask, classes: int, exits: Exits | None
 ) -> tuple[WrappedEncoder, Loaded]:
     _tensors(folder)  # names a damaged file or a pickle, which transformers does not
     with error_context(folder):
-        network, names = config.load(folder, classes)
+        network, names = config.load(folder, task, classes)
     if exits:
         with on_meta_device():
             network.add_exits(len(exits.class_names), exits.heads, exits.gate, exits.head_width)
@@ -256,9 +261,9 @@ def _load_wrapped(
 
 def _save_built_in(network: Encoder, source: Path, folder: Path) -> None:
     config, tensors = network.config, _tensors(source)
-    prefix = f"{config.family.prefix}." if network.classifier else ""
+    prefix = f"{config.family.prefix}." if network.output_layer else ""
     was = _prefix(tensors, config)
-    poolers = (name for name in tensors if name.startswith(f"{was}pooler.") and not network.classifier)
+    poolers = (name for name in tensors if name.startswith(f"{was}pooler.") and not network.output_layer)
     stored = {
         prefix + name.removeprefix(was): tensors[name].read().to(torch.float32, copy=True) for name in poolers
     }
@@ -277,16 +282,16 @@ def _read_exits(folder: Path) -> Exits | None:
         return Exits.parse(header)
 
 
-def _own_classes(folder: Path, config: AnyConfig) -> tuple[str, ...] | None:
-    """The classes of the checkpoint's own head, if that gives one class for a whole text."""
-    count = classifier_size(config, _tensors(folder))
-    if not count or unsupported_head(folder):
-        return None
+def _head_of(folder: Path) -> Head | str | None:
+    return own_head(config_of(folder), hub.read_object(folder / "config.json"), _tensors(folder))
+
+
+def _class_names(folder: Path, count: int) -> tuple[str, ...]:
     names = hub.read_object(folder / "config.json").get("id2label") or {}
     with error_context(folder / "config.json"):
         if not isinstance(names, dict):
             raise InputError("id2label must map each class's number to its name")
-        return check_class_names([names.get(str(number), f"LABEL_{number}") for number in range(count)])
+        return check_class_names([names.get(str(number), f"LABEL_{number}") for number in range(count)]) or ()
 
 
 def _tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from haltwise.core.tasks import EncoderTask
 from haltwise.models.hub import Config, Count
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json
@@ -72,6 +73,7 @@ FAMILIES = {
         ),
     ),
 }
+TAGGER = "classifier"  # in every family
 _LAYER_PARTS = "q_proj k_proj v_proj o_proj attention_norm up_proj down_proj mlp_norm"
 _EMBEDDINGS = {
     "embeddings.words": "embeddings.word_embeddings",
@@ -135,8 +137,10 @@ class EncoderConfig(Config):
         """The first parts of the names of its backbone's tensors, with or without a head."""
         return [self.family.prefix, "embeddings", "encoder", "transformer"]
 
-    @property
-    def classifier_layers(self) -> list[str]:
+    def head_layers(self, task: EncoderTask) -> list[str]:
+        """The names of the linear layers of its head for a task."""
+        if task.reads == "tokens":
+            return [TAGGER]
         return [name.format(f"{self.family.prefix}.") for name in self.family.classifier]
 
     @property
@@ -175,9 +179,11 @@ class EncoderConfig(Config):
     def stored_name(self, name: str, prefix: str) -> str:
         """What transformers calls one of `Encoder`'s tensors. `prefix` starts the backbone's names."""
         module, _, tensor = name.rpartition(".")
-        kind, number, *part = module.split(".")
+        kind, number, *part = [*module.split("."), ""]
         if kind == "embeddings":
             return f"{prefix}{_EMBEDDINGS[module]}.{tensor}"
+        if kind == "tagger":
+            return f"{TAGGER}.{tensor}"
         if kind == "classifier":
             return f"{self.family.classifier[int(number) > 0].format(prefix)}.{tensor}"
         group, inner = divmod(int(number), self.inner_group_num)

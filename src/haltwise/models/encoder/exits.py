@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from haltwise.core.losses import Gate, GateKind
+from haltwise.core.tasks import EncoderTask
 from haltwise.utils.devices import compiled
 
 Heads = Literal["shared", "each"]
@@ -22,7 +24,7 @@ MOST_KEPT_TOKENS = 2048  # a larger training batch recomputes its layers in the 
 class WithExits(nn.Module, ABC):
     """An encoder with an exit at every depth, as a `LoopedModel` that also trains. Its state has a `depth`.
 
-    The *classifier* is the family's own head. `heads` are haltwise's, which read the mean of the tokens.
+    The *classifier* is the family's own head. `heads` are haltwise's, which read what the `task` says.
     With both, the classifier keeps the last depth.
     """
 
@@ -32,11 +34,12 @@ class WithExits(nn.Module, ABC):
     heads: nn.ModuleList
     gate: Gate | None
 
-    def __init__(self, loops: int, width: int) -> None:
+    def __init__(self, loops: int, width: int, task: EncoderTask) -> None:
         """A subclass makes its backbone, and then calls `add_exits`."""
         super().__init__()
         self.loops = loops
         self.width = width
+        self.task = task
 
     @property
     @abstractmethod
@@ -61,8 +64,19 @@ class WithExits(nn.Module, ABC):
         """[N, D] in float32."""
 
     @abstractmethod
+    def pair_summary(self, state: Any) -> Tensor:
+        """[N, 3D] in float32: the first token, and the means of the first text and of the second.
+
+        The first text ends with the first token that is the same as the last, which is the separator.
+        """
+
+    @abstractmethod
+    def tokens(self, state: Any) -> tuple[Tensor, Tensor]:
+        """The states [N, L, D] in float32, padded on the right, and the texts' lengths."""
+
+    @abstractmethod
     def classify(self, state: Any) -> Tensor:
-        """The classifier's logits [N, C] in float32."""
+        """The classifier's logits in float32: [N, C], or [N, L, C] for a tagger."""
 
     @abstractmethod
     def cast(self, dtype: torch.dtype) -> None:
@@ -72,13 +86,17 @@ class WithExits(nn.Module, ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def features_width(self) -> int:
+        return self.width * (3 if self.task.reads == "pair" else 1)
+
     def add_exits(
         self, classes: int, heads: Heads | None, gate: GateKind | None, head_width: int = 0
     ) -> None:
         """Give it new heads and a new gate, in place of any that it has."""
         depths = self.loops - (self.output_layer is not None)
         count = {None: 0, "shared": min(1, depths), "each": depths}[heads]
-        self.heads = nn.ModuleList(_head(self.width, head_width, classes) for _ in range(count))
+        self.heads = nn.ModuleList(_head(self.features_width, head_width, classes) for _ in range(count))
         self.gate = Gate(gate, self.width, self.width) if gate else None
 
     def head_at(self, depth: int) -> nn.Module | None:
@@ -93,10 +111,25 @@ class WithExits(nn.Module, ABC):
         with torch.autocast(hidden.device.type, enabled=False):  # the exits are small, and stay in float32
             if "logits" in fields:
                 head = self.head_at(state.depth)
-                seen["logits"] = self.classify(state) if head is None else head(hidden)
+                features, mask = self.features(state, hidden)
+                seen["logits"] = self.shaped(self.classify(state) if head is None else head(features))
+                seen |= {} if mask is None else {"mask": mask}
             if "gate_logits" in fields and self.gate is not None:
                 seen["gate_logits"] = self.gate(hidden)
         return seen
+
+    def features(self, state: Any, mean: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the heads read. For a tagger, also the positions that count: all but the special ones."""
+        if self.task.reads != "tokens":
+            return (self.pair_summary(state) if self.task.reads == "pair" else mean), None
+        states, lengths = self.tokens(state)
+        positions = torch.arange(states.shape[1], device=states.device)
+        ends = lengths[:, None] - 1
+        return states, (positions >= (ends > 1)) & (positions < ends.clamp(min=1))  # an empty text keeps one
+
+    def shaped(self, logits: Tensor) -> Tensor:
+        """Each of many labels is a position, with the logits [0, z]."""
+        return F.pad(logits[..., None], (1, 0)) if self.task.problem_type else logits
 
     def set_dropout(self, rate: float) -> None:
         for module in self.modules():

@@ -1,7 +1,9 @@
 """Which head an encoder's checkpoint came with, as its tensors and its config.json show."""
 
 import re
+from typing import NamedTuple
 
+from haltwise.core.tasks import ENCODER_TASKS, TaskName
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.encoder.wrapped_config import WrappedConfig
 from haltwise.models.weights import StoredTensors
@@ -15,25 +17,24 @@ _PRETRAINING = (
     *("vocab_transform", "vocab_layer_norm", "vocab_projector", "lm_predictions", "mask_predictions"),
     *("discriminator_predictions", "generator_predictions", "generator_lm_head"),
 )
-_TOKENS = "a token classification head"
 _SPANS = "a question answering head"
-_BY_ARCHITECTURE = {
-    "ForTokenClassification": _TOKENS,
-    "ForQuestionAnswering": _SPANS,
-    "ForMultipleChoice": "a multiple choice head",
+_BY_ARCHITECTURE = {"ForQuestionAnswering": _SPANS, "ForMultipleChoice": "a multiple choice head"}
+_BY_PROBLEM: dict[str, TaskName] = {
+    "single_label_classification": "classification",
+    "multi_label_classification": "multi-label",
 }
-_BY_PROBLEM = {"multi_label_classification": "a multi-label head", "regression": "a regression head"}
 _HEADLESS = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
-def classifier_size(config: AnyConfig, tensors: StoredTensors) -> int:
-    """The number of logits of the family's sequence classifier, or 0 if the tensors hold none."""
-    names = [f"{layer}.weight" for layer in config.classifier_layers]
-    return next(iter(tensors[names[-1]].shape), 0) if all(name in tensors for name in names) else 0
+class Head(NamedTuple):
+    """A head that haltwise can run."""
+
+    task: TaskName
+    size: int  # of its logits
 
 
-def other_head(config: AnyConfig, stored: Json, tensors: StoredTensors) -> str | None:
-    """A phrase for a head that does not give one class for a text. None for one that does, or for no head."""
+def own_head(config: AnyConfig, stored: Json, tensors: StoredTensors) -> Head | str | None:
+    """A phrase stands for a head that is not supported. A backbone that was only pretrained gives None."""
     known = (*config.backbone_parts, *_PRETRAINING)
     head = sorted(name for name in tensors if name.endswith(".weight") and name.split(".")[0] not in known)
     if not head:
@@ -42,20 +43,29 @@ def other_head(config: AnyConfig, stored: Json, tensors: StoredTensors) -> str |
     for ending, phrase in _BY_ARCHITECTURE.items():
         if architecture.endswith(ending):
             return phrase
-    if architecture and not architecture.endswith("ForSequenceClassification"):
+    if architecture and not architecture.endswith(
+        tuple(task.architecture for task in ENCODER_TASKS.values())
+    ):
         return f"the custom head of {architecture}"
-    size = classifier_size(config, tensors)
-    if not size:
+    size = _size(config, "classification", tensors)
+    # A BERT that tags tokens may have been saved with a pooler, and then only its labels tell.
+    could_tag = architecture.endswith("TokenClassification") or (
+        not architecture and (not size or _has_tags(stored))
+    )
+    if could_tag and (tags := _size(config, "tagging", tensors)) > 1:
+        return Head("tagging", tags)
+    if could_tag or not size:
         return _head_by_tensors(head, tensors)
     if size == 1:
-        return "a head with a single logit, as a reranker or a regression has"
-    # A BERT that tags tokens may have been saved with a pooler, and then only its labels tell.
-    if not architecture and _has_tags(stored):
-        return _TOKENS
+        return Head("reranking", 1)
     problem = str(stored.get("problem_type") or "single_label_classification")
-    if problem == "single_label_classification":
-        return None
-    return _BY_PROBLEM.get(problem, f"a head for the problem_type {problem}")
+    return Head(_BY_PROBLEM[problem], size) if problem in _BY_PROBLEM else f"a head for {problem}"
+
+
+def _size(config: AnyConfig, task: TaskName, tensors: StoredTensors) -> int:
+    """The number of logits of the family's head for a task, or 0 if the tensors hold none."""
+    names = [f"{layer}.weight" for layer in config.head_layers(ENCODER_TASKS[task])]
+    return next(iter(tensors[names[-1]].shape), 0) if all(name in tensors for name in names) else 0
 
 
 def _architecture(config: AnyConfig, stored: Json) -> str:
@@ -68,9 +78,8 @@ def _architecture(config: AnyConfig, stored: Json) -> str:
 def _head_by_tensors(head: list[str], tensors: StoredTensors) -> str:
     if "qa_outputs.weight" in head:
         return _SPANS
-    if head == ["classifier.weight"]:
-        is_single = tensors["classifier.weight"].shape[:1] == [1]
-        return "a head with a single logit, as a multiple choice model has" if is_single else _TOKENS
+    if head == ["classifier.weight"] and tensors["classifier.weight"].shape[:1] == [1]:
+        return "a head with a single logit, as a multiple choice model has"
     return f"a custom head, with the tensor {head[0]}"
 
 

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from haltwise.core.tasks import ENCODER_TASKS, EncoderTask
 from haltwise.models.encoder.config import EncoderConfig
 from haltwise.models.encoder.exits import MOST_KEPT_TOKENS, Tokens, WithExits
 
+CLASSIFICATION = ENCODER_TASKS["classification"]
 ACTIVATIONS = {"gelu": nn.GELU(), "gelu_new": nn.GELU("tanh"), "relu": nn.ReLU(), "tanh": nn.Tanh()}
 SHORT = 16  # texts of up to this many tokens are padded together for attention
 
@@ -25,8 +27,13 @@ SHORT = 16  # texts of up to this many tokens are padded together for attention
 class Packing:
     """Where each text's tokens lie in a packed batch. Only attention pads, among texts of similar length."""
 
-    def __init__(self, lengths: NDArray[np.int64], device: torch.device) -> None:
-        self.lengths, self.starts, self.device = lengths, lengths.cumsum() - lengths, device
+    def __init__(
+        self, lengths: NDArray[np.int64], device: torch.device, splits: NDArray | None = None
+    ) -> None:
+        self.lengths = lengths
+        self.starts = lengths.cumsum() - lengths
+        self.device = device
+        self.splits = splits  # the length of each pair's first text, where that is needed
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention within each text, on [tokens, heads, head size]."""
@@ -45,7 +52,7 @@ class Packing:
 
     def select(self, rows: NDArray[np.int64]) -> tuple["Packing", Tensor]:
         """The packing of these texts alone, and the indices of their tokens."""
-        kept = Packing(self.lengths[rows], self.device)
+        kept = Packing(self.lengths[rows], self.device, None if self.splits is None else self.splits[rows])
         shift = np.repeat(self.starts[rows] - kept.starts, kept.lengths)
         return kept, self.tensor(np.arange(len(shift)) + shift)
 
@@ -141,9 +148,9 @@ class State(NamedTuple):
 class Encoder(WithExits):
     """Its classifier reads the first token."""
 
-    def __init__(self, config: EncoderConfig, classes: int = 0) -> None:
+    def __init__(self, config: EncoderConfig, classes: int = 0, task: EncoderTask = CLASSIFICATION) -> None:
         """With `classes`, it has its family's own classifier."""
-        super().__init__(config.num_hidden_layers, config.hidden_size)
+        super().__init__(config.num_hidden_layers, config.hidden_size, task)
         self.config = config
         self.embeddings = Embeddings(config)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.groups * config.inner_group_num))
@@ -152,17 +159,22 @@ class Encoder(WithExits):
 
     @property
     def output_layer(self) -> nn.Linear | None:
-        return cast(nn.Linear, self.classifier[-1]) if self.classifier else None
+        return cast(nn.Linear, self.classifier[-1]) if self.classifier else self.tagger
 
     def replace_classifier(self, classes: int) -> None:
-        self.classifier = classifier(self.config, classes) if classes else None
+        tags = self.task.reads == "tokens"
+        self.classifier = classifier(self.config, classes) if classes and not tags else None
+        self.tagger = nn.Linear(self.width, classes) if classes and tags else None
 
     def cast(self, dtype: torch.dtype) -> None:
         self.embeddings.to(dtype)
         self.layers.to(dtype)
 
     def start(self, inputs: Sequence[Tokens]) -> State:
-        packing = Packing(np.array([len(each) for each in inputs]), self.embeddings.words.weight.device)
+        splits = None
+        if self.task.reads == "pair":
+            splits = np.array([np.argmax(each[:, 0] == each[-1, 0]) + 1 for each in inputs])
+        packing = Packing(np.array([len(each) for each in inputs]), self.device, splits)
         return State(self.embeddings(np.concatenate(inputs), packing), packing)
 
     def step(self, state: State, loop: int) -> State:
@@ -175,7 +187,21 @@ class Encoder(WithExits):
     def mean(self, state: State) -> Tensor:
         return state.packing.mean(state.x)
 
+    def pair_summary(self, state: State) -> Tensor:
+        x, packing = state.x.float(), state.packing
+        assert packing.splits is not None
+        bounds = packing.tensor(np.stack([packing.starts, packing.starts + packing.splits], 1).ravel())
+        means = F.embedding_bag(torch.arange(len(x), device=x.device), x, bounds, mode="mean")
+        return torch.cat([x[packing.offsets], means.view(len(packing.lengths), -1)], 1)
+
+    def tokens(self, state: State) -> tuple[Tensor, Tensor]:
+        lengths = state.packing.lengths
+        places = state.packing.starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+        return state.x.float()[state.packing.tensor(places)], state.packing.tensor(lengths)
+
     def classify(self, state: State) -> Tensor:
+        if self.tagger:
+            return self.tagger(self.tokens(state)[0])
         assert self.classifier
         return self.classifier(state.x[state.packing.offsets].float())
 

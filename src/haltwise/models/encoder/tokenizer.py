@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -68,6 +69,14 @@ class EncoderTokenizer:
         if self._limit:
             self._limit.check(each[:, 0] for each in tokens)
         return tokens, truncated
+
+    def with_places(self, text: str) -> Any:
+        """One text's encoding, with each token's place in it. It is truncated as `encode` truncates."""
+        return self._placing.encode(text)
+
+    @cached_property
+    def _placing(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.to_json())
 
     def fingerprint(self) -> str:
         return tokenizer_fingerprint(self.backend, self.longest, self._truncation.side)

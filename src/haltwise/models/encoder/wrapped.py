@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from haltwise.core.states import map_tensors
+from haltwise.core.tasks import EncoderTask
 from haltwise.models.encoder.exits import MOST_KEPT_TOKENS, Tokens, WithExits, padded
 from haltwise.utils.errors import InputError
 
@@ -46,8 +47,8 @@ class WrappedEncoder(WithExits):
 
     most_padding = 1.3
 
-    def __init__(self, model: Any, *, has_classifier: bool) -> None:
-        super().__init__(model.config.num_hidden_layers, model.config.hidden_size)
+    def __init__(self, model: Any, task: EncoderTask, *, has_classifier: bool) -> None:
+        super().__init__(model.config.num_hidden_layers, model.config.hidden_size, task)
         self.model = model
         self.has_classifier = has_classifier
         self.output_name = head_layers(model)[-1]
@@ -94,11 +95,24 @@ class WrappedEncoder(WithExits):
         return State(joined(ids), joined(mask), joined(types), joined(x), depths[0])
 
     def mean(self, state: State) -> Tensor:
-        """Each token is normalised first, since a few are huge where norms come before layers."""
+        return self._means(state, state.mask[:, None])[:, 0]
+
+    def pair_summary(self, state: State) -> Tensor:
+        ids, mask = state.ids, state.mask
+        separators = (ids == ids.gather(1, mask.sum(1, keepdim=True) - 1)).long()
+        first_text = (separators.cumsum(1) == separators).long() * mask
+        first_token = (mask.cumsum(1) == 1).long() * mask
+        return self._means(state, torch.stack([first_token, first_text, mask - first_text], 1)).flatten(1)
+
+    def tokens(self, state: State) -> tuple[Tensor, Tensor]:
+        """Each is normalised, since a few are huge where norms come before layers."""
         assert state.x is not None
-        with torch.autocast(state.x.device.type, enabled=False):
-            shares = state.mask / state.mask.sum(1, keepdim=True)
-            return (shares[:, None] @ F.layer_norm(state.x.float(), [self.width]))[:, 0]
+        return F.layer_norm(state.x.float(), [self.width]), state.mask.sum(1)
+
+    def _means(self, state: State, parts: Tensor) -> Tensor:
+        """[N, K, D], over the tokens that each of the masks [N, K, L] marks."""
+        with torch.autocast(parts.device.type, enabled=False):
+            return parts / parts.sum(2, keepdim=True).clamp(min=1) @ self.tokens(state)[0]
 
     def classify(self, state: State) -> Tensor:
         assert state.x is not None
@@ -119,16 +133,21 @@ class WrappedEncoder(WithExits):
         for text in texts:
             text[text[:, 0] == (self.model.config.pad_token_id or 0), 0] = vocabulary - 1
         try:
-            expected = torch.cat([self._run(self.start([text]), None) for text in texts])
+            expected = torch.cat([self._first(self._run(self.start([text]), None)) for text in texts])
             state = self.start(texts)
             for depth in range(1, self.loops + 1):
                 state = self.step(state, depth)
             self.mean(state)
-            error = float((self.classify(state) - expected).abs().max() / expected.abs().max())
+            error = float((self._first(self.classify(state)) - expected).abs().max() / expected.abs().max())
         except Exception as failure:  # each family fails in its own way
             raise _unsupported(self.model, f"{type(failure).__name__}: {failure!s:.200}") from None
         if not error <= ROUNDING:
             raise _unsupported(self.model, f"its logits then differ from its own by {error:.1%}")
+
+    @staticmethod
+    def _first(logits: Tensor) -> Tensor:
+        """Of a tagger's, the tokens that both of the checked texts have."""
+        return logits[:, :4] if logits.ndim == 3 else logits
 
     def _layer(self, state: State, loop: int) -> Tensor:
         try:

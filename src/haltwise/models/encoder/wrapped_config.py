@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from haltwise.core.tasks import ENCODER_TASKS, EncoderTask
 from haltwise.models.encoder.wrapped import WrappedEncoder, head_layers
 from haltwise.models.hub import MAX_LOOPS
 from haltwise.utils.errors import InputError
@@ -84,9 +85,8 @@ class WrappedConfig:
         """The first parts of the names of its backbone's tensors, with or without a head."""
         return [self._sketch.base_model_prefix, *dict(self._sketch.base_model.named_children())]
 
-    @property
-    def classifier_layers(self) -> list[str]:
-        return head_layers(self._sketch)
+    def head_layers(self, task: EncoderTask) -> list[str]:
+        return head_layers(self._sketch_for(task) if task.reads == "tokens" else self._sketch)
 
     def with_depth(self, depth: int | None) -> Self:
         """This model with only its first layers."""
@@ -102,23 +102,21 @@ class WrappedConfig:
         """The options for a fingerprint, as they are stored, so that no version of transformers alters it."""
         return {key: value for key, value in self.stored.items() if key not in _OF_THE_HEAD}
 
-    def load(self, folder: Path, classes: int) -> tuple[WrappedEncoder, list[str]]:
+    def load(self, folder: Path, task: EncoderTask, classes: int) -> tuple[WrappedEncoder, list[str]]:
         """The network, with its own classifier if that has `classes`; and the names of the stored weights."""
-        model, stored = self.open(folder, classes)
-        network = WrappedEncoder(model, has_classifier=bool(classes)).eval()
+        model, stored = self.open(folder, task, classes)
+        network = WrappedEncoder(model, task, has_classifier=bool(classes)).eval()
         with _in_transformers():
             network.check(self.vocab_size)
         return network, [f"model.{name}" for name in stored]
 
-    def open(self, folder: Path, classes: int) -> tuple[Any, list[str]]:
+    def open(self, folder: Path, task: EncoderTask, classes: int) -> tuple[Any, list[str]]:
         """The same for transformers' model itself, in float32."""
-        import transformers
-
         config = self._new_config()
         config.num_labels = classes or 2
         with _in_transformers(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # for a head that the checkpoint lacks
-            model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
+            model, found = _auto_class(task).from_pretrained(
                 folder,
                 config=config,
                 use_safetensors=True,
@@ -152,10 +150,11 @@ class WrappedConfig:
     @cached_property
     def _sketch(self) -> Any:
         """The family's classifier, without weights."""
-        import transformers
+        return self._sketch_for(ENCODER_TASKS["classification"])
 
+    def _sketch_for(self, task: EncoderTask) -> Any:
         with _in_transformers(), torch.device("meta"):
-            return transformers.AutoModelForSequenceClassification.from_config(self._new_config())
+            return _auto_class(task).from_config(self._new_config())
 
     def _new_config(self) -> Any:
         import transformers
@@ -170,6 +169,12 @@ class WrappedConfig:
                 f"the model_type {self.stored['model_type']!r} is not supported: it has no {name}"
             )
         return size
+
+
+def _auto_class(task: EncoderTask) -> Any:
+    import transformers
+
+    return getattr(transformers, f"AutoModel{task.architecture}")
 
 
 def save_weights(network: WrappedEncoder, folder: Path) -> None:

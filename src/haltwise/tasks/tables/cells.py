@@ -1,5 +1,7 @@
 """A table's rows, and their cells as text or numbers."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Iterable
@@ -14,6 +16,8 @@ from haltwise.utils.errors import InputError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 _DIFFICULTIES = {"easy": 1.0, "medium": 2.0, "hard": 3.0}
+_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[\d.]++|True|False"""
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})[\s,]*+)*+\]")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 
 
@@ -66,10 +70,23 @@ def as_text(cell: Any) -> str:
 def as_label(cell: Any) -> str:
     """A label as text, so that a number reads the same from CSV and JSON. A data frame saves 3 as 3.0."""
     if isinstance(cell, list):
-        raise InputError(f"the label {cell!r:.60} is a list; multi-label data is not supported")
+        raise InputError(f"the label {cell!r:.60} is a list, and this model gives a text one class")
     text = as_text(cell)
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """A cell's items, if it is a list or the text that JSON, Python or NumPy writes for one."""
+    if not isinstance(cell, str) or not (cell := cell.strip()).startswith("[") or not cell.endswith("]"):
+        return list(cell) if isinstance(cell, list | tuple) else None
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    if not _LIST.fullmatch(cell):
+        return None
+    with suppress(ValueError, SyntaxError):
+        return [ast.literal_eval(item) for item in re.findall(_ITEM, cell)]
+    return None
 
 
 def as_difficulty(cell: Any) -> float | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from haltwise.tasks.tables.cells import Row, as_label, column_name, is_empty
+from haltwise.tasks.tables.cells import Row, as_label, as_text, column_name, is_empty
 from haltwise.tasks.tables.delimited import Headings
 from haltwise.utils.errors import InputError, unknown
 
@@ -101,6 +101,10 @@ class Layout:
 
     def lacks_input(self, row: Row, columns: Columns) -> bool:
         return any(is_empty(row.cells.get(columns[role])) for role in ("text", "pair") if role in columns)
+
+    def text(self, cell: Any) -> str:
+        """A cell of the texts' column."""
+        return as_text(cell)
 
     def label(self, cell: Any) -> Any:
         """A cell of the answers' column, in a form that can be compared and hashed."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count
+from itertools import chain, compress, count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import UTF8
 
 JSON = (".jsonl", ".ndjson", ".json")
-TABLES = (".csv", ".tsv", *JSON, ".parquet")
+CONLL = (".conll", ".iob", ".iob2", ".bio")
+TABLES = (".csv", ".tsv", *JSON, *CONLL, ".parquet")
 PART_ROWS = 4096
 PART_CHARACTERS = 2**24  # a part of long texts has fewer rows
 _NOT_READ = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".gz", ".zip", ".pkl")
@@ -60,6 +61,8 @@ def table_rows(source: Path | GivenRows, headings: Headings, encoding: str = UTF
     lines = partial(file_lines, source, encoding)
     if source.suffix.lower() in JSON:
         return _json_rows(lines())
+    if source.suffix.lower() in CONLL:
+        return _sentence_rows(lines())
     can_be_read_again = source.is_file()  # which a named pipe cannot
     return delimited_rows(lines if can_be_read_again else list(lines()).__iter__, source, headings)
 
@@ -100,7 +103,7 @@ def in_parts(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def label_names(source: Source, column: str) -> tuple[str, ...]:
-    """The names of a column's numbers, in a Parquet file that `datasets` wrote from a ClassLabel."""
+    """The names of a column's numbers, where `datasets` wrote the file from one ClassLabel or a list."""
     if not (isinstance(source, Path) and source.suffix.lower() == ".parquet"):
         return ()
     with _open_parquet(source) as file:
@@ -108,9 +111,25 @@ def label_names(source: Source, column: str) -> tuple[str, ...]:
     match described:
         case {"info": {"features": dict() as features}}:
             match {column_name(name): feature for name, feature in features.items()}.get(column):
-                case {"_type": "ClassLabel", "names": [*names]}:
+                case (
+                    {"_type": "ClassLabel", "names": [*names]}
+                    | {"feature": {"names": [*names]}}
+                    | [{"names": [*names]}]
+                ):
                     return tuple(map(str, names))
     return ()
+
+
+def _sentence_rows(lines: Iterable[str]) -> Iterator[Row]:
+    """CoNLL has a word and, last, its tag on each line, and a blank line after each sentence."""
+    numbered = ((number, line.split()) for number, line in enumerate(lines, 1))
+    for is_a_word, run in groupby(numbered, lambda each: each[1][:1] not in ([], ["-DOCSTART-"])):
+        numbers, cells = zip(*run, strict=True)
+        if is_a_word:
+            for number in compress(numbers, (len(each) < 2 for each in cells)):
+                raise InputError(f"line {number}: must have a word and its tag")
+            words = {"tokens": [each[0] for each in cells], "tags": [each[-1] for each in cells]}
+            yield Row(f"line {numbers[0]}", words)
 
 
 def _header_width(line: str, headings: Headings) -> int:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from string import punctuation
 from typing import Self
 
-from haltwise.tasks.tables.cells import as_label, fold
+from haltwise.tasks.tables.cells import as_label, column_name, fold
 from haltwise.tasks.tables.reader import MOST_CLASSES, Table
 from haltwise.utils.errors import InputError, log, unknown
 
@@ -106,6 +106,35 @@ def read_labels(table: Table, classes: Classes, given: Sequence[str] = ()) -> tu
     marks = sorted({repr(label) for label in labels if label and label not in number_of})
     lacking = f"label (or {', '.join(marks)})" if marks else "label"
     return table.leaving_out(kept, lacking), [number for number in numbers if number != NO_CLASS]
+
+
+def listed_names(table: Table, lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """The classes that lists of labels stand for: in the file's own order, by number, or else sorted."""
+    names = sorted({label for labels in lists for label in labels})
+    if all(map(_INTEGER.fullmatch, names)):
+        names.sort(key=int)
+    if not 2 <= len(table.class_names or names) <= MOST_CLASSES:
+        raise InputError(f"it must have from 2 to {MOST_CLASSES:,} different labels, not {len(names):,}")
+    warn_of_similar_labels(names)
+    return table.class_names or tuple(names)
+
+
+def numbers_of(
+    table: Table, lists: Sequence[Sequence[str]], classes: Classes, given: Sequence[str] = ()
+) -> list[list[int]]:
+    """The classes of each row's list of labels. Numbers count from 0, in `given` or the file's names."""
+    labels = {label for each in lists for label in each}
+    named = given or table.class_names or (classes.names if classes.numbered else ())
+    of_names = (
+        classes.by_name(named) if not classes.are_unnamed else {name: n for n, name in enumerate(named)}
+    )
+    number_of = {str(n): of_names[name] for n, name in enumerate(named) if name in of_names}
+    number_of |= {column_name(name): n for n, name in enumerate(classes.names)} | classes.by_name(labels)
+    for row, each in zip(table.rows, lists, strict=True):
+        for label in each:
+            if label not in number_of:
+                raise InputError(f"{row.place}: {unknown('label', label[:80], classes.names[:100])}")
+    return [[number_of[label] for label in each] for each in lists]
 
 
 def has_labels(table: Table) -> bool:
@@ -265,7 +294,7 @@ def _check_are_classes(labels: Sequence[str]) -> None:
         parts = [part.strip() for part in re.split("[,;|]", label)]
         if _LIST.fullmatch(label) or (len(parts) > 1 and ("|" in label or singles.intersection(parts))):
             raise InputError(
-                f"the label {label!r:.60} is a list of classes, and multi-label data is not supported. {fix}"
+                f"the label {label!r:.60} is a list of classes, and this model gives a text one. {fix}"
             )
     scores = [label for label in labels if not _INTEGER.fullmatch(label)]
     if scores and all(map(_DECIMAL.fullmatch, labels)):

@@ -51,7 +51,7 @@ class Table:
     def labels(self) -> list[Any]:
         """Each row's label, by name where the file has names, and "" where it is empty."""
         labels = self.column("answer", self.layout.label)
-        if not self.class_names:
+        if not self.class_names or any(isinstance(label, tuple) for label in labels[:1]):
             return labels
         names = {str(number): name for number, name in enumerate(self.class_names)} | {"-1": ""}
         return [names.get(label, label) for label in labels]
@@ -87,12 +87,22 @@ def read_table(source: Source, layout: Layout, options: Any) -> Table:
             raise InputError("every row's text is empty; name its column with --text-column")
         table = table.leaving_out(has_input, "text")
         unread = [name for name in present_columns(rows) if name not in table.columns.values()]
-        if unread and "answer" not in table.columns | named_columns(options):
+        has_answers = any(
+            role.startswith(("answer", "mark ")) for role in table.columns | named_columns(options)
+        )
+        if unread and not has_answers:
             log.warning(
                 f"{table}: no answers were read; if one of the columns {', '.join(unread):.200} has them, "
                 "name it with --answer-column"
             )
         return replace(table, different_labels=_different_labels([table]))
+
+
+def sample_table(source: Source, layout: Layout, options: Any) -> Table:
+    """The first part of a table, to tell what it holds. Nothing is said of its flaws."""
+    parts, is_table = _row_parts(source, layout, options)
+    rows = [row for row in next(parts, []) if not all(map(is_empty, row.cells.values()))]
+    return _table(source, layout, options, rows, is_table=is_table, analysed=False)
 
 
 def read_parts(source: Source, layout: Layout, options: Any, *, whole: bool = False) -> Iterator[Table]:
