@@ -10,7 +10,9 @@ from pathlib import Path
 def lowest_versions():
     project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
     declared = [*project["dependencies"], *project["optional-dependencies"]["onnx"]]
-    return [re.sub(r">=([\d.]+).*", r"==\1", each) for each in declared]
+    # PyTorch keeps its pinned version, since PyPI's builds of the older ones are several GB with CUDA.
+    pinned = re.findall("^torch==.*", Path("constraints.txt").read_text(encoding="utf-8"), re.MULTILINE)
+    return pinned + [re.sub(r">=([\d.]+).*", r"==\1", each) for each in declared if not each.startswith("torch")]
 
 
 def main_job(folder):

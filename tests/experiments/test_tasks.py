@@ -111,6 +111,17 @@ def test_the_live_run_is_what_the_record_predicts(task, sped_up, monkeypatch):
 
 
 @pytest.mark.parametrize("task", MODELS)
+def test_a_record_does_not_depend_on_its_batches(task, sped_up):
+    inputs = inputs_of(task, slice(30))
+    for name in ("fast", "fast/run"):
+        model = hw.load(sped_up(task) / name)
+        whole, parts = model.record(inputs), model.record(inputs, batch_size=4)
+        counted = ... if whole.mask is None else whole.mask
+        assert np.array_equal(whole.mask, parts.mask)
+        np.testing.assert_allclose(whole.logits[:, -1][counted], parts.logits[:, -1][counted], atol=2e-2)
+
+
+@pytest.mark.parametrize("task", MODELS)
 def test_the_commands_take_each_task(task, sped_up, cli, write, no_pages, tmp_path):
     folder, rows = sped_up(task), inputs_of(task, slice(120))
     if task == "reranking":

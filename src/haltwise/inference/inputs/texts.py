@@ -83,7 +83,9 @@ class TextInputs(Inputs):
         is_a_part = len(data) == formats.PART_ROWS and data.source.get("task")
         tokens = tokenise(self.tokenizer, data.inputs, data.ids[0] if is_a_part else None)
         lengths = np.array([len(each) for each in tokens], np.int64)
-        return Batches.sized(tokens, lengths, self.batch_tokens, batch_size, most_padding=self.most_padding)
+        return Batches.sized(
+            tokens, lengths, self.batch_tokens, batch_size, most_padding=self.most_padding, mask=data.mask
+        )
 
     def read(self, path: Path, options: TextOptions, policy: Policy | None = None) -> Dataset:
         data = super().read(path, options, policy)
