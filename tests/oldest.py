@@ -12,7 +12,9 @@ def lowest_versions():
     declared = [*project["dependencies"], *project["optional-dependencies"]["onnx"]]
     # PyTorch keeps its pinned version, since PyPI's builds of the older ones are several GB with CUDA.
     pinned = re.findall("^torch==.*", Path("constraints.txt").read_text(encoding="utf-8"), re.MULTILINE)
-    return pinned + [re.sub(r">=([\d.]+).*", r"==\1", each) for each in declared if not each.startswith("torch")]
+    return pinned + [
+        re.sub(r">=([\d.]+).*", r"==\1", each) for each in declared if not each.startswith("torch")
+    ]
 
 
 def main_job(folder):
@@ -27,7 +29,10 @@ def main_job(folder):
     for family in ("albert", "mpnet"):
         model, out = str(folder / family), str(folder / f"fast-{family}")
         write_encoder(Path(model), family, num_hidden_layers=3)
-        assert main(["speedup", model, "--task", str(folder / "texts.txt"), "--out", out, "--max-drop", "0.2"]) == 0
+        assert (
+            main(["speedup", model, "--task", str(folder / "texts.txt"), "--out", out, "--max-drop", "0.2"])
+            == 0
+        )
         assert hw.Policy.load(Path(out, "policy.json")).certificate.certified
         expected = hw.load(model).predict(texts[400:]).answers
         assert ([each["label"] for each in hw.pipeline(out)(texts[400:])] == expected).mean() > 0.75

@@ -22,7 +22,7 @@ import haltwise as hw
 from haltwise.experiments.plan import plan_runs
 from haltwise.experiments.recipe import read_recipe
 from haltwise.experiments.settings import RunSettings
-from haltwise.inference.export.folder import README
+from haltwise.inference.export.readme import TEXTS
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.options import QuestionOptions
 from haltwise.tasks.tables.labels import describe_rows
@@ -204,7 +204,21 @@ def test_the_reproductions_verdicts_are_its_summarys():
 
 def test_the_page_on_deployment_quotes_an_exported_readme():
     (code,) = (code for language, code in blocks("deploy.md") if language == "python")
-    assert code in README.safe_substitute(example='"A first text", "Another"')
+    assert code == TEXTS.substitute(example='"A first text", "Another"', types="", show=code.splitlines()[-1])
+
+
+@pytest.mark.slow
+def test_the_page_on_speeding_up_with_a_few_made_up_inputs(write, tmp_path, monkeypatch):
+    texts = [f"Ada paid {number} pounds in Paris" for number in range(30)]
+    write("reviews.jsonl", "\n".join(json.dumps({"text": text}) for text in texts))
+    write("queries.jsonl", "\n".join(json.dumps({"query": text, "documents": texts[:7]}) for text in texts))
+    write("sentences.txt", "\n".join(texts))
+    run("speedup.md", tmp_path, monkeypatch)
+    assert hw.pipeline("fast")("It was lovely")[0]["label"] == "POSITIVE"
+    assert hw.pipeline("ranker").rank("Who wrote Emma?", ["No.", "Austen wrote Emma."])[0]["corpus_id"] == 1
+    found = hw.pipeline("tagger")("Ada lives in Paris", aggregation_strategy="simple")
+    assert [each["entity_group"] for each in found] == ["PER", "LOC"]
+    assert hw.pipeline("router")("I was charged twice")["labels"][0] == "billing"
 
 
 def test_the_page_on_training(tmp_path, monkeypatch):

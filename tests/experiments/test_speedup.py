@@ -39,7 +39,7 @@ def quickly():
 
 @pytest.fixture
 def no_rivals(monkeypatch):
-    monkeypatch.setattr(speedup, "race", lambda *_: ())
+    monkeypatch.setattr(speedup, "usual_rivals", lambda *_: {})
 
 
 @pytest.fixture(scope="module")

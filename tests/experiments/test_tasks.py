@@ -26,7 +26,10 @@ MODELS = {
     "reranking": (CLASSIFIER, {"id2label": {0: "LABEL_0"}}),
     "zero-shot": (CLASSIFIER, {"id2label": dict(enumerate(["contradiction", "entailment", "neutral"]))}),
     "tagging": ("AutoModelForTokenClassification", {"id2label": dict(enumerate(TAGS))}),
-    "multi-label": (CLASSIFIER, {"problem_type": "multi_label_classification", "id2label": dict(enumerate(FILLERS))}),
+    "multi-label": (
+        CLASSIFIER,
+        {"problem_type": "multi_label_classification", "id2label": dict(enumerate(FILLERS))},
+    ),
 }
 OPTIONS = {
     "reranking": {"top_k": 2},
@@ -51,7 +54,7 @@ def quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speedup, "HEADS", speedup.HEADS | {"steps": 60, "head_lr": 0.02})
         patch.setattr(speedup, "ENOUGH_TO_TRAIN", 0)
-        patch.setattr(speedup, "race", lambda *_: ())
+        patch.setattr(speedup, "usual_rivals", lambda *_: {})
         patch.setattr(speedup.Speedup, "_seconds", lambda *_: {"int8": 1.0, "float32": 3.0})
         yield
 
@@ -105,6 +108,7 @@ def test_the_live_run_is_what_the_record_predicts(task, sped_up, monkeypatch):
         np.testing.assert_allclose(
             runner.inputs.own_logits(live.logits)[counted], expected[counted], atol=2e-2
         )
+    assert policy.readout in hw.Trajectories.load(folder / "fast/run/int8/validation.safetensors").readouts
     assert (folder / "fast/report.html").is_file()
     monkeypatch.chdir(folder / "fast")
     exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(encoding="utf-8"), re.S)[1], {})
@@ -137,7 +141,9 @@ def test_the_commands_take_each_task(task, sped_up, cli, write, no_pages, tmp_pa
         "zero-shot": "|".join(LABELS),
         "tagging": r"([\w ]+ \((pet|tool)\)(; )?)*",
     }
-    assert all(re.fullmatch(form.get(task, rf"(({'|'.join(FILLERS)})\|?)*"), row["answer"]) for row in answers)
+    assert all(
+        re.fullmatch(form.get(task, rf"(({'|'.join(FILLERS)})\|?)*"), row["answer"]) for row in answers
+    )
     assert cli("bench", folder / "fast", "--task", file, "--repeats", 1).code == 0
     flags = {"reranking": ["--top-k", 2], "zero-shot": ["--candidate-labels", *LABELS]}.get(task, [])
     out = "--out", tmp_path / "evaluation"
@@ -239,7 +245,9 @@ def test_empty_short_repeated_and_long_lists(sped_up, tmp_path):
     assert [each["corpus_id"] for each in twins] == [0, 1, 2, 3, 4] and twins[0]["score"] == twins[4]["score"]
     many = ["dog " * 100_000, "", *TEXTS]
     run = hw.pipeline(folder / "fast/run", device="cpu")
-    expected = [oracle(write_model(tmp_path, "reranking", spread=0.12), ("a cat", TEXTS[-1])).logits.sigmoid().item()]
+    expected = [
+        oracle(write_model(tmp_path, "reranking", spread=0.12), ("a cat", TEXTS[-1])).logits.sigmoid().item()
+    ]
     np.testing.assert_allclose(run.predict([("a cat", each) for each in many])[-1:], expected, atol=1e-4)
     assert len(fast.rank("a cat", many)) == 502
     found = hw.load(folder / "fast").predict([("a", []), ("a", ["cat"]), QUERIES[0]])

@@ -37,15 +37,10 @@ Forward = Callable[[Mapping[str, NDArray]], NDArray]  # from a padded batch to i
 
 
 def race(
-    export: Runner[TextInputs],
-    original: Path,
-    data: Dataset,
-    more: Mapping[str, Forward] | None = None,
-    repeats: int = REPEATS,
+    export: Runner[TextInputs], forwards: Mapping[str, Forward], data: Dataset, repeats: int = REPEATS
 ) -> tuple[Rival, ...]:
     """Time an export by turns with its rivals, tokenising included: alone, and in length-sorted batches."""
     tokenizer = export.inputs.tokenizer
-    forwards = {**_rivals(original, tokenizer), **(more or {})}
     order = np.argsort([len(each) for each in tokenizer.encode([*map(str, data.inputs)])[0]], kind="stable")
     spaced = order[:: -(-len(order) // MOST_ALONE)]
     found = []
@@ -92,7 +87,7 @@ def plain_int8(
     return lambda batch: session.run(batch)[0]
 
 
-def _rivals(original: Path, tokenizer: EncoderTokenizer) -> dict[str, Forward]:
+def usual_rivals(original: Path, tokenizer: EncoderTokenizer) -> dict[str, Forward]:
     model = in_transformers(original)
 
     @torch.inference_mode()

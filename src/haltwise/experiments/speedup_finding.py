@@ -32,7 +32,7 @@ def speedup_sentences(run: Analysis, shipping: Shipping, timing: Timing | None) 
             f"Against {name}, it is {alone.speedup:.2f} times as fast alone, and {batched.speedup:.2f} times "
             f"in batches of {batched.batch_size}."
         )
-    rows = counted(run.test_rows, f"test {run.unit}")
+    rows = "the test inputs" if run.unit == "candidate" else counted(run.test_rows, f"test {run.unit}")
     yield f"On {rows}, its agreement with the original is {test.accuracy:.1%}."
     yield from _why_no_faster(run, shipping, rivals)
     yield from (_advice(each) for each in shipping.outlook if each.gain >= WORTH_SAYING)

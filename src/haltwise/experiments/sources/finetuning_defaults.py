@@ -18,6 +18,8 @@ from haltwise.models.encoder.checkpoint import (
     tokenizer_of,
     unsupported_head,
 )
+from haltwise.models.encoder.config import EncoderConfig
+from haltwise.models.encoder.wrapped_config import WrappedConfig
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.classification import READERS, Classification
@@ -34,6 +36,7 @@ EPOCHS = 5
 LOOPS = 6  # of a looped model that is trained to exit early
 FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
 HEAD_STEPS = 5000  # with a frozen model, whose steps take milliseconds
+MANY_CLASSES = 10
 MOST_HELD_OUT = 5000
 MOST_OF_A_FILE = 0.2  # for validation, where the rest trains an ordinary model; otherwise twice that
 
@@ -149,7 +152,7 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
         "model": {"loops": loops, "block": longest_of(folder)} | heads,
         "objective": {"kind": kind, "smoothing": 0.0 if distils or task.kind == "multi-label" else 0.1}
         | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
-        "train": _train(point.train, config.hidden_size, loops, max(rows, 1), model.frozen),
+        "train": _train(point.train, _learning_rate(config, loops, len(classes)), max(rows, 1), model.frozen),
     }
 
 
@@ -167,7 +170,15 @@ def _held_out(task: Classification, data: Dataset, analysis: AnalysisSettings, m
     return {"validation_examples": validation, "test_examples": test}
 
 
-def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool) -> Json:
+def _learning_rate(config: EncoderConfig | WrappedConfig, loops: int, classes: int) -> float:
+    """A wider or a deeper model needs smaller steps."""
+    lr = 2e-4 * min(1, 384 / config.hidden_size) * min(1, 6 / loops)
+    if config.is_looped and classes < MANY_CLASSES:
+        lr *= 0.4  # at the full rate, ALBERT can collapse into giving every text one answer
+    return float(f"{lr:.1g}")
+
+
+def _train(given: TrainSettings, lr: float, rows: int, frozen: bool) -> Json:
     def chosen(name: str, default: float) -> float:
         return getattr(given, name) if name in given.model_fields_set else default
 
@@ -176,11 +187,10 @@ def _train(given: TrainSettings, width: int, loops: int, rows: int, frozen: bool
     batch = chosen("batch", 32)
     epochs = given.epochs or min(max(EPOCHS, FEWEST_STEPS * batch / rows), MOST_EPOCHS)
     steps = chosen("steps", HEAD_STEPS if frozen and not given.epochs else math.ceil(epochs * rows / batch))
-    lr = 2e-4 * min(1, 384 / width) * min(1, 6 / loops)  # a wider or a deeper model needs smaller steps
     return {
         "batch": batch,
         "steps": steps,
-        "lr": float(f"{lr:.1g}"),
+        "lr": lr,
         "head_lr": 2e-3,
         "warmup": steps // 10,
         "decay": "linear",

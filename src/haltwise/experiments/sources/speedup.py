@@ -17,12 +17,13 @@ import torch
 from haltwise.analysis.losses import default_reference
 from haltwise.core.certificate import Calibration
 from haltwise.core.policy import Policy, is_certified
+from haltwise.core.readouts import READOUTS
 from haltwise.core.tasks import ENCODER_TASKS
 from haltwise.core.trajectories import Trajectories, labelled_by
 from haltwise.experiments.analyse import Records, calibrate_record
 from haltwise.experiments.export import for_sharing, ship
 from haltwise.experiments.results import Analysis, Outlook, Shipping, read_result, write_result
-from haltwise.experiments.rivals import race
+from haltwise.experiments.rivals import race, usual_rivals
 from haltwise.experiments.settings import AnalysisSettings, RunOptions, RunSettings
 from haltwise.experiments.shipping import Shipment
 from haltwise.experiments.sources.cached_exits import CachedExits
@@ -139,9 +140,8 @@ class Speedup(Finetuning):
         log.info("timing the export against transformers and plain int8")
         export, data = exported_runner(self.out), self.splits["test"].sample(self._inputs.timed_rows, 0)
         (timing,) = export.time(data, [for_sharing(policy)], repeats=3)
-        return replace(
-            timing, rivals=race(export, self.source, data), policy=str(policy), certified=is_certified(policy)
-        )
+        rivals = race(export, usual_rivals(self.source, export.inputs.tokenizer), data)
+        return replace(timing, rivals=rivals, policy=str(policy), certified=is_certified(policy))
 
     def _training_rows(self, network: WithExits) -> Dataset:
         """The classifier labels any text, so parts of the few that there are teach its heads too."""
@@ -165,7 +165,10 @@ class Speedup(Finetuning):
         return Exportable(self.open_model(CPU, torch.float32))
 
     def _runner_in(self, arithmetic: str) -> Runner:
-        return self._exportable.quantised() if arithmetic == "int8" else self._exportable.runner
+        if arithmetic == "float32":
+            return self._exportable.runner
+        readouts = self._inputs.readouts
+        return self._exportable.quantised(READOUTS[readouts[0]].reads if readouts else "logits")
 
     def _record(self, arithmetic: str, split: str) -> Trajectories:
         """Each is kept, so another budget needs no new recording."""
