@@ -20,8 +20,10 @@ def texts(table: Path, /, count: int) -> None:
 
 
 def sentences(table: Path, /, count: int) -> None:
-    """The same of their sentences that have from 4 to 60 words."""
-    split = (each.strip() for text in _column(table) for each in re.split(r"(?<=[.!?])\s+", text))
+    """The same of the sentences that have from 4 to 60 words, in a table or in WikiText."""
+    lines = _column(table) if table.suffix == ".csv" else table.read_text(encoding="utf-8").splitlines()
+    texts = [each for each in lines if not each.startswith(" =")]  # WikiText's headings
+    split = (each.strip() for text in texts for each in re.split(r"(?<=[.!?])\s+", text))
     _print_sample([{"text": each} for each in dict.fromkeys(split) if 4 <= len(each.split()) <= 60], count)
 
 
