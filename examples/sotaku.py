@@ -38,13 +38,17 @@ class Sotaku(nn.Module):
         return cells, weight.new_zeros(len(cells), 81, WIDTH), None
 
     def step(self, state: tuple, loop: int) -> tuple:
-        cells, hidden, logits = state
+        hidden = self.transformer(self.entering(*state, loop))
+        return state[0], hidden, self.output_head(hidden)
+
+    def entering(
+        self, cells: torch.Tensor, hidden: torch.Tensor, logits: torch.Tensor, loop: int
+    ) -> torch.Tensor:
         given = nn.functional.one_hot(cells, 10).to(hidden.dtype)  # [N, 81, 10]
         guess = torch.zeros_like(given[..., 1:]) if loop == 1 else logits.softmax(-1)
         row, column, box = self.row_embed.weight, self.col_embed.weight, self.box_embed.weight
         places = row[ROW] + column[COLUMN] + box[ROW // 3 * 3 + COLUMN // 3]
-        hidden = self.transformer(self.input_proj(torch.cat([given, guess], -1)) + places + hidden)
-        return cells, hidden, self.output_head(hidden)
+        return self.input_proj(torch.cat([given, guess], -1)) + places + hidden
 
     def observe(self, state: tuple, fields: tuple) -> dict:
         cells, hidden, logits = state

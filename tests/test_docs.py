@@ -71,7 +71,7 @@ def test_every_setting_is_in_the_manual():
     for table, text in re.findall(r"^### (?:Top level|`\[(\w+)\]`)\n(.*?)(?=^#|\Z)", manual, re.M | re.S):
         keys = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", text, re.M)))
         listed |= {table, *(f"{table}.{key}" for key in keys)} if table else set(keys)
-    assert listed == {*dotted_keys(RunSettings), "description", "paper"}
+    assert listed == {*dotted_keys(RunSettings), "description", "extends", "paper"}
 
 
 def test_the_manuals_grid_is_a_recipe(tmp_path):
@@ -219,6 +219,13 @@ def test_the_page_on_speeding_up_with_a_few_made_up_inputs(write, tmp_path, monk
     found = hw.pipeline("tagger")("Ada lives in Paris", aggregation_strategy="simple")
     assert [each["entity_group"] for each in found] == ["PER", "LOC"]
     assert hw.pipeline("router")("I was charged twice")["labels"][0] == "billing"
+
+
+def test_the_page_on_positions(tmp_path, monkeypatch):
+    names = run("positions.md", tmp_path, monkeypatch)
+    out = names["model"].predict(names["bits"][:500], policy=names["policy"])
+    assert (out.answers == names["labels"][:500].numpy()).all(1).mean() > 0.97
+    assert out.work.mean() < 0.8 * out.depths.mean()
 
 
 def test_the_page_on_training(tmp_path, monkeypatch):

@@ -31,9 +31,9 @@ def members(thing):
 
 def test_the_packages_names():
     assert members(hw) == (
-        "InputError LoopedModel Model Policy Trajectories audit calibrate calibrate_generation check_adapter "
-        "compare diagnose evaluate evidence export finetune fit_gate load losses pipeline readout report "
-        "speedup study train"
+        "InputError LoopedModel Model Policy Trajectories audit calibrate calibrate_generation "
+        "calibrate_positions check_adapter compare diagnose evaluate evidence export finetune fit_gate load "
+        "losses pipeline readout report speedup study train"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
 
@@ -43,13 +43,14 @@ def test_the_packages_names():
     [
         (
             lambda: hw.Policy.fixed(1),
-            "calibrated_for calibration certificate depths fixed load max_depth name readout save threshold",
+            "calibrated_for calibration certificate depths fixed load max_depth name per_position readout "
+            "save threshold",
         ),
         (
             lambda: RECORD,
             "agrees class_names correct difficulty from_arrays gate_logits groups hidden hidden_rows ids "
-            "labelled labels load logits loops loss mask origin predictions readouts save show signal stops "
-            "take to_pandas tokens with_signals",
+            "labelled labels load logits loops loss mask origin position_depths position_difficulty "
+            "predictions readouts save show signal stops take to_pandas tokens with_signals work",
         ),
         (lambda: hw.Model, "bench loops module predict record"),
         (

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from haltwise.core.trajectories import Trajectories
     from haltwise.experiments.audit import audit
     from haltwise.experiments.calibrate_generation import calibrate_generation
+    from haltwise.experiments.calibrate_positions import calibrate_positions
     from haltwise.inference.check import check_adapter
     from haltwise.inference.loading import load
     from haltwise.inference.model import Model
@@ -42,6 +43,7 @@ _HOMES = {
     "audit": "experiments.audit",
     "calibrate": "analysis.calibrate",
     "calibrate_generation": "experiments.calibrate_generation",
+    "calibrate_positions": "experiments.calibrate_positions",
     "check_adapter": "inference.check",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
@@ -69,6 +71,7 @@ __all__ = [
     "audit",
     "calibrate",
     "calibrate_generation",
+    "calibrate_positions",
     "check_adapter",
     "compare",
     "diagnose",

@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from haltwise import InputError, Policy, Trajectories
-from haltwise.analysis.audit import audit
+from haltwise import InputError, Policy, Trajectories, audit
 from haltwise.analysis.calibrate import calibrate
 from haltwise.analysis.candidates import chains
 from haltwise.analysis.compare import compare

@@ -5,8 +5,7 @@ import pytest
 import torch
 from helpers.planted import planted, split
 
-from haltwise import InputError, Policy
-from haltwise.analysis.audit import audit
+from haltwise import InputError, Policy, audit
 from haltwise.analysis.calibrate import calibrate
 from haltwise.analysis.compare import compare
 from haltwise.analysis.diagnose import diagnose

@@ -19,7 +19,7 @@ from haltwise.analysis.statement import cautions, counted_exits, percent
 from haltwise.analysis.statistics import Groups
 from haltwise.core.certificate import Calibration, GenerationCertificate, Outcome, Test
 from haltwise.core.labels import name_answer
-from haltwise.core.policy import Policy, check_is_policy, checked, fitted_gates
+from haltwise.core.policy import Policy, check_is_for_rows, check_is_policy, checked, fitted_gates
 from haltwise.core.trajectories import Trajectories, scope_of
 from haltwise.utils.errors import InputError
 from haltwise.utils.result import convert
@@ -54,6 +54,7 @@ def audit_record(
     """`haltwise.audit`, for a record."""
     check_is_policy(policy)
     check_record(record, "record", labels=False)
+    check_is_for_rows(policy, "audited on a record")
     if isinstance(policy.certificate, GenerationCertificate):
         raise InputError(
             "this policy was certified on generated text, which a record does not show; to check it on new "

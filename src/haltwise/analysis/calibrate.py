@@ -41,7 +41,7 @@ from haltwise.core.certificate import Calibration, Method
 from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy, certified_by, fitted_gates
 from haltwise.core.readouts import FIXED, FittedGate, Readout
-from haltwise.core.trajectories import Trajectories, resolve, rows_fingerprint
+from haltwise.core.trajectories import Trajectories, mean_work, resolve, rows_fingerprint
 from haltwise.utils.errors import InputError, log
 from haltwise.utils.result import convert
 
@@ -123,10 +123,11 @@ def expected_cost(val: Trajectories, limits: Guarantee, reference: Reference | N
     promise = Promise(limits.max_drop, limits.confidence, limits.max_class_drop)
     selected = _selection_rows(losses, 0)
     is_enough = len(Groups(losses.record.groups)) >= examples_needed(limits.max_drop, limits.confidence)
+    full = float(mean_work(val)[-1])
     if not is_enough or _small_class(losses, promise, selected):
-        return val.loops
+        return full
     readouts = [FIXED, *(resolve(val, name) for name in val.readouts)]
-    return val.loops - _plan(losses, readouts, promise, selected).chain.expected_saving
+    return full - _plan(losses, readouts, promise, selected).chain.expected_saving
 
 
 def examples_needed(max_drop: float, confidence: float) -> int:
@@ -253,7 +254,7 @@ def _certified(
     (chosen, p_value), spared = _cheapest(passed, losses, promise)
     (fixed, _), _ = _cheapest(fixed_passed, losses, promise)
     test = "harmful exits" if set(chosen.bets) == {NO_BET} else "net drop"
-    saves_little = chosen.cost > WORTHWHILE * record.loops and not spared
+    saves_little = chosen.cost > WORTHWHILE * mean_work(record)[-1] and not spared
     return chosen.policy, _calibration(
         chosen.policy,
         certifying,
@@ -347,7 +348,7 @@ def _obstacle(losses: Losses, readouts: Sequence[Readout], promise: Promise) -> 
     points = [(each.depth[within], each.cost[within]) for each, within in _sweeps(losses, readouts, promise)]
     depth, cost = (np.concatenate(each).min(initial=np.inf) for each in zip(*points, strict=True))
     origin = losses.record.origin
-    worthwhile = WORTHWHILE * losses.record.loops
+    worthwhile = WORTHWHILE * mean_work(losses.record)[-1]
     accuracy = losses.scores.mean(0)
     wanted = losses.reference_scores.mean()
     measure = "accuracy" if losses.has_labels else "agreement"
@@ -363,7 +364,7 @@ def _obstacle(losses: Losses, readouts: Sequence[Readout], promise: Promise) -> 
             f"More data would not help: the model's {measure} is {accuracy.max():.1%} at its best depth, "
             f"against {wanted:.1%} for the reference."
         )
-    early = accuracy[: max(int(worthwhile), 1)]
+    early = accuracy[: max(np.count_nonzero(mean_work(losses.record) <= worthwhile), 1)]
     if wanted - early.max() <= promise.max_drop:
         return "More data would not help: the exits that save time cost some class more than max_class_drop."
     return (

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.evidence import ForcedExits, Oracles, forced_exits, oracles, perplexity, settled_depths
-from haltwise.analysis.frontiers import TOLERANCE, Sweep, Sweeper, Tuner, at_exit
+from haltwise.analysis.frontiers import TOLERANCE, Sweep, Sweeper, Tuner, at_exit, work_at
 from haltwise.analysis.losses import Losses
 from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.options import MAX_DROP
@@ -26,7 +26,7 @@ from haltwise.analysis.splits import (
 from haltwise.analysis.statistics import ROUNDING, Groups, Interval
 from haltwise.core.policy import Policy
 from haltwise.core.readouts import FIXED, FittedGate, Readout, papers_readouts
-from haltwise.core.trajectories import Trajectories, resolve
+from haltwise.core.trajectories import Trajectories, mean_work, resolve
 from haltwise.utils.devices import cores
 from haltwise.utils.errors import check_list, log
 from haltwise.utils.result import Result, data_frame, optional, single_values
@@ -42,7 +42,7 @@ class Measures(Result):
     """What a policy achieves on one split."""
 
     accuracy: float
-    depth: float  # the mean over rows
+    depth: float  # the mean over rows; for a model that reports its work, that
     token_depth: float  # weighted by each row's tokens
     cost: float  # depth, plus the work of further head evaluations where those are expensive
     loss: float
@@ -229,7 +229,8 @@ def lead_over_gate(tuning: Losses, testing: Losses) -> Lead | None:
     budget = rivals.least_depth(TOLERANCE)
     best = rivals.best(budget)
     gated = gate.tune(resolve(val, "gate"), budget)
-    kept = min((budget - 1) / max(gated.depth - 1, ROUNDING), 1) if gated.depth > budget else 1
+    first = mean_work(val)[0]
+    kept = min((budget - first) / max(gated.depth - first, ROUNDING), 1) if gated.depth > budget else 1
     chances = best.exit_chances(test) - kept * gated.exit_chances(test)
     chances[:, 0] -= 1 - kept
     lead = Groups(test.groups).interval((chances * testing.scores).sum(1))
@@ -285,7 +286,7 @@ def _curves(readouts: Sequence[Readout], val: Losses, test: Losses, max_drop: fl
 
 def _sweeper(losses: Losses) -> Sweeper:
     record = losses.record
-    token_depth = (record.tokens / record.tokens.mean())[:, None] * np.arange(1, record.loops + 1)
+    token_depth = (record.tokens / record.tokens.mean())[:, None] * record.work
     positions = None if losses.metric is BY_POSITION else losses.position_scores
     beside = {} if positions is None else {"position_accuracy": positions}
     return Sweeper(record, accuracy=losses.scores, loss=record.loss, token_depth=token_depth, **beside)
@@ -326,4 +327,5 @@ def _difference(
     test: Losses, groups: Groups, depths: NDArray[np.int64], others: NDArray[np.int64]
 ) -> Difference:
     gain = at_exit(test.scores, depths) - at_exit(test.scores, others)
-    return Difference(groups.interval(gain), groups.interval(depths - others))
+    more = work_at(test.record, depths) - work_at(test.record, others)
+    return Difference(groups.interval(gain), groups.interval(more))

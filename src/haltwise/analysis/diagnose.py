@@ -27,7 +27,7 @@ from haltwise.analysis.verdict import SAME_DEPTH, Bottleneck, Diagnosis, Gap, Na
 from haltwise.core.certificate import Calibration
 from haltwise.core.policy import Policy, check_is_policy, checked, fitted_gates
 from haltwise.core.readouts import FIXED, FittedGate, Readout
-from haltwise.core.trajectories import Trajectories, resolve, scope_of, untrained_rows
+from haltwise.core.trajectories import Trajectories, mean_work, resolve, scope_of, untrained_rows
 from haltwise.utils.errors import InputError, error_context
 
 HEADROOM = 1.1
@@ -79,8 +79,9 @@ def diagnose(
         their_val, their_test = held_out_losses(*reference, by_position)
         their_gates = _refit(their_val.record, their_test.record, refit)
         rival = Tuner(their_val, shared_readouts(*reference), their_gates)
+    full = float(mean_work(val)[-1])
     if budget is None:
-        budget = min(HEADROOM * (rival or tuner).least_depth(tolerance), float(val.loops))
+        budget = min(HEADROOM * (rival or tuner).least_depth(tolerance), full)
     least_depth = tuner.least_depth(tolerance, gate=True)
     if (
         certificate
@@ -89,7 +90,7 @@ def diagnose(
         and certificate.max_drop <= tolerance
     ):
         least_depth = min(least_depth, certificate.depth)
-    cannot_stop = least_depth > WORTHWHILE * val.loops
+    cannot_stop = least_depth > WORTHWHILE * full
 
     mixes = [(tuner.tune(examined, budget), testing), (tuner.best(budget), testing)]
     if rival:
@@ -104,16 +105,16 @@ def diagnose(
     ours, best, theirs = tested[0], tested[1], tested[2] if rival else None
 
     groups = Groups(test.groups[rows])
-    readout_gap = _gap(groups.interval(best.correct - ours.correct), tolerance)
+    readout_gap = gap_of(groups.interval(best.correct - ours.correct), tolerance)
     over_budget = mixes[0][0].depth > budget + SAME_DEPTH
     if over_budget and readout_gap.high >= -tolerance:  # another rule is as accurate with fewer loops
         readout_gap = replace(readout_gap, status="present")
     goal = theirs.correct if target is None and theirs else target
-    trajectory_gap = None if goal is None else _gap(groups.interval(goal - best.correct), tolerance)
+    trajectory_gap = None if goal is None else gap_of(groups.interval(goal - best.correct), tolerance)
     distinct = {each.tuned.readout: each for each in (ours, best)}
     nulls = tuple(baselines(each.losses, name, each.exits) for name, each in distinct.items())
     result = Diagnosis(
-        bottleneck=_bottleneck(readout_gap, trajectory_gap, cannot_stop),
+        bottleneck=bottleneck_of(readout_gap, trajectory_gap, cannot_stop),
         readout_gap=readout_gap,
         trajectory_gap=trajectory_gap,
         examined=ours.tuned,
@@ -143,7 +144,7 @@ class _Tested:
         self.losses = losses
         self.exits = mix.exit_chances(losses.record)
         self.correct: NDArray[np.float64] = (self.exits * losses.scores).sum(1)
-        depth = float(self.exits.mean(0) @ np.arange(1, losses.record.loops + 1))
+        depth = float((self.exits * losses.record.work).sum(1).mean())
         policies = tuple(map(str, mix.policies))
         self.tuned = TunedResult(mix.readout.name, policies, mix.shares, float(self.correct.mean()), depth)
 
@@ -197,14 +198,14 @@ def _refit(val: Trajectories, test: Trajectories, wanted: bool) -> list[FittedGa
     return fit_gates(val) if wanted and enough and test.hidden is not None else []
 
 
-def _gap(interval: Interval, tolerance: float) -> Gap:
+def gap_of(interval: Interval, tolerance: float) -> Gap:
     value, low, high = interval.value, interval.low, interval.high
     return Gap(
         value, low, high, "present" if low > tolerance else "absent" if high < tolerance else "unsettled"
     )
 
 
-def _bottleneck(readout: Gap, trajectory: Gap | None, cannot_stop: bool) -> Bottleneck:
+def bottleneck_of(readout: Gap, trajectory: Gap | None, cannot_stop: bool) -> Bottleneck:
     other = "present" if cannot_stop else trajectory.status if trajectory else "absent"
     if readout.status == "present":
         return "both" if other == "present" else "readout"

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.analysis.frontiers import at_exit, exit_chances
+from haltwise.analysis.frontiers import at_exit, exit_chances, work_at
 from haltwise.analysis.losses import Losses
 from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.splits import check_record, rows_for_test
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates
-from haltwise.core.trajectories import Trajectories
+from haltwise.core.trajectories import Trajectories, mean_work
 from haltwise.utils.result import Result, data_frame, optional
 
 CONFIDENCE_BINS = 15
@@ -72,7 +72,8 @@ def oracles(losses: Losses) -> Oracles:
     correct = losses.scores
     earliest = np.where(correct.any(1), correct.argmax(1) + 1, record.loops)
     depths = earliest, settled_depths(record)
-    return Oracles(*(Oracle(float(at_exit(correct, each).mean()), float(each.mean())) for each in depths))
+    means = ((at_exit(correct, each).mean(), work_at(record, each).mean()) for each in depths)
+    return Oracles(*(Oracle(float(accuracy), float(work)) for accuracy, work in means))
 
 
 def settled_depths(record: Trajectories) -> NDArray[np.int64]:
@@ -113,6 +114,17 @@ class Level(Result):
 
 
 @dataclass(frozen=True)
+class PositionLevel(Result):
+    """The positions of one difficulty, or of one bin of difficulties."""
+
+    label: str
+    difficulty: float  # the mean
+    positions: int
+    depth: float  # the mean: see `depths_of_positions`
+    accuracy: float  # at the last loop
+
+
+@dataclass(frozen=True)
 class GateUse(Result):
     """How a model's own gate spreads its exit distribution, q, over the loops."""
 
@@ -139,11 +151,12 @@ def baselines(losses: Losses, policy: str, exits: NDArray) -> Baselines:
     """The null baselines, as expectations. `exits` [N, T] is each row's chance of exiting at each loop."""
     loops = np.arange(1, losses.record.loops + 1)
     shares = exits.mean(0)
-    depth = float(shares @ loops)
+    depth = float((exits * losses.record.work).sum(1).mean())
+    between = np.interp(depth, mean_work(losses.record), loops)  # the fixed depth of as much work
     groups = Groups(losses.record.groups)
     correct = losses.scores
     ours = (exits * correct).sum(1)
-    nulls = correct @ (1 - np.abs(loops - depth)).clip(min=0), correct @ shares
+    nulls = correct @ (1 - np.abs(loops - between)).clip(min=0), correct @ shares
     mixed, shuffled = (float(null.mean()) for null in nulls)
     gains = (groups.interval(ours - null) for null in nulls)
     return Baselines(policy, float(ours.mean()), depth, mixed, shuffled, *gains)
@@ -162,6 +175,7 @@ class Evidence(Result):
     by_difficulty: tuple[Level, ...]  # empty without difficulties
     ordering: Mapping[str, float | None]  # by signal, from -1 to 1: positive where harder looks harder
     nulls: tuple[Baselines, ...]  # one for each policy that was given or tuned
+    positions: tuple[PositionLevel, ...] | None = optional()  # where each has a difficulty
 
     def __repr__(self) -> str:
         return f"<Evidence from {self.rows:,} rows>"
@@ -203,7 +217,30 @@ def evidence_of(losses: Losses, policy: Policy | None = None) -> Evidence:
         by_difficulty=levels,
         ordering={name: _ordering(record, levels, name) for name in record.readouts if len(levels) > 1},
         nulls=nulls,
+        positions=position_levels(record),
     )
+
+
+def depths_of_positions(record: Trajectories) -> NDArray[np.int64]:
+    """[N, P]: where each was frozen or, if none was, the loop from which its answer stays final."""
+    if record.position_depths is not None:
+        return record.position_depths
+    same = record.predictions == record.predictions[:, -1:]
+    return record.loops + 1 - np.logical_and.accumulate(same[:, ::-1], 1).sum(1)
+
+
+def position_levels(record: Trajectories) -> tuple[PositionLevel, ...] | None:
+    if record.position_difficulty is None:
+        return None
+    counted = np.ones(record.labels.shape, bool) if record.mask is None else record.mask
+    labels, levels = difficulty_levels(record.position_difficulty[counted])
+    counts = np.bincount(levels)
+    is_right = record.predictions[:, -1] == record.labels
+    measures = record.position_difficulty, depths_of_positions(record), is_right
+    difficulty, depth, accuracy = (
+        (np.bincount(levels, each[counted]) / counts).tolist() for each in measures
+    )
+    return tuple(map(PositionLevel, labels, difficulty, counts.tolist(), depth, accuracy))
 
 
 def difficulty_levels(difficulty: NDArray[np.float64]) -> tuple[list[str], NDArray[np.intp]]:

@@ -57,7 +57,7 @@ class Sweep:
 
     readout: Readout
     thresholds: NDArray[np.float32]
-    depth: NDArray[np.float64]
+    depth: NDArray[np.float64]  # the record's work
     cost: NDArray[np.float64]  # depth, plus the head evaluations beyond the one that any answer needs
     means: Mapping[str, NDArray[np.float64]]
     constant: bool  # the signal is the same for all rows, so the readout is fixed depth in disguise
@@ -78,7 +78,7 @@ class Sweeper:
         # [T, N]: the values at loop 1, then their changes.
         self.steps = {
             name: np.diff(np.ascontiguousarray(values.T, np.float64), axis=0, prepend=0)
-            for name, values in measures.items()
+            for name, values in {"depth": record.work, **measures}.items()
         }
 
     def sweep(self, readout: Readout, thresholds: NDArray[np.float32] | None = None) -> Sweep:
@@ -86,8 +86,7 @@ class Sweeper:
         record, count = self.record, len(self.record)
         thresholds = grid(record, readout) if thresholds is None else thresholds
         width = len(thresholds) + 1
-        totals = {name: np.zeros((record.loops, width)) for name in ("depth", *self.steps)}
-        totals["depth"][0] = count
+        totals = {name: np.zeros((record.loops, width)) for name in self.steps}
         for name, steps in self.steps.items():
             totals[name][0] = steps[0].sum()
         signal = np.zeros((count, record.loops), np.float32) if readout is FIXED else record.signal(readout)
@@ -99,13 +98,13 @@ class Sweeper:
             constant = constant and not np.fmax.reduce(sureness) > np.fmin.reduce(sureness)
             met = _count_met(np.fmax(surest, sureness, out=surest), sign * thresholds)
             for name, total in totals.items():
-                changes = None if name == "depth" else self.steps[name][loop]
+                changes = self.steps[name][loop]
                 total[loop] = total[loop - 1] + np.bincount(met, changes, width).cumsum()[::-1]
         means = {name: total / count for name, total in totals.items()}
         depth = means.pop("depth")
         cost = depth.copy()
         if readout.reads == "logits":
-            cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1)
+            cost[:, 1:] += record.origin.logits_cost * (depth[:, 1:] - 1).clip(min=0)
         return Sweep(readout, thresholds, depth, cost, means, constant)
 
 
@@ -117,6 +116,11 @@ def exit_chances(policy: Policy, record: Trajectories) -> NDArray[np.float64]:
 def at_exit(values: NDArray, depths: NDArray[np.int64]) -> NDArray[np.float64]:
     """[N, T] to [N]: each row's value at its depth."""
     return values.take(np.arange(-1, values.size - 1, values.shape[1]) + depths).astype(np.float64)
+
+
+def work_at(record: Trajectories, depths: NDArray[np.int64]) -> NDArray[np.float64]:
+    """[N]: what each row has cost at its depth."""
+    return record.work[np.arange(len(record)), depths - 1].astype(np.float64)
 
 
 def pareto_indices(depth: NDArray[np.float64], accuracy: NDArray[np.float64]) -> NDArray[np.intp]:
@@ -225,23 +229,24 @@ def _sweeps(val: Losses, readouts: Sequence[Readout]) -> dict[Readout, Sweep]:
 
 
 def _mix(sweep: Sweep, budget: float, points: NDArray[np.intp]) -> RandomizedPolicy:
-    """Mix the two neighbours of the budget on these points' concave envelope, or take its nearer end.
+    depth, accuracy = sweep.depth.ravel()[points], sweep.means["accuracy"].ravel()[points]
+    chosen, shares = mixture(depth, accuracy, budget)
+    policies = tuple(map(sweep.policy, points[chosen]))
+    spent = budget if len(chosen) > 1 else float(depth[chosen[0]])
+    return RandomizedPolicy(sweep.readout, policies, tuple(shares), float(accuracy[chosen] @ shares), spent)
+
+
+def mixture(depth: NDArray, accuracy: NDArray, budget: float) -> tuple[list[int], list[float]]:
+    """The two neighbours of the budget on some points' concave envelope, or its nearer end, and their shares.
 
     Neighbours on the frontier itself would favour a readout whose grid happens to be finer there.
     """
-    depth, accuracy = sweep.depth.ravel(), sweep.means["accuracy"].ravel()
-    frontier = points[pareto_indices(depth[points], accuracy[points])]
+    frontier = pareto_indices(depth, accuracy)
     below, above = frontier[depth[frontier] <= budget], frontier[depth[frontier] > budget]
     if len(below) and len(above):
         shares = (budget - depth[below, None]) / (depth[above] - depth[below, None])
         mixed = accuracy[below, None] + shares * (accuracy[above] - accuracy[below, None])
         low, high = np.unravel_index(mixed.argmax(), mixed.shape)
         if share := float(shares[low, high]):
-            policies = sweep.policy(below[low]), sweep.policy(above[high])
-            return RandomizedPolicy(
-                sweep.readout, policies, (1 - share, share), float(mixed[low, high]), budget
-            )
-    nearest = below[-1] if len(below) else above[0]
-    return RandomizedPolicy(
-        sweep.readout, (sweep.policy(nearest),), (1.0,), float(accuracy[nearest]), float(depth[nearest])
-    )
+            return [int(below[low]), int(above[high])], [1 - share, share]
+    return [below[-1] if len(below) else above[0]], [1.0]

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import at_exit, grid
-from haltwise.analysis.risk import p_value
+from haltwise.analysis.risk import Tested, cheapest_to_pass, p_value, with_heads
 from haltwise.analysis.statement import percent
 from haltwise.core.certificate import GenerationCertificate, TextDifference
-from haltwise.core.policy import Policy, certified_by, live_readout
+from haltwise.core.policy import Policy, certified_by
 from haltwise.core.readouts import Readout
 from haltwise.core.trajectories import Trajectories
 
@@ -69,7 +69,7 @@ def plan_chain(
         within = int(np.cumprod([expected_difference(each) <= bound.limit for each in policies]).sum())
         if policies and readout.first_loop < record.loops:
             likely = policies[max(within - 1, 0)]
-            cost = _cost(likely, likely.depths(record), record.origin.logits_cost)
+            cost = with_heads(likely, float(likely.depths(record).mean()), record.origin.logits_cost)
             step = max(within // TRIALS, 1)
             chains.append(((not within, cost), policies[step - 1 :: step]))
     return min(chains, key=lambda chain: chain[0], default=(None, []))[1]
@@ -83,24 +83,20 @@ def certify(
     logits_cost: float,
 ) -> Policy:
     """The cheapest policy before the first that fails, or full depth if none of those is cheaper."""
-    best = full_depth.depth, Policy.fixed(int(full_depth.depth)), full_depth
-    for policy in chain:
+
+    def test(policy: Policy) -> Tested:
         differences, depths = run(policy)
         mean = float(differences.mean())
         p = p_value(mean, len(differences), bound.limit, grouped=bound.difference == "f1")
-        if p > 1 - bound.confidence:
-            break
-        if len(depths) and (work := _cost(policy, depths, logits_cost)) < best[0]:
-            found = replace(full_depth, depth=float(depths.mean()), mean_difference=mean, p_value=p)
-            best = work, policy, replace(found, policy=str(policy))
-    _, policy, found = best
+        return Tested(policy, p, mean, float(depths.mean()) if len(depths) else full_depth.depth)
+
+    policy, found = Policy.fixed(int(full_depth.depth)), full_depth
+    if best := cheapest_to_pass(chain, test, bound.confidence, full_depth.depth, logits_cost):
+        policy = best.policy
+        found = replace(
+            found, policy=str(policy), depth=best.work, mean_difference=best.loss, p_value=best.p_value
+        )
     return certified_by(policy, replace(found, statement=_statement(found)))
-
-
-def _cost(policy: Policy, depths: NDArray[np.int64], logits_cost: float) -> float:
-    """A token's mean work in loops. A readout of the logits runs the head after each loop."""
-    readout, depth = live_readout(policy), float(depths.mean())
-    return depth + (logits_cost * (depth - 1) if readout and readout.reads == "logits" else 0)
 
 
 def _statement(found: GenerationCertificate) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.analysis.evidence import difficulty_levels, majority_rate
-from haltwise.analysis.frontiers import at_exit
+from haltwise.analysis.frontiers import at_exit, work_at
 from haltwise.analysis.losses import Losses, best_depth
 from haltwise.analysis.metrics import BY_POSITION
 from haltwise.analysis.statistics import Groups
@@ -48,6 +48,7 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
     record, reference = losses.record, losses.reference
     labelled = record.labelled
     depths = policy.depths(record)
+    work = work_at(record, depths)
     groups = Groups(record.groups)
     kept = at_exit(losses.scores, depths)
     lost = at_exit(losses.drops, depths)
@@ -57,10 +58,10 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
     if losses.right_answers.ndim == 1 and not record.origin.loss:
         numbers, of_row = np.unique(losses.right_answers, return_inverse=True)
         names = [name_answer(number, record.class_names) for number in numbers]
-        classes = _slices(names, of_row, lost, depths, kept)
+        classes = _slices(names, of_row, lost, work, kept)
     levels: list[Slice] = []
     if record.difficulty is not None:
-        levels = _slices(*difficulty_levels(record.difficulty), lost, depths, kept)
+        levels = _slices(*difficulty_levels(record.difficulty), lost, work, kept)
     commonest = np.sort(np.argsort([-each.rows for each in classes], kind="stable")[:MOST_CLASSES])
     positions = losses.position_scores if labelled and losses.metric is not BY_POSITION else None
     better = _better_depth(losses, promise.max_drop)
@@ -81,8 +82,8 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
         harm_rate=float(groups.means(lost.clip(min=0)).mean()),
         drop=float(groups.means(lost).mean()),
         changed_rate=float(groups.means(at_exit(losses.changes, depths)).mean()),
-        depth=float(depths.mean()),
-        token_depth=float(np.average(depths, weights=record.tokens)),
+        depth=float(work.mean()),
+        token_depth=float(np.average(work, weights=record.tokens)),
         accuracy=float(kept.mean()) if labelled else None,
         full_depth_accuracy=full if labelled else None,
         reference_accuracy=float(losses.reference_scores.mean()) if labelled and reference.against else None,

@@ -8,7 +8,8 @@ reciprocal is a p-value (Waudby-Smith and Ramdas, 2024). A unit is a row, or a g
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from scipy.special import bdtr, logsumexp, ndtr, rel_entr
 from haltwise.analysis.frontiers import Sweeper
 from haltwise.analysis.losses import Losses
 from haltwise.analysis.statistics import Groups
+from haltwise.core.policy import Policy, live_readout
 from haltwise.core.readouts import Readout
 
 BETS = np.array([0.01, 0.02, 0.035, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.65, 0.8, 0.95])
@@ -61,6 +63,47 @@ def fewest_units(limit: float, level: float) -> int:
 def can_bet(losses: Losses, groups: Groups) -> bool:
     """Whether the net drop is worth testing. Where a unit is only harmed or not, no test beats the count."""
     return losses.has_labels or groups.shared or losses.metric.is_fractional
+
+
+def unplanned_p_value(drop: NDArray, limit: float, losses: Losses) -> float:
+    """The p-value of some rows' drops [N], where no other rows have chosen between the two tests."""
+    groups = Groups(losses.record.groups)
+    harm = float(groups.means(drop.clip(min=0)).mean())
+    counted = p_value(harm, len(groups), limit, grouped=groups.shared or losses.metric.is_fractional)
+    if not can_bet(losses, groups):
+        return counted
+    return min(2 * counted, 2 * betting_p_value(groups.means(drop), limit, BETS), 1)
+
+
+class Tested(NamedTuple):
+    """What a policy did when it was really run."""
+
+    policy: Policy
+    p_value: float
+    loss: float
+    work: float  # in loops, without the head
+
+
+def cheapest_to_pass(
+    chain: Iterable[Policy],
+    test: Callable[[Policy], Tested],
+    confidence: float,
+    full: float,
+    logits_cost: float,
+) -> Tested | None:
+    """Run policies, safest first, until one fails. Gives the cheapest before it, if under `full` work."""
+
+    def cost(tested: Tested) -> float:
+        return with_heads(tested.policy, tested.work, logits_cost)
+
+    passed = takewhile(lambda tested: tested.p_value <= 1 - confidence, map(test, chain))
+    return min((tested for tested in passed if cost(tested) < full), key=cost, default=None)
+
+
+def with_heads(policy: Policy, work: float, logits_cost: float) -> float:
+    """A policy's cost in loops. A readout of the logits runs the head after each loop."""
+    readout = live_readout(policy)
+    return work + (logits_cost * (work - 1) if readout and readout.reads == "logits" else 0)
 
 
 class Forecast(NamedTuple):

@@ -17,7 +17,7 @@ def answer_rows(part: Part, exits: Exits, *, show_confidence: bool) -> list[Json
     _check_labels(data, exits)
     rows = []
     for row, (depth, confidence) in enumerate(
-        zip(exits.depths.tolist(), exits.confidence.tolist(), strict=True)
+        zip(exits.work.tolist(), exits.confidence.tolist(), strict=True)
     ):
         is_sound = confidence == confidence  # NaN is unequal to itself
         mask = None if exits.mask is None else exits.mask[row]

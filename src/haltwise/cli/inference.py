@@ -130,7 +130,7 @@ def predict(
             )
             rows = answer_rows(part, exits, show_confidence=show_confidence)
             marks = [row["correct"] for row in rows if row.get("correct") is not None]
-            totals.update(rows=len(part.data), depth=exits.depths.sum().item())
+            totals.update(rows=len(part.data), depth=exits.work.sum().item())
             totals.update(marked=len(marks), right=sum(marks))
             yield rows
 

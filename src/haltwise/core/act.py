@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from haltwise.core.losses import ACT_EPSILON, weighted
+from haltwise.core.positions import PositionExits, position_readout
+from haltwise.core.protocols import LoopedModel
 from haltwise.core.revised import Revised
 from haltwise.utils.errors import InputError
 
@@ -38,3 +40,10 @@ class ACT(Revised):
         before = before or {"mixed": torch.zeros_like(logits), "left": torch.ones_like(gate_logits)}
         answer, mixed, left = mix(logits, gate_logits, before["mixed"], before["left"])
         return {**seen, "logits": answer, "mixed": mixed, "left": left}
+
+
+def as_trained(module: LoopedModel, *, act: bool, apart: bool) -> LoopedModel:
+    """The model itself, or with `act` its mix. With `apart`, each position is frozen where it halts."""
+    if not act:
+        return module
+    return PositionExits(ACT(module), position_readout("act"), [1 - ACT_EPSILON]) if apart else ACT(module)

@@ -22,8 +22,9 @@ from haltwise.utils.storage import PathLike
 
 ARRAY_NAMES = (
     *("logits", "labels", "hidden", "gate_logits", "difficulty", "mask"),
-    *("ids", "groups", "tokens", "class_names"),
+    *("ids", "groups", "tokens", "work", "class_names"),
 )
+BY_LOOP = ("logits", "hidden", "gate_logits", "work")
 SAVE_ARRAYS = "save arrays with np.savez(path, logits=..., labels=...)"
 MANY_LOOPS = 16
 SAMPLED_ROWS = 2000
@@ -36,7 +37,7 @@ def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Reco
     if given.get("logits") is None:
         raise InputError(f"has no array named logits; {SAVE_ARRAYS}")
     labels = Labels.read(given.get("labels"), given.get("class_names"))
-    fields = {name: given.get(name) for name in ("logits", "hidden", "gate_logits", "mask")}
+    fields = {name: given.get(name) for name in (*BY_LOOP, "mask")}
     fields["labels"] = labels.numbers
     arrays = {name: as_numbers(name, values) for name, values in fields.items() if values is not None}
     check_shapes({name: array.shape for name, array in arrays.items()})
@@ -50,7 +51,7 @@ def record_arrays(given: Mapping[str, Any], readouts: Sequence[Readout]) -> Reco
     }
     check_choices_are_last(arrays)
     count = len(arrays["logits"])
-    recorder = Recorder(describe_rows(count, given), labels, readouts=readouts, hidden_bytes=np.inf)
+    recorder = Recorder(describe_rows(count, given, mask), labels, readouts=readouts, hidden_bytes=np.inf)
     for rows in chunks(count, arrays):
         check_lacking_choices(arrays, rows)
         recorder.add(rows, observations(arrays, rows))
@@ -66,7 +67,7 @@ def chunks(count: int, arrays: Mapping[str, NDArray]) -> Iterator[NDArray[np.int
 
 def observations(arrays: Mapping[str, NDArray], rows: NDArray[np.int64]) -> Iterator[Observation]:
     """These consecutive rows of arrays [N, T, ...], a loop at a time."""
-    fields = {name: arrays[name] for name in ("logits", "hidden", "gate_logits") if name in arrays}
+    fields = {name: arrays[name] for name in BY_LOOP if name in arrays}
     span = slice(rows[0], rows[-1] + 1)
     mask = {"mask": torch.from_numpy(arrays["mask"][rows].astype(bool))} if "mask" in arrays else {}
     for loop in range(next(iter(fields.values())).shape[1]):
@@ -89,13 +90,21 @@ def check_kept(arrays: Mapping[str, NDArray], name: str, rows: NDArray[np.int64]
         raise InputError(f"the column {name!r} has a NaN or inf; the record is damaged, so make it again")
 
 
-def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
-    """The columns that say what each row is: ids, groups, tokens and, if given, difficulty."""
+def describe_rows(count: int, given: Mapping[str, Any], mask: Any = None) -> dict[str, NDArray]:
+    """The columns that say what each row is: ids, groups, tokens and, if given, difficulty.
+
+    With a difficulty for each position, a row's is that of its hardest one that the `mask` keeps.
+    """
     arrays = {
         name: (to_numpy if name in ("ids", "groups") else as_numbers)(name, given[name])
         for name in ("ids", "groups", "tokens", "difficulty")
         if given.get(name) is not None
     }
+    of_positions = {}
+    if "difficulty" in arrays and (each := arrays["difficulty"].astype(np.float64)).ndim == 2:
+        counted = np.asarray(mask, bool) if np.shape(mask) == each.shape else True
+        of_positions["position_difficulty"] = np.where(counted, each, 0)
+        arrays["difficulty"] = each.max(1, where=counted, initial=np.nanmin(each))
     check_shapes(
         {name: array.shape for name, array in arrays.items()}, fix="give one for each row", rows=count
     )
@@ -109,7 +118,7 @@ def describe_rows(count: int, given: Mapping[str, Any]) -> dict[str, NDArray]:
         columns["difficulty"] = arrays["difficulty"].astype(np.float64)
         if not np.isfinite(columns["difficulty"]).all():
             raise InputError("difficulty has a NaN or inf")
-    return columns
+    return columns | of_positions
 
 
 def as_ids(values: Any) -> NDArray[np.int64]:

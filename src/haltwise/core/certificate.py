@@ -12,7 +12,7 @@ from haltwise.utils.result import Result, from_json, optional
 from haltwise.utils.storage import Json
 
 # "drifted" is for a reference outside the model, which not even its full depth is certified to keep up with.
-Method = Literal["certified", "too few", "uncertified", "mean depth", "drifted", "generation"]
+Method = Literal["certified", "too few", "uncertified", "mean depth", "drifted", "generation", "positions"]
 Test = Literal["harmful exits", "net drop"]
 Against = Literal["best", "record"]
 TextDifference = Literal["any", "f1"]
@@ -150,8 +150,23 @@ class GenerationCertificate(Certificate):
         return self.generation
 
 
+@dataclass(frozen=True, kw_only=True)
+class PositionCertificate(Certificate):
+    """The certificate for positions that stop apart. Its figures are from real runs on the tested rows."""
+
+    max_drop: float
+    confidence: float
+    by_position: bool
+    labelled: bool
+    n: int  # independent units
+    work: float
+    drop: float
+    p_value: float | None  # None for full depth, which needs no test
+
+
 def parse_certificate(stored: Json, origin: Provenance) -> Certificate:
     """The certificate whose JSON is `stored`."""
     is_bare = stored.keys() <= {each.name for each in fields(Certificate)}
-    kind = GenerationCertificate if "generation" in stored else Certificate if is_bare else Calibration
+    by_key = {"generation": GenerationCertificate, "work": PositionCertificate}
+    kind = next((by_key[key] for key in by_key if key in stored), Certificate if is_bare else Calibration)
     return from_json(kind, stored | {"origin": origin})

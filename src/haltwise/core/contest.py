@@ -28,7 +28,6 @@ class Contest(Revised):
     """
 
     reads = ("logits",)
-    module: Any
 
     def __init__(self, module: LoopedModel, top_k: int, column: int = 0) -> None:
         super().__init__(module)

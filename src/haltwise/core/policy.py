@@ -25,7 +25,7 @@ from haltwise.core.readouts import (
 from haltwise.core.record_format import Provenance
 from haltwise.core.scope import Scope
 from haltwise.core.trajectories import Trajectories, check_is_record, scope_of
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError, check_type, error_context, log
 from haltwise.utils.storage import Json, PathLike, digest, read_json, write_json
 
@@ -35,13 +35,14 @@ class Policy:
     """Stop at the first loop where the readout's signal reaches the threshold, else at `max_depth` or T.
 
     `haltwise.calibrate` gives it a certificate. `calibrated_for` then says what the policy is good for, and
-    `calibration` has the evidence.
+    `calibration` has the evidence. With `per_position`, each of a row's positions stops by its own signal.
     """
 
     readout: str | Readout | None  # kept by name, unless it is a fitted gate; None stops at `max_depth` alone
     threshold: float
     _: KW_ONLY
     max_depth: int | None = None
+    per_position: bool = False
     certificate: Certificate | None = field(default=None, compare=False, repr=False)
     # The readout that it was given, since the user may define that name again.
     _given: Readout | None = field(default=None, compare=False, repr=False)
@@ -60,6 +61,8 @@ class Policy:
             log.warning(f"{self.name} is a fraction, so it never reaches {self.threshold:g} and no row exits")
         if self.max_depth is not None or self.readout is None:
             object.__setattr__(self, "max_depth", _depth(self.max_depth))
+        if self.per_position and self.readout is None:
+            raise InputError("at a fixed depth all positions stop together; leave per_position out")
         if self.certificate and not self._is_named_by(self.certificate):
             reason = f'it was changed from "{self.certificate.policy}" after its calibration'
             named: Json = {"method": "uncertified", "policy": str(self), "rule": rule_fingerprint(self)}
@@ -88,11 +91,12 @@ class Policy:
             return f"fixed depth {self.max_depth}"
         sign = {"below": "≤", "above": "≥"}[self._known.stops] if self._known else "at"
         cap = f" (up to loop {self.max_depth})" if self.max_depth else ""
-        return f"{self.name} {sign} {self.threshold:.6g}{cap}"
+        return f"{self.name} {sign} {self.threshold:.6g}{' for each position' * self.per_position}{cap}"
 
     def depths(self, record: Trajectories, *, force: bool = False) -> NDArray[np.int64]:
         """[N], from 1 to T: where each of the record's rows stops."""
         check_is_record(record, "record")
+        check_is_for_rows(self, "replayed on a record")
         checked(self, scope_of(record), force=force)
         cap = depth_cap(self, record.loops)
         if self.readout is None:
@@ -113,7 +117,8 @@ class Policy:
                 with error_context("calibration"):
                     certificate = parse_certificate(stored.calibration or {}, stored.calibrated_for)
             readout = gate_from_json(stored.readout) if isinstance(stored.readout, dict) else stored.readout
-            return cls(readout, float(stored.threshold), max_depth=stored.max_depth, certificate=certificate)
+            options: Json = {"max_depth": stored.max_depth, "per_position": stored.per_position}
+            return cls(readout, float(stored.threshold), certificate=certificate, **options)
 
     @property
     def _known(self) -> Readout | None:
@@ -151,7 +156,9 @@ def certified_by(policy: Policy, certificate: Certificate) -> Policy:
 def rule_fingerprint(policy: Policy) -> str:
     """A hash of all that decides where a policy stops."""
     gates = [gate_to_json(gate)["weights"] for gate in fitted_gates(policy.readout)]
-    return digest(policy.name, repr(policy.threshold), policy.max_depth, gates)
+    return digest(
+        policy.name, repr(policy.threshold), policy.max_depth, gates, *["positions"] * policy.per_position
+    )
 
 
 def policy_to_json(policy: Policy) -> Json:
@@ -160,6 +167,7 @@ def policy_to_json(policy: Policy) -> Json:
         readout=gate_to_json(readout) if isinstance(readout, FittedGate) else readout and policy.name,
         threshold={math.inf: "inf", -math.inf: "-inf"}.get(policy.threshold, policy.threshold),
         max_depth=policy.max_depth,
+        per_position=policy.per_position,
         calibrated_for=policy.calibrated_for,
         calibration=policy.calibration,
     )
@@ -189,6 +197,14 @@ def check_is_policy(policy: object) -> None:
     )
 
 
+def check_is_for_rows(policy: Policy, use: str) -> None:
+    if policy.per_position:
+        raise InputError(
+            f"this policy stops each position by itself, which changes the others, so it cannot be {use}. "
+            "Give it to a model's predict, bench or record"
+        )
+
+
 def exit_depths(
     signal: NDArray[np.float32], stops: Direction, threshold: float, cap: int
 ) -> NDArray[np.int64]:
@@ -209,5 +225,6 @@ class _Stored(Settings):
     readout: str | dict[str, Any] | None
     threshold: float | Literal["inf", "-inf"]  # JSON has no infinity
     max_depth: int | None
+    per_position: bool = omitted(False)
     calibrated_for: Provenance
     calibration: dict[str, Any] | None

@@ -23,13 +23,15 @@ class LoopedModel(Protocol[State]):
     Rows must not influence each other. A state is not used again once it has been passed to `step`,
     `select` or `merge`, so they may work in place.
 
-    Four more members are optional:
+    Five more members are optional:
 
     - `merge(self, states)` returns one state with the rows of all these states, in order. All of them have
       run the same number of loops. With it, batches that have thinned out are joined, so that late loops
       run on full batches too.
     - `lengths(self, inputs)` returns each input's length, such as its number of tokens. Inputs are batched
       in order of length. Without it, an input's length is its `len`, if it has one.
+    - `freeze_positions(self, state, mask)` returns a state in which the positions of `mask` [N, P] no longer
+      change. The mask has all that are frozen so far. With it, each position can stop at a depth of its own.
     - `class_names` lists the name of each class, in the order of the logits.
     - `logits_cost` is the work of computing the logits once, in loops. Give it if your head is large, so that
       no policy is chosen whose signal costs more than it saves.
@@ -49,6 +51,8 @@ class LoopedModel(Protocol[State]):
         """The fields asked for, of those that the model has: logits [N, C], hidden [N, D], gate_logits [N].
 
         With many positions per row, logits are [N, P, C]; add "mask" [N, P] if only some of them count.
+        A model that skips some of its work adds "work" [N]: what each row has cost so far, in loops.
+        One with a loss of its own, such as a router's, adds "extra_loss" [N]. Training adds the last loop's.
         """
 
     def select(self, state: State, rows: Tensor) -> State:

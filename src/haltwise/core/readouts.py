@@ -9,7 +9,7 @@ import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -31,6 +31,8 @@ Signal = Callable[..., Any]  # gives a tensor, with its next state if it keeps o
 # One loop's outputs: logits [N, C], hidden [N, D], gate_logits [N]. With many positions per row,
 # logits are [N, P, C], the others may have P too, and "mask" [N, P] marks the positions that count.
 Observation = Mapping[str, Tensor]
+# What a model shows, if it has them, beside any field.
+UNASKED = ("mask", "work", "position_depths", "extra_loss")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Readout:
     featured: bool = False  # a study times it, and shows it against difficulty
 
 
-def should_stop(signal: Any, stops: Direction, threshold: float) -> Any:
+def should_stop(signal: Any, stops: Direction, threshold: Any) -> Any:
     """The stopping rule, for arrays and tensors alike. Both compare in float32; NaN never stops."""
     return signal <= threshold if stops == "below" else signal >= threshold
 
@@ -67,6 +69,7 @@ class SignalTracker:
     readout: Readout
     history: tuple[Tensor, ...] = ()
     state: Tensor | None = None
+    by_position: bool = False  # whether its signal stays [N, P]
 
     def update(self, observation: Observation) -> Tensor | None:
         """Take in the next loop. Returns the signal [N], or None while it is not yet defined."""
@@ -85,18 +88,18 @@ class SignalTracker:
         self._remember(loops if readout.reads_all_loops else loops[1:])
         if not isinstance(signal, Tensor) or signal.ndim > 2 or signal.shape[:1] != value.shape[:1]:
             raise InputError(f"the signal {readout.name} must return a tensor with one number for each row")
-        return worst_position(signal.float(), mask, readout.stops)
+        return signal.float() if self.by_position else worst_position(signal.float(), mask, readout.stops)
 
     def select(self, rows: Tensor) -> "SignalTracker":
         state = None if self.state is None else self.state.index_select(0, rows)
-        return SignalTracker(self.readout, tuple(past.index_select(0, rows) for past in self.history), state)
+        return replace(self, history=tuple(past.index_select(0, rows) for past in self.history), state=state)
 
     @staticmethod
     def merge(trackers: Sequence["SignalTracker"]) -> "SignalTracker":
         loops = zip(*(tracker.history for tracker in trackers), strict=True)
         states = [tracker.state for tracker in trackers if tracker.state is not None]
-        return SignalTracker(
-            trackers[0].readout, tuple(map(torch.cat, loops)), torch.cat(states) if states else None
+        return replace(
+            trackers[0], history=tuple(map(torch.cat, loops)), state=torch.cat(states) if states else None
         )
 
     def _remember(self, loops: tuple[Tensor, ...]) -> None:

@@ -54,6 +54,9 @@ _DTYPES = {
     "hidden": torch.float32,
     "hidden_rows": torch.int64,
     "difficulty": torch.float64,
+    "position_difficulty": torch.float64,
+    "position_depths": torch.int64,
+    "work": torch.float32,
     "mask": torch.bool,
     "trained_on": torch.bool,
     "logits": torch.float32,
@@ -120,6 +123,8 @@ def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) ->
         labels, choices = columns["labels"][columns.get("mask", ...)], columns["logits"].shape[-1]
         if ((labels < 0) | (labels >= choices)).any():
             raise InputError(f"the column 'labels' has a label that is out of range for {choices} choices")
+    if "work" in columns and not (np.isfinite(columns["work"]) & (columns["work"] > 0)).all():
+        raise InputError("the column 'work' must be a positive number for every row and loop")
     rows = columns.get("hidden_rows")
     if rows is not None and (rows[0] < 0 or rows[-1] >= count or (np.diff(rows) <= 0).any()):
         raise InputError("the column 'hidden_rows' must list rows of this record in ascending order")

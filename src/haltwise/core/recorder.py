@@ -39,7 +39,7 @@ class Recorder:
     ) -> None:
         check_readouts(readouts)
         self.columns, self.labels, self.extra_readouts = dict(described), labels, readouts
-        self.kept = ("logits", "hidden", "gate_logits") if keep_logits else ("hidden", "gate_logits")
+        self.kept = ("logits",) * keep_logits + ("hidden", "gate_logits", "work")
         self.hidden_bytes = hidden_bytes
         # These two are known once the first batch has shown what the model gives.
         self.directions: dict[str, Direction] = {}
@@ -63,8 +63,14 @@ class Recorder:
                 stacked[SIGNAL + tracker.readout.name][:, -1] = tracker.readout.at_last_loop
         if labels is not None:
             stacked["labels"] = labels.numpy()
-        if "mask" in observation:
-            stacked["mask"] = observation["mask"].numpy(force=True)
+        for name in observation.keys() & {"mask", "position_depths"}:
+            stacked[name] = observation[name].numpy(force=True)
+        if "position_difficulty" in self.columns:
+            shape = self.columns["position_difficulty"].shape
+            positions = stacked["predictions"].shape[2:]
+            if shape[1:] != positions:
+                wanted = f" or for each of its {positions[0]} positions" if positions else ""
+                raise InputError(f"difficulty has shape {list(shape)}; give one for each row{wanted}")
         self.store(rows, stacked)
 
     def store(self, rows: NDArray[np.int64], columns: Mapping[str, NDArray]) -> None:
@@ -169,6 +175,9 @@ def check_observation(observation: Observation, rows: NDArray[np.int64]) -> None
         refuse(~observation["hidden"].isfinite().all(-1), "has a NaN or inf in hidden")
     if "gate_logits" in observation:
         refuse(observation["gate_logits"].isnan(), "has a NaN in gate_logits")
+    if (work := observation.get("work")) is not None:
+        check_shapes({"work": work.shape}, fix="give one number for each row", rows=len(rows), loops=None)
+        refuse(~(work.isfinite() & (work > 0)), "has a work that is no positive number of loops")
     if mask is not None:
         refuse(~mask.any(1), "has no position that the mask keeps")
 

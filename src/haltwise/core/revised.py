@@ -7,7 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from haltwise.core.positions import can_freeze
 from haltwise.core.protocols import LoopedModel, modules_of, optional_method
+from haltwise.core.readouts import UNASKED
 
 
 class State(NamedTuple):
@@ -21,9 +23,10 @@ class Revised(ABC):
     reads: ClassVar[Sequence[str]]  # the fields that it takes from the model
 
     def __init__(self, module: LoopedModel) -> None:
-        self.module = module
+        self.module: Any = module
         self.parts = nn.ModuleList(modules_of(module))
         self.merge = self._merge if optional_method(module, "merge") else None
+        self.freeze_positions = self._freeze_positions if can_freeze(module) else None
 
     def __getattr__(self, name: str) -> Any:
         """`loops`, `class_names` and all else are the wrapped model's."""
@@ -45,12 +48,15 @@ class Revised(ABC):
         return State(inner, self.revise(self.module.observe(inner, self.reads), state.seen, loop))
 
     def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
-        return {name: each for name, each in state.seen.items() if name in fields or name == "mask"}
+        return {name: each for name, each in state.seen.items() if name in (*fields, *UNASKED)}
 
     def select(self, state: State, rows: Tensor) -> State:
         return State(
             self.module.select(state.inner, rows), {name: each[rows] for name, each in state.seen.items()}
         )
+
+    def _freeze_positions(self, state: State, mask: Tensor) -> State:
+        return state._replace(inner=self.module.freeze_positions(state.inner, mask))
 
     def _merge(self, states: Sequence[State]) -> State:
         merge = optional_method(self.module, "merge")

@@ -20,6 +20,9 @@ SHAPES = {
     "signal": ["rows loops"],  # for each column signal/NAME
     "correct": ["rows loops"],
     "loss": ["rows loops"],
+    "work": ["rows loops"],
+    "position_depths": ["rows positions"],
+    "position_difficulty": ["rows positions"],
     "ids": ["rows"],
     "groups": ["rows"],
     "tokens": ["rows"],

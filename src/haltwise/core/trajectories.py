@@ -67,6 +67,7 @@ class Trajectories:
         ids: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         tokens: ArrayLike | None = None,
+        work: ArrayLike | None = None,
         readouts: Sequence[Readout] = (),
         class_names: Sequence[str] | None = None,
     ) -> "Trajectories":
@@ -74,12 +75,13 @@ class Trajectories:
 
         A choice that a row lacks has logit -inf. With many positions per row, logits are [N, T, P, C],
         and labels and mask [N, P]. The other arrays are [N]: rows that are not independent share a
-        group, and tokens weigh a row's cost. `readouts` are your own, from `haltwise.readout`.
+        group, and tokens weigh a row's cost. Difficulty may also be [N, P]. `work` [N, T] is what a row has
+        cost by each loop, where that is not its depth. `readouts` are your own, from `haltwise.readout`.
         Labels are class numbers, or strings among the `class_names`, which are in the logits' order.
         """
         if logits is None or isinstance(logits, str | Path):
             raise InputError(f"logits must be an array, not {logits!r:.80}; Trajectories.load opens a file")
-        fields = {"logits": logits, "hidden": hidden, "gate_logits": gate_logits, "mask": mask}
+        fields = {"logits": logits, "hidden": hidden, "gate_logits": gate_logits, "mask": mask, "work": work}
         rows = {"labels": labels, "difficulty": difficulty, "ids": ids, "groups": groups, "tokens": tokens}
         recorder = record_arrays(fields | rows | {"class_names": class_names}, readouts)
         return from_recorder(recorder, Provenance())
@@ -121,7 +123,8 @@ class Trajectories:
     @property
     def readouts(self) -> tuple[str, ...]:
         """The stored signals that are defined at some loop before the last, and so could stop a row."""
-        names = (name for name in self._directions if name in (self.origin.readouts or self._directions))
+        allowed = self._directions if self.origin.readouts is None else self.origin.readouts
+        names = (name for name in self._directions if name in allowed)
         return tuple(name for name in names if not np.isnan(self.signal(name)[:, -2:-1]).all())
 
     @property
@@ -166,6 +169,21 @@ class Trajectories:
     @property
     def difficulty(self) -> NDArray[np.float64] | None:
         return self._columns.get("difficulty")
+
+    @property
+    def work(self) -> NDArray[np.float32]:
+        """[N, T]: what a row has cost by each loop, in loops. It is the depth, unless the model said."""
+        depths = np.arange(1, self.loops + 1, dtype=np.float32)
+        return self._columns.get("work", np.broadcast_to(depths, (len(self), self.loops)))
+
+    @property
+    def position_depths(self) -> NDArray[np.int64] | None:
+        """[N, P]: where each position was frozen, if they stopped apart."""
+        return self._columns.get("position_depths")
+
+    @property
+    def position_difficulty(self) -> NDArray[np.float64] | None:
+        return self._columns.get("position_difficulty")
 
     @property
     def mask(self) -> NDArray[np.bool_] | None:
@@ -246,7 +264,7 @@ class Trajectories:
             columns |= {
                 key: each if names is None or each is None else names[each] for key, each in answers.items()
             }
-        columns |= {name: self._columns.get(name) for name in ("correct", "loss")}
+        columns |= {name: self._columns.get(name) for name in ("correct", "loss", "work")}
         columns |= {name: self.signal(name) for name in self._directions}
         return data_frame(
             {
@@ -331,6 +349,11 @@ def columns_of(record: Trajectories) -> Mapping[str, NDArray]:
 def untrained_rows(record: Trajectories) -> NDArray[np.int64]:
     """The rows that are not known to have trained the model."""
     return np.flatnonzero(~record._columns.get("trained_on", np.zeros(len(record), bool)))
+
+
+def mean_work(record: Trajectories) -> NDArray[np.float64]:
+    """[T]: the work of each fixed depth."""
+    return record.work.mean(0, dtype=np.float64)
 
 
 def rows_fingerprint(record: Trajectories) -> str:

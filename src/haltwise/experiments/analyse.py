@@ -9,7 +9,7 @@ from haltwise.analysis.compare import Frontier, Measures, compare, held_out_loss
 from haltwise.analysis.diagnose import diagnose
 from haltwise.analysis.evidence import evidence_of
 from haltwise.analysis.fit_gate import fit_gates
-from haltwise.analysis.frontiers import at_exit
+from haltwise.analysis.frontiers import at_exit, work_at
 from haltwise.analysis.losses import Losses, Reference
 from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.outcome import Promise, outcome
@@ -19,7 +19,7 @@ from haltwise.analysis.verdict import Verdict
 from haltwise.core.certificate import Calibration
 from haltwise.core.labels import name_answer
 from haltwise.core.policy import Policy
-from haltwise.core.trajectories import Trajectories, self_labelled, untrained_rows, without
+from haltwise.core.trajectories import Trajectories, mean_work, self_labelled, untrained_rows, without
 from haltwise.experiments.results import (
     Analysis,
     FixedDepth,
@@ -56,7 +56,7 @@ def calibrate_record(
 
     Fitted gates would take half of the rows, so none is tried.
     """
-    options = settings.model_dump(exclude={"targets", "fit_gates"})
+    options = settings.model_dump(exclude={"targets", "fit_gates", "positions"})
     options["against"] = reference or settings.against
     if share == 1:
         return calibrate(validation, **options)
@@ -189,7 +189,8 @@ def _on_test(
         return Mistake(row=row, input=text, label=label, answer=answer, depth=depth, confidence=sureness)
 
     def best_fixed(most: float) -> FixedDepth:
-        at = int(validation.scores[:, : int(most)].mean(0).argmax())
+        affordable = max(np.count_nonzero(mean_work(validation.record) <= most), 1)
+        at = int(validation.scores[:, :affordable].mean(0).argmax())
         lead = groups.interval(kept - test.scores[:, at])
         return FixedDepth(depth=at + 1, accuracy=float(test.scores[:, at].mean()), lead=lead)
 
@@ -208,8 +209,10 @@ def _on_test(
             drop_interval=None if calibration.against else groups.interval(lost),
             worst_classes=seen.worst_classes,
         ),
-        best_fixed=best_fixed(record.loops),
-        cheap_fixed=best_fixed(SAME_COST * policy.depths(validation.record).mean()),
+        best_fixed=best_fixed(np.inf),
+        cheap_fixed=best_fixed(
+            SAME_COST * work_at(validation.record, policy.depths(validation.record)).mean()
+        ),
         # A token or a candidate means nothing without its text.
         examples=None
         if record.origin.unit in ("token", "candidate")

@@ -10,6 +10,7 @@ from haltwise.analysis.frontiers import Curve
 from haltwise.analysis.statistics import Spread, spread
 from haltwise.core.readouts import READOUTS
 from haltwise.experiments.findings import Finding
+from haltwise.experiments.methods import compare_methods
 from haltwise.experiments.privacy import without_paths
 from haltwise.experiments.results import ByLoop, LogEntry
 from haltwise.experiments.summary import (
@@ -53,6 +54,7 @@ def summarise_experiment(
         leading=tuple(variant.name for variant in experiment.leading),
         marks=found.marks,
         variants=tuple(_variant(each, targets, best=each.name in best) for each in experiment.variants),
+        positions=compare_methods(experiment),
     )
 
 

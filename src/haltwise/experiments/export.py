@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from haltwise.core.policy import Policy, check_is_policy, fitted_gates, is_certified
+from haltwise.core.policy import (
+    Policy,
+    check_is_for_rows,
+    check_is_policy,
+    depth_cap,
+    exit_depths,
+    fitted_gates,
+    is_certified,
+)
 from haltwise.core.protocols import modules_of
 from haltwise.core.readouts import FittedGate
 from haltwise.core.trajectories import Trajectories
@@ -55,6 +63,7 @@ def export(
         check_exportable(runner)
         if policy is None:
             raise InputError("has no policy.json; give one with --policy")
+        check_is_for_rows(policy, "exported")
         runner.resolve(policy, force=True)
         examples = (
             None if inputs is None else runner.inputs.from_program(Dataset(inputs=inputs), None, policy)
@@ -149,8 +158,8 @@ def _agrees(found: Exits, expected: Trajectories, policy: Policy, inputs: Inputs
     if policy.name in (*expected.readouts, *(gate.name for gate in fitted_gates(policy.readout))):
         signal = expected.signal(policy.readout or policy.name)
         slack = ROUNDING * float(np.abs(signal[np.isfinite(signal)]).mean())
-        moved = (replace(policy, threshold=policy.threshold + each) for each in (-slack, slack))
-        bounds += [each.depths(expected, force=True) for each in moved]
+        stops, cap = expected.stops(policy.readout or policy.name), depth_cap(policy, expected.loops)
+        bounds += [exit_depths(signal, stops, policy.threshold + each, cap) for each in (-slack, slack)]
     agrees = (np.min(bounds, 0) <= depths) & (depths <= np.max(bounds, 0))
     if found.logits is None:
         return agrees

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import TOLERANCE, shared_accuracy
 from haltwise.analysis.statement import ABOUT_POSITIONS, about_the_score, counted, percent
+from haltwise.experiments.methods import compare_methods
 from haltwise.experiments.results import Analysis, PolicyResult
 from haltwise.experiments.speedup_finding import ORIGINAL, speedup_sentences
-from haltwise.experiments.summary import Mark
+from haltwise.experiments.summary import Mark, Methods
 from haltwise.experiments.variants import SAVING, Experiment, Variant
 from haltwise.inference.timing import Timing
 
@@ -39,6 +40,8 @@ class Finding(NamedTuple):
 
 
 def finding(experiment: Experiment) -> Finding:
+    if (methods := compare_methods(experiment)) and methods.methods[1:]:
+        return _methods(experiment.task, methods)
     variants = experiment.leading
     first = variants[0]
     analysis = first.runs[0].analysis
@@ -60,11 +63,31 @@ def finding(experiment: Experiment) -> Finding:
         details += _about_the_baseline(analysis)
     if first.objective and (len(variants) > 1 or len(first.runs) > 1):
         details += _basis(first)
+    if len(variants) == len(first.runs) == 1 and analysis.positions and analysis.positions.statement:
+        details.append(f"position-policy.json stops each position apart. {analysis.positions.statement}")
     if analysis.policy and (loss := analysis.policy.calibration.task_loss):
         details.append(about_the_score(loss, analysis.measure))
     for name, (own, other) in ((analysis.policy and analysis.policy.test.other_metrics) or {}).items():
         details.append(f"Its {name} is {own:.3f}, against {other:.3f} for {reference_of(analysis)}.")
     return found._replace(details=details + [ABOUT_POSITIONS] * bool(analysis.by_position))
+
+
+def _methods(task: str, found: Methods) -> Finding:
+    baseline = next(each for each in found.methods if each.name == found.baseline)
+    others = [each for each in found.methods if each is not baseline]
+    best = max(others, key=lambda each: each.own.mean or 0)
+    headline = (
+        f"On {task}, at {found.budget:.2f} loops' work for a token, the baseline ({baseline.name}) scores "
+        f"{baseline.own.mean:.1%} on test data. The highest of the other methods, {best.name}, scores "
+        f"{best.own.mean:.1%}."
+    )
+    at_fault = {"readout": "The stopping rule is at fault in", "trajectory": "The trajectory is at fault in"}
+    details = [
+        f"{phrase}: {'; '.join(names)}."
+        for cause, phrase in at_fault.items()
+        if (names := [each.name for each in others if each.bottleneck in (cause, "both")])
+    ]
+    return Finding(headline, details)
 
 
 def policy_finding(task: str, variant: str, run: Analysis, timing: Timing | None) -> Finding:

@@ -40,6 +40,7 @@ class RunFolder:
         self.choice = path / "choice.json"
         self.reference = path / "reference.safetensors"  # another model's answers to the validation rows
         self.policy = path / "policy.json"
+        self.position_policy = path / "position-policy.json"
         self.analysis = path / "analysis.json"
         self.diagnosis = path / "diagnosis.json"
         self.timing = path / "timing.json"

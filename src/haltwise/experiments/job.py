@@ -171,7 +171,12 @@ class Job:
         return can_redo and source.is_private and read_result(folder.analysis, Analysis).private is None
 
     def _discard_analysis(self) -> None:
-        for file in (self.folder.timing, self.folder.generation, self.folder.analysis):
+        for file in (
+            self.folder.timing,
+            self.folder.generation,
+            self.folder.position_policy,
+            self.folder.analysis,
+        ):
             file.unlink(missing_ok=True)
 
     def _check_files(self) -> None:

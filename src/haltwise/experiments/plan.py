@@ -10,6 +10,7 @@ from haltwise.experiments.recipe import PATHS, Point, Recipe
 from haltwise.experiments.settings import METRICS, EvaluationSettings, RunSettings
 from haltwise.experiments.sources.registry import trained_source
 from haltwise.experiments.sources.trained import changed_training, stored_settings
+from haltwise.models.registry import Transformer
 from haltwise.tasks.multiple_choice.benchmarks import BENCHMARKS, benchmark_name
 from haltwise.training.objectives import slug
 from haltwise.utils.config import SettingError, Settings
@@ -17,6 +18,8 @@ from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.folders import stored_manifest
 from haltwise.utils.imports import is_reference
 from haltwise.utils.storage import Json, read_json
+
+IN_SLUG = ("kind", "prior", "last", "gate", "beta", "tau", "per_position")  # of an objective's settings
 
 S = TypeVar("S", RunSettings, EvaluationSettings)
 
@@ -150,16 +153,20 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
     in_slug = {
         "seed",
-        *(f"objective.{key}" for key in ("kind", "prior", "last", "gate", "beta", "tau", *objective.ignored)),
+        *(f"objective.{key}" for key in (*IN_SLUG, *objective.ignored)),
     }
     others = {
         key: f"{key.rpartition('.')[2]}{slug(value)}"
         for key, value in point.swept.items()
         if key not in in_slug
     }
-    own = [others.pop(key) for key in list(others) if key.startswith("objective.")]
+    # The settings that a method adds to the Transformer's make variants, as an objective's do.
+    model = settings.model
+    added = type(model).model_fields.keys() - Transformer.model_fields.keys() if model.method else ()
+    knobs = {f"model.{key}" for key in added}
+    own = [others.pop(key) for key in list(others) if key.startswith("objective.") or key in knobs]
     experiment = "-".join(filter(None, [slug(point.experiment), *others.values()]))
-    variant = "-".join(filter(None, [experiment, objective.slug, *own]))
+    variant = "-".join(filter(None, [experiment, model.method and model.name, objective.slug, *own]))
     settings = settings.model_copy(update={"objective": objective, "task": task})
     return Run(f"{variant}-seed{settings.seed}", experiment, variant, settings, point, recipe.fingerprint)
 

@@ -82,7 +82,19 @@ def read_recipe(source: str, overrides: Overrides = ()) -> Recipe:
             content = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"not valid TOML: {error}") from None
-        return _recipe(source, Path(source).stem, content, overrides, folder, fingerprint)
+        return _recipe(source, Path(source).stem, _extended(content), overrides, folder, fingerprint)
+
+
+def _extended(content: dict[str, Any]) -> dict[str, Any]:
+    """With the settings and the grids of the built-in recipe that it `extends`."""
+    if (name := content.pop("extends", None)) is None:
+        return content
+    if name not in built_in_recipes():
+        raise unknown("recipe", str(name), built_in_recipes())
+    base = tomllib.loads(read_text(BUILT_IN / f"{name}.toml"))
+    own = content.pop("grid", [])
+    grids = [*base.pop("grid", []), *(own if isinstance(own, list) else [own])]
+    return _nested(_flat(base) | _flat(content)) | {"grid": grids}
 
 
 def finetuning_recipe(name: str, content: dict[str, Any], overrides: Overrides) -> Recipe:
@@ -168,12 +180,24 @@ def _expand(base: Mapping[str, Any], grid: Mapping[str, Any]) -> list[Point]:
         # Another task or model family has other settings, so it starts from its own defaults.
         names = {"task.name": base.get("task.name"), "model.name": base.get("model.name", "transformer")}
         fresh = tuple(
-            key.removesuffix("name") for key, name in names.items() if changes.get(key, name) != name
+            key.removesuffix("name")
+            for key, name in names.items()
+            if _is_other(key, changes.get(key, name), name)
         )
         kept = {key: value for key, value in base.items() if not key.startswith(fresh)}
         varied = {key: value for key, value in swept.items() if len(lists[key]) > 1}
         points.append(Point(experiment, varied, _nested(kept | changes)))
     return points
+
+
+def _is_other(key: str, name: Any, usual: Any) -> bool:
+    """Whether a grid's task or model is of another kind than the recipe's. A subclass is not."""
+    if name == usual or key != "model.name":
+        return name != usual
+    from haltwise.models.registry import MODELS  # which needs PyTorch, unlike the list of recipes
+
+    family, base = MODELS.get(str(name)), MODELS.get(str(usual))
+    return not (family and base and issubclass(family, base))
 
 
 def parse_override(text: str) -> tuple[str, Any]:

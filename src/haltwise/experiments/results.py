@@ -137,6 +137,41 @@ class LogEntry(Result):
     seconds: float
     loss: Numbers
     accuracy: Numbers
+    work: Numbers | None = optional()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPoints(Result):
+    """What a rule did in real runs on one split, as columns with an entry for each threshold."""
+
+    work: Numbers  # a token's mean
+    accuracy: Numbers
+    error: Numbers  # the accuracy's standard error
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleRuns(Result):
+    validation: RunPoints
+    test: RunPoints
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSample(Result):
+    prompt: str
+    pieces: tuple[str, ...]
+    depths: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionResults(Result):
+    """The ways to stop one model's positions."""
+
+    own: str  # the rule that its method uses
+    rules: Mapping[str, RuleRuns]
+    training_work: float  # of all its training rows, in loops
+    statement: str | None = optional()  # of position-policy.json
+    certified: RunPoints | None = optional()  # that policy on the test rows
+    samples: tuple[TextSample, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +230,7 @@ class Analysis(Result):
     choice: Choice | None = optional()
     baseline: CheapBaseline | None = optional()
     shipping: Shipping | None = optional()
+    positions: PositionResults | None = optional()
 
     # Of a model that it evaluated.
     model: LoadedModel | None = optional()
@@ -219,14 +255,7 @@ class Analysis(Result):
     def curve(self, readout: str, split: Split) -> Curve:
         """A frontier that starts at loop 1, where any readout could exit all rows."""
         points, fixed = (getattr(self.frontiers[name], split) for name in (readout, "fixed"))
-        return Curve(np.r_[1.0, points.depth], np.r_[fixed.accuracy[0], points.accuracy])
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextSample(Result):
-    prompt: str
-    pieces: tuple[str, ...]
-    depths: tuple[int, ...]
+        return Curve(np.r_[fixed.depth[0], points.depth], np.r_[fixed.accuracy[0], points.accuracy])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from haltwise.tasks.options import ReadOptions
 from haltwise.tasks.registry import TASKS
 from haltwise.training.objectives import AnyObjective, FixedPrior
 from haltwise.training.optimisers import TrainSettings
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, import_extra
 from haltwise.utils.imports import is_reference
@@ -42,6 +42,7 @@ class AnalysisSettings(PolicySettings):
     # For D@X. By default they follow the accuracy that the runs reach.
     targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] | None = Field(None, min_length=1)
     fit_gates: bool = True  # whether gates and probes are fitted to the frozen trajectory
+    positions: bool = omitted(False)  # whether rules that stop each position apart are compared, by real runs
 
 
 class RunSettings(Settings):
@@ -58,7 +59,13 @@ class RunSettings(Settings):
     @model_validator(mode="after")
     def _objective_fits(self) -> Self:
         self.objective.check_loops(self.model.loops)
+        if self.objective.needs_shared_loops and not self.model.shares_loops:
+            raise InputError(f"the objective {self.objective.kind} needs a model that repeats one block")
         return self
+
+    @property
+    def compares_positions(self) -> bool:
+        return self.analysis.positions or self.objective.per_position
 
 
 class EvaluationSettings(LoadOptions, ReadOptions, PolicySettings):

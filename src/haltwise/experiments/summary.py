@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from haltwise.analysis.statistics import Spread
-from haltwise.analysis.verdict import Verdict
+from haltwise.analysis.verdict import Bottleneck, Gap, Verdict
 from haltwise.experiments.results import Analysis, ByLoop, GenerationResult, Numbers, Points
 from haltwise.experiments.settings import AnalysisSettings
 from haltwise.inference.timing import Timing
@@ -157,6 +157,31 @@ class Mark(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Method(Result):
+    """A way to give each position a depth, in its best variant. Its accuracies are on test rows."""
+
+    name: str
+    variant: str
+    rule: str  # its own
+    best_rules: tuple[str, ...]  # for each seed
+    own: Spread  # within the budget
+    best: Spread
+    readout_gap: Gap  # the best rule's accuracy minus its own rule's
+    trajectory_gap: Gap  # the baseline's best minus its best
+    bottleneck: Bottleneck
+    training_work: float
+    work: Numbers  # under its own rule, at each threshold
+    accuracy: Numbers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Methods(Result):
+    budget: float  # a token's mean work
+    baseline: str
+    methods: tuple[Method, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExperimentSummary(Result):
     """The variants that share a task and a model size, and so can be compared."""
 
@@ -173,6 +198,7 @@ class ExperimentSummary(Result):
     marks: tuple[Mark, ...]
     variants: tuple[VariantSummary, ...]
     claims: tuple[Claim, ...] = ()
+    positions: Methods | None = optional()
 
     def __post_init__(self) -> None:
         if not self.variants or any(each.readout not in each.readouts for each in self.variants):

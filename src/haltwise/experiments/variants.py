@@ -60,13 +60,18 @@ class Variant:
         return self.objective.kind if self.objective else "given"
 
     @property
+    def method(self) -> str:
+        """Its model family's, if that adapts its own depth."""
+        return settings.model.method if (settings := self.runs[0].settings) else ""
+
+    @property
     def label(self) -> str:
-        return self.objective.label if self.objective else self.name
+        return self.method or (self.objective.label if self.objective else self.name)
 
     @property
     def phrase(self) -> str:
         if self.objective:
-            return self.objective.phrase
+            return self.method or self.objective.phrase
         return "the model" if self.name == UNNAMED else f"the model {self.name!r}"
 
     @property
@@ -75,7 +80,7 @@ class Variant:
 
     @property
     def is_baseline(self) -> bool:
-        return bool(self.objective and self.objective.is_baseline)
+        return bool(self.objective and self.objective.is_baseline and not self.objective.per_position)
 
     @property
     def has_prior(self) -> bool:

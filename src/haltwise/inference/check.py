@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from haltwise.core.policy import Policy, exit_depths
+from haltwise.core.positions import can_freeze
 from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.core.readouts import UNASKED
 from haltwise.core.recorder import are_probabilities, check_observation
 from haltwise.core.shapes import check_observed_shapes
 from haltwise.inference.engine import FIELDS
@@ -49,6 +51,7 @@ def check_adapter(module: LoopedModel, inputs: Any) -> str:
         probe.check_batches()
         probe.check_select()
         probe.check_merge()
+        probe.check_freezing()
     with _check("live exits equal the record's"):
         readouts = _check_live(model, inputs)
     return f"The adapter passed every check. Its readouts: {', '.join(readouts) or 'none'}."
@@ -101,7 +104,7 @@ class _Probe:
         with _check("each field alone equals the fields together"):
             for field in (name for name in FIELDS if name in self.plain[0]):
                 hint = "compute each field, and the mask, the same way whichever others are asked for"
-                self._expect(self._unroll(self.rows, (field,)), self.rows, hint, fields=(field, "mask"))
+                self._expect(self._unroll(self.rows, (field,)), self.rows, hint, fields=(field, *UNASKED))
 
     def check_batches(self) -> None:
         with _check("rows are independent of their batch"):
@@ -139,6 +142,28 @@ class _Probe:
                 hint = "merge must join everything in the states, in their order, and pad to the longest"
                 self._expect([self._observe(state, FIELDS, len(rows))], rows, hint, first=loop)
 
+    def check_freezing(self) -> None:
+        if not can_freeze(self.module):
+            return
+        freeze: Any = self.module.freeze_positions  # type: ignore[attr-defined]
+        first, count = self.plain[0], len(self.rows)
+        with _check("frozen positions no longer change"):
+            if first["logits"].ndim != 3:
+                raise InputError("freeze_positions needs logits [N, P, C], with an axis of positions")
+            nothing = torch.zeros_like(first["logits"][..., 0], dtype=torch.bool)
+            some = torch.arange(nothing.numel(), device=nothing.device).view_as(nothing) % 2 == 0
+            whole, part = (
+                freeze(self.module.step(self._start(self.rows), 1), each) for each in (nothing, some)
+            )
+            for loop in range(2, self.module.loops + 1):
+                whole, part = self.module.step(whole, loop), self.module.step(part, loop)
+                hint = "an empty mask must change nothing"
+                self._expect([self._observe(whole, FIELDS, count)], self.rows, hint, first=loop)
+                if problem := _difference(
+                    self._observe(part, FIELDS, count)["logits"][some], first["logits"][some]
+                ):
+                    raise InputError(f"at loop {loop}, their logits {problem}; step must keep their state")
+
     def _start(self, rows: np.ndarray) -> Any:
         return self.module.start(pick(self.inputs, rows))
 
@@ -169,7 +194,7 @@ class _Probe:
         hint: str,
         *,
         first: int = 1,
-        fields: Sequence[str] = (*FIELDS, "mask"),
+        fields: Sequence[str] = (*FIELDS, *UNASKED),
     ) -> None:
         for loop, seen in enumerate(run, first):
             for name, plain in self.plain[loop - 1].items():
@@ -178,8 +203,8 @@ class _Probe:
 
 
 def _check_fields(shown: Mapping[str, Tensor], count: int) -> None:
-    for name in shown.keys() - {*FIELDS, "mask"}:
-        raise unknown("field", name, (*FIELDS, "mask"))
+    for name in shown.keys() - {*FIELDS, *UNASKED}:
+        raise unknown("field", name, (*FIELDS, "mask", "work", "extra_loss"))
     if "logits" not in shown:
         raise InputError('observe must give "logits" when they are asked for')
     check_observed_shapes({name: value.shape for name, value in shown.items()}, count)

@@ -16,8 +16,10 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from haltwise.core.positions import ALL_FROZEN, PositionExits
 from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.readouts import (
+    UNASKED,
     Field,
     Observation,
     Readout,
@@ -97,7 +99,7 @@ class Batches:
 
 def _widened(observation: Observation, count: int) -> Observation:
     """With more positions, which do not count."""
-    sizes = {"mask": (0, count), "logits": (0, 0, 0, count)}
+    sizes = dict.fromkeys(("mask", "position_depths"), (0, count)) | {"logits": (0, 0, 0, count)}
     return {name: F.pad(each, sizes[name]) if name in sizes else each for name, each in observation.items()}
 
 
@@ -107,6 +109,7 @@ class LivePolicy(NamedTuple):
     readout: Readout | None  # None where nothing can stop a row before the cap
     threshold: float
     cap: int
+    per_position: bool = False
 
     @classmethod
     def fixed(cls, depth: int) -> "LivePolicy":
@@ -120,6 +123,9 @@ class LivePolicy(NamedTuple):
 @torch.inference_mode()
 def run(model: LoopedModel, batches: Batches, policy: LivePolicy) -> Exits:
     """Run each row until the policy stops it."""
+    if policy.per_position and policy.readout:
+        model = PositionExits(model, policy.readout, [policy.threshold])
+        policy = LivePolicy(ALL_FROZEN, 1.0, policy.cap)
     return _Engine(model, batches, policy).run()
 
 
@@ -141,7 +147,7 @@ class _Batch:
 class _Engine:
     def __init__(self, model: LoopedModel, batches: Batches, policy: LivePolicy) -> None:
         self.model, self.batches = model, batches
-        self.readout, self.threshold, self.cap = policy
+        self.readout, self.threshold, self.cap, _ = policy
         self.merge = optional_method(model, "merge") if self.readout and batches.most_rows > 1 else None
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
         self.finished = Finished()
@@ -199,7 +205,7 @@ class _Engine:
             seen = self.batches.masked(self.model.observe(batch.state, ("logits",)), batch.rows)
         if done is not None:
             chosen = torch.from_numpy(done).to(seen["logits"].device)
-            seen = {name: seen[name][chosen] for name in ("logits", "mask") if name in seen}
+            seen = {name: seen[name][chosen] for name in ("logits", *UNASKED) if name in seen}
         self.finished.add(batch.rows if done is None else batch.rows[done], depth, seen)
 
     def _fullness(self, batch: _Batch) -> float:

@@ -24,6 +24,13 @@ class Exits(NamedTuple):
     mask: NDArray[np.bool_] | None = None
     classes: int = 0  # the number of logits that each answer was chosen from
     logits: NDArray[np.float32] | None = None
+    reported_work: NDArray[np.float32] | None = None
+    position_depths: NDArray[np.int64] | None = None  # [N, P]
+
+    @property
+    def work(self) -> NDArray:
+        """[N]: what each row cost, in loops."""
+        return self.depths if self.reported_work is None else self.reported_work
 
     @classmethod
     def empty(cls) -> "Exits":
@@ -49,6 +56,8 @@ class Finished:
             confidence=worst_position(logits.softmax(-1, dtype=torch.float32).amax(-1), mask, "above"),
             mask=None if mask is None else mask.to(torch.bool, copy=True),
             logits=logits.to(torch.float32, copy=True) if _are_few(logits) else None,
+            reported_work=seen["work"].to(torch.float32, copy=True) if "work" in seen else None,
+            position_depths=seen.get("position_depths"),
         )
 
     def add_arrays(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.core.policy import Policy, exit_depths
+from haltwise.core.policy import Policy, check_is_for_rows, exit_depths
 from haltwise.core.readouts import Readout, missing_field
 from haltwise.core.recorder import HIDDEN_BYTES
 from haltwise.core.trajectories import Trajectories
@@ -146,7 +146,8 @@ class LanguageModel(Model):
         early, full = (self._generator(side, force, **options) for side in (policy, None))
         if prompt_tokens < 1:
             raise InputError(f"prompt_tokens must be at least 1, not {prompt_tokens}")
-        read, (readout, threshold, cap) = self._texts.texts(texts), early.policy
+        read = self._texts.texts(texts)
+        readout, threshold, cap, _ = early.policy
         prompts = self._texts.prompts([ids[:prompt_tokens] for ids in read], max_new_tokens)
         record = self.record_text(read, window=window, readouts=[readout] if readout else [], hidden_bytes=0)
         recorded = np.full(len(record), cap)
@@ -222,6 +223,8 @@ def text_runner(model: LanguageModel) -> Runner[TokenInputs]:
 
 def token_policy(model: LanguageModel, policy: Policy | None, force: bool) -> LivePolicy:
     """A policy as the decoder follows it, after checking that it is for this model's tokens."""
+    if isinstance(policy, Policy):
+        check_is_for_rows(policy, "used to generate")
     live = text_runner(model).resolve(policy, force=force)
     if live.readout and live.readout.reads == "gate_logits" and not model.module.has_gate:
         raise missing_field(live.readout)

@@ -64,15 +64,18 @@ class Model:
         readouts: Sequence[Readout] = (),
         batch_size: int | None = None,
         hidden_bytes: int = HIDDEN_BYTES,
+        policy: Policy | None = None,
         **options: Any,
     ) -> Trajectories:
         """Run all loops and keep every signal. Hidden states are kept for a sample within `hidden_bytes`.
 
         Labels are class numbers or class names. `mask` [N, P] is true at the positions that count.
+        Under a `policy` for positions, the record is of what the model does with those frozen.
         """
         given = Dataset(inputs=inputs, mask=mask, difficulty=difficulty, ids=ids, groups=groups)
         data = self._runner.inputs.from_program(given, labels, None, **options)
-        return self._runner.recording(data, readouts, batch_size, hidden_bytes).run()
+        runner = self._runner if policy is None else self._runner.under(policy)
+        return runner.recording(data, readouts, batch_size, hidden_bytes).run()
 
     def bench(
         self,

@@ -30,6 +30,8 @@ class Predictions:
     confidence: NDArray[np.float32]  # the answer's probability; with many positions, the least of them
     mask: NDArray[np.bool_] | None = None  # [N, P]: the positions that count, where only some do
     logits: NDArray[np.float32] | None = field(default=None, repr=False)
+    work: NDArray | None = field(default=None, repr=False)  # [N], in loops; for most models, the depths
+    position_depths: NDArray[np.int64] | None = None  # [N, P], where positions stopped apart
 
     @classmethod
     def of(cls, exits: Exits, names: Sequence[str] | None) -> Self:
@@ -37,7 +39,15 @@ class Predictions:
         if names is not None:
             check_class_count(exits, names)
             answers = np.array([*names, None] if (answers < 0).any() else names)[answers]
-        return cls(answers, exits.depths, exits.confidence, exits.mask, exits.logits)
+        return cls(
+            answers,
+            exits.depths,
+            exits.confidence,
+            exits.mask,
+            exits.logits,
+            exits.work,
+            exits.position_depths,
+        )
 
     @property
     def probabilities(self) -> NDArray[np.float32]:

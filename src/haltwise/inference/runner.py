@@ -1,18 +1,20 @@
 """The runner, which records, runs and times any model on its kind of input. `Model` is a facade over one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, final
 
 import numpy as np
 import torch
 
-from haltwise.core.policy import Policy, check_is_policy, checked, depth_cap, live_readout
+from haltwise.core.policy import Policy, check_is_policy, checked, depth_cap, live_readout, rule_fingerprint
+from haltwise.core.positions import PositionExits, check_freezes
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import HIDDEN_BYTES
 from haltwise.core.scope import Scope
-from haltwise.inference.backend import Backend
+from haltwise.inference.backend import Backend, TorchBackend
 from haltwise.inference.engine import LivePolicy
 from haltwise.inference.exits import Exits
 from haltwise.inference.inputs.base import Inputs
@@ -22,6 +24,7 @@ from haltwise.tasks.base import Dataset
 from haltwise.tasks.tables.labels import NO_CLASS
 from haltwise.utils.devices import dtype_name
 from haltwise.utils.errors import InputError, log
+from haltwise.utils.storage import digest
 
 Baseline = Callable[[Any], object]
 Kind = TypeVar("Kind", bound=Inputs, covariant=True)
@@ -91,11 +94,27 @@ class Runner(Generic[Kind]):
         cap = depth_cap(policy, self.loops)
         readout = live_readout(policy)
         allowed = self.inputs.readouts
-        if readout and allowed and readout.name not in allowed:
-            raise InputError(
-                f"this kind of model can stop only on {' or '.join(allowed)}, not on {readout.name}"
-            )
-        return LivePolicy(readout if readout and readout.first_loop < cap else None, policy.threshold, cap)
+        if readout and allowed is not None and readout.name not in allowed:
+            ways = f"on {' or '.join(allowed)}" if allowed else "at a fixed depth"
+            raise InputError(f"this kind of model can stop only {ways}, not on {readout.name}")
+        if policy.per_position:
+            check_freezes(self.backend.module)
+        can_stop = readout and (readout.first_loop < cap or policy.per_position)
+        return LivePolicy(readout if can_stop else None, policy.threshold, cap, policy.per_position)
+
+    def under(self, policy: Policy, *, force: bool = False) -> "Runner":
+        """The model with its positions frozen by a policy. It is another model, with its own fingerprint."""
+        live = self.resolve(policy, force=force)
+        if not (live.per_position and live.readout):
+            raise InputError("a record already has all that a policy for rows would do; leave the policy out")
+        if live.cap < self.loops:
+            raise InputError("a record has every loop, so its policy cannot have a max_depth")
+        own = self.backend.info.fingerprints()
+        renamed = own._replace(model=digest(own.model, rule_fingerprint(policy)))
+        module = PositionExits(self.backend.module, live.readout, [live.threshold])
+        return Runner(
+            TorchBackend(module, replace(self.backend.info, fingerprints=lambda: renamed)), self.inputs
+        )
 
     def predict(
         self, data: Dataset, policy: Policy | None = None, batch_size: int | None = None, force: bool = False

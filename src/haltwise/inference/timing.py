@@ -135,7 +135,7 @@ def time_policies(
     runs = [partial(run, model, batches, each) for each in distinct]
     # The first run of each side is its warm-up. The fraction of time inside the loops comes from a run
     # of its own, because timing each step stalls a GPU.
-    depths = [side().depths for side in runs]
+    exits = [side() for side in runs]
     sides: list[Callable[[], object]] = [*runs]
     for side in sides * (WARM_UP_CALLS if device.type == "cuda" else 0):
         side()  # a CUDA graph is captured only once its shapes have recurred this often
@@ -149,8 +149,10 @@ def time_policies(
     of_baseline = seconds.pop() if baseline else None
     shared: dict[str, Any] = {"looping": in_loops.seconds / total, "tokens": batches.tokens, "device": device}
     work_to = np.array([work(depth) for depth in range(1, model.loops + 1)])
+    done = [work_to[each.depths - 1] if each.reported_work is None else each.work for each in exits]
+    shared |= {"loops": model.loops, "full_work": float(np.average(done[0], weights=batches.tokens))}
     return [
-        summarise_timing(seconds[0], seconds[at], of_baseline, depths=depths[at], work=work_to, **shared)
+        summarise_timing(seconds[0], seconds[at], of_baseline, depths=exits[at].work, work=done[at], **shared)
         for at in map(distinct.index, policies)
     ]
 
@@ -161,15 +163,17 @@ def summarise_timing(
     of_baseline: list[float] | None,
     *,
     looping: float,
+    loops: int,
+    full_work: float,
     work: NDArray,
-    depths: NDArray[np.int64],
+    depths: NDArray,
     tokens: NDArray[np.int64],
     device: torch.device,
 ) -> Timing:
-    """From each side's seconds, full depth's share of time in the loops, and each depth's `work` [T]."""
+    """From each side's seconds, full depth's share of time in the loops, and each row's `work` [N]."""
     full = statistics.median(at_full_depth)
-    loop, fixed = full * looping / len(work), full * (1 - looping)
-    ceiling = full / (fixed + float(np.average(work[depths - 1], weights=tokens)) * loop)
+    loop, fixed = full * looping / full_work, full * (1 - looping)
+    ceiling = full / (fixed + float(np.average(work, weights=tokens)) * loop)
     own = _against(at_full_depth, under_policy, ceiling)
     return Timing(
         speedup=own.speedup,
@@ -182,7 +186,7 @@ def summarise_timing(
         fixed_seconds=fixed,
         mean_depth=float(depths.mean()),
         token_weighted_depth=float(np.average(depths, weights=tokens)),
-        loops=len(work),
+        loops=loops,
         rows=len(depths),
         repeats=len(under_policy),
         hardware=describe(device),

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from haltwise.core.losses import GateKind
 from haltwise.models.registry import AnyModel
 from haltwise.models.weights import check_state, index_tensors, load_state
-from haltwise.utils.config import Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.devices import on_meta_device
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.storage import Json, digest, read_json, read_tensors, write_json, write_tensors
@@ -27,6 +27,7 @@ class Architecture(Settings):
     classes: PositiveInt
     gate: GateKind | None
     act: bool = False  # whether its answers are ACT's mix of its loops
+    halts_apart: bool = omitted(False)  # whether ACT also freezes each token where that halts
 
     def build(self) -> Any:
         return self.model.build(vocabulary=self.vocabulary, classes=self.classes, gate=self.gate)

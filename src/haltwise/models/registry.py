@@ -12,8 +12,10 @@ from haltwise.core.losses import Gate, GateKind
 from haltwise.core.protocols import LoopedModel, at_targets
 from haltwise.models.encoder.exits import Heads
 from haltwise.models.options import CandidateOptions
-from haltwise.models.transformer.live import LiveTransformer, PaddedBatch
+from haltwise.models.tokens import PaddedBatch, TokenModel
+from haltwise.models.transformer.live import LiveTransformer
 from haltwise.models.transformer.network import LoopedTransformer, ModelSettings
+from haltwise.models.transformer.positions import PositionTransformer
 from haltwise.utils.config import Registry, Settings
 from haltwise.utils.devices import compiled
 from haltwise.utils.errors import InputError
@@ -23,6 +25,8 @@ class ModelFamily(Settings):
     """A recipe's [model] table: the settings of one architecture."""
 
     packs_sequences: ClassVar[bool] = False  # whether a training row may hold several sequences
+    method: ClassVar[str] = ""  # its name as a way to adapt depth, where a study compares it with objectives
+    reads_signals: ClassVar[bool] = True  # false where a depth cannot be chosen on the way
 
     name: str
     loops: int = Field(6, ge=1, le=256)
@@ -40,6 +44,11 @@ class ModelFamily(Settings):
         """What a depth counts."""
         return "loop"
 
+    @property
+    def shares_loops(self) -> bool:
+        """Whether every loop has the same weights."""
+        return self.step_name == "loop" and not self.method
+
     @abstractmethod
     def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
         """A new network, which is `Trainable`. The first `classes` of the tokens are the possible answers."""
@@ -49,6 +58,14 @@ class ModelFamily(Settings):
         if compile:
             raise InputError(f"compile does not apply to the model {self.name}; leave it out")
         return network.eval().requires_grad_(False).to(dtype)
+
+    def for_each_token(self, network: Any) -> TokenModel:
+        """The network as it is trained and run where every token has an answer."""
+        if not isinstance(network, TokenModel):
+            raise InputError(
+                f'the model {self.name} answers only at the last token; set task.targets = "all"'
+            )
+        return network
 
 
 class Transformer(ModelSettings, ModelFamily):
@@ -63,6 +80,9 @@ class Transformer(ModelSettings, ModelFamily):
 
     def for_inference(self, network: Any, dtype: torch.dtype, *, compile: bool = False) -> LoopedModel:
         return LiveTransformer(network, dtype, compile=compile)
+
+    def for_each_token(self, network: Any) -> TokenModel:
+        return PositionTransformer(network)
 
 
 class Pretrained(CandidateOptions, ModelFamily):
@@ -104,6 +124,10 @@ class PretrainedDecoder(ModelFamily):
     @property
     def size(self) -> tuple[Any, ...]:
         return self.source, self.exits
+
+    @property
+    def shares_loops(self) -> bool:
+        return False
 
     def build(self, *, vocabulary: int, classes: int, gate: GateKind | None) -> Any:
         raise InputError('a language model is fine-tuned on text; set task.name = "text"')

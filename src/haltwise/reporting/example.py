@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from rich.columns import Columns
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
-from haltwise.analysis.evidence import settled_depths
+from haltwise.analysis.evidence import depths_of_positions, settled_depths
 from haltwise.core.labels import name_answer, name_positions
 from haltwise.core.policy import Policy, check_is_policy
 from haltwise.core.trajectories import Trajectories
@@ -40,12 +41,13 @@ def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple
     if shape is not None:
         legend = " Each grid has its least confident cell's confidence"
         legend += ", and a star after each wrong cell." if one.labelled else "."
+        legend += f" The last grid shows {_about_depths(one).lower()}."
         print_pieces([replace(heading, text=heading.text + legend)], console)
         grids = (
             _grid(one, loop, shape, confidence[loop], mark if loop + 1 == exit_at else "")
             for loop in range(one.loops)
         )
-        console.print(Columns(grids))
+        console.print(Columns([*grids, _panel(_depths(one), shape, "depths")]))
         return
     columns: dict[str, list] = {
         "loop": list(range(1, one.loops + 1)),
@@ -59,6 +61,18 @@ def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple
         ]
     columns[""] = [f"← {mark}" if loop == exit_at else "" for loop in columns["loop"]]
     print_pieces([heading, Table.of_columns("", columns)], console)
+    if one.predictions.ndim > 2:
+        print_pieces([Note(f"{_about_depths(one)}: {' '.join(_depths(one))}")], console)
+
+
+def _depths(one: Trajectories) -> list[str]:
+    return name_positions(depths_of_positions(one)[0], None, None if one.mask is None else one.mask[0])
+
+
+def _about_depths(one: Trajectories) -> str:
+    if one.position_depths is None:
+        return "The loop from which each position is final"
+    return "The loop at which each position stopped"
 
 
 def _shape(one: Trajectories, shape: tuple[int, int] | None) -> tuple[int, int] | None:
@@ -81,17 +95,18 @@ def _shape(one: Trajectories, shape: tuple[int, int] | None) -> tuple[int, int] 
 def _grid(one: Trajectories, loop: int, shape: tuple[int, int], confidence: str, mark: str) -> Panel:
     answer, mask = one.predictions[0, loop], None if one.mask is None else one.mask[0]
     cells = name_positions(answer, one.class_names, mask)
-    wrong = (
-        (answer != one.labels[0]) & (True if mask is None else mask)
-        if one.labelled
-        else np.zeros(len(cells), bool)
+    wrong = (answer != one.labels[0]) & (True if mask is None else mask) if one.labelled else None
+    title = f"loop {loop + 1}: {mark}" if mark else f"loop {loop + 1}"
+    return _panel(
+        cells, shape, title, wrong, subtitle=confidence, border_style="bold green" if mark else "dim"
     )
+
+
+def _panel(cells: list[str], shape: tuple[int, int], title: str, wrong: Any = None, **look: Any) -> Panel:
     width, text = max(map(len, cells)), Text(no_wrap=True)
-    for index, (name, is_wrong) in enumerate(zip(cells, wrong, strict=True)):
+    for index, name in enumerate(cells):
+        is_wrong = wrong is not None and wrong[index]
         if index and not index % shape[1]:
             text.append("\n")
         text.append(plain(name.rjust(width) + ("*" if is_wrong else " "), "bold red" if is_wrong else ""))
-    title = f"loop {loop + 1}: {mark}" if mark else f"loop {loop + 1}"
-    return Panel(
-        text, title=title, subtitle=confidence, border_style="bold green" if mark else "dim", expand=False
-    )
+    return Panel(text, title=title, expand=False, **look)

@@ -6,7 +6,7 @@ from haltwise.analysis.statement import counted, promised, worst_class
 from haltwise.experiments.findings import own_timing, policy_label, reference_of, rival_of
 from haltwise.experiments.results import PolicyResult
 from haltwise.experiments.summary import ExperimentSummary, FinishedRun, Summary
-from haltwise.reporting import run_tables, tables
+from haltwise.reporting import positions, run_tables, tables
 from haltwise.reporting.notes import TERMS, verdict_note
 from haltwise.reporting.pieces import Facts, Note, Piece, interval, sentences
 
@@ -149,6 +149,9 @@ def _experiment(summary: Summary, experiment: ExperimentSummary, verbose: bool) 
     few = len(summary.runs) <= FEW_RUNS
     finished, featured = runs_of(summary, experiment), featured_runs(summary, experiment)
     yield Note(f"{experiment.name}: {experiment.finding}" if summary.experiments[1:] else experiment.finding)
+    if experiment.positions and experiment.positions.methods[1:]:
+        yield from positions.methods(experiment)
+        return
     yield from run_tables.overview(finished) if few else [next(tables.objectives(experiment))]
     if verbose:
         yield from diagnosis_notes(featured[-1:], lists=few)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from haltwise.analysis.statement import counted
 from haltwise.experiments.findings import reference_of
 from haltwise.experiments.summary import ExperimentSummary, FinishedRun, Summary
-from haltwise.reporting import figures, run_tables, tables
+from haltwise.reporting import figures, positions, run_tables, tables
 from haltwise.reporting.overview import diagnosis_notes, featured_runs, policy_notes, runs_of, shipped
 from haltwise.reporting.pieces import Facts, Note, Page, Part, Piece, Sample
 
 TARGETS = {
     "answer": 'at the answer alone (targets = "answer")',
     "all": 'at every sub-expression or prefix (targets = "all"); only the answer is scored',
+    "each": 'at every token, each of which is scored (targets = "each")',
 }
 
 
@@ -52,6 +53,7 @@ def _part(summary: Summary, experiment: ExperimentSummary, name: str) -> Part:
             *caution,
             Facts(_facts(experiment, finished)),
         ],
+        "A depth for each position": [*positions.pieces(experiment, finished, style)],
         "Policies": [
             *policy_notes(featured),
             *run_tables.policies(finished),

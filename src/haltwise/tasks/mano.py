@@ -17,7 +17,11 @@ _SYMBOL = re.compile(r"[0-9]+|\S")
 
 
 class Mano(SyntheticTask):
-    """Difficulty is the number of operations. `* + 1 2 4` is (1 + 2) × 4."""
+    """Difficulty is the number of operations. `* + 1 2 4` is (1 + 2) × 4.
+
+    A token's target is the value of the largest sub-expression that ends there. Where each token must have an
+    answer, an operator's is itself.
+    """
 
     difficulty_name: ClassVar[str] = "operations"
 
@@ -29,7 +33,8 @@ class Mano(SyntheticTask):
         return f"MANO modulo {self.modulus}, {self.difficulty[0]} to {self.difficulty[1]} operations"
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(symbols=(*map(str, range(self.modulus)), *OPERATORS, MARKER), classes=self.modulus)
+        classes = self.modulus + len(OPERATORS) * self.answers_at_each_token
+        return Vocabulary(symbols=(*map(str, range(self.modulus)), *OPERATORS, MARKER), classes=classes)
 
     def length(self, difficulty: int) -> int:
         return 2 * difficulty + 1
@@ -52,13 +57,17 @@ class Mano(SyntheticTask):
         operators = rng.integers(len(OPERATORS), size=shape, dtype=np.int32)
         tokens = np.where(operations > 0, self.modulus + operators, values) * (operations >= 0)
         targets = np.where(operations == 0, values, NO_TARGET)
+        if self.answers_at_each_token:
+            targets = np.where(operations > 0, tokens, targets)
+        sizes = np.zeros(shape, np.int32)  # the operations behind each target
         # Right to left: children come before their parent, which overwrites the target that they share.
         for start in reversed(range(shape[0] - 2)):
             nodes = np.flatnonzero(operations[start] > 0)
             a, b = values[start + 1, nodes], values[right[start, nodes], nodes]
             values[start, nodes] = np.choose(operators[start, nodes], (a + b, a - b, a * b)) % self.modulus
-            targets[start + 2 * operations[start, nodes], nodes] = values[start, nodes]
-        return Examples(tokens.T.copy(), 2 * difficulty + 1, targets.T.copy(), difficulty)
+            ends = start + 2 * operations[start, nodes], nodes
+            targets[ends], sizes[ends] = values[start, nodes], operations[start, nodes]
+        return Examples(tokens.T.copy(), 2 * difficulty + 1, targets.T.copy(), difficulty, sizes.T)
 
     def read(self, text: str, vocabulary: Vocabulary) -> list[int]:
         symbols = _SYMBOL.findall(text.translate(_AS_TYPED))

@@ -30,9 +30,8 @@ class Parity(SyntheticTask):
     def draw(self, difficulty: NDArray[np.int64], rng: np.random.Generator) -> Examples:
         present = np.arange(difficulty.max()) < difficulty[:, None]
         bits = rng.integers(2, size=present.shape, dtype=np.int32) * present
-        return Examples(
-            bits, difficulty, np.where(present, bits.cumsum(1, np.int32) % 2, NO_TARGET), difficulty
-        )
+        targets = np.where(present, bits.cumsum(1, np.int32) % 2, NO_TARGET)
+        return Examples(bits, difficulty, targets, difficulty, present.cumsum(1) * present)
 
     def read(self, text: str, vocabulary: Vocabulary) -> list[int]:
         if MARKER in text:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -29,6 +29,7 @@ class Examples:
     lengths: NDArray[np.int64]  # [N]
     targets: NDArray[np.int32]  # [N, L]; the last token's is the answer
     difficulty: NDArray | None = None  # [N]
+    position_difficulty: NDArray | None = None  # [N, L]
 
     @classmethod
     def from_lists(
@@ -45,8 +46,8 @@ class Examples:
         return len(self.lengths)
 
     def __getitem__(self, rows: NDArray[np.int64] | slice) -> "Examples":
-        difficulty = None if self.difficulty is None else self.difficulty[rows]
-        return Examples(self.tokens[rows], self.lengths[rows], self.targets[rows], difficulty)
+        columns: Json = {name: each[rows] for name, each in vars(self).items() if each is not None}
+        return Examples(**columns)
 
     @property
     def answers(self) -> NDArray[np.int64]:
@@ -63,15 +64,26 @@ class Examples:
 
     def answers_alone(self) -> "Examples":
         last = np.arange(self.tokens.shape[1]) == self.lengths[:, None] - 1
-        return Examples(self.tokens, self.lengths, np.where(last, self.targets, NO_TARGET), self.difficulty)
+        return replace(self, targets=np.where(last, self.targets, NO_TARGET))
+
+    def padded(self, width: int) -> "Examples":
+        spare = (0, 0), (0, width - self.tokens.shape[1])
+        return replace(
+            self,
+            tokens=np.pad(self.tokens, spare),
+            targets=np.pad(self.targets, spare, constant_values=NO_TARGET),
+            position_difficulty=None
+            if self.position_difficulty is None
+            else np.pad(self.position_difficulty, spare),
+        )
 
     def followed_by(self, marker: int) -> "Examples":
         """These examples with one more token, at which the answer is read."""
-        tokens = np.pad(self.tokens, ((0, 0), (0, 1)))
-        targets = np.pad(self.targets, ((0, 0), (0, 1)), constant_values=NO_TARGET)
-        rows = np.arange(len(self))
-        tokens[rows, self.lengths], targets[rows, self.lengths] = marker, self.answers
-        return Examples(tokens, self.lengths + 1, targets, self.difficulty)
+        longer, ends = self.padded(self.tokens.shape[1] + 1), (np.arange(len(self)), self.lengths)
+        longer.tokens[ends], longer.targets[ends] = marker, self.answers
+        if longer.position_difficulty is not None:
+            longer.position_difficulty[ends] = self.difficulty
+        return replace(longer, lengths=self.lengths + 1)
 
 
 class Vocabulary(Settings):
@@ -150,6 +162,8 @@ class SequenceDataset(Dataset):
         return self.texts[row] if self.texts else " ".join(self.vocabulary.symbols[token] for token in tokens)
 
     def answer(self, row: int, number: Any, mask: NDArray[np.bool_] | None = None) -> str:
+        if np.ndim(number):
+            return " ".join(self.vocabulary.symbols[each] for each in number[: self.inputs.lengths[row]])
         return self.vocabulary.symbols[number]
 
     def fingerprint(self) -> str:
@@ -191,6 +205,14 @@ class SequenceTask(Task):
         """Whether every training step has new examples, so that there is no training set."""
         return False
 
+    @property
+    def answers_at_each_token(self) -> bool:
+        """Whether a model's every token has an answer, and so can stop by itself."""
+        return False
+
+    def labels(self, examples: Examples) -> NDArray[np.int64]:
+        return examples.targets.astype(np.int64) if self.answers_at_each_token else examples.answers
+
     def stream(self, size: int, seed: int) -> Stream:
         """The training batch of each step. It depends on the step alone, so training can resume anywhere."""
         return shuffled_passes(self.split("train"), size, seed)
@@ -200,11 +222,12 @@ class SequenceTask(Task):
         return self.as_dataset(self.split(split), self.vocabulary(), source)
 
     def as_dataset(self, examples: Examples, vocabulary: Vocabulary, source: Json) -> Dataset:
-        answers = None if (examples.answers == NO_TARGET).all() else examples.answers
+        answers = None if (examples.answers == NO_TARGET).all() else self.labels(examples)
+        by_token = examples.position_difficulty if self.answers_at_each_token else None
         return SequenceDataset(
             inputs=examples,
             labels=Labels(answers, vocabulary.class_names if self.named_answers else None),
-            difficulty=examples.difficulty,
+            difficulty=examples.difficulty if by_token is None else by_token,
             ids=examples.ids,
             source=source,
             vocabulary=vocabulary,
@@ -222,7 +245,9 @@ class SyntheticTask(SequenceTask):
 
     difficulty: tuple[PositiveInt, PositiveInt]  # the least and the greatest
     harder: tuple[PositiveInt, PositiveInt] | None = None  # the range of a split beyond that
-    targets: Literal["answer", "all"] = "answer"
+    targets: Literal["answer", "all", "each"] = (
+        "answer"  # "all" trains on each token's, and "each" scores it too
+    )
     marker: bool = True  # whether a constant last token asks for the answer
     data: Literal["fresh", "fixed"] = "fresh"
     train_examples: Count = 50_000  # where the data is fixed
@@ -277,6 +302,10 @@ class SyntheticTask(SequenceTask):
     def draws_fresh_data(self) -> bool:
         return self.data == "fresh"
 
+    @property
+    def answers_at_each_token(self) -> bool:
+        return self.targets == "each"
+
     def encode(self, text: str, vocabulary: Vocabulary) -> list[int]:
         # An apostrophe is what keeps a spreadsheet from taking "+ 1 2" for a formula.
         bare = text.strip().removeprefix("'").removesuffix(MARKER)
@@ -293,7 +322,8 @@ class SyntheticTask(SequenceTask):
         if levels is None:
             raise InputError("this task has no harder split; set task.harder = [least, greatest]")
         sizes = {"train": self.train_examples, "validation": self.validation_examples}
-        return self._balanced(levels, sizes.get(name, self.test_examples), rng)
+        examples = self._balanced(levels, sizes.get(name, self.test_examples), rng)
+        return examples.padded(self.longest) if self.answers_at_each_token else examples
 
     def stream(self, size: int, seed: int) -> Stream:
         if self.data == "fixed":
@@ -308,4 +338,4 @@ class SyntheticTask(SequenceTask):
         examples = self.draw(rng.permutation(np.resize(each, count)), rng)
         if self.marker:
             examples = examples.followed_by(self.vocabulary().token_of[MARKER])
-        return examples if self.targets == "all" else examples.answers_alone()
+        return examples.answers_alone() if self.targets == "answer" else examples

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt
 
 from haltwise.tasks.base import Dataset, Task
+from haltwise.tasks.sequence import NO_TARGET, Examples
 from haltwise.tasks.tables.cells import checked
 from haltwise.tasks.tables.delimited import Headings
 from haltwise.tasks.tables.formats import TABLES, table_rows
@@ -120,6 +121,16 @@ def write_tokens(
         while chunk := list(islice(texts, TEXTS_AT_ONCE)):
             for ids in encode(chunk):
                 file.write(np.append(ids, end).astype(TOKEN).tobytes())
+
+
+def as_examples(stretches: Sequence[NDArray[np.int64]]) -> Examples:
+    """Stretches of text in which each token but the last predicts the next."""
+    lengths = np.array([len(each) - 1 for each in stretches])
+    present = np.arange(lengths.max()) < lengths[:, None]
+    tokens, targets = np.zeros(present.shape, np.int32), np.full(present.shape, NO_TARGET, np.int32)
+    tokens[present] = np.concatenate([each[:-1] for each in stretches])
+    targets[present] = np.concatenate([each[1:] for each in stretches])
+    return Examples(tokens, lengths, targets)
 
 
 def windows(path: Path, length: int, size: int, seed: int) -> Callable[[int], NDArray[np.int64]]:

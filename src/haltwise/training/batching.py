@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from haltwise.core.losses import NO_LABEL
 from haltwise.tasks.base import pick
-from haltwise.tasks.sequence import NO_TARGET, Examples
+from haltwise.tasks.sequence import NO_TARGET, Stream
 from haltwise.utils.distributed import Distributed
 
 GPU_ROW = 128  # the tile of attention kernels; a shorter row would cost as much
@@ -79,6 +80,17 @@ class RowBatches:
         return RowBatch(inputs[self.shard], labels, draws[self.shard], 1 / self.size, seed)
 
 
+def streamed_rows(stream: Stream, seed: int, distributed: Distributed) -> Callable[[int], RowBatch]:
+    """Each step's examples as rows, with a label for each token."""
+
+    def batch_at(step: int) -> RowBatch:
+        examples = stream(step)
+        labels = np.where(examples.targets == NO_TARGET, NO_LABEL, examples.targets).astype(np.int64)
+        return RowBatches(examples, labels, len(examples), seed << 32 | step, distributed)(0)
+
+    return batch_at
+
+
 class PackedBatches:
     """Each step's batch, or one process's shard of it. Without `pack`, each sequence has a row of its own.
 
@@ -88,7 +100,7 @@ class PackedBatches:
 
     def __init__(
         self,
-        stream: Callable[[int], Examples],
+        stream: Stream,
         *,
         gpu: bool,
         static_shapes: bool,

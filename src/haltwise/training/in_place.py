@@ -25,7 +25,7 @@ from haltwise.utils.distributed import init_distributed
 from haltwise.utils.errors import InputError, error_context, unknown
 from haltwise.utils.folders import Owner, claim
 from haltwise.utils.progress import progress, progress_hidden
-from haltwise.utils.result import Result, data_frame
+from haltwise.utils.result import Result, data_frame, optional
 from haltwise.utils.storage import Json, PathLike, check_out, digest, locked, write_json
 
 STATE, LOG = "state.safetensors", "log.jsonl"
@@ -34,7 +34,7 @@ TRAINING = Owner("a training", "training.json", "run", (STATE, LOG))
 
 @dataclass(frozen=True, repr=False)
 class TrainingLog(Result):
-    """The means over each interval of training. The last three have a value for each loop."""
+    """The means over each interval of training. From `loss` on, there is a value for each loop."""
 
     step: tuple[int, ...]
     seconds: tuple[float, ...]
@@ -42,6 +42,7 @@ class TrainingLog(Result):
     loss: tuple[Sequence[float], ...]
     accuracy: tuple[Sequence[float], ...]
     exit_mass: tuple[Sequence[float], ...]
+    work: tuple[Sequence[float], ...] | None = optional()  # where the model skips some of it
 
     def __str__(self) -> str:
         by_loop = ", ".join(f"{each:.1%}" for each in self.accuracy[-1])
@@ -59,7 +60,8 @@ class TrainingLog(Result):
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each interval and loop."""
         frame = data_frame(self.to_json()).assign(loop=[list(range(1, len(each) + 1)) for each in self.loss])
-        return frame.explode([*trainer.MEASURES, "loop"], ignore_index=True).infer_objects()
+        by_loop = [name for name in (*trainer.MEASURES, "loop") if name in frame]
+        return frame.explode(by_loop, ignore_index=True).infer_objects()
 
 
 class _Settings(Settings):
@@ -90,6 +92,9 @@ def train(
     keep, and whose label is not -1 or -100. The other `options` are a recipe's [objective] and [train]
     settings, such as `beta`, `sampling` and `weight_decay`. With a folder as `out`, the same call again
     resumes, or loads the finished weights. Under torchrun, the processes share each batch.
+
+    With `per_position=True`, the model's `freeze_positions` stops each position once it is confident, at a
+    threshold that is drawn for each row.
     """
     check_protocol(module)
     _check_options(options)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.core import losses
+from haltwise.core.positions import PositionExits, position_readout
 from haltwise.training.batching import RowBatch
 from haltwise.training.objectives import Objective, Outputs
 from haltwise.utils.errors import InputError
@@ -25,8 +26,7 @@ class LossModule(nn.Module):
         super().__init__()
         self.network, self.objective = network, objective
         self.register_buffer("prior", objective.prior_over(loops), persistent=False)
-        sampling = 0 if "sampling" in objective.ignored else objective.sampling
-        self.reach: list[float] = losses.reach(self.prior, sampling).tolist()
+        self.reach = objective.reach(loops)
         self.is_sampled = min(self.reach) < 1
 
     def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -92,6 +92,9 @@ class LoopedLossModule(LossModule):
         super().__init__(network, objective, network.loops)
         self.teacher = teacher
         self.new = list(new)
+        self.frozen: Any = None
+        if objective.per_position:
+            self.frozen = PositionExits(network, position_readout(objective.exit_rule), objective.freezes_at)
 
     def forward(self, batch: RowBatch) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng([self.prior.device] if self.prior.is_cuda else []):
@@ -112,7 +115,8 @@ class LoopedLossModule(LossModule):
         check_labels(labels[places], logits.shape[-1])
         if self.objective.smoothing and logits.isneginf().any():
             raise InputError("smoothing gives a class whose logit is -inf an infinite loss; leave it out")
-        inverse = (reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12))[rows]
+        of_rows = reached / reached.new_tensor(self.reach, dtype=torch.float32).clamp(min=1e-12)
+        inverse = of_rows[rows]
         each = torch.stack([self.cross_entropy(at, targets[places]) for at in logits.unbind(1)], 1) * inverse
         gates = seen.get("gate_logits")
         if self.objective.detach_gate:  # a user's gate may be in any dtype, and keep a last axis of size 1
@@ -122,23 +126,28 @@ class LoopedLossModule(LossModule):
             each.new_empty(0) if gates is None else gates.movedim(1, -1)[places[: gates.ndim - 1]].float()
         )
         answers = labels[places][:, None].expand_as(each)
+        is_right = logits.argmax(-1) == answers if self.objective.per_position else correct[rows]
         loss, exit_mass = self.objective.loss(
-            Outputs(each, logits, answers, gate_logits, self.prior, correct[rows])
+            Outputs(each, logits, answers, gate_logits, self.prior, is_right)
         )
+        if "extra_loss" in seen:
+            loss = loss + (seen["extra_loss"] * of_rows)[rows, -1]
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise InputError(
                 f"the loss of the objective {self.objective.kind} depends on no weight that requires a "
                 "gradient; unfreeze some, or choose an objective that trains the gate"
             )
-        measures = torch.stack([each, correct[rows] * inverse, exit_mass.expand_as(each)]).detach()
-        return (loss * weights).sum(), (measures * weights[:, None]).sum(1)
+        measures = [each, correct[rows] * inverse, exit_mass.expand_as(each)]
+        if "work" in seen:
+            measures.append(seen["work"].cummax(1).values[rows])  # a row that has left keeps its last
+        return (loss * weights).sum(), (torch.stack(measures).detach() * weights[:, None]).sum(1)
 
     def new_parameters(self) -> list[nn.Parameter]:
         return self.new
 
     def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
         """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""
-        network, fields = self.network, self.objective.observed_fields
+        network, fields = self.frozen or self.network, self.objective.observed_fields
         reached = batch.draws[:, None] < batch.draws.new_tensor(self.reach)
         reached[:, 0] = True
         state, rows = network.start(batch.inputs), torch.arange(len(reached), device=reached.device)
@@ -150,8 +159,8 @@ class LoopedLossModule(LossModule):
             if len(rows := rows[going]):
                 state = network.step(state, loop)
                 shown = network.observe(state, fields)
-            if loop == 1 and "mask" in shown:
-                seen["mask"] = []
+            if loop == 1:
+                seen |= {name: [] for name in ("mask", "work", "extra_loss") if name in shown}
             for field, loops in seen.items():
                 values = shown[field][: len(rows)]
                 whole = values.new_zeros(len(reached), *(loops[0] if loops else values).shape[1:])

@@ -64,6 +64,7 @@ class _Trainable(nn.Module):
         self.loops = module.loops
         self.start, self.step = module.start, module.step
         self.observe, self.select = module.observe, module.select
+        self.freeze_positions = getattr(module, "freeze_positions", None)
         self._named = {name: getattr(module, name, None) for name in ("gate", "layers")}
 
     @property

@@ -32,7 +32,7 @@ from haltwise.utils.storage import read_tensors, write_tensors, write_text
 
 Entry = dict[str, Any]
 
-MEASURES = ("loss", "accuracy", "exit_mass")
+MEASURES = ("loss", "accuracy", "exit_mass", "work")  # only some models report the last
 
 
 class Log:
@@ -62,7 +62,7 @@ class Log:
             raise OSError(f"{self.path}: could not be written ({error.strerror})") from None
         if self.board:
             for name in MEASURES:
-                for loop, value in enumerate(entry[name], start=1):
+                for loop, value in enumerate(entry.get(name, ()), start=1):
                     self.board.add_scalar(f"{name}/loop {loop}", value, entry["step"])
             self.board.flush()
 
@@ -204,11 +204,11 @@ def train(
     saved_at = time.monotonic()
     began = saved_at - progress.seconds
     # Summed on the device, and read only when logging or saving.
-    measures, summed = torch.zeros(len(MEASURES), len(module.prior), device=distributed.device), 0
+    measures, summed = torch.zeros((), device=distributed.device), 0
 
     with _deferred_stop() as stop:
         for done in range(progress.step + 1, settings.steps + 1):
-            measures += step(done - 1, batches(done - 1))
+            measures = measures + step(done - 1, batches(done - 1))
             summed += 1
             last = done == settings.steps
             if last or done % settings.log_every == 0:
@@ -222,7 +222,7 @@ def train(
                     raise InputError(f"the loss turned NaN by step {done:,}: lower train.lr{kept}")
                 entry = {"step": done, "seconds": round(time.monotonic() - began, 2)}
                 entry["lr"] = settings.lr * schedule(settings, done - 1)
-                log.add(entry | dict(zip(MEASURES, means.double().round(decimals=5).tolist(), strict=True)))
+                log.add(entry | dict(zip(MEASURES, means.double().round(decimals=5).tolist(), strict=False)))
                 measures.zero_()
                 summed = 0
             stopping = distributed.any(stop.is_set())  # a signal reaches each process at its own time

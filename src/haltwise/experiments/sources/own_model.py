@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import nn
 
-from haltwise.core.act import ACT
+from haltwise.core.act import as_trained
 from haltwise.experiments.settings import RunSettings
-from haltwise.experiments.sources.trained import Probe, Setup, TrainedModel
+from haltwise.experiments.sources.trained import POSITION_SETTINGS, Probe, Setup, TrainedModel
 from haltwise.inference.model import own_runner
 from haltwise.inference.own_model import OWN_WEIGHTS, new_module
 from haltwise.inference.runner import Runner
@@ -31,7 +31,7 @@ class OwnModelTraining(TrainedModel):
 
     model_name = "own"
     task_name = "arrays"
-    special_settings = ('objective.gate = "own"',)
+    special_settings = ('objective.gate = "own"', *POSITION_SETTINGS)
     runs_users_code = True
 
     @classmethod
@@ -77,7 +77,8 @@ class OwnModelTraining(TrainedModel):
         except (OSError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{file}: does not hold this model's weights ({error!s:.200})") from None
         module.to(device, dtype)
-        return own_runner(ACT(module) if self.settings.objective.mixes_loops else module)
+        objective = self.settings.objective
+        return own_runner(as_trained(module, act=objective.mixes_loops, apart=objective.per_position))
 
     def check(self) -> None:
         super().check()

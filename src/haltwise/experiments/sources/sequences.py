@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from haltwise.experiments.sources.trained import Probe, Setup, TrainedModel
+from haltwise.experiments.sources.trained import POSITION_SETTINGS, Probe, Setup, TrainedModel
 from haltwise.inference.inputs.sequences import TaskMetadata, sequence_runner
 from haltwise.inference.runner import Runner
 from haltwise.models import checkpoint
 from haltwise.tasks.sequence import SequenceTask
-from haltwise.training.batching import PackedBatches
-from haltwise.training.loss_modules import LossModule
+from haltwise.training.batching import PackedBatches, streamed_rows
+from haltwise.training.loss_modules import LoopedLossModule, LossModule
 from haltwise.training.trainer import should_compile
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError
@@ -21,6 +21,8 @@ TIMED_BATCHES = 4
 
 
 class SequenceTraining(TrainedModel):
+    special_settings = POSITION_SETTINGS
+
     @property
     def task(self) -> SequenceTask:
         assert isinstance(self.settings.task, SequenceTask)
@@ -43,6 +45,10 @@ class SequenceTraining(TrainedModel):
         longest, block = self.task.longest, self.settings.model.block
         if longest > block:
             raise InputError(f"the longest example has {longest} tokens, but model.block is {block}")
+        if self.task.answers_at_each_token:
+            self.probe(1, Distributed(torch.device("cpu")))  # the family or the objective may not allow that
+        elif self.settings.compares_positions or self.settings.model.method:
+            raise InputError('for positions to stop apart, each needs an answer; set task.targets = "each"')
         if self.task.files:
             self.task.split("train")  # a file may have too few rows to split
 
@@ -67,11 +73,20 @@ class SequenceTraining(TrainedModel):
             classes=vocabulary.classes,
             gate=settings.objective.gate_kind,
             act=settings.objective.mixes_loops,
+            halts_apart=settings.objective.mixes_loops and settings.objective.per_position,
         )
         network = architecture.build()
+        about = TaskMetadata(task=task, alphabet=vocabulary, seed=settings.seed).model_dump()
+        if "path" in about["task"]:  # the model's folder may be shared
+            about["task"]["path"] = Path(about["task"]["path"]).name
+        save = partial(checkpoint.save, network, architecture, about)
+        stream = task.stream(batch, settings.seed)
+        if task.answers_at_each_token:
+            module = LoopedLossModule(settings.model.for_each_token(network), settings.objective)
+            return Setup(module, streamed_rows(stream, settings.seed, distributed), save)
         gpu = distributed.device.type == "cuda"
         batches = PackedBatches(
-            task.stream(batch, settings.seed),
+            stream,
             gpu=gpu,
             static_shapes=gpu or should_compile(settings.train, distributed.device),
             rank=distributed.rank,
@@ -79,8 +94,4 @@ class SequenceTraining(TrainedModel):
             pack=settings.model.packs_sequences,
             shuffle=bool(settings.objective.sampling),
         )
-        about = TaskMetadata(task=task, alphabet=vocabulary, seed=settings.seed).model_dump()
-        if "path" in about["task"]:  # the model's folder may be shared
-            about["task"]["path"] = Path(about["task"]["path"]).name
-        module = LossModule(network, settings.objective, settings.model.loops)
-        return Setup(module, batches, partial(checkpoint.save, network, architecture, about))
+        return Setup(LossModule(network, settings.objective, settings.model.loops), batches, save)

@@ -4,28 +4,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
+from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
 from haltwise.experiments.privacy import save_samples
 from haltwise.experiments.results import GenerationResult, TextSample, write_result
 from haltwise.experiments.settings import RunSettings
-from haltwise.experiments.sources.trained import Probe, Setup, TrainedModel, local_or_hub
+from haltwise.experiments.sources.trained import (
+    POSITION_SETTINGS,
+    Batches,
+    Probe,
+    Setup,
+    TrainedModel,
+    local_or_hub,
+)
 from haltwise.inference.generation.measure import as_timing
 from haltwise.inference.inputs.tokens import TokenInputs
 from haltwise.inference.language import LanguageModel
+from haltwise.inference.model import own_runner
 from haltwise.inference.runner import Runner
 from haltwise.inference.scoring.scorer import language_backend
 from haltwise.inference.timing import Timing
 from haltwise.models.lm.checkpoint import build, load_tokenizer, locate, read_checkpoint, save_ouro
 from haltwise.models.lm.ouro import Ouro, OuroConfig, TrainableOuro
+from haltwise.models.lm.positions import PositionOuro
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.models.registry import Transformer
-from haltwise.tasks.text import Text, train_tokenizer, windows, write_tokens
-from haltwise.training.batching import Batch, window_batch
-from haltwise.training.loss_modules import LossModule
+from haltwise.tasks.base import Dataset
+from haltwise.tasks.text import Text, as_examples, train_tokenizer, windows, write_tokens
+from haltwise.training.batching import streamed_rows, window_batch
+from haltwise.training.loss_modules import LoopedLossModule, LossModule
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json
@@ -39,7 +51,7 @@ class TextTraining(TrainedModel):
     """A model of Ouro's architecture on the user's text, from scratch or from a checkpoint."""
 
     task_name = "text"
-    special_settings: ClassVar[Sequence[str]] = ("start",)
+    special_settings: ClassVar[Sequence[str]] = ("start", *POSITION_SETTINGS)
 
     @classmethod
     def complete(cls, given: Json, folder: Path) -> RunSettings:
@@ -62,6 +74,10 @@ class TextTraining(TrainedModel):
             raise InputError("with start, set model.loops to the number of loops to train; Ouro's own is 4")
         if settings.objective.gate_kind == "mlp":
             raise InputError('Ouro\'s format has room for a linear gate only; set objective.gate = "linear"')
+        if settings.objective.mixes_loops and settings.compares_positions:
+            raise InputError(
+                "on text, the objective act trains and runs with no position frozen; choose another"
+            )
         if model.block < SHORTEST_BLOCK:
             raise InputError(f"model.block must be at least {SHORTEST_BLOCK} for text, not {model.block}")
         ouro = {"mlp": "swiglu", "positions": "rope", "bias": False, "norm_between": True}
@@ -115,12 +131,26 @@ class TextTraining(TrainedModel):
         ouro, _ = self._starting_point(self.tokenizer())
         return self.probe_on_random_tokens(self._loss(ouro), len(ouro.embeddings), batch)
 
+    def position_rows(self) -> tuple[Runner, list[Dataset]]:
+        """A row is a window of a text."""
+        inputs, splits = self.runner.inputs, []
+        for split in self.split_names:
+            spans = [inputs.spans([ids]) for ids in inputs.texts(self.task.split(split))]
+            examples = as_examples(
+                [np.append(each.prompt, each.targets[-1]) for text in spans for each in text]
+            )
+            groups = np.arange(len(spans)).repeat([*map(len, spans)])
+            splits.append(
+                Dataset(inputs=examples, labels=Labels(examples.targets.astype(np.int64)), groups=groups)
+            )
+        return own_runner(PositionOuro(inputs.network)), splits
+
     def probe_on_random_tokens(self, module: LossModule, vocabulary: int, batch: int) -> Probe:
         block = self.settings.model.block
-        tokens = window_batch(torch.randint(vocabulary, (batch, block + 1)).numpy())
-        return Probe(module, lambda step: tokens, block)
+        tokens = torch.randint(vocabulary, (batch, block + 1)).numpy()
+        return Probe(module, self._batched(lambda step: tokens, Distributed(torch.device("cpu"))), block)
 
-    def batches(self, distributed: Distributed) -> Callable[[int], Batch]:
+    def batches(self, distributed: Distributed) -> Batches:
         """Each step's windows. The main process first tokenises the text, and saves the tokenizer."""
         settings, scratch = self.settings, self.folder.scratch
         if distributed.is_main and not (scratch / "tokens.bin").exists():
@@ -131,6 +161,11 @@ class TextTraining(TrainedModel):
             )
         distributed.barrier()
         at = windows(scratch / "tokens.bin", settings.model.block, settings.train.batch, settings.seed)
+        return self._batched(at, distributed)
+
+    def _batched(self, at: Callable[[int], Any], distributed: Distributed) -> Batches:
+        if self.settings.objective.per_position:
+            return streamed_rows(lambda step: as_examples(at(step)), self.settings.seed, distributed)
         return lambda step: window_batch(at(step), rank=distributed.rank, world_size=distributed.world_size)
 
     def time(self, policy: Policy, kept: Timing | None) -> Timing | None:
@@ -176,6 +211,9 @@ class TextTraining(TrainedModel):
 
     def _loss(self, ouro: Ouro) -> LossModule:
         objective = self.settings.objective
+        ouro.requires_grad_(True).model.early_exit_gate.requires_grad_(objective.needs_gate)
+        if objective.per_position:
+            return LoopedLossModule(PositionOuro(ouro), objective)
         return LossModule(TrainableOuro(ouro, gated=objective.needs_gate), objective, ouro.loops)
 
     def _starting_point(self, tokenizer: Tokenizer) -> tuple[Ouro, Tokenizer]:

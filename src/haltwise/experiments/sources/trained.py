@@ -14,12 +14,15 @@ import torch
 from haltwise.analysis.compare import operating_policy
 from haltwise.analysis.evidence import Evidence, evidence
 from haltwise.core.policy import Policy
-from haltwise.core.readouts import FIXED, READOUTS
+from haltwise.core.positions import can_freeze
+from haltwise.core.readouts import FIXED, READOUTS, find
 from haltwise.core.trajectories import Trajectories, concatenate, without
 from haltwise.experiments.analyse import Records
+from haltwise.experiments.calibrate_positions import RealRuns, certify_positions
 from haltwise.experiments.folder import RUN, RunFolder, differences
+from haltwise.experiments.position_rules import compare_rules, training_work, with_policy
 from haltwise.experiments.recipe import PATHS
-from haltwise.experiments.results import Analysis, log_entries, read_result
+from haltwise.experiments.results import Analysis, LogEntry, PositionResults, log_entries, read_result
 from haltwise.experiments.settings import RunSettings
 from haltwise.experiments.sources.base import Source
 from haltwise.inference.runner import Runner
@@ -36,6 +39,8 @@ from haltwise.utils.storage import Json, read_json
 
 CURVE_POINTS = 40
 PASSES_IN_A_STEP = 3  # the backward pass costs about two forward ones
+
+POSITION_SETTINGS = ("objective.per_position", "analysis.positions")
 
 Batches = Callable[[int], Any]  # each step's
 
@@ -204,8 +209,26 @@ class TrainedModel(Source):
             training_rows=self.training_rows,
             harder=_beyond_training(records[1], Trajectories.load(harder)) if harder.exists() else None,
             overlap=self.overlap(),
+            positions=self.compare_positions(entries) if self.settings.compares_positions else None,
             training=entries[:: -(len(entries) // CURVE_POINTS + 1)][::-1],  # evenly spaced, with the last
         )
+
+    def compare_positions(self, entries: Sequence[LogEntry]) -> PositionResults:
+        """Run each rule for positions on the held-out rows, and save a certified one."""
+        runner, splits = self.position_rows()
+        by_position = True if self.runner.inputs.unit == "token" else self.analysis.by_position
+        validation, test = (RealRuns(runner, each, by_position, self.options.batch_size) for each in splits)
+        rule = self.settings.objective.exit_rule
+        found = compare_rules(validation, test, rule, training_work(entries, self.settings))
+        if runner is self.runner and can_freeze(runner.backend.module):  # else no user could run that policy
+            policy = certify_positions(validation, find(rule if rule in READOUTS else "top1"), self.analysis)
+            policy.save(self.folder.position_policy)
+            found = with_policy(found, policy, test, show_texts=not self.is_private)
+        return found
+
+    def position_rows(self) -> tuple[Runner, list[Dataset]]:
+        """The model as one whose rows have many positions, and its validation and test rows."""
+        return self.runner, [self.dataset("validation"), self.dataset("test")]
 
     def time(self, policy: Policy, kept: Timing | None) -> Timing | None:
         """It also times the operating point of its own readout, or else those of `timed_readouts`."""
@@ -254,6 +277,7 @@ class TrainedModel(Source):
             )
 
 
+_WITH_POSITIONS = "a sequence task, a text model and your own model"
 # The settings that only some sources take: whether a run uses each, and what it applies to.
 _SPECIAL: dict[str, tuple[Callable[[RunSettings], object], str]] = {
     "start": (lambda it: it.start, 'task.name = "text"'),
@@ -264,6 +288,8 @@ _SPECIAL: dict[str, tuple[Callable[[RunSettings], object], str]] = {
         lambda it: it.analysis.is_against_present_model,
         "fine-tuning an encoder",
     ),
+    "objective.per_position": (lambda it: it.objective.per_position, _WITH_POSITIONS),
+    "analysis.positions": (lambda it: it.analysis.positions, _WITH_POSITIONS),
     "train.head_lr": (lambda it: it.train.head_lr, "fine-tuning an encoder"),
     "train.epochs": (lambda it: it.train.epochs, "fine-tuning an encoder"),
 }

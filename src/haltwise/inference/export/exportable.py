@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.policy import Policy
+from haltwise.core.positions import PositionExits
 from haltwise.core.protocols import modules_of
 from haltwise.core.readouts import missing_field
 from haltwise.core.revised import Revised
@@ -127,6 +128,8 @@ def check_exportable(runner: Runner) -> None:
             "only an encoder, a TRM, an HRM or a model of your own can be exported, and not a language model "
             "or a sequence task's model"
         )
+    if isinstance(runner.backend.module, PositionExits):
+        raise InputError("a model whose positions stop apart cannot be exported")
     if runner.device.type != "cpu" or runner.dtype != torch.float32:
         raise InputError(f"the model is in {runner.dtype} on {runner.device}; export model.float().cpu()")
 

@@ -197,7 +197,7 @@ class Inputs(ABC):
             raise InputError(f"there are {len(batches)} inputs, but labels has shape {list(labels.shape)}")
         tokens = batches.tokens if self.counts_tokens else None
         columns = {"ids": data.ids, "groups": data.groups, "difficulty": data.difficulty, "tokens": tokens}
-        described = describe_rows(len(batches), columns)
+        described = describe_rows(len(batches), columns, data.mask)
         if data.trained_on is not None and data.trained_on.any():
             described["trained_on"] = data.trained_on
             log.warning(

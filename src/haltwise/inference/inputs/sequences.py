@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from haltwise.core.act import ACT
+from haltwise.core.act import as_trained
 from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
+from haltwise.core.protocols import LoopedModel
 from haltwise.core.trajectories import Trajectories
 from haltwise.inference.backend import ModelInfo, TorchBackend
 from haltwise.inference.engine import Batches
@@ -59,7 +60,7 @@ class SequenceInputs(Inputs):
         table, examples = file_task.from_table(table, self._tokens, self.vocabulary)
         data = self.own_task.as_dataset(examples, self.vocabulary, {"task": table.name})
         if not table.analysed and "answer" in table.columns:
-            data = replace(data, labels=replace(data.labels, numbers=examples.answers))
+            data = replace(data, labels=replace(data.labels, numbers=self.own_task.labels(examples)))
         return replace(data, texts=table.column("text", file_task.as_symbols))
 
     def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
@@ -78,7 +79,8 @@ class SequenceInputs(Inputs):
         return replace(data, inputs=Examples.from_lists(sequences, [NO_TARGET] * len(texts)), texts=texts)
 
     def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
-        return Batches.sized(data.inputs, data.inputs.lengths, self.batch_tokens, batch_size)
+        mask = None if data.mask is None else np.asarray(data.mask, bool)
+        return Batches.sized(data.inputs, data.inputs.lengths, self.batch_tokens, batch_size, mask=mask)
 
     def for_baseline(self, data: Dataset) -> list[str]:
         return [data.text(row) for row in range(len(data))]
@@ -163,11 +165,26 @@ def sequence_runner(
         about = TaskMetadata.parse(config.about)
         if not isinstance(about.task, SequenceTask):
             raise InputError(f"{about.task.name} is not a sequence task")
-    module = config.model.for_inference(network.to(device), dtype, compile=compile)
+    module = _for_inference(network.to(device), config, about.task, dtype, compile)
     # Its own fingerprint covers every weight, and its vocabulary is its tokenizer.
     fingerprints = Fingerprints(config.fingerprint, tokenizer=digest(about.alphabet.symbols))
     info = ModelInfo(fingerprints=lambda: fingerprints, placement=(device, dtype))
     inputs = SequenceInputs(
         folder, about, config.model.block, BATCH_VALUES[device.type] // config.model.width
     )
-    return Runner(TorchBackend(ACT(module) if config.act else module, info), inputs)
+    inputs.readouts = None if config.model.reads_signals else ()
+    return Runner(TorchBackend(module, info), inputs)
+
+
+def _for_inference(
+    network: Any, config: checkpoint.Config, task: SequenceTask, dtype: torch.dtype, compile: bool
+) -> LoopedModel:
+    module: Any
+    if task.answers_at_each_token:
+        if compile:
+            raise InputError("compile does not apply to a model with an answer at each token; leave it out")
+        module = config.model.for_each_token(network).eval().requires_grad_(False)
+        module.precision = dtype
+    else:
+        module = config.model.for_inference(network, dtype, compile=compile)
+    return as_trained(module, act=config.act, apart=config.halts_apart)

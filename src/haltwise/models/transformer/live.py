@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
+from haltwise.models.tokens import PaddedBatch
 from haltwise.models.transformer.network import Layer, LoopedTransformer
 from haltwise.utils.devices import CUDA_ATTENTION, Graphed, compiled
 
@@ -73,13 +73,6 @@ class PackedLayout:
 # on the padded grid, which on a GPU is one CUDA graph.
 FEW_TOKENS = {"cpu": 64, "cuda": 2048, "mps": 2048}
 MAX_ATTENTION_ROWS = 65_535  # CUDA's attention kernels cannot be launched on more
-
-
-class PaddedBatch(Protocol):
-    @property
-    def tokens(self) -> NDArray: ...  # [N, L], padded at the end
-    @property
-    def lengths(self) -> NDArray[np.int64]: ...
 
 
 @dataclass

@@ -71,16 +71,18 @@ class Layer(nn.Module):
     def attend(self, qkv: Tensor, rope_cos_sin: Tensor | None, mask: Tensor | None) -> Tensor:
         """Map qkv [rows, L, 3D] to the output [rows, L, D]. Without a mask, a row is one causal sequence."""
         if rope_cos_sin is not None:
-            qkv = _apply_rope(qkv, rope_cos_sin)
+            qkv = apply_rope(qkv, rope_cos_sin)
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.heads, -1)).unbind(2))
         attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return attended.transpose(1, 2).flatten(2)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
-        normed = self.mlp_norm(x)
+        return x + self.mlp(self.mlp_norm(x))
+
+    def mlp(self, normed: Tensor) -> Tensor:
         up = self.up(normed)
-        return x + self.down(F.gelu(up) if self.valve is None else F.silu(self.valve(normed)) * up)
+        return self.down(F.gelu(up) if self.valve is None else F.silu(self.valve(normed)) * up)
 
 
 class LoopedTransformer(nn.Module):
@@ -181,7 +183,7 @@ def _rope_table(settings: ModelSettings) -> Tensor:
     return torch.stack((angles.cos(), angles.sin()), -1)
 
 
-def _apply_rope(qkv: Tensor, rope_cos_sin: Tensor) -> Tensor:
+def apply_rope(qkv: Tensor, rope_cos_sin: Tensor) -> Tensor:
     pairs = qkv.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, but not complex
         (a, b), (cos, sin) = pairs.unbind(-1), rope_cos_sin.unbind(-1)

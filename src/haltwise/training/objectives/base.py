@@ -1,16 +1,16 @@
-"""The training objectives, one class each: how the losses of all loops become one loss."""
+"""What an objective is given, and what it must say."""
 
+import math
 import re
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-import torch
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 from torch import Tensor
 
 from haltwise.core import losses
 from haltwise.core.losses import GateKind
-from haltwise.utils.config import Registry, Settings
+from haltwise.utils.config import Settings, omitted
 from haltwise.utils.errors import InputError
 
 
@@ -22,7 +22,7 @@ class Outputs(NamedTuple):
     targets: Tensor  # [M, T], the same at every loop
     gate_logits: Tensor  # [M, T]; empty unless the objective needs a gate
     prior: Tensor  # [T]
-    correct: Tensor  # [M, T]: whether the whole answer that the target belongs to is right
+    correct: Tensor  # [M, T]: whether all that stops together with the target is right
 
 
 class Objective(Settings):
@@ -34,7 +34,10 @@ class Objective(Settings):
     is_baseline: ClassVar[bool] = False  # other objectives' runs are compared with this one's
     has_early_losses: ClassVar[bool] = True
     distils: ClassVar[bool] = False  # its targets are a teacher's probabilities, so it needs no labels
+    needs_shared_loops: ClassVar[bool] = False  # it is wrong for layers that differ
     mixes_loops: ClassVar[bool] = False  # the model that it trains answers with ACT's mix of its loops
+    # With `per_position`, each row freezes its positions at one of these. Without any, it is refused.
+    freezes_at: ClassVar[tuple[float, ...]] = (0.5, 0.7, 0.9, 0.97, 0.99, 0.999, math.inf)
     # Its names, as formats of its settings and of the parts that `_named` adds. Empty ones follow its kind.
     label_format: ClassVar[str] = ""  # in a legend or a table, without the prior and β
     phrase_format: ClassVar[str] = "the {kind} model"  # what a sentence calls a model that it trained
@@ -48,6 +51,7 @@ class Objective(Settings):
     last: float = Field(0.0, ge=0, lt=1)  # the fraction of the prior's weight that moves to the last loop
     sampling: float = Field(0.0, ge=0, le=1)  # the exponent of sampled depth; at 0 every loop is run
     smoothing: float = Field(0.0, ge=0, lt=1)  # label smoothing
+    per_position: bool = omitted(False)  # whether each position is frozen once its own readout is met
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
@@ -59,11 +63,21 @@ class Objective(Settings):
         prior[-1] += self.last
         return prior
 
+    def reach(self, loops: int) -> list[float]:
+        """The fraction of the training rows that run each loop."""
+        sampling = 0 if "sampling" in self.ignored else self.sampling
+        return losses.reach(self.prior_over(loops), sampling).tolist()
+
     def check_loops(self, loops: int) -> None:
         if isinstance(self.prior, tuple) and len(self.prior) != loops:
             raise InputError(f"objective.prior lists {len(self.prior)} weights, but model.loops is {loops}")
         if self.needs_gate and loops == 1:
             raise InputError('a gate has nothing to decide with one loop; set objective.kind = "fixed"')
+
+    @property
+    def exit_rule(self) -> str:
+        """The readout by which its positions are meant to stop."""
+        return self.own_readout or "top1"
 
     @property
     def ignored(self) -> set[str]:
@@ -84,7 +98,8 @@ class Objective(Settings):
 
     @property
     def label(self) -> str:
-        return self._named(self.label_format or ("{kind}, {gate_label}" if self.needs_gate else "{kind}"))
+        label = self._named(self.label_format or ("{kind}, {gate_label}" if self.needs_gate else "{kind}"))
+        return f"{label}, per position" if self.per_position else label
 
     @property
     def phrase(self) -> str:
@@ -92,9 +107,8 @@ class Objective(Settings):
 
     @property
     def slug(self) -> str:
-        return self._named(
-            self.slug_format or ("{kind}-{gate_slug}" if self.needs_gate else "{kind}-{prior_slug}")
-        )
+        usual = "{kind}-{gate_slug}" if self.needs_gate else "{kind}-{prior_slug}"
+        return self._named(self.slug_format or usual) + "-positions" * self.per_position
 
     @property
     def prior_label(self) -> str:
@@ -117,6 +131,12 @@ class Objective(Settings):
             gate_slug=f"{self.gate}-{prior_slug}-beta{self.beta:g}",
         )
 
+    @model_validator(mode="after")
+    def _can_freeze(self) -> Self:
+        if self.per_position and not self.freezes_at:
+            raise ValueError(f"the objective {self.kind} freezes no position; leave per_position out")
+        return self
+
     @field_validator("prior", mode="before")
     @classmethod
     def _is_a_prior(cls, prior: Any) -> Any:
@@ -130,148 +150,6 @@ class Objective(Settings):
         if numbers is prior and not (sum(prior) > 0 and min(prior) >= 0):
             raise ValueError("weights cannot be negative, and at least one must be positive")
         return prior
-
-
-class FixedPrior(Objective):
-    """Each loop's loss is weighted by the prior."""
-
-    is_baseline: ClassVar[bool] = True
-    label_format: ClassVar[str] = "fixed prior"
-    phrase_format: ClassVar[str] = "the fixed-prior model"
-
-    kind: str = "fixed"
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        return losses.fixed_prior_loss(outputs.losses, outputs.prior), outputs.prior
-
-
-class LearnedGate(Objective):
-    """Each loop's loss is weighted by a gate that is trained with the backbone, as in PonderNet."""
-
-    needs_gate: ClassVar[bool] = True
-    own_readout: ClassVar[str | None] = "gate"
-    label_format: ClassVar[str] = "{gate_label}"
-    phrase_format: ClassVar[str] = "the learned-gate model"
-    slug_format: ClassVar[str] = "{gate_slug}"
-
-    kind: str = "gate"
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        loss = losses.ponder_loss(outputs.losses, outputs.gate_logits, outputs.prior, self.beta)
-        return loss, losses.exit_log_probabilities(outputs.gate_logits.detach()).exp()
-
-    @model_validator(mode="after")
-    def _gate_can_follow_prior(self) -> Self:
-        if isinstance(self.prior, tuple) and 0 in self.prior:
-            raise ValueError("a gate's KL from a prior with a zero is infinite; make every weight positive")
-        return self
-
-
-class DetachedGate(LearnedGate):
-    """The backbone is trained with the fixed prior, and beside it a gate that cannot influence it."""
-
-    detach_gate: ClassVar[bool] = True
-    label_format: ClassVar[str] = "detached {gate_label}"
-    phrase_format: ClassVar[str] = "the detached-gate model"
-    slug_format: ClassVar[str] = "detached-{gate_slug}"
-
-    kind: str = "detached"
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        gate_loss, exit_mass = super().loss(outputs._replace(losses=outputs.losses.detach()))
-        return losses.fixed_prior_loss(outputs.losses, outputs.prior) + gate_loss, exit_mass
-
-
-class Halt(Objective):
-    """The fixed prior, with a gate that learns to say whether the answer is right, as in TRM."""
-
-    needs_gate: ClassVar[bool] = True
-    own_readout: ClassVar[str | None] = "halt"
-    phrase_format: ClassVar[str] = "the halting-head model"
-    slug_format: ClassVar[str] = "halt-{gate}-{prior_slug}"
-
-    kind: str = "halt"
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        return losses.halt_loss(
-            outputs.losses, outputs.gate_logits, outputs.correct, outputs.prior
-        ), outputs.prior
-
-    @property
-    def ignored(self) -> set[str]:
-        return super().ignored | {"beta"}
-
-
-class Act(Objective):
-    """Adaptive Computation Time (Graves, 2016), as in the Universal Transformer. `tau` prices a loop."""
-
-    needs_gate: ClassVar[bool] = True
-    mixes_loops: ClassVar[bool] = True
-    own_readout: ClassVar[str | None] = "act"
-    label_format: ClassVar[str] = "ACT, {gate_label}, τ = {tau:g}"
-    phrase_format: ClassVar[str] = "the ACT model"
-    slug_format: ClassVar[str] = "act-{gate}-tau{tau:g}"
-    prior_format: ClassVar[str] = "weights from its gate"
-
-    kind: str = "act"
-    tau: NonNegativeFloat = 0.01
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        _, logits, targets, gate_logits, *_ = outputs
-        loss = losses.act_loss(logits, gate_logits, targets[:, 0], self.tau, smoothing=self.smoothing)
-        return loss, losses.act_weights(gate_logits.detach())[0]
-
-    @property
-    def ignored(self) -> set[str]:
-        return super().ignored | {"beta", "prior", "last"}
-
-
-class LastLoop(Objective):
-    """Only the last loop has a loss, as in ordinary training."""
-
-    has_early_losses: ClassVar[bool] = False
-    label_format: ClassVar[str] = "ordinary training"
-    phrase_format: ClassVar[str] = "the ordinarily trained model"
-    slug_format: ClassVar[str] = "last"
-    prior_format: ClassVar[str] = "last loop only"
-
-    kind: str = "last"
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        return outputs.losses[:, -1], outputs.prior
-
-    def prior_over(self, loops: int) -> Tensor:
-        return torch.eye(loops)[-1]
-
-
-class Auto(LastLoop):
-    """Ordinary training, from which a fine-tuning makes the cheapest model that keeps up with it."""
-
-    label_format: ClassVar[str] = "fine-tuned"
-    phrase_format: ClassVar[str] = "the fine-tuned model"
-    slug_format: ClassVar[str] = "auto"
-    prior_format: ClassVar[str] = ""
-
-    kind: str = "auto"
-
-
-class Distillation(Objective):
-    """The fixed prior, with the probabilities of the classifier that training starts from as the targets."""
-
-    distils: ClassVar[bool] = True
-    label_format: ClassVar[str] = "distillation"
-    phrase_format: ClassVar[str] = "the distilled model"
-
-    kind: str = "distil"
-
-    def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        return losses.fixed_prior_loss(outputs.losses, outputs.prior), outputs.prior
-
-
-OBJECTIVES = Registry[Objective](
-    "kind", [FixedPrior, LearnedGate, DetachedGate, Halt, Act, LastLoop, Auto, Distillation], default="fixed"
-)
-AnyObjective = Annotated[Objective, OBJECTIVES]
 
 
 def slug(value: Any) -> str:
