@@ -2,7 +2,7 @@
 
     python benchmarks/positions.py runs/positions
 
-It trains the fixed prior with and without `per_position`, as the recipe positions does. The time is that of
+It trains the fixed prior with and without `per_position`, at the size of the recipe quick. The time is that of
 an untrained model of width 512, in which the trained ones' depths are replayed.
 """
 
@@ -49,9 +49,9 @@ class Replayed(PositionTransformer):
 
 
 def main(out: Path, /, *, seed: int = 0, steps: int = 3400, rows: int = 600, repeats: int = 5) -> None:
-    usual = {"objective.kind": "fixed", "objective.prior": "uniform", "train.steps": steps}
+    usual = {"objective.kind": "fixed", "task.targets": "each", "task.harder": [], "train.steps": steps}
     apart, whole = (
-        trained("positions", out, seed, usual | {"objective.per_position": each}) for each in (True, False)
+        trained("quick", out, seed, usual | {"objective.per_position": each}) for each in (True, False)
     )
     task = stored_settings(RunFolder(apart)).task
     validation, test = task.split("validation"), task.split("test")

@@ -80,16 +80,17 @@ def simulate(
         depths = policies[taken].depths(records[taken])
         lost = Groups(records[taken].groups).means(at_exit(losses[taken].drops, depths)).mean()
         found.append((lost > max_drop, taken, lost, depths.mean()))
-    return dict(zip(("broken", "int8", "loss", "depth"), np.mean(found, 0), strict=True))
+    alone = Groups(records[1].groups).means(losses[1].drops[:, -1]).mean()
+    return dict(zip(("broken", "int8", "loss", "depth"), np.mean(found, 0), strict=True)) | {"alone": alone}
 
 
 def main(trials: int = 200) -> None:
-    print("| Task | int8 alone is | Broken | Took int8 | Mean loss | Mean depth |\n" + "|---" * 6 + "|")
+    print("| Task | int8 alone loses | Broken | Took int8 | Mean loss | Mean depth |\n" + "|---" * 6 + "|")
     for task in SHAPES:
-        for name, rounding in {"well within the budget": 0.4, "near it": 1.0, "just beyond it": 2.0}.items():
+        for rounding in (0.4, 2.0, 3.5):
             found = simulate(task, trials, rounding)
             print(
-                f"| {task} | {name} | {found['broken']:.1%} | {found['int8']:.0%} | {found['loss']:.1%} | "
+                f"| {task} | {found['alone']:.1%} | {found['broken']:.1%} | {found['int8']:.0%} | {found['loss']:.1%} | "
                 f"{found['depth']:.2f} |",
                 flush=True,
             )

@@ -54,9 +54,8 @@ def test_each_extension_goes_through_a_study_to_the_report(tmp_path):
 def test_every_objective_goes_through_a_study_to_the_report(tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "launch_locally", tiny.in_this_process)
     (tmp_path / "all.toml").write_text(tiny.RECIPE, encoding="utf-8")
-    kinds = {
-        kind: each for kind, each in OBJECTIVES.items() if kind not in ("distil", "auto")
-    }  # for encoders
+    elsewhere = ("distil", "auto", "random")  # for encoders, and for positions
+    kinds = {kind: each for kind, each in OBJECTIVES.items() if kind not in elsewhere}
     grid = {"grid.objective.kind": list(kinds)}
     summary = hw.study(tmp_path / "all.toml", out=tmp_path / "out", overrides=grid, device="cpu")
     assert [(run.status, run.error) for run in summary.runs] == [("finished", None)] * len(kinds)

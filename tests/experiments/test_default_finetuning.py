@@ -146,6 +146,14 @@ def test_a_small_file_keeps_most_of_its_rows(cli):
     assert settings["task"]["validation_examples"] == len(ROWS) / 5
 
 
+def test_a_looped_encoder_with_few_classes_takes_smaller_steps(cli):
+    write_encoder(Path("looped"), "albert", "AutoModel")
+    planned = (
+        cli("finetune", each, "--task", "train.csv", "--dry-run", "--json") for each in ("base", "looped")
+    )
+    assert [each.json["runs"][0]["settings"]["train"]["lr"] for each in planned] == [2e-4, 8e-5]
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     [

@@ -89,9 +89,13 @@ def test_classes_in_another_order_keep_the_head_and_renumber_the_labels():
     ("head", "config", "found"),
     [
         ("AutoModelForSequenceClassification", {}, "no, maybe, yes"),
-        ("AutoModelForSequenceClassification", {"id2label": {0: "score"}}, "single logit"),
-        ("AutoModelForSequenceClassification", {"problem_type": "multi_label_classification"}, "multi-label"),
-        ("AutoModelForTokenClassification", {}, "token"),
+        ("AutoModelForSequenceClassification", {"id2label": {0: "score"}}, "is a reranker"),
+        (
+            "AutoModelForSequenceClassification",
+            {"problem_type": "multi_label_classification"},
+            "no, maybe",
+        ),
+        ("AutoModelForTokenClassification", {}, "is a tagger"),
     ],
 )
 @pytest.mark.parametrize("heads_only", [False, True])
@@ -100,10 +104,6 @@ def test_a_checkpoints_own_head_is_replaced_only_when_asked(head, config, found,
     options = {"heads_only": heads_only, "out": "out", "overrides": BRIEF}
     with pytest.raises(hw.InputError, match=f"{found}.*--new-head"):
         hw.finetune("own", write_table(Path("t.csv"), ROWS), **options)
-    if config or "Token" in head:
-        for call in (lambda: hw.finetune("own", "texts.csv", **options), lambda: hw.load("own")):
-            with pytest.raises(hw.InputError, match=found):
-                call()
     assert not Path("out").exists()
     hw.finetune("own", "t.csv", new_head=True, **options)
     assert set(hw.load("out").predict(TEXTS).answers) <= set(TOPICS)

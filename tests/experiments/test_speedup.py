@@ -157,7 +157,7 @@ def test_the_rivals_give_the_originals_answers(made):
     tokenizer = hw.load(made / "fast")._runner.inputs.tokenizer
     batch = rivals.padded(tokenizer.encode(NEW[:50])[0])
     expected = hw.load(made / "original").predict(NEW[:50]).logits
-    found = rivals._rivals(made / "original", tokenizer)
+    found = rivals.usual_rivals(made / "original", tokenizer)
     np.testing.assert_allclose(found[rivals.TRANSFORMERS](batch), expected, atol=1e-4)
     assert 0 < np.abs(found[rivals.PLAIN_INT8](batch) - expected).mean() < 0.1
 

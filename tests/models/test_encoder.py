@@ -125,8 +125,6 @@ def test_an_older_berts_files(tmp_path):
         ({"num_hidden_layers": 5}, "lack the tensor bert.encoder.layer.4"),
         ({"intermediate_size": 25}, "does not fit the model"),
         ({"vocab_size": 9}, "belongs to another model"),
-        ({"problem_type": "multi_label_classification"}, "multi-label head"),
-        ({"architectures": ["BertForTokenClassification"]}, "token classification head"),
     ],
 )
 def test_what_is_not_implemented_is_refused(changes, message, tmp_path):

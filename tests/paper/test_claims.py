@@ -39,7 +39,7 @@ def run(kind="fixed", seed=0, *, end=0.99, forced=None, ordering=0.9, beyond=0.9
     signals = ("entropy", "top1", "margin", "gate")
     analysis = Analysis(
         **dict.fromkeys(["validation_rows", "test_rows", "targets", "best_readout"]),
-        policy=Planted(),
+        policy=Planted(calibration=Planted(task_loss=None), test=Planted(other_metrics=None)),
         loops=6,
         frontiers=frontiers | {"fixed": Planted(validation=exits, test=exits)},
         evidence=Planted(forced_exits=exits, majority_rate=0.2, ordering=dict.fromkeys(signals, ordering)),

@@ -32,7 +32,8 @@ def test_a_grid_is_drawn_as_a_grid(capsys, monkeypatch):
         9 * np.eye(9)[answers], labels=labels, mask=labels != 8, class_names="abcdefghi"
     )
     cells = [line.strip("│ ") for line in shown(capsys, record, 0) if line.startswith("│")]
-    assert cells == ["a b c", "d a*f", "g h ·", "a b c", "d e f", "g h ·"]
+    assert cells[:6] == ["a b c", "d a*f", "g h ·", "a b c", "d e f", "g h ·"]
+    assert cells[6:] == ["1 1 1", "1 2 1", "1 1 ·"]  # where each cell's answer became final
 
 
 @pytest.mark.parametrize(

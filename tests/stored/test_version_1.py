@@ -195,3 +195,22 @@ def test_the_rows_that_a_fine_tuning_keeps(tmp_path):
     with (STORED.with_name("version-1-from-0.4.0-fine-tuning") / "t.csv").open(encoding="utf-8") as file:
         record = hw.load(run, device="cpu").record([row["text"] for row in csv.DictReader(file)])
     assert hw.calibrate(record).calibration["rows_left_out"] == 300
+
+
+def test_the_export_and_the_summary_of_a_speedup(tmp_path):
+    folder = shutil.copytree(STORED.with_name("version-1-from-0.5.0") / "speedup", tmp_path / "speedup")
+    texts = ["axe here here not here not", "pear not", "old a my dog here"]
+    assert [each["label"] for each in hw.pipeline(folder)(texts)] == ["tool", "fruit", "pet"]
+    assert hw.load(folder).record(texts).loops == 3
+    assert hw.report(folder).shipping.arithmetic == "int8"
+
+
+def test_a_run_whose_positions_stop_apart(tmp_path):
+    folder = shutil.copytree(STORED.with_name("version-1-from-0.5.0") / "positions", tmp_path / "positions")
+    policy = hw.Policy.load(folder / "position-policy.json")
+    assert policy.per_position and policy.calibration["certified"]
+    out = hw.load(folder / "model").predict(["+ 1 * 2 2"], policy=policy)
+    assert out.answers.tolist() == [[3, 1, 5, 2, 2, 2]] and out.position_depths.tolist() == [[1] * 6]
+    record = hw.Trajectories.load(folder / "test.safetensors")
+    assert record.position_difficulty.max() == 2 and record.work[0].tolist() == [1, 2, 3]
+    assert hw.report(folder).experiments[0].positions.baseline == "fixed prior, per position"

@@ -135,15 +135,15 @@ class Finetuning(TrainedModel):
 
     @property
     def joined_rows(self) -> Dataset:
-        return with_copies_joined(self.rows, self._tokenizer) if self.task.copies == "tokens" else self.rows
+        return with_copies_joined(self.rows, self.tokenizer) if self.task.copies == "tokens" else self.rows
 
     def read_splits(self) -> dict[str, Dataset]:
         rows = self.joined_rows
         known = trained_on(self.source)
-        seen = is_among(hashes_of(rows, self._tokenizer), known) if len(known) else np.zeros(len(rows), bool)
+        seen = is_among(hashes_of(rows, self.tokenizer), known) if len(known) else np.zeros(len(rows), bool)
         splits = self.task.splits(rows, seen)
         if self.task.kind == "tagging":
-            splits = {name: with_token_tags(data, self._tokenizer) for name, data in splits.items()}
+            splits = {name: with_token_tags(data, self.tokenizer) for name, data in splits.items()}
         return splits
 
     def open_model(self, device: torch.device, dtype: torch.dtype) -> Runner:
@@ -205,25 +205,25 @@ class Finetuning(TrainedModel):
         self.check_reference()
         if self._has_unknown_past:
             log.warning(UNSEEN)
-        test = hashes_of(self.splits["test"], self._tokenizer)
+        test = hashes_of(self.splits["test"], self.tokenizer)
         if is_among(test, self._trained_on()).all():
             raise InputError(f"{self.task.test}: all of its texts train the model; give others, or no --test")
         if self.task.test and (shared := is_among(test, self._hashes("validation")).mean()):
             log.warning(f"{shared:.2%} of the test texts are also validation rows, which choose the policy")
 
     def setup(self, distributed: Distributed) -> Setup:
-        checkpoint = self._starting_point()
+        checkpoint = self.starting_point()
         rows = self._training_rows(checkpoint.network)
         module, batches = self._training(checkpoint, rows, self.settings.train.batch, distributed)
-        return Setup(module, batches, partial(self._save, checkpoint))
+        return Setup(module, batches, partial(self.save, checkpoint))
 
-    def _save(self, checkpoint: EncoderCheckpoint, folder: Path) -> None:
+    def save(self, checkpoint: EncoderCheckpoint, folder: Path) -> None:
         save_trained_on(self.folder.path, self._trained_on())
         save_encoder(checkpoint, folder)
 
     def probe(self, batch: int, distributed: Distributed) -> Probe:
         """Its other work is the recording, and reading the training texts if the model is frozen."""
-        checkpoint, frozen = self._starting_point(), self.model.frozen
+        checkpoint, frozen = self.starting_point(), self.model.frozen
         network = checkpoint.network.to(distributed.device)
         data = self._training_rows(checkpoint.network)
         probed = data.sample(max(PROBED_TEXTS, batch), 0)
@@ -242,7 +242,7 @@ class Finetuning(TrainedModel):
 
     def overlap(self) -> float:
         """With the validation rows too, since those choose the policy."""
-        test = hashes_of(self.splits["test"], self._tokenizer)
+        test = hashes_of(self.splits["test"], self.tokenizer)
         return float(is_among(test, np.r_[self._hashes("train"), self._hashes("validation")]).mean())
 
     def caution(self, has_ordinary: bool) -> str:
@@ -261,11 +261,11 @@ class Finetuning(TrainedModel):
         return self.own is not None and not len(trained_on(self.source))
 
     @cached_property
-    def _tokenizer(self) -> EncoderTokenizer:
+    def tokenizer(self) -> EncoderTokenizer:
         return tokenizer_of(self.source, self.model.block)
 
     def _hashes(self, split: str) -> np.ndarray:
-        return hashes_of(self.splits[split], self._tokenizer).ravel()
+        return hashes_of(self.splits[split], self.tokenizer).ravel()
 
     def _trained_on(self) -> np.ndarray:
         return np.r_[trained_on(self.source), self._hashes("train")]
@@ -322,7 +322,7 @@ class Finetuning(TrainedModel):
         """How many states the heads read of a training row, on average."""
         if self.task.kind != "tagging":
             return 1
-        return fmean(map(len, self._tokenizer.encode(self.splits["train"].inputs)[0]))
+        return fmean(map(len, self.tokenizer.encode(self.splits["train"].inputs)[0]))
 
     def _training(
         self, checkpoint: EncoderCheckpoint, data: Dataset, size: int, distributed: Distributed
@@ -354,7 +354,7 @@ class Finetuning(TrainedModel):
 
         return probabilities
 
-    def _starting_point(self) -> EncoderCheckpoint:
+    def starting_point(self) -> EncoderCheckpoint:
         """The checkpoint with the exits that this run trains. They start as its own, if those fit."""
         model, objective, keeps = self.model, self.settings.objective, self._keeps_classes
         sizes: Json = {"loops": model.loops, "longest": model.block}

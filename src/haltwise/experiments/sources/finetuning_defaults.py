@@ -6,7 +6,7 @@ from pathlib import Path
 
 from haltwise.analysis.calibrate import examples_needed
 from haltwise.analysis.options import CONFIDENCE, MAX_DROP
-from haltwise.core.tasks import TaskName
+from haltwise.core.tasks import ENCODER_TASKS, TaskName
 from haltwise.experiments.settings import AnalysisSettings
 from haltwise.experiments.sources.trained import local_or_hub
 from haltwise.inference.inputs.texts import classes_of, with_copies_joined
@@ -63,8 +63,18 @@ def with_defaults(given: Json, folder: Path) -> Json:
     source = local_or_hub(point.model.source, folder)
     checkpoint = locate_encoder(source, point.model.revision)
     config = config_of(checkpoint)
-    task = task.model_copy(update={"kind": _kind(point, task, checkpoint)})
-    defaults = _defaults(point, task, checkpoint, given.get("objective", {}))
+    kind = _kind(point, task, checkpoint)
+    reads_other_tables = ENCODER_TASKS[kind].reads != "mean" and kind != task.plain_kind()
+    task = task.model_copy(update={"kind": kind})
+    try:
+        defaults = _defaults(point, task, checkpoint, given.get("objective", {}))
+    except InputError as error:
+        if not reads_other_tables or "kind" in point.task.model_fields_set:
+            raise
+        raise InputError(
+            f"{error}. The checkpoint is {ENCODER_TASKS[kind].model}; to train it for another task, add "
+            "--new-head"
+        ) from None
     whole = given | {key: values | given.get(key, {}) for key, values in defaults.items()}
     whole["objective"]["kind"] = defaults["objective"]["kind"]
     whole["task"] |= paths | {"classes": defaults["task"]["classes"], "kind": task.kind}

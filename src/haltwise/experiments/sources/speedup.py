@@ -102,11 +102,11 @@ class Speedup(Finetuning):
         inputs = self._inputs
         if not isinstance(inputs, CandidateInputs):
             return super().fit(distributed)
-        checkpoint = self._starting_point()
+        checkpoint = self.starting_point()
         data = self.cacheable_rows(checkpoint.network, checkpoint.network.loops)
         exits = CachedExits(checkpoint.network, tokenise(checkpoint.tokenizer, inputs.model_inputs(data)))
         fit_scoring_heads(exits, np.diff([0, *inputs.ends(data)]).tolist(), inputs.exits.score_column)
-        return partial(self._save, checkpoint)
+        return partial(self.save, checkpoint)
 
     @property
     def training_rows(self) -> int:
@@ -154,7 +154,7 @@ class Speedup(Finetuning):
     @cached_property
     def _inputs(self) -> TextInputs:
         assert self.own
-        return text_inputs(self._tokenizer, self.own, 1, 1)
+        return text_inputs(self.tokenizer, self.own, 1, 1)
 
     @property
     def _shipping(self) -> Shipping:

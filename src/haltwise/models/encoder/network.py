@@ -210,5 +210,7 @@ class Encoder(WithExits):
         return State(state.x.index_select(0, tokens), packing, state.depth)
 
     def merge(self, states: Sequence[State]) -> State:
-        packing = Packing(np.concatenate([each.packing.lengths for each in states]), states[0].x.device)
+        lengths = np.concatenate([each.packing.lengths for each in states])
+        splits = [each.packing.splits for each in states if each.packing.splits is not None]
+        packing = Packing(lengths, states[0].x.device, np.concatenate(splits) if splits else None)
         return State(torch.cat([each.x for each in states]), packing, states[0].depth)

@@ -30,10 +30,10 @@ class PositionOuro(FreezingModel):
         return backend.caches | self.updated(state, active, x)
 
     def hidden(self, x: Tensor) -> Tensor:
-        return x
+        return self.ouro.hidden(x)
 
     def head(self, x: Tensor) -> Tensor:
-        return self.ouro.head(x)
+        return self.ouro.head(self.hidden(x))
 
 
 class _ActiveAttention:

@@ -70,7 +70,7 @@ def as_text(cell: Any) -> str:
 def as_label(cell: Any) -> str:
     """A label as text, so that a number reads the same from CSV and JSON. A data frame saves 3 as 3.0."""
     if isinstance(cell, list):
-        raise InputError(f"the label {cell!r:.60} is a list, and this model gives a text one class")
+        raise InputError(f"the label {cell!r:.60} is a list, but this model is not multi-label")
     text = as_text(cell)
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text

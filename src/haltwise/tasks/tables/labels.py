@@ -294,7 +294,7 @@ def _check_are_classes(labels: Sequence[str]) -> None:
         parts = [part.strip() for part in re.split("[,;|]", label)]
         if _LIST.fullmatch(label) or (len(parts) > 1 and ("|" in label or singles.intersection(parts))):
             raise InputError(
-                f"the label {label!r:.60} is a list of classes, and this model gives a text one. {fix}"
+                f"the label {label!r:.60} is a list of classes, but this model is not multi-label. {fix}"
             )
     scores = [label for label in labels if not _INTEGER.fullmatch(label)]
     if scores and all(map(_DECIMAL.fullmatch, labels)):
