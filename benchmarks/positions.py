@@ -2,8 +2,8 @@
 
     python benchmarks/positions.py runs/positions
 
-It trains the fixed prior with and without `per_position`, at the size of the recipe quick. The time is that of
-an untrained model of width 512, in which the trained ones' depths are replayed.
+It trains the fixed prior with and without `per_position`, at the size of the recipe quick. The time is that
+of an untrained model of width 512, in which the trained ones' depths are replayed.
 """
 
 from collections.abc import Collection

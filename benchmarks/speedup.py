@@ -2,15 +2,18 @@
 
 python benchmarks/speedup.py rivals DIR
 python benchmarks/speedup.py rivals DIR --more   # needs openvino and nncf
+python benchmarks/speedup.py profile DIR
 python benchmarks/speedup.py shortcuts DIR --gain 1.5
 python benchmarks/speedup.py traced DIR
 python benchmarks/speedup.py sotaku puzzles.csv --threshold 0.79
 """
 
 import csv
+import json
 import runpy
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -65,29 +68,54 @@ def rivals(folder: Path, /, *, more: bool = False, repeats: int = 5) -> None:
             print(f"{name} keeps {_kept(own, original):.1%} of the original's answers to {len(data)} inputs")
 
 
+def profile(folder: Path, /) -> None:
+    """The share of the graph's time that each kind of operator takes, in batches of 32."""
+    export, runtime = exported_runner(folder), import_runtime()
+    data = _job(folder).splits["test"].sample(export.inputs.timed_rows, 0)
+    with tempfile.TemporaryDirectory() as scratch:
+        options = runtime.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
+        with mock.patch.object(runtime, "SessionOptions", return_value=options):
+            export = exported_runner(folder)
+        for batch in data.parts(usual.BATCH):
+            export.predict(batch)
+        events = json.loads(Path(export.backend.session.session.end_profiling()).read_bytes())
+    times = Counter()
+    for event in events:
+        operator = event["args"].get("op_name")
+        if operator not in (None, "If", "Loop"):  # whose times include their contents
+            times[operator] += event["dur"]
+    print(", ".join(f"{name} {each / times.total():.0%}" for name, each in times.most_common(8)))
+
+
 def shortcuts(folder: Path, /, gain: float) -> None:
     """What a reranker keeps if it gets that `gain` from fewer candidates or layers. It is replayed.
 
     Both run in float32, and the shallow one has haltwise's trained head, which favours them.
     """
     record = hw.Trajectories.load(folder / "run/float32/test.safetensors")
-    top_k = exported_runner(folder).inputs.exits.top_k
-    scores = record.logits[:, :, 0].reshape(len(set(record.groups)), -1, record.loops)  # [queries, n, T]
-    original = _top(scores[..., -1], top_k)
-    count, depth = round(scores.shape[1] / gain), round(record.loops / gain)
-    print(f"the first {count} candidates keep {_kept(_top(scores[:, :count, -1], top_k), original):.1%}")
-    print(f"the first {depth} layers keep {_kept(_top(scores[..., depth - 1], top_k), original):.1%}")
+    inputs = exported_runner(folder).inputs
+    lists = np.split(record.logits[:, :, 0], inputs.ends(_job(folder).splits["test"])[:-1])  # each [n, T]
+
+    def top(count: int | None, depth: int) -> np.ndarray:
+        return np.concatenate([_top(each[None, :count, depth - 1], inputs.exits.top_k) for each in lists])
+
+    original = top(None, record.loops)
+    count, depth = round(median(map(len, lists)) / gain), round(record.loops / gain)
+    print(f"the first {count} candidates keep {_kept(top(count, record.loops), original):.1%}")
+    print(f"the first {depth} layers keep {_kept(top(None, depth), original):.1%}")
 
 
-def traced(folder: Path, /, *, repeats: int = 5) -> None:
-    """The graph that is built by hand against a traced one, for the same classifier and policy in float32."""
+def traced(folder: Path, /, *, int8: bool = False, repeats: int = 5) -> None:
+    """The graph that is built by hand against a traced one, for the same classifier and policy."""
     stored = hw.Policy.load(folder / "policy.json")
     policy, texts = hw.Policy(stored.readout, stored.threshold), _job(folder).splits["test"].inputs
     with tempfile.TemporaryDirectory() as scratch:
-        hw.export(folder / "run/model", out=Path(scratch, "built"), policy=policy)
+        hw.export(folder / "run/model", out=Path(scratch, "built"), policy=policy, int8=int8)
         with mock.patch.object(checkpoint, "is_built_in", return_value=False):
-            hw.export(folder / "run/model", out=Path(scratch, "traced"), policy=policy)
+            hw.export(folder / "run/model", out=Path(scratch, "traced"), policy=policy, int8=int8)
         models = {name: hw.load(Path(scratch, name)) for name in ("built", "traced")}
+        print({name: f"{Path(scratch, name, 'model.onnx').stat().st_size / 1e6:.2f} MB" for name in models})
         for size in (1, 32):
             sides = {name: partial(model.predict, texts, batch_size=size) for name, model in models.items()}
             print(f"batches of {size}:", _against_the_first(sides, repeats))
@@ -183,4 +211,5 @@ def _optimised(source: Path, tokenizer: EncoderTokenizer) -> usual.Forward:
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (rivals, shortcuts, traced, sotaku)})
+    commands = rivals, profile, shortcuts, traced, sotaku
+    tyro.extras.subcommand_cli_from_dict({each.__name__: each for each in commands})

@@ -90,8 +90,8 @@ def main(trials: int = 200) -> None:
         for rounding in (0.4, 2.0, 3.5):
             found = simulate(task, trials, rounding)
             print(
-                f"| {task} | {found['alone']:.1%} | {found['broken']:.1%} | {found['int8']:.0%} | {found['loss']:.1%} | "
-                f"{found['depth']:.2f} |",
+                f"| {task} | {found['alone']:.1%} | {found['broken']:.1%} | {found['int8']:.0%} | "
+                f"{found['loss']:.1%} | {found['depth']:.2f} |",
                 flush=True,
             )
 

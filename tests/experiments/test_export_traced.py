@@ -181,7 +181,7 @@ def test_a_puzzle_solver_exports(name, test_data, tmp_path):
     model = hw.load(folder, device="cpu")
     sizes = model._runner.inputs.sizes
     tokens = np.random.default_rng(0).integers(sizes.vocabulary, size=(20, sizes.positions or 16))
-    policy = splitting(model.record(tokens), "halt")
+    policy = splitting(model.record(tokens), "halt", loops=1)
     hw.export(folder, out=tmp_path, policy=policy, inputs=tokens)
     assert_same(model, policy, tmp_path, tokens)
 

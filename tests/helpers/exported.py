@@ -28,9 +28,9 @@ def weights_of(graph):
     return [*graph.initializer, *(weight for each in inner for weight in weights_of(each))]
 
 
-def splitting(record, readout):
+def splitting(record, readout, loops=-1):
     """A policy that stops some rows early and others not, with its threshold in a wide gap between values."""
-    values = np.unique(record.signal(readout)[:, :-1])
+    values = np.unique(record.signal(readout)[:, :loops])
     values = values[np.isfinite(values)]
     middle = values[len(values) // 3 : -len(values) // 3] if len(values) > 6 else values
     at = np.diff(middle).argmax()

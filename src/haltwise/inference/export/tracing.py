@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from typing import Any
 from unittest.mock import patch
@@ -40,6 +40,7 @@ def trace(
             program = torch.onnx.export(exported, opset_version=OPSET, verbose=False, optimize=False)
             assert program
             optimize(program.model)  # without PyTorch's own fusions, which get ModernBERT's rotations wrong
+            program.model.graph.sort()  # an older optimiser leaves some nodes after their users
     except Exception as error:  # the function may be the user's, and fail in any way
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         if "Constraints violated" in cause or "specializ" in cause:
@@ -119,7 +120,11 @@ def quietly() -> Iterator[None]:
     logging.disable(logging.ERROR)
     logging.root.addHandler(handler)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(StringIO()),
+            redirect_stderr(StringIO()),
+        ):
             yield
     finally:
         logging.root.removeHandler(handler)
