@@ -176,7 +176,8 @@ class Finetuning(TrainedModel):
         self._check_head()
         if ENCODER_TASKS[self.task.kind].is_contest and not self.ranks:
             raise InputError(
-                "a model that ranks candidates is not fine-tuned; give it exits with haltwise speedup"
+                "a model that ranks candidates is not fine-tuned. haltwise speedup keeps its head and gives "
+                "it exits; to train a classifier in its place, add --new-head"
             )
         if self.task.kind == "tagging" and (self.task.token_dropout or self.settings.objective.gate_kind):
             raise InputError("a tagger takes neither task.token_dropout nor an objective with a gate")
