@@ -1,7 +1,8 @@
 """Every rule that could stop one model's positions, measured by real runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from haltwise.analysis.statistics import Groups
 from haltwise.core.policy import Policy
 from haltwise.core.positions import RANDOM, can_freeze, position_readout
 from haltwise.core.readouts import FIXED
-from haltwise.experiments.calibrate_positions import PROBABILITIES, RealRuns
+from haltwise.experiments.calibrate_positions import PROBABILITIES, RealRun, RealRuns
 from haltwise.experiments.results import LogEntry, PositionResults, RuleRuns, RunPoints, TextSample
 from haltwise.experiments.settings import RunSettings
 from haltwise.inference.engine import LivePolicy
@@ -29,7 +30,8 @@ def compare_rules(validation: RealRuns, test: RealRuns, rule: str, work: float) 
     measured = {}
     with progress("comparing rules", len(rules)) as advance:
         for name, trials in rules.items():
-            measured[name] = RuleRuns(validation=_points(validation, trials), test=_points(test, trials))
+            tuning, testing = (_points(split, starmap(split.run, trials)) for split in (validation, test))
+            measured[name] = RuleRuns(validation=tuning, test=testing)
             advance(1)
     own = ROUTER if ROUTER in rules else rule if rule in rules else WHOLE_ROWS
     return PositionResults(own=own, rules=measured, training_work=work)
@@ -40,16 +42,13 @@ def with_policy(
 ) -> PositionResults:
     """With what a certified policy does on the test rows."""
     assert policy.certificate
-    live = test.runner.resolve(policy)
-    depths = test.run(live).exits.position_depths
+    run = test.run(test.runner.resolve(policy))
     samples = []
-    for row in range(min(SAMPLES, len(test.data)) if show_texts and depths is not None else 0):
-        assert depths is not None
-        pieces = tuple(f"{symbol} " for symbol in test.data.text(row).split())
-        samples.append(
-            TextSample(prompt="", pieces=pieces, depths=tuple(depths[row, : len(pieces)].tolist()))
-        )
-    certified = _points(test, [(live, None)])
+    if show_texts and run.exits.position_depths is not None:
+        for row, depths in enumerate(run.exits.position_depths[:SAMPLES].tolist()):
+            pieces = tuple(f"{symbol} " for symbol in test.data.text(row).split())
+            samples.append(TextSample(prompt="", pieces=pieces, depths=tuple(depths[: len(pieces)])))
+    certified = _points(test, [run])
     return replace(found, statement=policy.certificate.statement, certified=certified, samples=tuple(samples))
 
 
@@ -84,12 +83,11 @@ def _rules(module: Any, rule: str, *, reads_signals: bool) -> dict[str, list[Tri
     return rules
 
 
-def _points(runs: RealRuns, trials: Sequence[Trial]) -> RunPoints:
+def _points(runs: RealRuns, results: Iterable[RealRun]) -> RunPoints:
     record = runs.losses.record
     groups, weights = Groups(record.groups), record.tokens if runs.losses.metric.is_fractional else None
     work, accuracy, error = [], [], []
-    for trial in trials:
-        scores, exits = runs.run(*trial)
+    for scores, exits in results:
         work.append(runs.mean_work(exits.work))
         accuracy.append(float(np.average(scores, weights=weights)))
         error.append(float(groups.means(scores).std() / np.sqrt(len(groups))))

@@ -102,9 +102,9 @@ class Runner(Generic[Kind]):
         can_stop = readout and (readout.first_loop < cap or policy.per_position)
         return LivePolicy(readout if can_stop else None, policy.threshold, cap, policy.per_position)
 
-    def under(self, policy: Policy, *, force: bool = False) -> "Runner":
+    def under(self, policy: Policy) -> "Runner":
         """The model with its positions frozen by a policy. It is another model, with its own fingerprint."""
-        live = self.resolve(policy, force=force)
+        live = self.resolve(policy)
         if not (live.per_position and live.readout):
             raise InputError("a record already has all that a policy for rows would do; leave the policy out")
         if live.cap < self.loops:

@@ -98,12 +98,12 @@ class TokenModel(nn.Module, ABC):
     def head(self, x: Tensor) -> Tensor:
         """The logits of some tokens' states."""
 
-    def updated(self, state: State, active: Active, x: Tensor, cost: float = 1) -> State:
-        """The entries once the `active` tokens have the states `x`, at `cost` loops for each."""
+    def updated(self, state: State, active: Active, x: Tensor) -> State:
+        """The entries once the `active` tokens have the states `x`, at one loop's work for each."""
         return {
             "x": active.put(state["x"], x),
             "unread": state["unread"] | active.mask,
-            "work": state["work"] + cost * share(active.mask, state),
+            "work": state["work"] + share(active.mask, state),
         }
 
     def start(self, inputs: PaddedBatch) -> State:
@@ -112,9 +112,8 @@ class TokenModel(nn.Module, ABC):
         mask = torch.as_tensor(np.arange(tokens.shape[1]) < inputs.lengths[:, None], device=device)
         logits = torch.zeros(*mask.shape, self.classes, device=device)
         work = torch.zeros(len(mask), device=device)
-        return {"mask": mask, "running": mask, "unread": mask, "logits": logits, "work": work} | self.embed(
-            tokens
-        )
+        shared = {"mask": mask, "running": mask, "unread": mask, "logits": logits, "work": work}
+        return shared | self.embed(tokens)
 
     def step(self, state: State, loop: int) -> State:
         if not state["running"].any():
@@ -125,9 +124,7 @@ class TokenModel(nn.Module, ABC):
             return state | self.loop(state, loop)
 
     def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
-        seen: State = {
-            name: state[name] for name in ("mask", "work", "position_depths", "extra_loss") if name in state
-        }
+        seen: State = {name: state[name] for name in ("mask", "work", "extra_loss") if name in state}
         if "logits" in fields:
             unread = Active(state["unread"])  # the head reads only the tokens that have changed
             state["logits"] = seen["logits"] = unread.put(state["logits"], self.head(unread.take(state["x"])))

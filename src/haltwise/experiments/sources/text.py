@@ -211,8 +211,8 @@ class TextTraining(TrainedModel):
 
     def _loss(self, ouro: Ouro) -> LossModule:
         objective = self.settings.objective
-        ouro.requires_grad_(True).model.early_exit_gate.requires_grad_(objective.needs_gate)
         if objective.per_position:
+            ouro.requires_grad_(True).model.early_exit_gate.requires_grad_(objective.needs_gate)
             return LoopedLossModule(PositionOuro(ouro), objective)
         return LossModule(TrainableOuro(ouro, gated=objective.needs_gate), objective, ouro.loops)
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.core.labels import Labels, as_numbers, check_class_names, whole_numbers
+from haltwise.core.labels import Labels, check_class_names, whole_numbers
 from haltwise.core.policy import Policy
 from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.states import tensors_in
 from haltwise.inference.backend import placement_of
 from haltwise.inference.engine import FEWEST_ROWS, Batches
-from haltwise.inference.inputs.base import Inputs
+from haltwise.inference.inputs.base import Inputs, checked_mask
 from haltwise.tasks import arrays
 from haltwise.tasks.base import Dataset, as_rows, pick
 from haltwise.tasks.options import TableOptions
@@ -67,7 +67,7 @@ class ArrayInputs(Inputs):
         rows = self.batch_rows
         if batch_size is None and len(lengths) > FEWEST_ROWS and placement_of(self.module)[0].type == "cpu":
             rows = self.rows_that_fit(pick(data.inputs, np.abs(lengths - mean).argsort()[:1]))
-        mask = None if data.mask is None else _checked_mask(data.mask, len(data))
+        mask = checked_mask(data)
         return Batches.sized(
             data.inputs, lengths, rows * mean, batch_size, most_padding=MOST_PADDING, mask=mask
         )
@@ -96,10 +96,3 @@ def _lengths(module: LoopedModel | None, inputs: Any) -> NDArray[np.int64]:
         if len(set(sizes)) > 1:
             return np.array(sizes, np.int64).clip(min=1)
     return np.ones(len(inputs), np.int64)
-
-
-def _checked_mask(mask: Any, rows: int) -> NDArray[np.bool_]:
-    mask = as_numbers("mask", mask)
-    if mask.ndim != 2 or len(mask) != rows or not np.isin(mask, (0, 1)).all():
-        raise InputError("mask must be [rows, positions], true or 1 where a position counts and 0 elsewhere")
-    return mask.astype(bool)

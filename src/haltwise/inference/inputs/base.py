@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.core.arrays import describe_rows
-from haltwise.core.labels import Labels
+from haltwise.core.labels import Labels, as_numbers
 from haltwise.core.policy import Policy
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
@@ -232,3 +232,13 @@ class Inputs(ABC):
         if "id" in table.columns:
             data = replace(data, given_ids=table.column("id"))
         return Part(self.limited(data, options), {} if options.limit else empty)
+
+
+def checked_mask(data: Dataset) -> NDArray[np.bool_] | None:
+    """[N, P]: the positions that count, if the data says."""
+    if data.mask is None:
+        return None
+    mask = as_numbers("mask", data.mask)
+    if mask.ndim != 2 or len(mask) != len(data) or not np.isin(mask, (0, 1)).all():
+        raise InputError("mask must be [rows, positions], true or 1 where a position counts and 0 elsewhere")
+    return mask.astype(bool)

@@ -14,7 +14,7 @@ from haltwise.core.protocols import LoopedModel
 from haltwise.core.trajectories import Trajectories
 from haltwise.inference.backend import ModelInfo, TorchBackend
 from haltwise.inference.engine import Batches
-from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
+from haltwise.inference.inputs.base import BATCH_VALUES, Inputs, checked_mask
 from haltwise.inference.recording import Recording
 from haltwise.inference.runner import Runner
 from haltwise.models import checkpoint
@@ -79,7 +79,7 @@ class SequenceInputs(Inputs):
         return replace(data, inputs=Examples.from_lists(sequences, [NO_TARGET] * len(texts)), texts=texts)
 
     def batches(self, data: Dataset, batch_size: int | None = None) -> Batches:
-        mask = None if data.mask is None else np.asarray(data.mask, bool)
+        mask = checked_mask(data)
         return Batches.sized(data.inputs, data.inputs.lengths, self.batch_tokens, batch_size, mask=mask)
 
     def for_baseline(self, data: Dataset) -> list[str]:
