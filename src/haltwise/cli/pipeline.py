@@ -39,10 +39,10 @@ def study(
         out: The study's folder; runs/RECIPE by default.
         dry_run: List the runs and estimate their cost.
     """
+    flags.import_code((), imports)  # first: what a grid inherits depends on its model's family
     table = "evaluate" if read_recipe(recipe, overrides).evaluates else "analysis"
     limits = given(guarantee) | ({"by_position": "true"} if by_position else {})
     read = read_recipe(recipe, [*overrides, *(f"{table}.{key}={value}" for key, value in limits.items())])
-    flags.import_code((), imports)
     from haltwise import commands
 
     options = hardware.run_options(embed_texts=embed_texts)

@@ -19,7 +19,8 @@ from haltwise.utils.folders import stored_manifest
 from haltwise.utils.imports import is_reference
 from haltwise.utils.storage import Json, read_json
 
-IN_SLUG = ("kind", "prior", "last", "gate", "beta", "tau", "per_position")  # of an objective's settings
+# The settings of an objective that its slug names.
+IN_SLUG = ("kind", "prior", "last", "gate", "beta", "tau", "depth", "per_position")
 
 S = TypeVar("S", RunSettings, EvaluationSettings)
 

@@ -33,7 +33,7 @@ class FixedDepth(FixedPrior):
     freezes_at: ClassVar[tuple[float, ...]] = ()
     label_format: ClassVar[str] = "fixed depth"
     phrase_format: ClassVar[str] = "the fixed-depth model"
-    slug_format: ClassVar[str] = "shallow"
+    slug_format: ClassVar[str] = "depth{depth}"
     prior_format: ClassVar[str] = "loop {depth} only"
 
     kind: str = "depth"
