@@ -16,6 +16,8 @@ from sotaku_priors import HELD_OUT
 
 import haltwise as hw
 
+UNCERTIFIED = (0.9, 0.99, 0.999)
+
 example = runpy.run_path(str(Path(__file__).parents[1] / "examples/sotaku.py"))
 
 
@@ -71,14 +73,16 @@ def main(
         return hw.calibrate(model.record(inputs[validation], labels=labels[validation]), max_drop=max_drop)
 
     report("released", whole_puzzles())
+    report("released, uncertified", hw.Policy("top1", UNCERTIFIED[1], per_position=True))
     sizes = {"steps": steps, "batch_size": 32, "lr": 1e-4, "final_lr_share": 0}
     print(hw.train(module, inputs[rest], labels[rest], per_position=True, out=out, **sizes))
     model = hw.Model(module)
     report("trained", None)
     report("trained", whole_puzzles())
-    report(
-        "trained", hw.calibrate_positions(model, inputs[validation], labels[validation], max_drop=max_drop)
-    )
+    policy = hw.calibrate_positions(model, inputs[validation], labels[validation], max_drop=max_drop)
+    report("trained", policy)
+    for threshold in UNCERTIFIED:
+        report("trained, uncertified", hw.Policy("top1", threshold, per_position=True))
 
 
 if __name__ == "__main__":

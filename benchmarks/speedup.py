@@ -106,10 +106,10 @@ def shortcuts(folder: Path, /, gain: float) -> None:
     print(f"the first {depth} layers keep {_kept(top(None, depth), original):.1%}")
 
 
-def traced(folder: Path, /, *, int8: bool = False, repeats: int = 5) -> None:
+def traced(folder: Path, /, *, int8: bool = False, rows: int = 48, repeats: int = 3) -> None:
     """The graph that is built by hand against a traced one, for the same classifier and policy."""
     stored = hw.Policy.load(folder / "policy.json")
-    policy, texts = hw.Policy(stored.readout, stored.threshold), _job(folder).splits["test"].inputs
+    policy, texts = hw.Policy(stored.readout, stored.threshold), _job(folder).splits["test"].inputs[:rows]
     with tempfile.TemporaryDirectory() as scratch:
         hw.export(folder / "run/model", out=Path(scratch, "built"), policy=policy, int8=int8)
         with mock.patch.object(checkpoint, "is_built_in", return_value=False):

@@ -16,6 +16,9 @@ from hypothesis import HealthCheck, settings
 import haltwise as hw
 from haltwise.cli import main
 from haltwise.inference.recording import Recording
+from haltwise.models.registry import MODELS
+from haltwise.training.objectives import OBJECTIVES
+from haltwise.utils import imports
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
 settings.register_profile(
@@ -101,6 +104,23 @@ def looped_tokens(monkeypatch):
         return counts
 
     return count
+
+
+@pytest.fixture(scope="module")
+def registered_routers():
+    """The module examples/routers/methods.py, whose families are registered for one file of tests."""
+    before = dict(MODELS.entries), dict(OBJECTIVES.entries), list(imports.EXTENSIONS)
+    module = imports.import_source(str(Path(__file__).parents[1] / "examples/routers/methods.py"))
+    for family in (
+        module.mixture_of_depths.MixtureOfDepths,
+        module.mixture_of_recursions.ExpertChoice,
+        module.mixture_of_recursions.TokenChoice,
+        module.loopformer.LoopFormer,
+    ):
+        MODELS.register(family)
+    OBJECTIVES.register(module.loopformer.Shortcut)
+    yield module
+    MODELS.entries, OBJECTIVES.entries, imports.EXTENSIONS[:] = before
 
 
 @pytest.fixture

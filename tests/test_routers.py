@@ -1,6 +1,9 @@
 """The networks in examples/routers, and the study that compares them with the objectives."""
 
+import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,27 +14,14 @@ import haltwise as hw
 from haltwise.models.registry import MODELS
 from haltwise.tasks.mano import Mano
 from haltwise.training.objectives import OBJECTIVES
-from haltwise.utils import imports
 
 FOLDER = Path(__file__).parents[1] / "examples/routers"
 NAMES = ["mod", "mor-expert", "mor-token", "loopformer"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def methods():
-    """Registered for this file alone."""
-    before = dict(MODELS.entries), dict(OBJECTIVES.entries), list(imports.EXTENSIONS)
-    module = imports.import_source(str(FOLDER / "methods.py"))
-    for family in (
-        module.mixture_of_depths.MixtureOfDepths,
-        module.mixture_of_recursions.ExpertChoice,
-        module.mixture_of_recursions.TokenChoice,
-        module.loopformer.LoopFormer,
-    ):
-        MODELS.register(family)
-    OBJECTIVES.register(module.loopformer.Shortcut)
-    yield module
-    MODELS.entries, OBJECTIVES.entries, imports.EXTENSIONS[:] = before
+@pytest.fixture(autouse=True)
+def methods(registered_routers):
+    return registered_routers
 
 
 def network(name, **settings):
@@ -179,6 +169,26 @@ TINY = {
     "train.warmup": 0,
     "analysis.max_drop": 0.2,
 }
+
+
+@pytest.mark.slow
+def test_a_family_that_the_command_imports_keeps_the_recipes_sizes(tmp_path):
+    recipe = 'model.width = 16
+task = { name = "mano", targets = "each" }
+[[grid]]
+model.name = "mod"'
+    (tmp_path / "r.toml").write_text(recipe, encoding="utf-8")
+    command = [
+        "study",
+        "r.toml",
+        "--import",
+        FOLDER / "methods.py",
+        "--dry-run",
+        "--json",
+        "--set=train.batch=4",
+    ]
+    printed = subprocess.check_output([sys.executable, "-m", "haltwise", *command], cwd=tmp_path)
+    assert json.loads(printed)["runs"][0]["parameters"] < 200_000
 
 
 @pytest.mark.slow

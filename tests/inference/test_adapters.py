@@ -41,7 +41,8 @@ def test_a_models_own_lengths_order_the_batches_and_are_recorded():
     assert seen == sorted(record.tokens)
 
 
-def test_merging_refills_late_batches_and_changes_no_result():
+def test_merging_refills_late_batches_and_changes_no_result(monkeypatch):
+    monkeypatch.setattr("haltwise.inference.backend.can_concatenate", lambda *_: False)
     merged, apart = adapter.Letters(), Unmerged()
     ours, theirs = (hw.Model(each).predict(TEXTS, policy=POLICY, batch_size=32) for each in (merged, apart))
     for name in ("answers", "depths", "confidence"):

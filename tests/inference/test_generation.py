@@ -78,8 +78,8 @@ def test_signals_that_remember_every_loop(ouro):
         check_against_the_naive_cache_rule(ouro, policy)
 
 
-def test_long_rows_are_attended_in_place_and_long_prompts_take_turns(model, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_COPIED_VALUES", 0)
+def test_rows_are_copied_together_as_on_a_gpu_and_long_prompts_take_turns(model, monkeypatch):
+    monkeypatch.setattr(cache.Cache, "reads_in_place", False)
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 8)
     check_against_the_naive_cache_rule(model, middling(model, "hidden_l2"))
     assert written(model, policy=Policy.fixed(2), lossless=True) == written(model, batch_size=1)

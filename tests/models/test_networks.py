@@ -1,5 +1,6 @@
 """The forward passes against their authors' outputs and against transformers."""
 
+import copy
 import json
 
 import numpy as np
@@ -10,8 +11,9 @@ from safetensors.torch import load_file
 
 from haltwise.models.lm.chat import Chat
 from haltwise.models.lm.checkpoint import build, save_ouro
-from haltwise.models.lm.network import fast_linear
+from haltwise.models.lm.network import RMSNorm
 from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.products import Linear, fast_linear, pack_weights
 from haltwise.models.lm.tokenizer import Tokenizer
 
 IDS = torch.randint(3, 250, (70,), generator=torch.Generator().manual_seed(0))
@@ -158,8 +160,35 @@ def test_ouro_trains_and_is_saved_in_its_own_format(tmp_path):
 
 @pytest.mark.parametrize("shape", [(), (1, 1), (2,), (16, 1), (3, 5), (65,), (0,)])
 def test_the_product_for_inference_equals_the_plain_one(shape, monkeypatch):
-    monkeypatch.setattr("haltwise.models.lm.network.PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr("haltwise.models.lm.products.PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
     torch.manual_seed(0)
     x, weight = torch.randn(*shape, 512)[..., :256], torch.randn(1100, 256)
     with torch.inference_mode():
         torch.testing.assert_close(fast_linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_packed_weights_give_the_plain_product_and_never_go_stale(monkeypatch):
+    monkeypatch.setattr("haltwise.models.lm.products.PREFERS_ONEDNN", True)
+    monkeypatch.setattr("haltwise.models.lm.products.MOST_PACKED_BYTES", 2**21)
+    torch.manual_seed(0)
+    layers, x = torch.nn.Sequential(Linear(256, 1100), Linear(256, 1100)), torch.randn(13, 1, 512)[..., :256]
+    pack_weights(layers)
+    packed, beyond_the_limit = layers
+    assert packed.packed is not None and beyond_the_limit.packed is None
+    assert packed(x).requires_grad
+    with torch.no_grad():
+        for _ in range(2):
+            for each in (packed, copy.deepcopy(packed)):
+                torch.testing.assert_close(each(x), x @ packed.weight.T, atol=1e-4, rtol=0)
+            packed.weight.neg_()
+
+
+@pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e6])
+def test_the_norm_for_inference_equals_the_plain_one(scale):
+    torch.manual_seed(0)
+    norm, x = RMSNorm(24, 1e-5), scale * torch.randn(3, 5, 24)
+    torch.nn.init.normal_(norm.weight)
+    with torch.no_grad():
+        found = norm(x)
+    torch.testing.assert_close(found, x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * norm.weight)

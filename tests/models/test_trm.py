@@ -7,68 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from helpers.tiny_encoder import write_table
-from safetensors.torch import load_file, save_file
+from helpers.tiny_puzzles import HEADS, KINDS, PUZZLES, D, P, write_solver
+from safetensors.torch import load_file
 
 import haltwise as hw
-
-D, HEADS, P = 8, 2, 16
-TRM = {
-    "name": "recursive_reasoning.trm@TinyRecursiveReasoningModel_ACTV1",
-    "H_layers": 0,
-    "puzzle_emb_len": 3,
-}
-KINDS = {
-    "trm": TRM | {"pos_encodings": "rope"},
-    "mlp_t": TRM | {"pos_encodings": "none", "mlp_t": True, "no_ACT_continue": False},
-    "hrm": {
-        "name": "hrm.hrm_act_v1@HierarchicalReasoningModel_ACTV1",
-        "H_layers": 1,
-        "pos_encodings": "learned",
-    },
-}
-PUZZLES = np.random.default_rng(0).integers(1, 11, (40, P))
-
-
-def write(folder, kind="trm", identifiers=1, **changes):
-    arch = {
-        "H_cycles": 2,
-        "L_cycles": 3,
-        "L_layers": 2,
-        "halt_max_steps": 3,
-        "hidden_size": D,
-        "num_heads": HEADS,
-    }
-    arch |= {"expansion": 4, "puzzle_emb_ndim": 12, "loss": {"loss_type": "stablemax_cross_entropy"}} | KINDS[
-        kind
-    ]
-    length = P + arch.get("puzzle_emb_len", 2)
-    shapes = {
-        "H_init": [D],
-        "L_init": [D],
-        "embed_tokens.embedding_weight": [11, D],
-        "lm_head.weight": [11, D],
-    }
-    shapes |= {"q_head.weight": [2, D], "q_head.bias": [2], "puzzle_emb.weights": [identifiers, 12]}
-    shapes |= {"embed_pos.embedding_weight": [length, D]} if kind == "hrm" else {}
-    layer = {"mlp.gate_up_proj": [512, D], "mlp.down_proj": [D, 256]}
-    if kind == "mlp_t":
-        layer |= {"mlp_t.gate_up_proj": [512, length], "mlp_t.down_proj": [length, 256]}
-    else:
-        layer |= {"self_attn.qkv_proj": [3 * D, D], "self_attn.o_proj": [D, D]}
-    for level in "HL":
-        for index in range(arch[f"{level}_layers"]):
-            shapes |= {f"{level}_level.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
-    torch.manual_seed(0)
-    weights = {name: torch.randn(shape) * shape[-1] ** -0.5 for name, shape in shapes.items()}
-    folder.mkdir(exist_ok=True)
-    save_file(
-        {f"_orig_mod.model.inner.{name}": each for name, each in weights.items()},
-        folder / "model.safetensors",
-    )
-    (folder / "all_config.yaml").write_text(yaml.safe_dump({"arch": arch | changes}), encoding="utf-8")
-    return arch, {name: each.double().numpy() for name, each in weights.items()}
 
 
 def naive(arch, w, tokens, identifier=0):
@@ -126,7 +69,7 @@ def naive(arch, w, tokens, identifier=0):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_equals_its_naive_twin_and_exits_as_recorded(kind, tmp_path):
-    arch, weights = write(tmp_path, kind)
+    arch, weights = write_solver(tmp_path, kind)
     record = (model := hw.load(tmp_path, device="cpu")).record(PUZZLES)
     for row in range(3):
         probabilities, halting = naive(arch, weights, PUZZLES[row])
@@ -167,7 +110,7 @@ def write_arrays(folder, labels, identifiers):
 
 
 def test_a_table_an_npz_and_a_folder_give_one_record(cli, tmp_path):
-    write(model := tmp_path / "model")
+    write_solver(model := tmp_path / "model")
     labels = PUZZLES.clip(min=2)
     rows = [["".join(map(str, each - 1)) for each in pair] for pair in zip(PUZZLES, labels, strict=True)]
     write_table(
@@ -190,7 +133,7 @@ def test_a_table_an_npz_and_a_folder_give_one_record(cli, tmp_path):
 
 
 def test_a_folder_gives_identifiers_groups_and_ignored_labels(cli, tmp_path):
-    arch, weights = write(model := tmp_path / "model", identifiers=20)
+    arch, weights = write_solver(model := tmp_path / "model", identifiers=20)
     task = write_arrays(tmp_path / "a", PUZZLES * (np.arange(P) < 9), np.arange(20))
     assert cli("record", model, "--task", task, "--out", tmp_path / "r.safetensors").code == 0
     record = hw.Trajectories.load(tmp_path / "r.safetensors")
@@ -206,10 +149,10 @@ def test_what_cannot_be_run_is_refused(tmp_path):
         "causal = True is not implemented": {"causal": True},
         "lack the tensor L_level.2": {"L_layers": 3},
     }.items():
-        write(tmp_path, **changes)
+        write_solver(tmp_path, **changes)
         with pytest.raises(hw.InputError, match=message):
             hw.load(tmp_path)
-    write(tmp_path, "mlp_t")
+    write_solver(tmp_path, "mlp_t")
     for message, inputs in {
         "takes 16": PUZZLES[:, 1:],
         "token 11": PUZZLES + 1,
@@ -217,7 +160,7 @@ def test_what_cannot_be_run_is_refused(tmp_path):
     }.items():
         with pytest.raises(hw.InputError, match=message):
             hw.load(tmp_path).predict(inputs)
-    write(tmp_path / "any-length")
+    write_solver(tmp_path / "any-length")
     model = hw.load(tmp_path / "any-length")
     for message, inputs in [
         ("81 digits.* has 80 characters.*leading zeros", ["1" * 80, "1" * 81, "1" * 81]),

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from haltwise.cli.sharing import share_the_cores
 from haltwise.utils.errors import InputError, log, unknown
 from haltwise.version import __version__
 
@@ -38,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from haltwise.cli.output import Messages, complain, use_utf8
     from haltwise.utils.progress import silence
 
+    share_the_cores()
     use_utf8()
     log.addHandler(messages := Messages())
     log.setLevel(logging.INFO)

@@ -13,7 +13,7 @@ from haltwise.experiments.sources.trained import TrainedModel
 from haltwise.experiments.timing import SHARE
 from haltwise.inference.timing import seconds_of
 from haltwise.training.trainer import Step
-from haltwise.utils.devices import autocast, describe
+from haltwise.utils.devices import autocast, choose_dtype, describe, varying_shapes
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.storage import Json, digest
 
@@ -88,8 +88,10 @@ def _step_cost(source: TrainedModel) -> StepCost:
     return cost
 
 
+@varying_shapes()
 def _probe(source: TrainedModel, rows: int) -> StepCost:
-    device, dtype = source.placement["device"], source.placement["dtype"]
+    device = source.placement["device"]
+    dtype = choose_dtype(source.options.dtype, device)
     module, batches, tokens, other_seconds = source.probe(rows, Distributed(device))
     train = source.settings.train.model_copy(update={"compile": False})
     step = Step(module.to(device), train, dtype)

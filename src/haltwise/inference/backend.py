@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 import torch
 
 from haltwise.core.policy import Policy
-from haltwise.core.protocols import LoopedModel, check_protocol
+from haltwise.core.protocols import LoopedModel, check_protocol, optional_method
 from haltwise.inference.engine import Batches, LivePolicy, run
 from haltwise.inference.exits import Exits
 from haltwise.inference.fingerprint import ModuleFingerprints, weights_of
+from haltwise.inference.refilling import TRIED_ROWS, can_concatenate
 from haltwise.inference.timing import Timing, time_policies
 from haltwise.models.fingerprints import Fingerprints
 from haltwise.utils.errors import InputError
@@ -80,6 +81,8 @@ class TorchBackend(Backend):
         if not isinstance(cost, Real) or not 0 <= float(cost) < float("inf"):
             raise InputError(f"logits_cost must be a number of loops, such as 0.5, not {cost!r:.60}")
         self.logits_cost = float(cost)
+        may_concatenate = self.info.is_users_code and not optional_method(module, "merge")
+        self._concatenates = None if may_concatenate else False  # None until it has been tried
 
     @property
     def module(self) -> Any:
@@ -90,7 +93,7 @@ class TorchBackend(Backend):
         return self._module.loops
 
     def run(self, batches: Batches, policy: LivePolicy) -> Exits:
-        return run(self._module, batches, policy)
+        return run(self._module, self._refilling(batches, [policy]), policy)
 
     def time(
         self,
@@ -102,13 +105,22 @@ class TorchBackend(Backend):
         device, _ = self.placement
         return time_policies(
             self._module,
-            batches,
+            self._refilling(batches, policies),
             policies,
             device=device,
             repeats=repeats,
             work=self.info.work,
             baseline=baseline,
         )
+
+    def _refilling(self, batches: Batches, policies: Sequence[LivePolicy]) -> Batches:
+        """With states that are concatenated, where there is no `merge` and that has proved to be safe."""
+        thins_out = any(each.readout for each in policies) and not any(each.per_position for each in policies)
+        if not thins_out or batches.is_one or batches.most_rows == 1 or len(batches) < TRIED_ROWS:
+            return batches
+        if self._concatenates is None:
+            self._concatenates = can_concatenate(self._module, batches, self.placement[0])
+        return replace(batches, concatenates=self._concatenates)
 
 
 def placement_of(module: object) -> Placement:

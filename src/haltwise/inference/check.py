@@ -14,15 +14,14 @@ from haltwise.core.protocols import LoopedModel, optional_method
 from haltwise.core.readouts import UNASKED
 from haltwise.core.recorder import are_probabilities, check_observation
 from haltwise.core.shapes import check_observed_shapes
-from haltwise.inference.engine import FIELDS
+from haltwise.core.states import FULL_PRECISION_TOLERANCE, difference
+from haltwise.inference.engine import FIELDS, Batches
 from haltwise.inference.model import Model, runner_of
-from haltwise.tasks.base import Dataset, as_rows, pick
+from haltwise.tasks.base import Dataset, as_rows
+from haltwise.utils.devices import varying_shapes
 from haltwise.utils.errors import InputError, error_context, unknown
 
 FEWEST_ROWS, MOST_ROWS = 4, 16
-# Relative to a field's largest value. A batch's size changes the order of sums, and so their rounding.
-TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
-FULL_PRECISION_TOLERANCE = 1e-3
 
 Seen = dict[str, Tensor]
 
@@ -42,10 +41,8 @@ def check_adapter(module: LoopedModel, inputs: Any) -> str:
         raise InputError(f"give at least {FEWEST_ROWS} different inputs, so that rows can be told apart")
     inputs = inputs[:MOST_ROWS]
     kind = runner_of(model).inputs
-    with torch.inference_mode():
-        probe = _Probe(
-            model.module, kind.batches(kind.from_program(Dataset(inputs=inputs), None, None)).inputs
-        )
+    with torch.inference_mode(), varying_shapes():
+        probe = _Probe(model.module, kind.batches(kind.from_program(Dataset(inputs=inputs), None, None)))
         probe.check_outputs()
         probe.check_observe()
         probe.check_batches()
@@ -75,8 +72,10 @@ def _check(claim: str) -> Iterator[None]:
 class _Probe:
     """Runs the module in different ways, each of which must give what the plain way gives."""
 
-    def __init__(self, module: LoopedModel, inputs: Any) -> None:
-        self.module, self.inputs, self.rows = module, inputs, np.arange(len(inputs))
+    def __init__(self, module: LoopedModel, batches: Batches) -> None:
+        self.module = module
+        self.batches = batches
+        self.rows = np.arange(len(batches))
         with _check("its outputs have the right shapes"):
             self.plain = list(self._unroll(self.rows))
 
@@ -159,13 +158,13 @@ class _Probe:
                 whole, part = self.module.step(whole, loop), self.module.step(part, loop)
                 hint = "an empty mask must change nothing"
                 self._expect([self._observe(whole, FIELDS, count)], self.rows, hint, first=loop)
-                if problem := _difference(
+                if problem := difference(
                     self._observe(part, FIELDS, count)["logits"][some], first["logits"][some]
                 ):
                     raise InputError(f"at loop {loop}, their logits {problem}; step must keep their state")
 
     def _start(self, rows: np.ndarray) -> Any:
-        return self.module.start(pick(self.inputs, rows))
+        return self.module.start(self.batches.take(rows))
 
     def _unroll(self, rows: np.ndarray, fields: Sequence[str] = FIELDS) -> Iterator[Seen]:
         state = self._start(rows)
@@ -198,7 +197,9 @@ class _Probe:
     ) -> None:
         for loop, seen in enumerate(run, first):
             for name, plain in self.plain[loop - 1].items():
-                if name in fields and (problem := _difference(seen.get(name), plain[rows])):
+                if name not in fields:
+                    continue
+                if problem := difference(seen[name], plain[rows]) if name in seen else "is missing":
                     raise InputError(f"at loop {loop}, {name} {problem}; {hint}")
 
 
@@ -211,17 +212,6 @@ def _check_fields(shown: Mapping[str, Tensor], count: int) -> None:
     if "mask" in shown and shown["mask"].dtype != torch.bool:
         raise InputError(f"mask must be a bool tensor, not {shown['mask'].dtype}; call .bool() on it")
     check_observation(shown, np.arange(count))
-
-
-def _difference(seen: Tensor | None, plain: Tensor) -> str | None:
-    if seen is None:
-        return "is missing"
-    if seen.shape != plain.shape:
-        return f"has shape {list(seen.shape)}, not {list(plain.shape)}"
-    scale = plain.float().nan_to_num(posinf=0, neginf=0).abs().max()
-    off = (seen.float() - plain.float()).abs().where(seen != plain, 0).max()  # equal infinities agree
-    tolerance = TOLERANCE.get(plain.dtype, FULL_PRECISION_TOLERANCE)
-    return None if off <= tolerance * scale else f"differs by {off:.3g}"
 
 
 def _check_live(model: Model, inputs: Any) -> tuple[str, ...]:

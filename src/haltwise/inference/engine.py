@@ -1,6 +1,6 @@
 """The early-exit engine: a row that stops leaves its batch, and costs nothing more.
 
-Inputs are batched in order of length. Where a model can `merge` states, a batch that has thinned out waits
+Inputs are batched in order of length. Where states can be merged, a batch that has thinned out waits
 before its next loop for the survivors of other batches, so that late loops run on full batches too.
 """
 
@@ -27,8 +27,10 @@ from haltwise.core.readouts import (
     missing_field,
     should_stop,
 )
+from haltwise.core.states import concatenated, outline
 from haltwise.inference.exits import Exits, Finished
 from haltwise.tasks.base import pick
+from haltwise.utils.devices import to_device, varying_shapes
 from haltwise.utils.errors import InputError
 
 FIELDS = get_args(Field)
@@ -46,6 +48,8 @@ class Batches:
     most_rows: int
     most_padding: float = math.inf  # the most that a batch's longest input may be, over its shortest
     mask: NDArray[np.bool_] | None = None  # [N, P]: the positions that count, where the data says
+    device: torch.device | None = None  # to which inputs that are tensors go
+    concatenates: bool = False  # whether states with one outline may be concatenated, for want of `merge`
 
     @classmethod
     def sized(
@@ -56,7 +60,8 @@ class Batches:
             return cls(inputs, tokens, most_tokens, sys.maxsize, **more)
         if batch_size < 1:
             raise InputError(f"the batch size must be at least 1, not {batch_size}")
-        return cls(inputs, tokens, 2**62, batch_size, mask=more.get("mask"))
+        more.pop("most_padding", None)
+        return cls(inputs, tokens, 2**62, batch_size, **more)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -75,8 +80,18 @@ class Batches:
                 )
             stop = min(max(stop, start + 1), start + self.most_rows)
             rows = order[start:stop]
-            yield rows, pick(self.inputs, rows)
+            yield rows, self.take(rows)
             start, spent = stop, ends[stop - 1]
+
+    @property
+    def is_one(self) -> bool:
+        """Whether all the inputs fit into one batch."""
+        return len(self) <= self.most_rows and self.tokens.sum() <= self.most_tokens
+
+    def take(self, rows: NDArray[np.int64]) -> Any:
+        """These rows' inputs, as `start` gets them."""
+        inputs = pick(self.inputs, rows)
+        return to_device(inputs, self.device) if self.device else inputs
 
     def masked(self, observation: Observation, rows: NDArray[np.int64]) -> Observation:
         """An observation of these rows, in which a position counts only if the data's mask keeps it too."""
@@ -121,6 +136,7 @@ class LivePolicy(NamedTuple):
 
 
 @torch.inference_mode()
+@varying_shapes()
 def run(model: LoopedModel, batches: Batches, policy: LivePolicy) -> Exits:
     """Run each row until the policy stops it."""
     if policy.per_position and policy.readout:
@@ -133,8 +149,10 @@ def unroll(model: LoopedModel, inputs: Any, fields: Collection[str] = FIELDS) ->
     """What the model shows after loop 1, 2, ... T, with no exits."""
     state = model.start(inputs)
     for loop in range(1, model.loops + 1):
-        state = model.step(state, loop)
-        yield model.observe(state, fields)
+        with varying_shapes():
+            state = model.step(state, loop)
+            seen = model.observe(state, fields)
+        yield seen
 
 
 @dataclass
@@ -148,7 +166,8 @@ class _Engine:
     def __init__(self, model: LoopedModel, batches: Batches, policy: LivePolicy) -> None:
         self.model, self.batches = model, batches
         self.readout, self.threshold, self.cap, _ = policy
-        self.merge = optional_method(model, "merge") if self.readout and batches.most_rows > 1 else None
+        merge = concatenated if batches.concatenates else optional_method(model, "merge")
+        self.merge = merge if self.readout and batches.most_rows > 1 else None
         self.waiting: dict[int, list[_Batch]] = defaultdict(list)  # by the loop that they run next
         self.finished = Finished()
 
@@ -167,7 +186,7 @@ class _Engine:
             if batch.tracker and not self._thin_out(batch, batch.tracker, loop):
                 return
             if self.merge and self._fullness(batch) < HALF_FULL:
-                if self._pads_too_much(self.waiting[loop + 1], batch):
+                if self.waiting[loop + 1] and not self._can_join(self.waiting[loop + 1], batch):
                     self._release(loop + 1)
                 self.waiting[loop + 1].append(batch)
                 if sum(map(self._fullness, self.waiting[loop + 1])) < HALF_FULL:
@@ -212,12 +231,14 @@ class _Engine:
         tokens = self.batches.tokens[batch.rows].sum()
         return max(tokens / self.batches.most_tokens, len(batch.rows) / self.batches.most_rows)
 
-    def _pads_too_much(self, waiting: list[_Batch], batch: _Batch) -> bool:
-        """Whether merging a batch into those that wait, which are shorter, would mostly add padding."""
+    def _can_join(self, waiting: list[_Batch], batch: _Batch) -> bool:
+        """Whether a batch merges with those that wait, which are shorter, without mostly adding padding."""
+        if self.batches.concatenates:
+            return outline(batch.state) == outline(waiting[0].state)
         if self.batches.most_padding == math.inf or sum(len(each.rows) for each in waiting) < FEWEST_ROWS:
-            return False
+            return True
         tokens = self.batches.tokens
-        return tokens[batch.rows].max() > self.batches.most_padding**2 * tokens[waiting[0].rows].min()
+        return tokens[batch.rows].max() <= self.batches.most_padding**2 * tokens[waiting[0].rows].min()
 
     def _release(self, loop: int) -> None:
         self._advance(self._merged(self.waiting.pop(loop)), loop)

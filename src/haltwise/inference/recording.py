@@ -28,7 +28,8 @@ from haltwise.core.trajectories import (
 )
 from haltwise.inference.engine import Batches, unroll
 from haltwise.migrations import older_origin
-from haltwise.tasks.base import Dataset, pick
+from haltwise.tasks.base import Dataset
+from haltwise.utils.devices import varying_shapes
 from haltwise.utils.errors import InputError, error_context
 from haltwise.utils.progress import progress
 from haltwise.utils.storage import digest, read_tensors, write_tensors
@@ -62,7 +63,7 @@ class Recording:
         for items, inputs in islice(self.batches, rank, None, world_size):
             if self.done[self.rows_of(items)].any():
                 items = items[[not self.done[self.rows_of(item)].all() for item in items[:, None]]]
-                inputs = pick(self.batches.inputs, items)
+                inputs = self.batches.take(items)
             if len(items):
                 yield items, inputs
 
@@ -117,7 +118,7 @@ class Recording:
         seconds: list[float] = []
         for items in batches:
             start = time.perf_counter()
-            self._record(items, pick(self.batches.inputs, items))
+            self._record(items, self.batches.take(items))
             seconds.append(time.perf_counter() - start)
             if sum(seconds[1:]) > PROBE_SECONDS / 2:
                 break
@@ -125,6 +126,7 @@ class Recording:
         return len(batches) * sum(warm) / max(len(warm), 1)
 
     @torch.inference_mode()
+    @varying_shapes()
     def _record(self, items: Rows, inputs: Any) -> Rows:
         self.record_batch(items, inputs)
         self.done[rows := self.rows_of(items)] = True

@@ -12,6 +12,7 @@ from torch import Tensor
 from haltwise.core.losses import NO_LABEL
 from haltwise.tasks.base import pick
 from haltwise.tasks.sequence import NO_TARGET, Stream
+from haltwise.utils.devices import to_device
 from haltwise.utils.distributed import Distributed
 
 GPU_ROW = 128  # the tile of attention kernels; a shorter row would cost as much
@@ -45,7 +46,9 @@ class RowBatch(NamedTuple):
 
     def to(self, device: torch.device) -> "RowBatch":
         labels = None if self.labels is None else self.labels.to(device)
-        return self._replace(labels=labels, draws=self.draws.to(device))
+        return self._replace(
+            inputs=to_device(self.inputs, device), labels=labels, draws=self.draws.to(device)
+        )
 
 
 class RowBatches:

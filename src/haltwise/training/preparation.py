@@ -19,7 +19,7 @@ from haltwise.training.batching import RowBatches
 from haltwise.training.loss_modules import LoopedLossModule, check_labels
 from haltwise.training.objectives import Objective
 from haltwise.training.optimisers import TrainSettings
-from haltwise.utils.devices import compiled
+from haltwise.utils.devices import compiled, to_device, varying_shapes
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, log
 
@@ -48,7 +48,10 @@ def prepare_training(
     """What the trainer takes, after checking that this model can be trained so."""
     network, (inputs, labels) = _Trainable(module), _labelled(data)
     _check_settings(network, objective, settings)
-    seen, norm_calls = _probe(network.eval(), pick(inputs, np.arange(min(len(inputs), PROBED_ROWS))))
+    probed = to_device(
+        pick(inputs, np.arange(min(len(inputs), PROBED_ROWS))), next(network.parameters()).device
+    )
+    seen, norm_calls = _probe(network.eval(), probed)
     _check_observation(seen, labels, objective, network.gate)
     training = LoopedLossModule(network.train(), objective)
     _check_batch_norms(norm_calls, training.is_sampled)
@@ -127,6 +130,7 @@ def _check_settings(network: _Trainable, objective: Objective, settings: TrainSe
 
 
 @torch.no_grad()
+@varying_shapes()
 def _probe(network: _Trainable, inputs: Any) -> tuple[Mapping[str, Tensor], Counter[nn.Module]]:
     """Run a few rows. Returns their last observation, and how often the loops called each batch norm."""
     state, calls = network.start(inputs), Counter[nn.Module]()

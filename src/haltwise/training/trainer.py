@@ -24,7 +24,7 @@ from haltwise.training.batching import Batch, RowBatch
 from haltwise.training.loss_modules import LossModule
 from haltwise.training.optimisers import Optimiser, TrainSettings, schedule
 from haltwise.utils.config import Settings
-from haltwise.utils.devices import Graphed, cores, dtype_name
+from haltwise.utils.devices import Graphed, cores, dtype_name, varying_shapes
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, error_context, import_extra
 from haltwise.utils.progress import Advance
@@ -117,6 +117,7 @@ class Step:
         if self.device.type == "cuda" and world_size == 1 and module.static_shapes:
             self.graphed = Graphed(lambda *tensors: self._run(Batch(*tensors)), self.device)
 
+    @varying_shapes()
     def __call__(self, number: int, batch: Batch | RowBatch) -> Tensor:
         self.optimiser.prepare(number)
         batch = batch.to(self.device)

@@ -12,7 +12,6 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
 from haltwise.utils.errors import InputError, log, unknown
@@ -21,9 +20,6 @@ DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
-
-# The attention kernels for lengths that seldom repeat. cuDNN's is left out, as it plans for every shape.
-CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -90,6 +86,24 @@ def synchronize(device: torch.device) -> None:
     """Wait for the work queued on the device, so that a clock reading includes it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def to_device(inputs: Any, device: torch.device) -> Any:
+    """A batch of inputs, with any tensors that were on the CPU on this device."""
+    if isinstance(inputs, list):
+        return [to_device(each, device) for each in inputs] if device.type != "cpu" else inputs
+    return inputs.to(device) if isinstance(inputs, Tensor) and inputs.is_cpu else inputs
+
+
+@contextmanager
+def varying_shapes() -> Iterator[None]:
+    """Do without cuDNN's attention, which makes a plan for each new shape. Exits and lengths give many."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from haltwise.inference.engine import Batches
 from haltwise.inference.inputs.base import BATCH_VALUES
 from haltwise.models.encoder.exits import Tokens, WithExits
+from haltwise.utils.devices import varying_shapes
 from haltwise.utils.progress import progress
 
 
@@ -85,7 +86,7 @@ def _unrolled(network: WithExits, tokens: list[Tokens]) -> Iterator[tuple[Any, I
     """Each batch's rows, and its state at every depth."""
     lengths = np.array([len(each) for each in tokens])
     most = BATCH_VALUES[network.device.type] // network.width
-    with progress("reading the texts", len(tokens)) as advance:
+    with progress("reading the texts", len(tokens)) as advance, varying_shapes():
         for rows, inputs in Batches.sized(tokens, lengths, most, None, most_padding=network.most_padding):
             depths = range(1, network.loops + 1)
             yield rows, islice(accumulate(depths, network.step, initial=network.start(inputs)), 1, None)

@@ -14,6 +14,7 @@ from torch import nn
 from haltwise.core.act import as_trained
 from haltwise.experiments.settings import RunSettings
 from haltwise.experiments.sources.trained import POSITION_SETTINGS, Probe, Setup, TrainedModel
+from haltwise.inference.backend import placement_of
 from haltwise.inference.model import own_runner
 from haltwise.inference.own_model import OWN_WEIGHTS, new_module
 from haltwise.inference.runner import Runner
@@ -65,13 +66,19 @@ class OwnModelTraining(TrainedModel):
         code = Path(self.model.source.rpartition(":")[0])
         return [*super().files, *([code] if code.suffix == ".py" else [])]
 
+    @property
+    def placement(self) -> Json:
+        """The option dtype is training's mixed precision. A run certifies the weights that it keeps."""
+        return super().placement | {"dtype": placement_of(self._new())[1]}
+
     def read_splits(self) -> dict[str, Dataset]:
         splits = self.task.splits(getattr(self._new(), "class_names", None))
         trained_on = np.isin(splits["test"].groups, splits["train"].groups)  # a test file may have such rows
         return splits | {"test": replace(splits["test"], trained_on=trained_on)}
 
     def open_model(self, device: torch.device, dtype: torch.dtype) -> Runner:
-        module, file = self._new(), self.folder.model / OWN_WEIGHTS
+        module = _without_views(self._new())
+        file = self.folder.model / OWN_WEIGHTS
         try:
             load_model(module, file)
         except (OSError, RuntimeError, SafetensorError) as error:
@@ -110,4 +117,12 @@ class OwnModelTraining(TrainedModel):
 
 def _save(module: nn.Module, folder: Path) -> None:
     with atomic(folder / OWN_WEIGHTS) as temporary:
-        save_model(module, str(temporary))
+        save_model(_without_views(module), str(temporary))
+
+
+def _without_views(module: nn.Module) -> Any:
+    """safetensors refuses a tensor that is part of a larger one, as a GRU's weights are on a GPU."""
+    for each in (*module.parameters(), *module.buffers()):
+        if each.layout == torch.strided and each.untyped_storage().nbytes() > each.nbytes:
+            each.data = each.data.clone()
+    return module

@@ -4,7 +4,7 @@ Tokens lie in one flat batch [N, 1, ...]: first those that are being decoded, th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from haltwise.inference.generation.in_place import InPlaceAttention
 from haltwise.inference.scoring.tree import Tree
 from haltwise.models.lm.attention import Rotation, attention
 from haltwise.models.lm.network import Network
@@ -20,9 +21,8 @@ from haltwise.utils.devices import free_memory
 
 DEFAULT_ROWS = 64
 DEFAULT_BYTES = 2**31  # on a CUDA device, half of what is free
-# Where the rows' keys and values are not side by side, they are copied together. On a CPU, a row that has
-# more values than this in a layer is quicker to attend to where it lies.
-MOST_COPIED_VALUES = 2**17
+
+Reader = Callable[[int, Tensor], Tensor]  # from a cache layer's index and the queries to attention's output
 
 
 def rows_that_fit(network: Network, length: int) -> int:
@@ -48,16 +48,13 @@ class Cache:
         self.sequences = [self.kv[layer:].flatten(0, 1) for layer in range(len(self.kv))]
         self.entries = [sequences.flatten(0, 1) for sequences in self.sequences]
         self.loop_stride = network.layers_per_loop * slots if network.is_looped else 0  # in sequences
-        self._gathered = self.kv.new_empty(0)
+
+    @property
+    def reads_in_place(self) -> bool:
+        return self.kv.is_cpu and self.kv.dtype == torch.float32
 
     def tensor(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(self.kv.device)
-
-    def gather(self, cache_index: int, rows: Tensor, end: int) -> Tensor:
-        """Copy these sequences together, into reused memory. Fresh pages cost a CPU more than the copy."""
-        return torch.index_select(
-            self.sequences[cache_index][:, :end], 0, rows, out=self._gathered.resize_(0)
-        )
 
     def copy_to_later_loops(self, slots: Ids, positions: Ids, depths: Ids) -> None:
         """Give each token the keys and values of its last loop for the loops that it skipped."""
@@ -81,7 +78,7 @@ class TokenAttention:
     def __init__(self, cache: Cache, slots: Ids, positions: Ids, ahead: Ids | int = 0) -> None:
         self.cache, self.columns = cache, positions
         self.rows = slots + ahead * cache.loop_stride
-        self.masks: dict[int | None, Tensor | None] = {}
+        self.readers: dict[int | None, Reader] = {}  # by window
 
     @cached_property
     def positions(self) -> Tensor:
@@ -98,42 +95,41 @@ class TokenAttention:
         self, cache_index: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None = None
     ) -> Tensor:
         self.write_kv(cache_index, keys, values)
-        sequences, (rows, end) = self.cache.sequences[cache_index], self._reach
-        if rows is None:
-            each = zip(queries.split(1), self.rows.tolist(), (self.columns + 1).tolist(), strict=True)
-            return torch.cat(
-                [
-                    attention(
-                        query, *sequences[row : row + 1, max(stop - (window or stop), 0) : stop].unbind(2)
-                    )
-                    for query, row, stop in each
-                ]
-            )
-        kv = sequences[rows, :end] if isinstance(rows, slice) else self.cache.gather(cache_index, rows, end)
-        if window not in self.masks:
-            self.masks[window] = self._mask(end, window)
-        keys, values = kv.unbind(2)
-        return attention(queries, keys, values, self.masks[window])
+        if window not in self.readers:
+            self.readers[window] = self._reader(queries.shape[2], window)
+        return self.readers[window](cache_index, queries)
 
     @cached_property
     def _entries(self) -> Tensor:
         return self.cache.tensor(self.rows * self.cache.length + self.columns)
 
-    @cached_property
-    def _reach(self) -> tuple[slice | Tensor | None, int]:
-        """How to take the rows together, or None to take them one by one; and the columns that they need."""
-        rows, end, kv = self.rows.tolist(), max(self.columns.tolist()) + 1, self.cache.kv
-        if rows == list(range(rows[0], rows[0] + len(rows))):
-            return slice(rows[0], rows[-1] + 1), end
-        is_large = kv.is_cpu and end * kv.stride(2) > MOST_COPIED_VALUES
-        return None if is_large else self.cache.tensor(self.rows), end
+    def _reader(self, heads: int, window: int | None) -> Reader:
+        """Rows that lie side by side are a view of the cache. Others are read in place, or else copied."""
+        cache = self.cache
+        rows = self.rows.tolist()
+        ends = self.columns.tolist()
+        columns = slice(max(min(ends) + 1 - window, 0) if window else 0, max(ends) + 1)
+        bias = None if min(ends) == max(ends) else self._bias(columns, window)
+        are_adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
+        if cache.reads_in_place and not are_adjacent:
+            entries = self.rows[:, None] * cache.length + np.arange(columns.start, columns.stop)
+            bias = np.zeros(entries.shape, np.float32) if bias is None else bias
+            in_place = InPlaceAttention(entries, bias, heads, cache.network.kv_shape[0])
+            return lambda index, queries: in_place(queries, cache.entries[index])
+        taken = slice(rows[0], rows[-1] + 1) if are_adjacent else cache.tensor(self.rows)
+        mask = None if bias is None else cache.tensor(bias[:, None, None]).to(cache.kv.dtype)
 
-    def _mask(self, end: int, window: int | None) -> Tensor | None:
-        distance = self.columns[:, None, None, None] - np.arange(end)
+        def read(index: int, queries: Tensor) -> Tensor:
+            keys, values = cache.sequences[index][taken, columns].unbind(2)
+            return attention(queries, keys, values, mask)
+
+        return read
+
+    def _bias(self, columns: slice, window: int | None) -> NDArray[np.float32]:
+        """[N, L]: minus infinity at the columns that a token does not attend to."""
+        distance = self.columns[:, None] - np.arange(columns.start, columns.stop)
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
-        if not hidden.any():
-            return None
-        return self.cache.tensor(np.where(hidden, np.float32(-np.inf), np.float32(0))).to(self.cache.kv.dtype)
+        return np.where(hidden, np.float32(-np.inf), np.float32(0))
 
 
 class PromptAttention:

@@ -29,7 +29,9 @@ from haltwise.inference.generation.cache import (
 from haltwise.inference.generation.signals import ExitRule
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.network import Network
+from haltwise.models.lm.products import pack_weights
 from haltwise.models.lm.tokenizer import Ids
+from haltwise.utils.devices import varying_shapes
 
 PREFILL_TOKENS = 2048  # the most of the prompts' tokens that are read at once, unless one prompt has more
 
@@ -95,7 +97,9 @@ class Decoder:
 
     def __post_init__(self) -> None:
         network, readout, lanes = self.network, self.policy.readout, self.slots * (self.drafts + 1)
-        self.cache, self.head_cost = Cache(network, self.slots, self.length), network.head_cost
+        pack_weights(network)
+        self.cache = Cache(network, self.slots, self.length)
+        self.head_cost = network.head_cost
         self.rule = ExitRule(readout, self.policy, lanes) if readout else None
         self.costs = [0.0, *map(network.cost, range(1, network.loops + 1))]
         self.states: Tensor | None = None  # [lanes, 1, ...]
@@ -105,6 +109,7 @@ class Decoder:
         self.skipping: list[_Token] = []  # they have exited, and the cache still lacks their later loops
 
     @torch.inference_mode()
+    @varying_shapes()
     def run(self, rows: Iterable[Row]) -> None:
         network, queue = self.network, deque(rows)
         # What it costs to start new tokens, in loops. They wait until their waiting has cost as much.

@@ -196,6 +196,7 @@ class Generator:
             decoder.run(rows)
             if drafts:
                 self._warn_if_drafts_lose(decoder, rows)
+            del decoder  # each cache may take all the memory that is allowed
         return [row.result() for row in continuations]
 
     def _warn_if_drafts_lose(self, decoder: Decoder, rows: list[Continuation]) -> None:

@@ -56,7 +56,10 @@ class ArrayInputs(Inputs):
     def from_file(self, path: Path, options: TableOptions, *, analysed: bool) -> Dataset | None:
         if not arrays.is_npz(path):
             return None
-        return arrays.from_npz(path, options, self.class_names, analysed=analysed)
+        data = arrays.from_npz(path, options, self.class_names, analysed=analysed)
+        _, dtype = placement_of(self.module)
+        has_floats = isinstance(data.inputs, torch.Tensor) and data.inputs.is_floating_point()
+        return replace(data, inputs=data.inputs.to(dtype)) if has_floats and dtype.itemsize == 2 else data
 
     def from_program(self, data: Dataset, labels: Any, policy: Policy | None) -> Dataset:
         return replace(data, inputs=as_rows(data.inputs), labels=Labels.read(labels, self.class_names))
@@ -65,11 +68,12 @@ class ArrayInputs(Inputs):
         lengths = _lengths(self.module, data.inputs)
         mean = int(lengths.sum()) // len(lengths) if len(lengths) else 1
         rows = self.batch_rows
-        if batch_size is None and len(lengths) > FEWEST_ROWS and placement_of(self.module)[0].type == "cpu":
+        device, _ = placement_of(self.module)
+        if batch_size is None and len(lengths) > FEWEST_ROWS and device.type == "cpu":
             rows = self.rows_that_fit(pick(data.inputs, np.abs(lengths - mean).argsort()[:1]))
         mask = checked_mask(data)
         return Batches.sized(
-            data.inputs, lengths, rows * mean, batch_size, most_padding=MOST_PADDING, mask=mask
+            data.inputs, lengths, rows * mean, batch_size, most_padding=MOST_PADDING, mask=mask, device=device
         )
 
     def rows_that_fit(self, typical: Any) -> int:

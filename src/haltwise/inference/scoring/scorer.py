@@ -14,6 +14,7 @@ from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.tree import Tree, TreeBatches
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.network import Network
+from haltwise.utils.devices import varying_shapes
 
 # The head is applied in chunks of this many logits.
 CPU_LOGITS, GPU_LOGITS = 2**22, 2**26
@@ -114,6 +115,7 @@ class Scorer:
         return ScorerState(new, state.nodes[:, new.tree.tensor(sources)])
 
     @torch.inference_mode()
+    @varying_shapes()
     def at_depth(self, inputs: Sequence[Encoded], depth: int) -> dict[str, Tensor]:
         state = self.start(inputs)
         for loop in range(1, depth + 1):

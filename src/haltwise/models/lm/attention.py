@@ -5,16 +5,13 @@ therefore serves training (`CausalAttention`), scoring (a prefix tree) and gener
 """
 
 import math
-from contextlib import nullcontext
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 from haltwise.models.lm.config import RopeScaling
-from haltwise.utils.devices import CUDA_ATTENTION
 
 
 class Rotary:
@@ -114,15 +111,14 @@ def attention(
 
 def _sdpa(by_head: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     """The queries and the result are [B, heads, S, head size]."""
-    with sdpa_kernel(CUDA_ATTENTION) if by_head.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(
-            by_head,
-            keys.transpose(1, 2),
-            values.transpose(1, 2),
-            mask,
-            is_causal=causal,
-            enable_gqa=keys.shape[2] != by_head.shape[1],
-        )
+    return F.scaled_dot_product_attention(
+        by_head,
+        keys.transpose(1, 2),
+        values.transpose(1, 2),
+        mask,
+        is_causal=causal,
+        enable_gqa=keys.shape[2] != by_head.shape[1],
+    )
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from haltwise.models.hub import Config, Count
 from haltwise.models.lm.attention import AttentionBackend, Rotary
-from haltwise.models.lm.network import Linear, Network, embedding, fast_linear, run_layers, weight_count
+from haltwise.models.lm.network import Network, embedding, run_layers, weight_count
+from haltwise.models.lm.products import Linear, fast_linear
 from haltwise.utils.config import Settings
 
 LayerType = Literal["full_attention", "sliding_attention"]

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from haltwise.models.hub import Config, Count
 from haltwise.models.lm.attention import AttentionBackend, Rotary
-from haltwise.models.lm.network import Linear, Network, RMSNorm, embedding, run_layers, weight_count
+from haltwise.models.lm.network import Network, RMSNorm, embedding, run_layers, weight_count
+from haltwise.models.lm.products import Linear
 
 FIRST_STATE_STD = math.sqrt(2 / 5)
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from haltwise.models.lm.attention import AttentionBackend, CachedBackend
 from haltwise.models.lm.config import DecoderConfig
-from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, fast_linear, weight_count
+from haltwise.models.lm.network import MLP, Attention, RMSNorm, Stack, StackNetwork, weight_count
+from haltwise.models.lm.products import fast_linear
 from haltwise.utils.errors import InputError
 
 DEFAULT_EXITS = 6

@@ -14,28 +14,7 @@ from torch import Tensor, nn
 from haltwise.models.hub import Config
 from haltwise.models.lm.attention import AttentionBackend, CachedBackend, CausalAttention, Rotary
 from haltwise.models.lm.config import DecoderConfig
-
-LARGE_WEIGHT = 2**18  # a smaller product does not repay the conversions to oneDNN's tensors and back
-# MKL is the quicker library on Intel's CPUs, and slow on AMD's, which alone have the instructions SSE4a.
-PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
-
-
-def fast_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute x Wᵀ, through oneDNN where that is quicker: in float32 inference on an AMD CPU."""
-    is_large = PREFERS_ONEDNN and weight.numel() >= LARGE_WEIGHT and x.is_cpu and x.dtype == torch.float32
-    if is_large and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and x.numel():
-        return F.linear(x.to_mkldnn(), weight).to_dense()
-    return F.linear(x, weight)
-
-
-class Linear(nn.Linear):
-    """A linear layer without a bias that uses `fast_linear`."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return fast_linear(x, self.weight)
+from haltwise.models.lm.products import Linear, fast_linear
 
 
 def embedding(vocabulary: int, width: int) -> nn.Embedding:
@@ -46,9 +25,16 @@ def embedding(vocabulary: int, width: int) -> nn.Embedding:
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+        # As tensors, since an operation first turns a Python number into one.
+        self.zero, self.least_norm = torch.tensor([0, (width * eps) ** 0.5], device="cpu")
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled():
+            # A CPU has no fused kernel, and for a few tokens these four operations take a third of the time.
+            norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(self.least_norm)
+            return torch.addcdiv(self.zero, x * self.weight, norm, value=x.shape[-1] ** 0.5)
         # rms_norm works in float32 and casts back. The weight comes after the cast, as in the originals.
         return F.rms_norm(x, x.shape[-1:], eps=self.eps) * self.weight
 

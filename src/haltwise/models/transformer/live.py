@@ -14,11 +14,10 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from haltwise.models.tokens import PaddedBatch
 from haltwise.models.transformer.network import Layer, LoopedTransformer
-from haltwise.utils.devices import CUDA_ATTENTION, Graphed, compiled
+from haltwise.utils.devices import Graphed, compiled
 
 
 class PackedLayout:
@@ -114,7 +113,7 @@ class LiveTransformer:
 
     def step(self, state: State, loop: int) -> State:
         layout, rows = state.layout, state.layout.rows
-        with self._precision(), sdpa_kernel(CUDA_ATTENTION) if self.graphed else nullcontext():
+        with self._precision():
             x = torch.cat((self._finished_prefix(state), state.last))
             if loop > 1 and state.embedded is not None:
                 x += state.embedded
