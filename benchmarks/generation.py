@@ -5,6 +5,7 @@ python benchmarks/generation.py exits MODEL TEXTS --readout gate --threshold 0.5
 python benchmarks/generation.py ouro-shaped
 """
 
+import copy
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,6 +26,7 @@ import haltwise as hw
 from haltwise.cli.output import show
 from haltwise.inference.generation.decoder import Decoder
 from haltwise.inference.language import LanguageModel, text_runner
+from haltwise.inference.model import runner_of
 from haltwise.inference.timing import Stopwatch, interleave
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.ouro import Ouro, OuroConfig
@@ -138,7 +140,7 @@ def ouro_shaped(
     """Ouro's architecture with random weights, whose gate's threshold is set to give a mean `depth` of 4.
 
     With the default vocabulary, the head has 8% of the block's weights, as in Ouro-1.4B. Each batch size gets
-    `queue` times as many prompts, of 8 random tokens each.
+    `queue` times as many prompts, of 8 random tokens each. With 1, no prompt is ever waiting.
     """
     sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_attention_heads": width // 128}
     torch.manual_seed(0)
@@ -158,7 +160,19 @@ def ouro_shaped(
     show(
         speeds("Random weights", model, policy, groups, repeats, 0, new_tokens),
         profile(model, policy, groups, new_tokens),
+        packing(model, LanguageModel(Checkpoint(copy.deepcopy(network), tokenizer, "random")), groups),
     )
+
+
+def packing(model: LanguageModel, twin: LanguageModel, prompts: dict[int, list]) -> Table:
+    """Full depth with packed weights, against a twin whose weights are never packed."""
+    rows = []
+    for size, group in prompts.items():
+        sides = {each: partial(each.generate, group[:size], max_new_tokens=8) for each in (model, twin)}
+        with patch("haltwise.inference.generation.decoder.pack_weights"):
+            packed, plain = map(statistics.median, interleave(sides, 5, runner_of(model).device).values())
+        rows.append([size, f"{plain / packed:.2f}×"])
+    return Table("What packed weights gain at full depth", ("batch", "speed-up"), rows)
 
 
 def speeds(

@@ -2,7 +2,7 @@
 
     SOTAKU_WEIGHTS=sotaku.safetensors python benchmarks/sotaku_priors.py puzzles.csv runs/priors
 
-docs/your-model.md says where the weights and the puzzles come from. The same command again resumes.
+docs/results.md says where the weights and the puzzles come from. The same command again resumes.
 """
 
 import csv

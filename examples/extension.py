@@ -1,4 +1,4 @@
-"""An objective, a readout, a task and a model family of your own. docs/extending.md explains each.
+"""An objective, a readout, a task and a model family of your own. docs/studies.md explains each.
 
 haltwise study examples/extension.toml --import examples/extension.py
 """

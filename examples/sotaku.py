@@ -1,7 +1,7 @@
 """An adapter for Sotaku, a looped Transformer that solves Sudoku, by Cheng Lou (MIT licence).
 
 Its weights are `model_recur_add.pt` at https://github.com/chenglou/sotaku, saved again as safetensors.
-docs/your-model.md says how to get them and the puzzles, and what this command finds:
+docs/results.md says how to get them and the puzzles, and what this command finds:
 
     haltwise evaluate examples/sotaku.py:load --task puzzles.csv --text-column puzzle --answer-column solution
 """

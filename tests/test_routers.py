@@ -173,10 +173,7 @@ TINY = {
 
 @pytest.mark.slow
 def test_a_family_that_the_command_imports_keeps_the_recipes_sizes(tmp_path):
-    recipe = 'model.width = 16
-task = { name = "mano", targets = "each" }
-[[grid]]
-model.name = "mod"'
+    recipe = 'model.width = 16\ntask = { name = "mano", targets = "each" }\n[[grid]]\nmodel.name = "mod"'
     (tmp_path / "r.toml").write_text(recipe, encoding="utf-8")
     command = [
         "study",

@@ -17,12 +17,24 @@ def migrate(kind: str, content: Json) -> Json:
             _migrate_manifest(content)
         if kind == "summary":
             _migrate_summary(content)
+        if kind in ("summary", "policy"):
+            _rename_policies(content)
     return content
 
 
 def older_origin(origin: Json) -> Json:
     """A record's origin as it was before 0.5.0, when it went into the keys of a recording's parts."""
-    return {key: value for key, value in origin.items() if key not in ("weights", "tokenizer", "dtype")}
+    newer = {"weights", "tokenizer", "dtype", *(["step"] if origin.get("step") == "exit" else [])}
+    return {key: value for key, value in origin.items() if key not in newer}
+
+
+def _rename_policies(stored: Any) -> None:
+    """A timing is matched to its policy by name. Before 0.5.0, a name called any maximum depth a loop."""
+    if isinstance(stored, dict) and isinstance(stored.get("policy"), str):
+        stored["policy"] = stored["policy"].replace("(up to loop ", "(up to depth ")
+    if isinstance(stored, dict | list):
+        for part in stored.values() if isinstance(stored, dict) else stored:
+            _rename_policies(part)
 
 
 def _migrate_manifest(manifest: Json) -> None:

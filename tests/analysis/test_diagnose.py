@@ -175,7 +175,7 @@ def test_the_verdict_is_the_planted_truth_and_its_advice_agrees(shape, gate, see
     found, truth = diagnose(val, test, target=target), TRUTH[shape][GATES.index(gate)]
     advice = " ".join(found.next_steps)
     assert found.bottleneck == truth
-    assert all("up to loop 6" in policy and "gate" in policy for policy in found.examined.policies)
+    assert all("up to depth 6" in policy and "gate" in policy for policy in found.examined.policies)
     assert found.verdict.startswith("No early exit") == (shape == "last loop only")
     assert ("Keep the gate" in advice) == (truth == "none")
     assert ("fixed prior" in advice) == (shape == "last loop only")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, load_model
 
 import haltwise as hw
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "your-model.md").read_text(encoding="utf-8")
 CODE = """
 import torch
 from helpers.toy import Toy

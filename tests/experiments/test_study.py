@@ -296,7 +296,7 @@ def test_every_command_has_help(cli, command):
 
 def test_a_missing_extra_gives_the_command_that_installs_it(again, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "submitit", None)
-    assert 'pip install "haltwise[slurm]"' in again("--set", "seed=1", "--slurm").err
+    assert 'pip install "submitit>=1.5"' in again("--set", "seed=1", "--slurm").err
     assert not list(tmp_path.glob("out/*seed1"))
 
 

@@ -126,3 +126,23 @@ def test_trying_draws_none_of_the_programs_random_numbers():
         torch.manual_seed(0)
         confidences.append(model.predict(TEXTS, policy=POLICY, batch_size=16).confidence)
     assert np.array_equal(*confidences)
+
+
+def test_a_narrow_state_with_wide_layers_gets_small_batches():
+    class Guesses(torch.nn.Linear):
+        loops, select = 1, None
+
+        def start(self, inputs):
+            sizes.append(len(inputs))
+            return inputs
+
+        def step(self, state, loop):
+            return state
+
+        def observe(self, state, fields):
+            return {"logits": state}
+
+    for width, rows in [(9, 256), (512, 25)]:
+        sizes = []
+        hw.Model(Guesses(9, width)).predict(torch.zeros(300, 81, 9))
+        assert max(sizes) == rows

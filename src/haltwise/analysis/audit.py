@@ -89,7 +89,7 @@ def audit_record(
     if reference.depth and policy == Policy.fixed(reference.depth):
         verdict: AuditVerdict = "holds"
         reason = (
-            f"The policy holds: it {'is the reference itself' if reference.against else 'runs every loop'}."
+            f"The policy holds: it {'is the reference itself' if reference.against else 'never exits early'}."
         )
     else:
         net_drop = Groups(losses.record.groups).interval(lost).low

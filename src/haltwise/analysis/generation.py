@@ -113,7 +113,7 @@ def _statement(found: GenerationCertificate) -> str:
             f"mode."
         )
     return (
-        f"Certified: {found.policy} runs {found.depth:.2f} of {found.loops} loops for a token on average. "
+        f"Certified: {found.policy} gives tokens a mean depth of {found.depth:.2f} of {found.loops}. "
         f"With {percent(found.confidence)} confidence, {promise}, for new prompts like these and "
         f"{found.generation['max_new_tokens']:,} new tokens at most. {measured} (p = {found.p_value:.2g}). "
         "A prompt that repeats counts once, so the bound is on different prompts, not on a log's traffic."

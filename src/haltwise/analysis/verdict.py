@@ -290,7 +290,7 @@ class Narrator:
             )
         elif is_short or found.cannot_stop or self.blind:
             joint = (
-                ", since a gate that is trained jointly also decides which loops learn"
+                ", since a gate that is trained jointly also decides which depths learn"
                 if self.evidence.gate
                 else ""
             )

@@ -20,7 +20,7 @@ COMMANDS = {
     "predict": ("inference", "Answer inputs, stopping early under a policy"),
     "generate": ("generate", "Generate text, stopping each token early under a policy"),
     "train": ("pipeline", "Train one model from a recipe"),
-    "record": ("inference", "Save what a model answers after every loop"),
+    "record": ("inference", "Save what a model answers at every depth"),
     "compare": ("analysis", "Compare all the exit rules on two records"),
     "diagnose": ("analysis", "Say whether the exit rule or the model prevents earlier exits"),
     "calibrate": ("analysis", "Choose a policy on a record, with a guarantee on its accuracy"),

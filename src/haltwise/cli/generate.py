@@ -271,9 +271,9 @@ def _summary(made: list["Generation"], loops: int) -> str:
     tokens = sum(len(one.depths) for one in made)
     depth = sum(one.depths.sum() for one in made) / tokens
     cost = sum(one.cost * len(one.depths) for one in made) / tokens
-    line = f"{tokens:,} tokens stopped after {depth:.2f} of {loops} loops on average."
+    line = f"{tokens:,} tokens stopped at a mean depth of {depth:.2f} of {loops}."
     if round(cost, 2) != round(depth, 2):
-        line += f" With all other work, each cost {cost:.2f} loops."
+        line += f" With all other work, each cost {cost:.2f}."
     if drafted := sum(one.drafted for one in made):
         line += f" {sum(one.accepted for one in made) / drafted:.0%} of {drafted:,} drafts were accepted."
     return line

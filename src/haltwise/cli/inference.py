@@ -70,7 +70,11 @@ def record(
     if output.json:
         print_json({"record": str(out), "rows": len(made), "loops": made.loops, "accuracy": accuracy})
         return
-    by_loop = f"\nAccuracy by loop: {', '.join(f'{share:.1%}' for share in accuracy)}" if accuracy else ""
+    by_loop = (
+        f"\nAccuracy by {made.origin.step}: {', '.join(f'{share:.1%}' for share in accuracy)}"
+        if accuracy
+        else ""
+    )
     show(f"Recorded all {made.loops} {made.origin.step}s of {len(made):,} rows.{by_loop}")
     command = ("audit", out, "--policy", policy) if policy else ("calibrate", out, "--out", "policy.json")
     show_next(*command, record=out)

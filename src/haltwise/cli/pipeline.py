@@ -183,7 +183,9 @@ def train(
         return
     rows = [[loop + 1, f"{exits.accuracy[loop]:.1%}", f"{loss:.3f}"] for loop, loss in enumerate(exits.loss)]
     show(
-        Table("Validation results when every row stops at the same loop", ["loop", "accuracy", "loss"], rows)
+        Table(
+            "Validation results when every row stops at the same depth", ["depth", "accuracy", "loss"], rows
+        )
     )
     show_next("compare", *_records(folder.path), model=folder.model)
 

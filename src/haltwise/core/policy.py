@@ -90,7 +90,7 @@ class Policy:
         if self.readout is None:
             return f"fixed depth {self.max_depth}"
         sign = {"below": "≤", "above": "≥"}[self._known.stops] if self._known else "at"
-        cap = f" (up to loop {self.max_depth})" if self.max_depth else ""
+        cap = f" (up to depth {self.max_depth})" if self.max_depth else ""
         return f"{self.name} {sign} {self.threshold:.6g}{' for each position' * self.per_position}{cap}"
 
     def depths(self, record: Trajectories, *, force: bool = False) -> NDArray[np.int64]:
@@ -187,7 +187,7 @@ def fitted_gates(*readouts: str | Readout | None) -> list[FittedGate]:
 def depth_cap(policy: Policy, loops: int) -> int:
     """The last loop that a policy would run."""
     if policy.readout is None and policy.max_depth is not None and policy.max_depth > loops:
-        raise InputError(f"fixed depth {policy.max_depth} is beyond the {loops} loops that there are")
+        raise InputError(f"fixed depth {policy.max_depth} is beyond the full depth, {loops}")
     return min(policy.max_depth or loops, loops)
 
 

@@ -27,7 +27,7 @@ class LoopedModel(Protocol[State]):
 
     - `merge(self, states)` returns one state with the rows of all these states, in order. All of them have
       run the same number of loops. With it, batches that have thinned out are joined, so that late loops
-      run on full batches too.
+      run on full batches too. Without it, that is done only where concatenating the states proves safe.
     - `lengths(self, inputs)` returns each input's length, such as its number of tokens. Inputs are batched
       in order of length. Without it, an input's length is its `len`, if it has one.
     - `freeze_positions(self, state, mask)` returns a state in which the positions of `mask` [N, P] no longer

@@ -28,7 +28,8 @@ class Provenance(Settings):
     split: str | None = None
     seed: int | None = None
     logits_cost: NonNegativeFloat = 0.0  # the work of computing the logits once, in loops
-    step: Literal["loop", "layer"] = omitted("loop")  # what a depth counts
+    # What a depth counts. A Llama-style model may stop only after some layers, which are its exits.
+    step: Literal["loop", "layer", "exit"] = omitted("loop")
     labels_from: str | None = omitted(None)  # the fingerprint of a classifier whose answers are the labels
     weights: str | None = omitted(None)  # a checksum of all the weights and buffers
     tokenizer: str | None = omitted(None)  # its fingerprint

@@ -110,7 +110,7 @@ class Trajectories:
         accuracy = (
             f", {self.correct[:, -1].mean():.1%} right at the last" if self.labelled else ", unlabelled"
         )
-        return f"<Trajectories: {len(self):,} rows, {self.loops} loops{accuracy}>"
+        return f"<Trajectories: {len(self):,} rows, {self.loops} {self.origin.step}s{accuracy}>"
 
     @property
     def loops(self) -> int:

@@ -50,7 +50,7 @@ def finding(experiment: Experiment) -> Finding:
         found = _unlearnt(on_task, variants)
     elif analysis.policy is None:
         found = Finding(
-            f"{on_task} a model with one loop has no earlier exit: it scores {first.accuracy:.1%}."
+            f"{on_task} a model with a depth of 1 has no earlier exit: it scores {first.accuracy:.1%}."
         )
     elif len(variants) > 1:
         found = _compared(on_task, variants)

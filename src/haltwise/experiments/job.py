@@ -201,7 +201,8 @@ class Job:
         total = sum(map(len, whole)) + sum(len(each.done) for each in recordings.values())
         left = sum(int((~each.done).sum()) for each in recordings.values())
         unit = (whole[0] if whole else next(iter(recordings.values()))).origin.unit
-        log.info(f"{left:,} of {total:,} {unit}s are left to record")
+        if 0 < left < total:
+            log.info(f"{left:,} of {total:,} {unit}s are left to record")
 
 
 def _changed_analysis(before: Json, now: Json) -> list[str]:

@@ -32,25 +32,33 @@ class PolicySettings(Guarantee):
     """How a job chooses its policy."""
 
     mean_depth: float | None = Field(None, ge=1)
+    """Takes the most accurate policy within this mean depth, which has no certificate."""
     by_position: bool | None = None
+    """Whether a row with many positions is scored by the fraction that are right."""
 
 
 class AnalysisSettings(PolicySettings):
     """A recipe's [analysis] table."""
 
     certify: bool = True
-    # For D@X. By default they follow the accuracy that the runs reach.
+    """False takes the cheapest policy within `max_drop` on validation data, with no guarantee."""
     targets: tuple[Annotated[float, Field(gt=0, le=1)], ...] | None = Field(None, min_length=1)
-    fit_gates: bool = True  # whether gates and probes are fitted to the frozen trajectory
-    positions: bool = omitted(False)  # whether rules that stop each position apart are compared, by real runs
+    """The accuracies X for D@X, the least mean depth that reaches X. By default they follow the runs."""
+    fit_gates: bool = True
+    """Whether gates and probes are fitted to the frozen trajectory."""
+    positions: bool = omitted(False)
+    """Whether the rules that stop each position apart are compared, by real runs."""
 
 
 class RunSettings(Settings):
     """All that decides a trained run."""
 
-    seed: int = Field(0, ge=0, lt=2**32)  # of the weights and the training batches
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the weights and the training batches."""
     task: Annotated[Task, TASKS]
-    start: str | None = None  # a checkpoint in Ouro's format, which training on text goes on from
+    start: str | None = None
+    """For text: a folder or hub name in Ouro's format, to train further. It decides the tokenizer, and all of
+    `[model]` but `loops` and `block`."""
     model: AnyModel = Transformer()
     objective: AnyObjective = FixedPrior()
     train: TrainSettings = TrainSettings()

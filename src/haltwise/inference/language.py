@@ -51,7 +51,10 @@ class LanguageModel(Model):
         self._tokenizer = checkpoint.tokenizer
 
     def __repr__(self) -> str:
-        return f"<{type(self._network).__name__}: {self.loops} loops, on {runner_of(self).device}>"
+        runner = runner_of(self)
+        return (
+            f"<{type(self._network).__name__}: {self.loops} {runner.backend.info.step}s, on {runner.device}>"
+        )
 
     @torch.inference_mode()
     def score(self, prompt: str, choices: Sequence[str]) -> NDArray[np.float32]:

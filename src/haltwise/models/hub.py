@@ -114,7 +114,13 @@ def locate(
     check(config)
     name = str(source)
     with _hub(name, revision) as hub:
-        download = partial(hub.snapshot_download, name, revision=revision, ignore_patterns="model*/*")
+
+        class Hidden(hub.utils.tqdm):  # type: ignore[name-defined]
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": True})
+
+        bar = {"tqdm_class": Hidden} if _is_whole(config.parent) else {}  # it is cached
+        download = partial(hub.snapshot_download, name, revision=revision, ignore_patterns="model*/*", **bar)
         folder = Path(download(allow_patterns=files))
         if not (folder / TOKENIZER).is_file():
             download(allow_patterns=VOCABULARY_FILES)

@@ -29,10 +29,15 @@ class ModelFamily(Settings):
     reads_signals: ClassVar[bool] = True  # false where a depth cannot be chosen on the way
 
     name: str
+    """Chooses the family of models."""
     loops: int = Field(6, ge=1, le=256)
-    layers: int = Field(1, ge=1, le=256)  # in the shared block
+    """T, the full depth."""
+    layers: int = Field(1, ge=1, le=256)
+    """The layers in the block that is looped."""
     width: int = Field(64, ge=2, le=16_384)
-    block: int = Field(32, ge=1, le=65_536)  # the longest input, in tokens
+    """The size of a hidden state."""
+    block: int = Field(32, ge=1, le=65_536)
+    """The longest input, in tokens."""
 
     @property
     def size(self) -> tuple[Any, ...]:
@@ -89,17 +94,25 @@ class Pretrained(CandidateOptions, ModelFamily):
     """A pretrained encoder, which is fine-tuned to classify texts. Its checkpoint decides its sizes."""
 
     name: str = "encoder"
-    source: str  # a hub name or a folder
+    source: str
+    """A hub name or a folder. Its checkpoint decides `layers` and `width`."""
     revision: str | None = None
+    """The branch, tag or commit of a hub name."""
     heads: Heads = "shared"
-    head_width: int = Field(0, ge=0, le=2**14)  # of a hidden layer in each new head; 0 makes them linear
-    classifier: bool = False  # whether a new last head is the family's own, which transformers can run
-    frozen: bool = False  # only the new heads and the gate are trained
-    # True replaces the checkpoint's own head, and False keeps it though the classes have other names or
-    # another order. Otherwise it is kept if they are the same.
+    """Whether one classification head is `shared`, or there is one for `each` depth."""
+    head_width: int = Field(0, ge=0, le=2**14)
+    """The width of a hidden layer in each new head; 0 makes them linear."""
+    classifier: bool = False
+    """Whether a new last head is the family's own, which transformers can run."""
+    frozen: bool = False
+    """Whether only the new heads and the gate are trained."""
     new_head: bool | None = None
+    """True replaces the checkpoint's own head, and false keeps it though the classes have other names or
+    another order. Otherwise it is kept if they are the same."""
     dropout: float = Field(0.0, ge=0, lt=1)
+    """The dropout after the embeddings, the attention and the MLP."""
     looped: bool = True
+    """Whether the layers are shared. The checkpoint decides this."""
 
     @property
     def size(self) -> tuple[Any, ...]:
@@ -117,9 +130,10 @@ class PretrainedDecoder(ModelFamily):
     """A pretrained Llama-style model, which stays frozen while a lens is trained for each of its exits."""
 
     name: str = "decoder"
-    source: str  # a hub name or a folder
+    source: str
     revision: str | None = None
-    exits: tuple[int, ...] | None = None  # the layers after which it may exit
+    exits: tuple[int, ...] | None = None
+    """The layers after which it may exit; by default six, evenly spaced."""
 
     @property
     def size(self) -> tuple[Any, ...]:
@@ -137,7 +151,8 @@ class OwnModel(ModelFamily):
     """The user's own `LoopedModel`. Its function decides all but its number of loops."""
 
     name: str = "own"
-    source: str  # FILE.py:NAME or module:NAME
+    source: str
+    """`FILE.py:NAME` or `module:NAME`: a function of no arguments that returns your module."""
 
     @property
     def size(self) -> tuple[Any, ...]:

@@ -4,6 +4,12 @@ Most use the *saving*: the share of loops that one frontier saves on another, on
 under the lower of their two full-depth accuracies. It is D@X with an X that both always reach, and like
 D@X it reads the test frontier. Readouts and β are chosen on validation data. `checks` has the rule
 that turns seeds into a status. The margins are smallest effects that would matter, not fitted to results.
+
+"Confidence" is whichever of entropy, top1 and margin needs the least validation depth to come within a point
+of full depth. "Convergence", and the kind of a refitted gate, are chosen likewise. Seeds share their test
+examples, so the bounds cover variation in training only. Detached gates are in no claim. Left out are a run
+within 5 points of the commonest label's share (a pair, if both are), savings where loop 1 is within a point
+of full depth, and for C8 a policy that never exits.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -109,7 +109,7 @@ def curves(
 def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, title: str, loops: int) -> Json:
     """A line chart of rows of panel, label, difficulty, harder (which are dashed), loop and accuracy."""
     base = alt.Chart().encode(
-        x=_loops("loop", "Loop", loops),
+        x=_loops("loop", "Depth", loops),
         y=alt.Y("accuracy:Q", title=title.capitalize(), scale=alt.Scale(domain=[0, 1]), axis=ACCURACY),
     )
     line = base.mark_line(strokeWidth=2.2, point=loops == 1).encode(
@@ -117,7 +117,7 @@ def exits_by_difficulty(rows: Sequence[Json], *, difficulty: str, title: str, lo
         detail="label:N",
         strokeDash=alt.when("datum.harder").then(alt.value(DASHED)).otherwise(alt.value(SOLID)),
     )
-    hover = _hover(base, ("label:N", "Difficulty"), ("loop:Q", "Loop"), ("accuracy:Q", title.capitalize()))
+    hover = _hover(base, ("label:N", "Difficulty"), ("loop:Q", "Depth"), ("accuracy:Q", title.capitalize()))
     return _panels([line, hover], rows, legend=100, columns=4)
 
 
@@ -125,11 +125,11 @@ def exit_mass(rows: Sequence[Json], *, difficulty: str) -> Json:
     """A heat map of rows of panel, label, loop and mass."""
     labels = _distinct(rows, "label")
     base = alt.Chart().encode(
-        x=alt.X("loop:O", title="Loop", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
+        x=alt.X("loop:O", title="Depth", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
         y=alt.Y(
             "label:O", title=difficulty, scale=alt.Scale(domain=labels), axis=alt.Axis(labelOverlap=True)
         ),
-        tooltip=_tooltips(("label:N", "Difficulty"), ("loop:Q", "Loop"), ("mass:Q", "Exit mass")),
+        tooltip=_tooltips(("label:N", "Difficulty"), ("loop:Q", "Depth"), ("mass:Q", "Exit mass")),
     )
     scale = alt.Scale(range=["#fdf8f3", "#f5a25d", "#9c3a00"], domain=[0, 1], interpolate="lab")
     shade = alt.Color("mass:Q", title="Exit mass", scale=scale, legend=alt.Legend(format=".0%"))
@@ -149,8 +149,8 @@ def signals_by_difficulty(rows: Sequence[Json], *, difficulty: str) -> Json:
     x = alt.X("difficulty:Q", title=difficulty, scale=alt.Scale(zero=False, nice=False), axis=axis)
     base = alt.Chart().encode(x=x, y=alt.Y("value:Q", title="Mean signal", axis=alt.Axis(tickCount=5)))
     layers = [
-        base.mark_line(strokeWidth=2.2).encode(color=_ramp(rows, "loop", "Loop"), detail="loop:N"),
-        _hover(base, ("difficulty:Q", "Difficulty"), ("loop:Q", "Loop"), ("value:Q", "Mean")),
+        base.mark_line(strokeWidth=2.2).encode(color=_ramp(rows, "loop", "Depth"), detail="loop:N"),
+        _hover(base, ("difficulty:Q", "Difficulty"), ("loop:Q", "Depth"), ("value:Q", "Mean")),
     ]
     if any(row["harder"] for row in rows):
         edge = max(row["difficulty"] for row in rows if not row["harder"])

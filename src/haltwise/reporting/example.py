@@ -27,10 +27,10 @@ def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple
         raise InputError(f"give the number of a row, from 0 to {len(record) - 1:,}, not {row!r}")
     one = record.take([row])
     if policy is None:
-        exit_at, mark, why = int(settled_depths(one)[0]), "final", "The answer stays final from loop {}."
+        exit_at, mark, why = int(settled_depths(one)[0]), "final", "The answer stays final from depth {}."
     else:
         check_is_policy(policy)
-        exit_at, mark, why = int(policy.depths(one)[0]), "exit", "Under the policy it exits at loop {}."
+        exit_at, mark, why = int(policy.depths(one)[0]), "exit", "Under the policy it exits at depth {}."
     shape, console = _shape(one, shape), Console(highlight=False)
     mask = None if one.mask is None else one.mask[0]
     about = [f"Row {row}", *([] if one.difficulty is None else [f"difficulty {one.difficulty[0]:g}"])]
@@ -50,7 +50,7 @@ def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple
         console.print(Columns([*grids, _panel(_depths(one), shape, "depths")]))
         return
     columns: dict[str, list] = {
-        "loop": list(range(1, one.loops + 1)),
+        one.origin.step: list(range(1, one.loops + 1)),
         "answer": [name_answer(answer, one.class_names, mask) for answer in one.predictions[0]],
         "confidence": confidence,
         "correct": ["yes" if right else "no" for right in one.correct[0]] if one.labelled else [],
@@ -59,7 +59,7 @@ def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple
         columns[policy.name] = [
             None if np.isnan(value) else f"{value:.4g}" for value in one.signal(policy.readout)[0]
         ]
-    columns[""] = [f"← {mark}" if loop == exit_at else "" for loop in columns["loop"]]
+    columns[""] = [f"← {mark}" if loop == exit_at else "" for loop in range(1, one.loops + 1)]
     print_pieces([heading, Table.of_columns("", columns)], console)
     if one.predictions.ndim > 2:
         print_pieces([Note(f"{_about_depths(one)}: {' '.join(_depths(one))}")], console)
@@ -71,8 +71,8 @@ def _depths(one: Trajectories) -> list[str]:
 
 def _about_depths(one: Trajectories) -> str:
     if one.position_depths is None:
-        return "The loop from which each position is final"
-    return "The loop at which each position stopped"
+        return "The depth from which each position is final"
+    return "The depth at which each position stopped"
 
 
 def _shape(one: Trajectories, shape: tuple[int, int] | None) -> tuple[int, int] | None:
@@ -96,7 +96,7 @@ def _grid(one: Trajectories, loop: int, shape: tuple[int, int], confidence: str,
     answer, mask = one.predictions[0, loop], None if one.mask is None else one.mask[0]
     cells = name_positions(answer, one.class_names, mask)
     wrong = (answer != one.labels[0]) & (True if mask is None else mask) if one.labelled else None
-    title = f"loop {loop + 1}: {mark}" if mark else f"loop {loop + 1}"
+    title = f"{one.origin.step} {loop + 1}" + (f": {mark}" if mark else "")
     return _panel(
         cells, shape, title, wrong, subtitle=confidence, border_style="bold green" if mark else "dim"
     )

@@ -115,7 +115,7 @@ def readout_frontiers(experiment: ExperimentSummary, style: Style) -> Iterator[F
         spec = charts.curves(
             rows, readout_looks(), x=style.depth, title=style.measure, loops=experiment.loops
         )
-        caption = "A readout that compares two loops cannot exit before loop 2."
+        caption = "A readout that compares two depths cannot exit before depth 2."
         yield Figure("Every readout on one trajectory", spec, name="readouts", caption=caption)
 
 

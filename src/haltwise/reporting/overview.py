@@ -131,8 +131,8 @@ def featured_runs(summary: Summary, experiment: ExperimentSummary) -> list[Finis
 
 def _one_model(summary: Summary, run: FinishedRun, verbose: bool) -> Iterator[Piece]:
     yield Note(summary.finding)
-    yield from shipped(run)
     if verbose:
+        yield from shipped(run)
         yield from run_tables.operating_points(run)
         yield from run_tables.timing([run])
         yield from diagnosis_notes([run])

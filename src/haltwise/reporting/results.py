@@ -66,7 +66,7 @@ def timing_note(timing: Timing, policy: str) -> Note:
             f"({least:.2f} to {most:.2f} over {timing.repeats} repeats of {timing.rows:,} rows).",
             f"Its mean depth is {timing.mean_depth:.2f} of {timing.loops}.",
             saving is not None
-            and f"It saves {saving:.0%} of the time that the skipped loops are estimated to take.",
+            and f"It saves {saving:.0%} of the time that the skipped depths are estimated to take.",
             timing.baseline and f"It is {timing.baseline.speedup:.2f} times as fast as your baseline.",
         )
     )
@@ -84,8 +84,8 @@ def timing_table(timing: Timing, title: str = "") -> Table:
         ("token-weighted depth", f"{timing.token_weighted_depth:.2f}"),
         ("under the policy", f"{timing.policy_seconds:.3g} s"),
         ("at full depth", f"{timing.full_seconds:.3g} s"),
-        ("one loop, L", f"{timing.loop_seconds:.3g} s"),
-        ("outside the loops, F", f"{timing.fixed_seconds:.3g} s"),
+        ("one depth, L", f"{timing.loop_seconds:.3g} s"),
+        ("all else, F", f"{timing.fixed_seconds:.3g} s"),
     ]
     if baseline := timing.baseline:
         rows += [
@@ -104,7 +104,7 @@ def _cheapest_rules(found: Comparison) -> Iterator[Piece]:
         sentences(
             f"On validation data, the cheapest exit rule that loses at most {points_of(found.max_drop)} of "
             f"accuracy is {best.readout}. On {found.test_rows:,} test rows it is {points[0].accuracy:.1%} "
-            f"accurate after {points[0].depth:.2f} of {found.loops} loops on average, against "
+            f"accurate at a mean depth of {points[0].depth:.2f} of {found.loops}, against "
             f"{found.forced_exits.accuracy[-1]:.1%} at full depth. These thresholds carry no "
             "guarantee; haltwise calibrate chooses one that does. The manual's page on readouts explains "
             "each rule.",
@@ -137,8 +137,8 @@ def _by_difficulty(found: Evidence, most_loops: int) -> Table:
         ("all", found.rows, overall),
     ]
     return Table(
-        f"Test accuracy when every row stops at the same loop{', by difficulty' if levels[1:] else ''}",
-        ("difficulty" if levels[1:] else "", "rows", *(f"loop {at + 1}" for at in shown)),
+        f"Test accuracy when every row stops at the same depth{', by difficulty' if levels[1:] else ''}",
+        ("difficulty" if levels[1:] else "", "rows", *(f"depth {at + 1}" for at in shown)),
         [(label, f"{rows:,}", *(f"{accuracy[at]:.1%}" for at in shown)) for label, rows, accuracy in levels],
     )
 
@@ -211,7 +211,7 @@ def _diagnosis(found: Diagnosis) -> Iterator[Piece]:
             f"A linear probe of the hidden states, fitted on {probe.fitted_on:,} and tested on "
             f"{probe.tested_on:,}",
             {
-                "loop": list(range(1, found.loops + 1)),
+                "depth": list(range(1, found.loops + 1)),
                 "the head": [f"{each:.1%}" for each in probe.head_accuracy],
                 "the probe": [f"{each:.1%}" for each in probe.accuracy],
             },
@@ -221,7 +221,7 @@ def _diagnosis(found: Diagnosis) -> Iterator[Piece]:
 
 def _evidence(found: Evidence) -> Iterator[Piece]:
     yield from (_forced_exits(found.forced_exits), _oracles(found.oracles))
-    loops = [f"loop {loop}" for loop, _ in enumerate(found.forced_exits.accuracy, 1)]
+    loops = [f"depth {loop}" for loop, _ in enumerate(found.forced_exits.accuracy, 1)]
     if levels := found.by_difficulty:
         yield _by_difficulty(found, len(loops))
     if found.gate:
@@ -266,7 +266,7 @@ def _forced_exits(found: ForcedExits) -> Table:
     accuracies = {"entirely right": found.whole_accuracy, "by position": found.position_accuracy}
     shown = accuracies if found.position_accuracy else {"accuracy": found.accuracy}
     columns: dict[str, list] = {
-        "loop": list(range(1, len(found.loss) + 1)),
+        "depth": list(range(1, len(found.loss) + 1)),
         **{name: [f"{value:.1%}" for value in values or ()] for name, values in shown.items()},
         "loss": [f"{value:.3f}" for value in found.loss],
         "perplexity": [cell(value, ",.1f") for value in found.perplexity],
@@ -276,6 +276,6 @@ def _forced_exits(found: ForcedExits) -> Table:
 
 
 def _oracles(found: Oracles) -> Table:
-    oracles = {"earliest correct loop": found.earliest_correct, "answer stays final": found.settled}
+    oracles = {"earliest correct depth": found.earliest_correct, "answer stays final": found.settled}
     rows = [(name, f"{oracle.accuracy:.1%}", f"{oracle.depth:.2f}") for name, oracle in oracles.items()]
     return Table("Oracles", ("oracle", "accuracy", "mean depth"), rows)

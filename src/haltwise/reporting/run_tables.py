@@ -106,7 +106,7 @@ def mistakes(runs: Runs) -> Iterator[Piece]:
         f"The test data has {total:,}.",
         total > len(found) and f"These are the {len(found)} that the policy was surest of.",
         is_hidden and "Their texts are in mistakes.csv, beside this page; --embed-texts shows them here.",
-        "In Python, the test record's show(row, policy=policy) follows one of them loop by loop.",
+        "In Python, the test record's show(row, policy=policy) follows one of them through its depths.",
     )
     shown = sum(any(getter(row) is not None for row in found) for getter in words.values())
     title = "Rows that the policy gets wrong and its reference right"
@@ -132,7 +132,7 @@ def timing(runs: Runs) -> Iterator[Table]:
     hardware = "; ".join(dict.fromkeys(run.timing.hardware for run in timed if run.timing))
     sample = "Tokens generated at batch 1" if runs[0].perplexity else "A sample of test rows"
     caption = (
-        f"{sample}, on {hardware}; the range is over repeats. The ceiling estimates what the skipped loops "
+        f"{sample}, on {hardware}; the range is over repeats. The ceiling estimates what the skipped work "
         "could give, and the realised saving is the share of that achieved."
     )
     yield from table("Measured time", timed, columns, name="time", caption=caption)

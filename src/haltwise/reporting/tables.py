@@ -72,8 +72,8 @@ def timing(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> Iterat
     caption = (
         f"For {counts} {'tokens generated at batch 1' if runs[0].perplexity else 'test examples'}, on "
         f"{'; '.join(dict.fromkeys(each.hardware for each in timings))}. The speed-up is against the same "
-        "engine at full depth with no signals. The ceiling estimates what the skipped loops could give, from "
-        "the time of one loop, L, and outside the loops, F; the realised saving is the share of that "
+        "engine at full depth with no signals. The ceiling estimates what the skipped work could give, from "
+        "the time of one depth, L, and of all else, F; the realised saving is the share of that "
         "achieved."
     )
     timed = [variant for variant in best_variants(experiment) if variant.timing]
@@ -129,7 +129,7 @@ def ordering(experiment: ExperimentSummary) -> Iterator[Table]:
         **{name: column(name) for name, each in READOUTS.items() if each.featured},
     }
     caption = sentences(
-        "Spearman's correlation of difficulty with a signal's means, averaged over loops: at 1, harder "
+        "Spearman's correlation of difficulty with a signal's means, averaged over depths: at 1, harder "
         "always looks harder.",
         any(variant.harder_ordering for variant in variants)
         and "In the harder range it starts from the hardest trained level.",

@@ -49,12 +49,13 @@ class Arrays(Task):
 
     name: str = "arrays"
     path: str
-    test: str | None = None  # a file of test rows, in place of held-out ones
+    test: str | None = None
     text_column: str | None = None
     answer_column: str | None = None
     classes: tuple[str, ...] = ()
     encoding: str = UTF8
     seed: NonNegativeInt = 0
+    """Decides the splits."""
 
     def __str__(self) -> str:
         return Path(self.path).name

@@ -24,6 +24,7 @@ class Task(Settings):
     difficulty_name: ClassVar[str] = "difficulty"  # what its difficulty counts
 
     name: str
+    """Chooses the task."""
 
     def __str__(self) -> str:
         return self.name

@@ -49,13 +49,20 @@ class Classification(TextColumns, Task):
 
     name: Literal["classification"] = "classification"
     kind: TaskName = omitted("classification")
+    """`classification`, `multi-label`, `tagging`, `reranking` or `zero-shot`. The data usually tells."""
     path: str
     test: str | None = None
-    validation_examples: PositiveInt | None = None  # different texts, as are the next
+    """A file of test rows, in place of held-out ones."""
+    validation_examples: PositiveInt | None = None
+    """The number of different texts to hold out for validation."""
     test_examples: PositiveInt | None = None
-    seed: NonNegativeInt = 42  # of the split
-    copies: Literal["text", "tokens"] = "text"  # what rows share, to be kept in one split
-    token_dropout: float = Field(0.0, ge=0, le=0.5)  # the chance that a token is left out of a training text
+    """The number of different texts to hold out for the test."""
+    seed: NonNegativeInt = 42
+    """Decides the splits."""
+    copies: Literal["text", "tokens"] = "text"
+    """Texts stay in one split if they have the same `tokens`, or only if they have the same `text`."""
+    token_dropout: float = Field(0.0, ge=0, le=0.5)
+    """The chance that a token is left out of a training text."""
 
     @field_validator("classes")
     @classmethod

@@ -73,12 +73,19 @@ class FileTask(SequenceTask):
 
     name: Literal["file"] = "file"
     path: str
+    """The data's file. For text, it may also be a folder."""
     text_column: str | None = None
+    """The column of the inputs, where its name is not a usual one."""
     answer_column: str | None = None
+    """The column of the labels, where its name is not a usual one."""
     encoding: str = UTF8
+    """The encoding of your files, such as UTF-16 or cp1252."""
     symbols: Literal["words", "characters"] = "words"
-    held_out: float = Field(0.1, gt=0, lt=0.5)  # the fraction for validation, and again for test
+    """Whether an input is split into tokens at spaces, or into `characters`."""
+    held_out: float = Field(0.1, gt=0, lt=0.5)
+    """The fraction of the rows for validation, and again for the test."""
     seed: NonNegativeInt = 42
+    """Decides the splits."""
 
     def __str__(self) -> str:
         return f"the examples in {Path(self.path).name}"

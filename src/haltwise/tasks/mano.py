@@ -27,6 +27,7 @@ class Mano(SyntheticTask):
 
     name: Literal["mano"] = "mano"
     modulus: int = Field(23, ge=2, le=10_000)
+    """The arithmetic is modulo this number."""
     difficulty: tuple[PositiveInt, PositiveInt] = (1, 10)
 
     def __str__(self) -> str:

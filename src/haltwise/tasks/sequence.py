@@ -243,17 +243,24 @@ Count = Annotated[int, Field(ge=1, le=MOST_EXAMPLES)]
 class SyntheticTask(SequenceTask):
     """A task whose examples are drawn at random, in seeded splits that are balanced over difficulty."""
 
-    difficulty: tuple[PositiveInt, PositiveInt]  # the least and the greatest
-    harder: tuple[PositiveInt, PositiveInt] | None = None  # the range of a split beyond that
-    targets: Literal["answer", "all", "each"] = (
-        "answer"  # "all" trains on each token's, and "each" scores it too
-    )
-    marker: bool = True  # whether a constant last token asks for the answer
+    difficulty: tuple[PositiveInt, PositiveInt]
+    """The least and the most operations or bits. Every split is balanced over that range."""
+    harder: tuple[PositiveInt, PositiveInt] | None = None
+    """The range of an extra split that is never trained on; `[]` for none."""
+    targets: Literal["answer", "all", "each"] = "answer"
+    """`all` also trains on every sub-expression or prefix, and `each` scores every token too."""
+    marker: bool = True
+    """Whether a constant last token asks for the answer."""
     data: Literal["fresh", "fixed"] = "fresh"
-    train_examples: Count = 50_000  # where the data is fixed
+    """`fresh` draws new examples at every step, and `fixed` repeats one training set."""
+    train_examples: Count = 50_000
+    """The size of a fixed training set, up to 10 million."""
     validation_examples: Count = 50_000
-    test_examples: Count = 50_000  # and in the harder split
-    seed: NonNegativeInt = 42  # of the training split; each further split takes the next
+    """The size of the validation split, up to 10 million."""
+    test_examples: Count = 50_000
+    """The size of the test split, and of the harder one."""
+    seed: NonNegativeInt = 42
+    """Seeds the training split. Each further split takes the next number."""
 
     @field_validator("harder", mode="before")
     @classmethod

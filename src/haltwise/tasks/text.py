@@ -153,12 +153,16 @@ class Text(Task):
     """The settings of the text task. The seed picks the held-out texts, and no copy of one is trained on."""
 
     name: Literal["text"] = "text"
-    path: str  # a plain file, a table, or a folder of plain and JSONL files
+    path: str
     encoding: str = UTF8
-    tokenizer: str | None = None  # a tokenizer.json or its folder; without one, a small one is trained
-    vocabulary: int = Field(2048, ge=257, le=1_000_000)  # the size of the trained tokenizer
-    held_out_texts: int = Field(200, ge=1, le=100_000)  # for validation, and again for test
+    tokenizer: str | None = None
+    """A `tokenizer.json` or its folder. Without one, byte-level BPE is trained on up to 50,000 texts."""
+    vocabulary: int = Field(2048, ge=257, le=1_000_000)
+    """The size of that trained tokenizer."""
+    held_out_texts: int = Field(200, ge=1, le=100_000)
+    """The number for validation, and again for the test. Their duplicates are not trained on."""
     seed: NonNegativeInt = 42
+    """Decides the splits."""
 
     def __str__(self) -> str:
         return f"the text in {Path(self.path).name}"

@@ -22,23 +22,41 @@ class TrainSettings(Settings):
     """The `[train]` section of a recipe. The defaults are the paper's."""
 
     steps: PositiveInt = 40_000
-    epochs: PositiveFloat | None = None  # in fine-tuning, another way to give the steps
-    batch: int = Field(1024, ge=1, le=1_000_000)  # examples in a step, over all processes
-    optimiser: Literal["adamw", "muon"] = "adamw"  # Muon takes the block's matrices, AdamW the rest
+    """The number of optimiser steps."""
+    epochs: PositiveFloat | None = None
+    """In fine-tuning, the passes over the training rows, in place of `steps`."""
+    batch: int = Field(1024, ge=1, le=1_000_000)
+    """The examples in a step, over all processes."""
+    optimiser: Literal["adamw", "muon"] = "adamw"
+    """`adamw`, or `muon` for the block's matrices and AdamW for the rest."""
     lr: PositiveFloat = 5e-4
-    head_lr: PositiveFloat | None = None  # of the new heads and gate of a pretrained model
+    """AdamW's learning rate."""
+    head_lr: PositiveFloat | None = None
+    """In fine-tuning, the learning rate of the new heads and the gate."""
     muon_lr: PositiveFloat = 6e-3
+    """Muon's learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.98)
+    """AdamW's two decay rates."""
     weight_decay: NonNegativeFloat = 0.1
+    """Only matrices get it."""
     clip: PositiveFloat = 1.0
+    """The largest norm of a gradient."""
     warmup: NonNegativeInt = 2_000
+    """The steps over which the learning rate rises."""
     decay: Literal["cosine", "linear"] = "cosine"
-    decay_share: Fraction = 1.0  # the last part of the steps, over which the rate decays after the warm-up
+    """The shape of its decay, `cosine` or `linear`."""
+    decay_share: Fraction = 1.0
+    """It decays over this last fraction of the steps."""
     final_lr_share: Fraction = 0.1
+    """It ends at this fraction of its peak."""
     compile: bool | Literal["auto"] = "auto"
+    """`auto` compiles the block on CUDA, for 10,000 steps or more, if Triton and gcc are installed."""
     log_every: PositiveInt = 100
+    """The steps between the lines of `log.jsonl`."""
     checkpoint_seconds: NonNegativeFloat = 60.0
+    """The time between saves of the training state."""
     tensorboard: bool = False
+    """Whether to write TensorBoard's logs too, which needs that package."""
 
 
 def schedule(settings: TrainSettings, step: int) -> float:

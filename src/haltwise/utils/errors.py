@@ -53,7 +53,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError:
-        raise InputError(f'this needs the {extra} extra: pip install "haltwise[{extra}]"') from None
+        from importlib.metadata import requires  # slow to import
+
+        # They are named one by one, since pip may not know where haltwise came from.
+        listed = (each.partition(";") for each in requires("haltwise") or ())
+        packages = " ".join(
+            f'"{name.strip()}"' for name, _, marker in listed if extra in re.split("['\"]", marker)
+        )
+        raise InputError(f"this needs the {extra} extra: pip install {packages}") from None
 
 
 # Control characters but for newline and tab, those that reorder text on the screen, and what XML lacks.

@@ -107,11 +107,12 @@ class ExistingModel(Source):
                 "made from, or check it with haltwise audit"
             )
         if runner.loops < 2:
-            raise InputError(f"{settings.model} has one loop, so no earlier exit; see --loops and --exits")
+            raise InputError(
+                f"{settings.model} has a depth of 1, so no earlier exit; see --loops and --exits"
+            )
         if settings.mean_depth is not None and settings.mean_depth > runner.loops:
             raise InputError(
-                f"--mean-depth must be from 1 to the model's {runner.loops} loops, not "
-                f"{settings.mean_depth:g}"
+                f"--mean-depth must be from 1 to the full depth, {runner.loops}, not {settings.mean_depth:g}"
             )
         if (first := runner.backend.info.work(1)) >= UNEVEN:
             log.warning(

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from haltwise.core.labels import Labels, check_class_names, whole_numbers
 from haltwise.core.policy import Policy
-from haltwise.core.protocols import LoopedModel, optional_method
+from haltwise.core.protocols import LoopedModel, modules_of, optional_method
 from haltwise.core.states import tensors_in
 from haltwise.inference.backend import placement_of
 from haltwise.inference.engine import FEWEST_ROWS, Batches
@@ -25,6 +26,7 @@ from haltwise.utils.errors import InputError
 
 BATCH_ROWS = 256  # of the mean length
 CPU_BATCH_VALUES = 2**18  # in a batch's state. Beyond this, a layer's activations fall out of a CPU's cache
+USUAL_EXPANSION = 4  # of a state's width, in an MLP
 MOST_PADDING = 1.2
 
 
@@ -81,7 +83,12 @@ class ArrayInputs(Inputs):
         if self.module is None:
             return self.batch_rows
         with torch.inference_mode():
-            values = sum(each.numel() for each in tensors_in(self.module.start(typical)))
+            state = tensors_in(self.module.start(typical))
+        # A state [N, P, D] may be far narrower than the layers that its positions go through.
+        positions = max((each.shape[1] for each in state if each.ndim == 3), default=0)
+        layers = (each for part in modules_of(self.module) for each in part.modules())
+        widest = max((each.out_features for each in layers if isinstance(each, nn.Linear)), default=0)
+        values = max(sum(each.numel() for each in state), positions * widest // USUAL_EXPANSION)
         return min(max(CPU_BATCH_VALUES // max(values, 1), FEWEST_ROWS), BATCH_ROWS)
 
 

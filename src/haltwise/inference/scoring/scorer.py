@@ -127,6 +127,7 @@ def language_backend(checkpoint: Checkpoint) -> TorchBackend:
     network = checkpoint.network
     info = ModelInfo(
         fingerprints=lambda: checkpoint.fingerprints,
+        step="loop" if network.is_looped else "exit",
         work=network.work,
         placement=(network.embeddings.device, network.embeddings.dtype),
     )

@@ -22,18 +22,29 @@ class ModelSettings(Settings):
     loops: int = Field(6, ge=1, le=256)
     layers: int = Field(4, ge=1, le=256)
     heads: int = Field(4, ge=1)
+    """The number of attention heads."""
     width: int = Field(512, ge=2, le=16_384)
-    inner: int | None = Field(None, ge=1, le=65_536)  # the MLP's width; four times `width` if not given
+    inner: int | None = Field(None, ge=1, le=65_536)
+    """The MLP's width; by default four times `width`."""
     mlp: Literal["gelu", "swiglu"] = "gelu"
+    """`gelu` or `swiglu`."""
     positions: Literal["learned", "rope"] = "learned"
-    block: int = Field(32, ge=1, le=65_536)  # the longest input, in tokens
+    """The position encoding, `learned` or `rope`."""
+    block: int = Field(32, ge=1, le=65_536)
     rope_base: PositiveFloat = 10_000.0
+    """The base of RoPE's frequencies."""
     bias: bool = True
-    tied: bool = True  # whether the head is the embedding of the answers
-    inject: bool = False  # whether the embedding is added again before each later loop
-    norm_between: bool = False  # whether the next loop starts from the normed state
+    """Whether the layers have biases."""
+    tied: bool = True
+    """Whether the output head is the embedding of the answers."""
+    inject: bool = False
+    """Whether the embedding is added again before each later loop."""
+    norm_between: bool = False
+    """Whether the next loop starts from the normalised state."""
     embedding_std: PositiveFloat = 0.02
+    """The standard deviation of the first embeddings."""
     weight_std: PositiveFloat = 0.02
+    """The standard deviation of the other first weights."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

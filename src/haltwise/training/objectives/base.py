@@ -45,13 +45,21 @@ class Objective(Settings):
     prior_format: ClassVar[str] = "{prior_label}"
 
     kind: str
-    prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"  # a number is a geometric prior's λ
-    gate: Literal["linear", "mlp", "own"] = "linear"  # a user's model brings its own
+    """Chooses the objective."""
+    prior: Literal["uniform"] | float | tuple[float, ...] = "uniform"
+    """π, a distribution over the loops: `uniform`, a geometric rate λ such as 0.3, or T weights."""
+    gate: Literal["linear", "mlp", "own"] = "linear"
+    """The gate's network, `linear` or `mlp`. For your own model it is `own`."""
     beta: NonNegativeFloat = 0.1
-    last: float = Field(0.0, ge=0, lt=1)  # the fraction of the prior's weight that moves to the last loop
-    sampling: float = Field(0.0, ge=0, le=1)  # the exponent of sampled depth; at 0 every loop is run
-    smoothing: float = Field(0.0, ge=0, lt=1)  # label smoothing
-    per_position: bool = omitted(False)  # whether each position is frozen once its own readout is met
+    """β, which pulls a gate towards the prior."""
+    last: float = Field(0.0, ge=0, lt=1)
+    """The fraction of the prior's weight that is moved to the last loop."""
+    sampling: float = Field(0.0, ge=0, le=1)
+    """The exponent of sampled depth, for an objective without a gate. At 0 every loop is run."""
+    smoothing: float = Field(0.0, ge=0, lt=1)
+    """Label smoothing."""
+    per_position: bool = omitted(False)
+    """Whether each position is frozen in training, once it is confident or its own gate stops it."""
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,7 @@ class FixedDepth(FixedPrior):
 
     kind: str = "depth"
     depth: PositiveInt = 1
+    """The one loop whose answer is trained."""
     sampling: float = Field(1.0, ge=0, le=1)
 
     def prior_over(self, loops: int) -> Tensor:

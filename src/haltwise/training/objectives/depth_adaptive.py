@@ -26,8 +26,11 @@ class DepthAdaptive(Objective):
 
     kind: str = "oracle"
     score: Literal["correctness", "likelihood"] = "correctness"
+    """What the oracle's depth has most of: `correctness` or `likelihood`."""
     penalty: NonNegativeFloat = 0.1
-    alpha: NonNegativeFloat = 1.0  # the weight of the gate's loss
+    """What each loop takes from that score."""
+    alpha: NonNegativeFloat = 1.0
+    """The weight of the gate's loss."""
 
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         log_q = losses.exit_log_probabilities(outputs.gate_logits)

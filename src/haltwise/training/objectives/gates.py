@@ -80,6 +80,7 @@ class Act(Objective):
 
     kind: str = "act"
     tau: NonNegativeFloat = 0.01
+    """τ, the price of a loop."""
 
     def loss(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         _, logits, targets, gate_logits, *_ = outputs

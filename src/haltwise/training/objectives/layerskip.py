@@ -26,8 +26,10 @@ class LayerSkip(FixedPrior):
     prior_format: ClassVar[str] = "LayerSkip's weights"
 
     kind: str = "layerskip"
-    dropout: float = Field(0.1, ge=0, lt=1)  # of the last loop
-    scale: PositiveFloat = 0.2  # of the early exits' weights
+    dropout: float = Field(0.1, ge=0, lt=1)
+    """The chance that the last loop is dropped."""
+    scale: PositiveFloat = 0.2
+    """The scale of the early exits' weights."""
 
     def prior_over(self, loops: int) -> Tensor:
         index = torch.arange(loops, dtype=torch.float64)
