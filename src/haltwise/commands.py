@@ -60,7 +60,8 @@ def write_report(done: Done) -> Summary:
 
 
 def study(recipe: Recipe, out: PathLike | None, options: RunOptions) -> Done:
-    folder, runs = _folder(recipe, out), plan_runs(recipe)
+    folder = _folder(recipe, out)
+    runs = plan_runs(recipe)
     if recipe.evaluates:
         return _evaluate_all(recipe, runs, folder, options)
     if (folder / RUN.manifest).exists() and RunFolder(folder).summary.exists():
@@ -72,7 +73,8 @@ def study(recipe: Recipe, out: PathLike | None, options: RunOptions) -> Done:
 
 def finetune(recipe: Recipe, out: PathLike | None, options: RunOptions) -> Done | None:
     """A single run has the folder to itself. Under torchrun, only the main process gets a result."""
-    folder, runs = _folder(recipe, out), plan_runs(recipe)
+    folder = _folder(recipe, out)
+    runs = plan_runs(recipe)
     if len(runs) > 1:
         return study(recipe, out, options)
     other = min(folder.glob(f"*/{RUN.manifest}"), default=None)
@@ -102,7 +104,8 @@ def train(
 
 def plan(recipe: Recipe, out: Path | None, options: RunOptions) -> Json:
     """A study's runs, with an estimate of what their training costs. Nothing is written."""
-    folder, runs = _folder(recipe, out), plan_runs(recipe)
+    folder = _folder(recipe, out)
+    runs = plan_runs(recipe)
     if recipe.evaluates:
         return list_evaluations(runs)
     return estimate_training(
@@ -296,7 +299,8 @@ def _evaluate_all(recipe: Recipe, runs: Sequence[Run], out: Path, options: RunOp
 
 
 def _publish_evaluation(source: ExistingModel, name_in_paper: str) -> Done:
-    settings, folder = source.settings, source.folder
+    settings = source.settings
+    folder = source.folder
     planned = Run("", "", "", settings, Point("", {}, {}))
     summary = summarise("evaluation", "", "", [planned], {"": folder})
     (found,) = summary.finished

@@ -75,7 +75,8 @@ class HaltwiseLM(TemplateLM):
         if depth is not None and policy is not None:
             raise InputError("give a depth or a policy, not both")
         _refuse_others("argument", loading, _LOADING, _NEUTRAL_ARGUMENTS)
-        self.add_bos_token, loading = add_bos_token, {key: loading[key] for key in loading.keys() & _LOADING}
+        self.add_bos_token = add_bos_token
+        loading = {key: loading[key] for key in loading.keys() & _LOADING}
         if isinstance(exits := loading.get("exits"), str | int):
             loading["exits"] = [int(part) if part.isdecimal() else part for part in str(exits).split("+")]
         model = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
@@ -158,7 +159,8 @@ class HaltwiseLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], **_: Any) -> list[float]:
         """At a depth, the model is cut there. Under a policy, each token really exits."""
-        owners, windows = [], []
+        owners = []
+        windows = []
         for owner, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(
@@ -198,7 +200,8 @@ class HaltwiseLM(TemplateLM):
         return [texts[place] for place in range(len(requests))]
 
     def _generate(self, prompts: list[str], given: dict[str, Any]) -> list[str]:
-        options, tokenizer = normalize_gen_kwargs(given), self._texts.tokenizer
+        options = normalize_gen_kwargs(given)
+        tokenizer = self._texts.tokenizer
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
         known = _GENERATION_OPTIONS if temperature else _GENERATION_OPTIONS | _NEUTRAL_SAMPLING.keys()
         _refuse_others("generation option", options, known, _NEUTRAL | _NEUTRAL_SAMPLING)

@@ -140,7 +140,8 @@ def _shift(claim: Calibration, seen: Outcome) -> Iterator[str]:
 def _moved(claim: Calibration, seen: Outcome, record: Trajectories) -> Iterator[str]:
     """A certificate covers only data like its own, and these two shifts show without labels."""
     units = claim.n, seen.n
-    before, now = claim.answer_counts, seen.answer_counts
+    before = claim.answer_counts
+    now = seen.answer_counts
     if before and now and (shift := largest_shift(before, now, units)):
         yield (
             f"Warning: the classes' shares have moved. {name_answer(shift.place, record.class_names)} was "

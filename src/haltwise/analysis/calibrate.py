@@ -228,7 +228,8 @@ def _keeping_the_last_depth(sweep: Sweep) -> Sweep:
 def _certified(
     losses: Losses, readouts: Sequence[Readout], promise: Promise, selected: NDArray[np.bool_]
 ) -> tuple[Policy, Calibration]:
-    record, own_depth = losses.record, losses.reference.depth
+    record = losses.record
+    own_depth = losses.reference.depth
     needed = examples_needed(promise.max_drop, promise.confidence)
     fallback = Policy.fixed(own_depth or record.loops)
     units = len(Groups(record.groups))
@@ -318,7 +319,8 @@ def _uncertified(
 ) -> Policy:
     best = []
     for sweep, within in _sweeps(losses, readouts, promise):
-        drop, cost = sweep.means["drop"].ravel(), sweep.cost.ravel()
+        drop = sweep.means["drop"].ravel()
+        cost = sweep.cost.ravel()
         if mean_depth is None:  # where none is within the limits, the most accurate comes nearest
             keys = ~within.ravel(), np.where(within.ravel(), cost, drop), np.where(within.ravel(), drop, cost)
         else:

@@ -48,7 +48,8 @@ def sparing(selection: Losses, sweeps: Sequence[Sweep], max_drop: float) -> Sequ
     if number is None:
         return sweeps
     rare = selection.take(np.flatnonzero(selection.classes == number))
-    sweeper, deepest = Sweeper(rare.record, drop=rare.drops), selection.record.loops
+    sweeper = Sweeper(rare.record, drop=rare.drops)
+    deepest = selection.record.loops
     harms = [sweeper.sweep(each.readout, each.thresholds).means["drop"] > MUCH / 2 for each in sweeps]
     return [
         replace(sweep, cost=np.where(harm, np.maximum(sweep.cost, deepest), sweep.cost))

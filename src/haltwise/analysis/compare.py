@@ -218,7 +218,8 @@ def lead_over_gate(tuning: Losses, testing: Losses) -> Lead | None:
     depth. As in the diagnosis, the gate has no say in that depth, and is judged by its own thresholds.
     One that cannot get down to it makes up the difference by stopping rows at loop 1, at random.
     """
-    val, test = tuning.record, testing.record
+    val = tuning.record
+    test = testing.record
     if "gate" not in val.readouts:
         return None
     others = [
@@ -249,7 +250,8 @@ def operating_policy(frontier: FrontierSummary, loops: int) -> Policy:
 
 def shared_readouts(val: Trajectories, test: Trajectories) -> list[Readout]:
     """Fixed depth, then the readouts that both records hold."""
-    ours, theirs = val.readouts, test.readouts
+    ours = val.readouts
+    theirs = test.readouts
     if lone := sorted({*ours} ^ {*theirs}):
         log.warning("left out, because only one of the two records holds them: %s", ", ".join(lone))
     return [FIXED, *(resolve(val, name) for name in ours if name in theirs)]

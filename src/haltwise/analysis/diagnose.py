@@ -66,9 +66,11 @@ def diagnose(
         val, test = ensure_signals(val, [readout]), ensure_signals(test, [readout])
     if reference:  # a paired comparison keeps the rows that are new to both models
         new = np.intersect1d(untrained_rows(test), untrained_rows(reference[1]))
-        test, reference = subset(test, new), (reference[0], subset(reference[1], new))
+        test = subset(test, new)
+        reference = (reference[0], subset(reference[1], new))
     tuning, testing = held_out_losses(val, test, by_position)
-    val, test = tuning.record, testing.record
+    val = tuning.record
+    test = testing.record
     examined = given[0] if given else resolve(val, readout if isinstance(readout, str) else readout.name)
     shared = shared_readouts(val, test)
     rows_for_test(test, given)
@@ -102,7 +104,9 @@ def diagnose(
     if not len(rows):
         raise InputError("the two test records keep hidden states for different rows; record them alike")
     tested = [_Tested(mix, losses.take(rows)) for mix, losses in mixes]
-    ours, best, theirs = tested[0], tested[1], tested[2] if rival else None
+    ours = tested[0]
+    best = tested[1]
+    theirs = tested[2] if rival else None
 
     groups = Groups(test.groups[rows])
     readout_gap = gap_of(groups.interval(best.correct - ours.correct), tolerance)
@@ -199,7 +203,9 @@ def _refit(val: Trajectories, test: Trajectories, wanted: bool) -> list[FittedGa
 
 
 def gap_of(interval: Interval, tolerance: float) -> Gap:
-    value, low, high = interval.value, interval.low, interval.high
+    value = interval.value
+    low = interval.low
+    high = interval.high
     return Gap(
         value, low, high, "present" if low > tolerance else "absent" if high < tolerance else "unsettled"
     )

@@ -288,6 +288,7 @@ def _ordering(record: Trajectories, levels: tuple[Level, ...], name: str) -> flo
 
 
 def _gate_use(mass: NDArray) -> GateUse:
-    shares, depths = mass.mean(0, dtype=np.float64), mass @ np.arange(1, mass.shape[1] + 1)
+    shares = mass.mean(0, dtype=np.float64)
+    depths = mass @ np.arange(1, mass.shape[1] + 1)
     collapsed_at = int(shares.argmax()) + 1 if shares.max() >= COLLAPSED else None
     return GateUse(tuple(shares.tolist()), float(depths.mean()), float(depths.std()), collapsed_at)

@@ -25,11 +25,14 @@ REFITS = {
     for objective in get_args(GateObjective)
 }
 
-SHARE, PRIOR, BETA = 0.5, 0.3, 0.1
+SHARE = 0.5
+PRIOR = 0.3
+BETA = 0.1
 MOST_ROWS = 16_384
 INNER_WIDTH = 32
 STEPS = 400
-BATCH_ROWS, FEWEST_BATCH_ROWS = 128, 4
+BATCH_ROWS = 128
+FEWEST_BATCH_ROWS = 4
 BATCH_VALUES = 2**20  # a deep and wide model gets fewer rows in a batch, so that fitting takes seconds
 WEIGHT_DECAY = 0.1
 
@@ -96,8 +99,10 @@ class _Fitter:
         self.centre, self.spread = standardise_(hidden.flatten(0, 1))
         if not self.centre.isfinite().all():
             raise InputError("the column 'hidden' has a NaN or inf; the record is damaged, so make it again")
-        self.hidden, self.losses = hidden, torch.from_numpy(record.loss[rows])
-        self.seed, self.keys = seed, row_keys(record)[rows]
+        self.hidden = hidden
+        self.losses = torch.from_numpy(record.loss[rows])
+        self.seed = seed
+        self.keys = row_keys(record)[rows]
 
     def fit(
         self,
@@ -114,7 +119,8 @@ class _Fitter:
         rows = min(max(BATCH_VALUES // (loops * width), FEWEST_BATCH_ROWS), BATCH_ROWS)
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
-            gate, weights = Gate(kind, width, INNER_WIDTH), losses.prior(prior, loops + 1)
+            gate = Gate(kind, width, INNER_WIDTH)
+            weights = losses.prior(prior, loops + 1)
             optimiser = torch.optim.AdamW(gate.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
             for step, batch in enumerate(torch.randint(count, (STEPS, rows))):
                 optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1 - step / STEPS)

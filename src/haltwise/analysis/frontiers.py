@@ -35,7 +35,8 @@ def grid(val: Trajectories, readout: Readout) -> NDArray[np.float32]:
     if readout.grid == "counts":
         return np.arange(val.loops - 2, 0, -1, dtype=np.float32)
     # Pooled over many loops alone, most thresholds would fall among the values of rows that have converged.
-    signal, ends = val.signal(readout)[:, :-1], [FIRST_LOOPS]
+    signal = val.signal(readout)[:, :-1]
+    ends = [FIRST_LOOPS]
     while ends[-1] < signal.shape[1]:
         ends.append(4 * ends[-1])
     thresholds = np.unique(np.concatenate([_quantiles(signal[:, :end]) for end in ends]))
@@ -83,7 +84,8 @@ class Sweeper:
 
     def sweep(self, readout: Readout, thresholds: NDArray[np.float32] | None = None) -> Sweep:
         """A readout's sweep at these thresholds; by default, at those that this record gives."""
-        record, count = self.record, len(self.record)
+        record = self.record
+        count = len(self.record)
         thresholds = grid(record, readout) if thresholds is None else thresholds
         width = len(thresholds) + 1
         totals = {name: np.zeros((record.loops, width)) for name in self.steps}
@@ -229,7 +231,8 @@ def _sweeps(val: Losses, readouts: Sequence[Readout]) -> dict[Readout, Sweep]:
 
 
 def _mix(sweep: Sweep, budget: float, points: NDArray[np.intp]) -> RandomizedPolicy:
-    depth, accuracy = sweep.depth.ravel()[points], sweep.means["accuracy"].ravel()[points]
+    depth = sweep.depth.ravel()[points]
+    accuracy = sweep.means["accuracy"].ravel()[points]
     chosen, shares = mixture(depth, accuracy, budget)
     policies = tuple(map(sweep.policy, points[chosen]))
     spent = budget if len(chosen) > 1 else float(depth[chosen[0]])

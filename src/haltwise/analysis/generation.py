@@ -90,7 +90,8 @@ def certify(
         p = p_value(mean, len(differences), bound.limit, grouped=bound.difference == "f1")
         return Tested(policy, p, mean, float(depths.mean()) if len(depths) else full_depth.depth)
 
-    policy, found = Policy.fixed(int(full_depth.depth)), full_depth
+    policy = Policy.fixed(int(full_depth.depth))
+    found = full_depth
     if best := cheapest_to_pass(chain, test, bound.confidence, full_depth.depth, logits_cost):
         policy = best.policy
         found = replace(
@@ -100,7 +101,8 @@ def certify(
 
 
 def _statement(found: GenerationCertificate) -> str:
-    limit, seen = found.max_difference, found.mean_difference
+    limit = found.max_difference
+    seen = found.mean_difference
     promise = f"at most {percent(limit)} of continuations differ from full depth's"
     measured = f"{round(seen * found.n):,} of the {found.n:,} prompts that tested it gave another text"
     if found.difference == "f1":

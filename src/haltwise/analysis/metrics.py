@@ -36,7 +36,8 @@ def _share_right(predictions: NDArray, answers: NDArray, record: Trajectories) -
 
 def _label_f1(predictions: NDArray, answers: NDArray, record: Trajectories) -> NDArray[np.float64]:
     """A position is a label, which is 1 where the text has it."""
-    ours, theirs = predictions == 1, answers[:, None] == 1
+    ours = predictions == 1
+    theirs = answers[:, None] == 1
     return _f1(ours & theirs, ours, theirs)
 
 

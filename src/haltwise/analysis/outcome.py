@@ -45,7 +45,8 @@ class Promise(NamedTuple):
 
 
 def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
-    record, reference = losses.record, losses.reference
+    record = losses.record
+    reference = losses.reference
     labelled = record.labelled
     depths = policy.depths(record)
     work = work_at(record, depths)

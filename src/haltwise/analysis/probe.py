@@ -43,14 +43,18 @@ def probe(val: Trajectories, test: Trajectories) -> Probe | None:
         return None
     if val.hidden.ndim != val.predictions.ndim + 1:  # one state cannot answer for many positions
         return None
-    budget, width = MOST_PRODUCTS / val.loops / val.hidden.shape[-1], val.hidden.shape[-1]
+    budget = MOST_PRODUCTS / val.loops / val.hidden.shape[-1]
+    width = val.hidden.shape[-1]
     fitting, testing = _Sample(val, int(max(budget / width, math.sqrt(budget)))), _Sample(test, MOST_ROWS)
     classes, targets = fitting.labels.unique(return_inverse=True)
     if not 2 <= len(classes) <= len(targets) / FEWEST_PER_CLASS:
         return None
-    groups, one_hot = Groups(test.groups[testing.rows]), F.one_hot(targets).float()
+    groups = Groups(test.groups[testing.rows])
+    one_hot = F.one_hot(targets).float()
     guessed = (testing.labels == classes[targets.mode().values]).numpy()
-    accuracy, head, unread = [], [], []
+    accuracy = []
+    head = []
+    unread = []
     with progress("fitting probes", val.loops) as advance:
         for loop in range(val.loops):
             weights, bias = ridge(fitting.hidden(loop), one_hot)
@@ -77,14 +81,18 @@ def standardise_(features: Tensor) -> tuple[Tensor, Tensor]:
 
 def ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Weights [D, C] and a bias [C] for features [N, D], with the ridge that leave-one-out error chooses."""
-    count, x, mean = len(features), features.clone(), targets.mean(0)
-    (centre, spread), y = standardise_(x), targets - mean
+    count = len(features)
+    x = features.clone()
+    mean = targets.mean(0)
+    (centre, spread) = standardise_(x)
+    y = targets - mean
     # One decomposition of the smaller Gram matrix serves every ridge.
     is_wide = x.shape[1] > count
     squares, vectors = torch.linalg.eigh(x @ x.T if is_wide else x.T @ x)
     squares, vectors = (each[..., squares > 1e-6 * squares.max().clamp(min=1)] for each in (squares, vectors))
     u = vectors if is_wide else x @ vectors / squares.sqrt()
-    projected, leverage = u.T @ y, u.square()
+    projected = u.T @ y
+    leverage = u.square()
 
     def left_out_error(strength: Tensor) -> float:
         kept = squares / (squares + strength)
@@ -103,7 +111,8 @@ class _Sample:
         counted = np.ones(record.labels.shape, bool) if record.mask is None else record.mask
         places = np.argwhere(counted[record.hidden_rows])
         chosen = np.sort(np.random.default_rng(0).permutation(len(places))[: min(most, MOST_ROWS)])
-        self.record, (self.indices, *self.positions) = record, places[chosen].T
+        self.record = record
+        (self.indices, *self.positions) = places[chosen].T
         self.rows = record.hidden_rows[self.indices]
         self.labels = torch.from_numpy(record.labels[self.rows, *self.positions])
 

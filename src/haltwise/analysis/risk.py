@@ -149,7 +149,9 @@ class Bound:
 
     def forecast(self, readout: Readout, thresholds: NDArray[np.float32]) -> Forecast:
         """By normal approximations, in which the selection rows and the certifying rows both add noise."""
-        sweep, count, step = self._sweeper.sweep(readout, thresholds), len(self.groups), self._step
+        sweep = self._sweeper.sweep(readout, thresholds)
+        count = len(self.groups)
+        step = self._step
         # Changed answers for each unit. Few rows may show no harm by luck, so half a harmful one is added.
         harm = sweep.means["harm"].clip(min=0) / step + 0.5 / self._planned
         rescue = sweep.means["rescue"].clip(min=0) / step

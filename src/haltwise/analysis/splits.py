@@ -21,7 +21,8 @@ COINCIDENCE = 0.02
 SAME_RECORD = 0.9
 FEW_ROWS = 10
 # Class shares differ clearly under this p-value, if this fraction of the rows would have to change class.
-SURELY, MOVED = 0.001, 0.05
+SURELY = 0.001
+MOVED = 0.05
 
 
 def check_rate(name: str, value: float, *, zero: bool = False, one: bool = False) -> None:
@@ -184,7 +185,8 @@ def subset(record: Trajectories, rows: NDArray, *, hidden: bool = True) -> Traje
 
 def _check_apart(val: Trajectories, test: Trajectories) -> None:
     """Refuse a copy in any order, or a record nearly all taken from the other. Less gets a warning."""
-    contents, fewer = (_content_keys(val), _content_keys(test)), min(len(val), len(test))
+    contents = (_content_keys(val), _content_keys(test))
+    fewer = min(len(val), len(test))
     keys = np.concatenate([_with_ids(contents[0], val), _with_ids(contents[1], test)])
     shared = _repeats(keys)
     if np.array_equal(np.sort(contents[0]), np.sort(contents[1])) or shared > SAME_RECORD * fewer:

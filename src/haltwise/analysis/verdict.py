@@ -123,8 +123,11 @@ class Narrator:
         return self.class_shift and f"Warning: {self.class_shift}."
 
     def _verdict(self) -> Iterator[str]:
-        found, step = self.found, self.step
-        examined, best, gap = found.examined, found.best, found.trajectory_gap
+        found = self.found
+        step = self.step
+        examined = found.examined
+        best = found.best
+        gap = found.trajectory_gap
         if found.cannot_stop:
             early = self.accuracy[: max(int(WORTHWHILE * found.loops), 1)]
             yield (
@@ -192,7 +195,10 @@ class Narrator:
             )
 
     def _about_the_trajectory(self) -> Iterator[str]:
-        evidence, accuracy, step, probe = self.evidence, self.accuracy, self.step, self.found.probe
+        evidence = self.evidence
+        accuracy = self.accuracy
+        step = self.step
+        probe = self.found.probe
         exits = evidence.forced_exits
         yield (
             f"Forced exits go from {accuracy[0]:.1%} at {step} 1 to {accuracy[-1]:.1%} at {step} "
@@ -236,7 +242,8 @@ class Narrator:
             )
 
     def _about_the_readouts(self) -> Iterator[str]:
-        evidence, step = self.evidence, self.step
+        evidence = self.evidence
+        step = self.step
         if (gate := evidence.gate) and gate.collapsed_at:
             yield (
                 f"The gate has collapsed: {step} {gate.collapsed_at} has {max(gate.exit_mass):.1%} of its "
@@ -265,7 +272,9 @@ class Narrator:
                 )
 
     def _next_steps(self) -> Iterator[str]:
-        found, step, gap = self.found, self.step, self.found.trajectory_gap
+        found = self.found
+        step = self.step
+        gap = self.found.trajectory_gap
         if self.is_at_chance and not self.unread:
             yield (
                 "Improve the model before choosing a policy: check its labels and prompts, or train it more."
@@ -273,7 +282,8 @@ class Narrator:
             return
         is_short = gap is not None and gap.status == "present"
         if gap and is_short:
-            goal, reach = found.best.accuracy + gap.value, max(*self.accuracy, found.best.accuracy)
+            goal = found.best.accuracy + gap.value
+            reach = max(*self.accuracy, found.best.accuracy)
             if reach < goal - found.tolerance or found.budget >= self.peak:
                 yield (
                     f"Improve the model: at best it reaches {reach:.1%} of the {goal:.1%} wanted. Try more "
@@ -309,7 +319,9 @@ class Narrator:
             yield "Give a target, or a reference model's records, to judge the trajectory too."
 
     def _about_the_policy(self) -> Iterator[str]:
-        found, examined, best = self.found, self.found.examined, self.found.best
+        found = self.found
+        examined = self.found.examined
+        best = self.found.best
         if found.readout_gap.status == "present":
             yield (
                 f"Do not rely on {_spoken(examined)}{' alone' if best.readout == examined.readout else ''}: "
@@ -333,7 +345,9 @@ class Narrator:
             )
 
     def _about_the_certificate(self) -> Iterator[str]:
-        found, certificate, step = self.found, self.certificate, self.step
+        found = self.found
+        certificate = self.certificate
+        step = self.step
         if certificate and certificate.better_depth:
             yield (
                 f"Calibrate again with --against best: the policy, {certificate.policy}, is held only to "
@@ -393,7 +407,8 @@ class Narrator:
 
     def _loops_near_chance(self) -> int:
         """How many loops from the first are near chance, if that is a third of them or more."""
-        accuracy, chance = np.array(self.accuracy), self.evidence.majority_rate
+        accuracy = np.array(self.accuracy)
+        chance = self.evidence.majority_rate
         count = int(np.argmax(accuracy > chance + NEAR_CHANCE * (accuracy.max() - chance)))
         return count if accuracy.max() > chance + 0.05 and 3 * count >= len(accuracy) else 0
 

@@ -75,7 +75,8 @@ def _run(name: str, arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         from haltwise.cli.help import grouped
 
-        command, arguments = grouped(command), ["--help"]
+        command = grouped(command)
+        arguments = ["--help"]
     return tyro.cli(command, prog=f"haltwise {name}", args=arguments, config=style) or 0
 
 

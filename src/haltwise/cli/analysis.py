@@ -98,7 +98,8 @@ def diagnose(
     import haltwise as hw
 
     paths = [val, test, *(reference or ())]
-    records, loaded = load_records(paths, signals), hw.Policy.load(policy) if policy else None
+    records = load_records(paths, signals)
+    loaded = hw.Policy.load(policy) if policy else None
     with error_context(" and ".join(dict.fromkeys(map(str, paths)))):
         diagnosis = hw.diagnose(
             records[0],
@@ -207,7 +208,8 @@ def audit(
         )
         again: tuple[object, ...] = ()
     elif policy and not task and not record.is_dir():
-        (new,), loaded = load_records([record], signals), hw.Policy.load(policy)
+        (new,) = load_records([record], signals)
+        loaded = hw.Policy.load(policy)
         limits = limits_of(guarantee)
         with error_context(f"{policy} on {record}"):
             result = hw.audit(loaded, new, **limits, **options)
@@ -222,7 +224,8 @@ def load_records(paths: Sequence[Path], signals: tuple[str, ...]) -> list["Traje
     """Each file's record, with the user's signals added."""
     from haltwise.core.trajectories import load_for_analysis
 
-    readouts, records = flags.import_code(signals), []
+    readouts = flags.import_code(signals)
+    records = []
     with ThreadPoolExecutor() as pool:  # computing an .npz file's signals is mostly one core's work
         for path, record in zip(paths, pool.map(load_for_analysis, paths), strict=True):
             with error_context(path):

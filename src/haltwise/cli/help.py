@@ -17,7 +17,8 @@ def grouped(command: Callable[..., Any]) -> type:
     """A dataclass with the command's flags. A parameter that is a group of them gives its box a title."""
     documented = docstring_parser.parse(command.__doc__ or "")
     helps = {each.arg_name: each.description for each in documented.params}
-    own, groups = [], []
+    own = []
+    groups = []
     for name, parameter in inspect.signature(command).parameters.items():
         if members := _members(parameter.default):
             group = make_dataclass(name, members, kw_only=True, frozen=True, namespace={"__doc__": " "})

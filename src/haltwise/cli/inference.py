@@ -183,7 +183,8 @@ def bench(
     from haltwise.inference.model import policy_to_time
     from haltwise.reporting.results import timing_note, timing_table
 
-    rule, own = Policy.load(policy) if policy else None, flags.import_baseline(baseline)
+    rule = Policy.load(policy) if policy else None
+    own = flags.import_baseline(baseline)
     runner = load_for_policy(
         model, loading, rule, force=force, **hardware.placement, compile=hardware.compile
     )

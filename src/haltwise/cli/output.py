@@ -49,7 +49,8 @@ def _write(text: str, stream: TextIO) -> None:
 def write_rows(parts: Iterator[list[Json]], out: Path | None, *, json: bool) -> None:
     """Print a table's parts as they come, or save them as CSV. The first part decides the columns."""
     first = next(parts)
-    header, parts = list(first[0]), chain([first], parts)
+    header = list(first[0])
+    parts = chain([first], parts)
     parts = _as_json(parts) if json else parts
     tables = ([[row.get(name) for name in header] for row in part] for part in parts)
     if out:

@@ -36,7 +36,8 @@ class ACT(Revised):
     ) -> dict[str, Tensor]:
         if "gate_logits" not in seen:
             raise InputError('ACT needs a gate, but the model\'s observe gave no "gate_logits"')
-        logits, gate_logits = seen["logits"].float(), seen["gate_logits"].float()
+        logits = seen["logits"].float()
+        gate_logits = seen["gate_logits"].float()
         before = before or {"mixed": torch.zeros_like(logits), "left": torch.ones_like(gate_logits)}
         answer, mixed, left = mix(logits, gate_logits, before["mixed"], before["left"])
         return {**seen, "logits": answer, "mixed": mixed, "left": left}

@@ -168,7 +168,8 @@ def check_choices_are_last(arrays: Mapping[str, NDArray]) -> None:
     if "labels" not in arrays or arrays["logits"].ndim != 3 or arrays.keys() & {"hidden", "gate_logits"}:
         return
     sample = slice(None, None, 1 + len(arrays["labels"]) // SAMPLED_ROWS)
-    logits, labels = arrays["logits"][sample], arrays["labels"][sample, None]
+    logits = arrays["logits"][sample]
+    labels = arrays["labels"][sample, None]
     given, swapped = ((logits.argmax(axis) == labels).mean(0).max() for axis in (2, 1))
     commonest = np.unique(labels, return_counts=True)[1].max() / len(labels)
     if swapped > max(given, commonest) + 0.1 + 2 / len(labels) ** 0.5:

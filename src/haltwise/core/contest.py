@@ -53,7 +53,8 @@ class Contest(Revised):
 
     def step(self, state: State, loop: int) -> State:
         """A long list runs in chunks, which needs an encoder: one whose `select` leaves its state whole."""
-        module, contends = self.module, state.seen["contends"]
+        module = self.module
+        contends = state.seen["contends"]
         if len(contends) <= 2 * CHUNK:
             return super().step(state, loop)
         chunks = torch.arange(len(contends), device=contends.device).split(CHUNK)

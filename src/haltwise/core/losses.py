@@ -144,7 +144,8 @@ def act_weights(gate_logits: Tensor) -> tuple[Tensor, Tensor]:
     """
     halting = gate_logits.float().sigmoid()
     before = F.pad(halting[..., :-1].cumsum(-1) < 1 - ACT_EPSILON, (0, 1))  # the loops before N
-    remainder, passed = 1 - (halting * before).sum(-1), before.sum(-1)
+    remainder = 1 - (halting * before).sum(-1)
+    passed = before.sum(-1)
     weights = (halting * before).scatter(-1, passed[..., None], remainder[..., None])
     return weights, passed + 1 + remainder
 

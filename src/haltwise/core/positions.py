@@ -94,7 +94,8 @@ class PositionExits:
 
     def select(self, state: State, rows: Tensor) -> State:
         assert state.exits is not None
-        inner, tracker = self.module.select(state.inner, rows), state.tracker.select(rows)
+        inner = self.module.select(state.inner, rows)
+        tracker = state.tracker.select(rows)
         return State(inner, tracker, state.thresholds[rows], state.exits[rows], state.loop)
 
     def freeze_positions(self, state: State, mask: Tensor) -> State:

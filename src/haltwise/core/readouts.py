@@ -73,7 +73,8 @@ class SignalTracker:
 
     def update(self, observation: Observation) -> Tensor | None:
         """Take in the next loop. Returns the signal [N], or None while it is not yet defined."""
-        readout, mask = self.readout, observation.get("mask")
+        readout = self.readout
+        mask = observation.get("mask")
         value = observation[readout.reads].float()
         loops = (*self.history, readout.keep(value, mask) if readout.keep else value)
         if len(loops) < readout.first_loop:

@@ -121,7 +121,8 @@ def _check_values(columns: Mapping[str, NDArray], header: Header, count: int) ->
     if (columns["tokens"] < 1).any():
         raise InputError("the column 'tokens' must be at least 1 for every row")
     if "labels" in columns and "logits" in columns:
-        labels, choices = columns["labels"][columns.get("mask", ...)], columns["logits"].shape[-1]
+        labels = columns["labels"][columns.get("mask", ...)]
+        choices = columns["logits"].shape[-1]
         if ((labels < 0) | (labels >= choices)).any():
             raise InputError(f"the column 'labels' has a label that is out of range for {choices} choices")
     if "work" in columns and not (np.isfinite(columns["work"]) & (columns["work"] > 0)).all():

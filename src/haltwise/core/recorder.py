@@ -38,7 +38,9 @@ class Recorder:
         hidden_bytes: float = HIDDEN_BYTES,
     ) -> None:
         check_readouts(readouts)
-        self.columns, self.labels, self.extra_readouts = dict(described), labels, readouts
+        self.columns = dict(described)
+        self.labels = labels
+        self.extra_readouts = readouts
         self.kept = ("logits",) * keep_logits + ("hidden", "gate_logits", "work")
         self.hidden_bytes = hidden_bytes
         # These two are known once the first batch has shown what the model gives.
@@ -114,7 +116,8 @@ class Recorder:
     def _measure(
         self, observation: Observation, trackers: list[SignalTracker], labels: Tensor | None
     ) -> Iterator[tuple[str, Tensor]]:
-        logits, mask = observation["logits"].float(), observation.get("mask")
+        logits = observation["logits"].float()
+        mask = observation.get("mask")
         predictions = logits.argmax(-1)
         undefined = logits.new_full((len(logits),), torch.nan)
         yield "predictions", predictions.int()
@@ -156,7 +159,8 @@ def are_probabilities(observation: Observation) -> bool:
 
 def check_observation(observation: Observation, rows: NDArray[np.int64]) -> None:
     """Refuse values from which no signal can be computed. Masked positions may hold anything."""
-    logits, mask = observation["logits"], observation.get("mask")
+    logits = observation["logits"]
+    mask = observation.get("mask")
 
     def refuse(bad: Tensor, problem: str) -> None:
         if bad.ndim == 2:
@@ -201,5 +205,6 @@ def score(
         raise InputError("a label names a choice whose logit is -inf, which means that its row lacks it")
     correct = (predictions == labels) | ~counted
     if labels.ndim == 2:
-        loss, correct = loss.sum(1) / counted.sum(1), correct.all(1)
+        loss = loss.sum(1) / counted.sum(1)
+        correct = correct.all(1)
     return [("loss", loss), ("correct", correct)]

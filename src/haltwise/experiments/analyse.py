@@ -166,7 +166,8 @@ def _on_test(
     policy: Policy, validation: Losses, test: Losses, rows: np.ndarray, data: Dataset | None
 ) -> PolicyResult:
     """`rows` has the place in the test record of each of these rows."""
-    calibration, record = policy.certificate, test.record
+    calibration = policy.certificate
+    record = test.record
     assert isinstance(calibration, Calibration)
     depths = policy.depths(record)
     groups = Groups(record.groups)
@@ -185,7 +186,8 @@ def _on_test(
         text = None if data is None else data.text(row)
         if text and len(text) > MOST_CHARACTERS:
             text = text[: MOST_CHARACTERS - 1] + "…"
-        depth, sureness = int(depths[at]), float(confidence[at])
+        depth = int(depths[at])
+        sureness = float(confidence[at])
         return Mistake(row=row, input=text, label=label, answer=answer, depth=depth, confidence=sureness)
 
     def best_fixed(most: float) -> FixedDepth:

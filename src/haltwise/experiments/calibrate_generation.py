@@ -55,7 +55,8 @@ def calibrate_generation(
         raise unknown("difference", str(difference), get_args(TextDifference))
     if isinstance(readouts, str | Readout):
         raise InputError('give readouts as a list, such as ["gate"]')
-    runner, bound = text_runner(model), TextBound(difference, max_difference, confidence)
+    runner = text_runner(model)
+    bound = TextBound(difference, max_difference, confidence)
     given = [find(each) if isinstance(each, str) else each for each in readouts or ()]
     for readout in given:
         token_policy(model, Policy(readout, 0), force=False)

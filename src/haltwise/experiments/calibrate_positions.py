@@ -111,7 +111,8 @@ class RealRuns:
 
 def certify_positions(runs: RealRuns, readout: Readout, limits: Guarantee) -> Policy:
     thresholds, tested = _chain(runs.losses, readout)
-    losses, loops = runs.losses.take(tested), runs.runner.loops
+    losses = runs.losses.take(tested)
+    loops = runs.runner.loops
     groups = Groups(losses.record.groups)
     full = runs.mean_work(work_at(runs.losses.record, np.full(len(tested), loops)))
     with progress("trying thresholds", len(thresholds)) as advance:

@@ -76,7 +76,8 @@ def _run_study(jobs: Sequence[Job], out: Path, options: RunOptions, distributed:
 
             def tick() -> None:
                 nonlocal done
-                before, done = done, sum(job.source.work()[0] for job in pending)
+                before = done
+                done = sum(job.source.work()[0] for job in pending)
                 advance(done - before)
 
             launch([spec | {"lock": True, "quiet": True} for spec in specs], options, workers, out, tick)

@@ -38,7 +38,8 @@ def estimate_training(sources: Sequence[TrainedModel]) -> Json:
     costs: dict[str, StepCost] = {}
     runs: list[Json] = []
     for source in sources:
-        settings, train = source.settings, source.settings.train
+        settings = source.settings
+        train = source.settings.train
         # Runs that differ only in their seed or in how their losses are weighted take as long.
         running = reach(settings.objective.prior_over(settings.model.loops), settings.objective.sampling)
         key = digest(settings.model_dump(mode="json", include={"task", "model", "train"}), running.tolist())

@@ -158,7 +158,8 @@ def _agrees(found: Exits, expected: Trajectories, policy: Policy, inputs: Inputs
     if policy.name in (*expected.readouts, *(gate.name for gate in fitted_gates(policy.readout))):
         signal = expected.signal(policy.readout or policy.name)
         slack = ROUNDING * float(np.abs(signal[np.isfinite(signal)]).mean())
-        stops, cap = expected.stops(policy.readout or policy.name), depth_cap(policy, expected.loops)
+        stops = expected.stops(policy.readout or policy.name)
+        cap = depth_cap(policy, expected.loops)
         bounds += [exit_depths(signal, stops, policy.threshold + each, cap) for each in (-slack, slack)]
     agrees = (np.min(bounds, 0) <= depths) & (depths <= np.max(bounds, 0))
     if found.logits is None:

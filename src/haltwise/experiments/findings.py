@@ -135,13 +135,15 @@ def reference_of(run: Analysis) -> str:
 
 def rival_of(run: Analysis, policy: PolicyResult) -> tuple[str, float]:
     """The name and the test accuracy of what a policy is set beside: its reference, or else full depth."""
-    calibration, other = policy.calibration, policy.test.reference_accuracy
+    calibration = policy.calibration
+    other = policy.test.reference_accuracy
     name = calibration.reference if other is not None or not calibration.against else None
     return name or "full depth", run.full_depth_score if other is None else other
 
 
 def _about_the_policy(run: Analysis, policy: PolicyResult, timing: Timing | None) -> Iterator[str]:
-    test, exits = policy.test, policy.test.depth < run.loops
+    test = policy.test
+    exits = policy.test.depth < run.loops
     rows = counted(run.test_rows, f"test {run.unit}")
     metric = f" ({run.metric})" if run.acc is not None else ""
     if not run.labelled:
@@ -229,7 +231,8 @@ def _compared(on_task: str, variants: Sequence[Variant]) -> Finding:
         for (variant, readout), depth in zip(sides, depths.mean(0), strict=True)
     )
     if depths[:, 1].mean() < depths[:, 0].mean():
-        sides, depths = sides[::-1], depths[:, ::-1]
+        sides = sides[::-1]
+        depths = depths[:, ::-1]
     (ours, readout), (theirs, rival) = sides
     depth, other = depths.mean(0)
     analysis = ours.runs[0].analysis

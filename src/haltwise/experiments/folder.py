@@ -91,7 +91,8 @@ def differences(
 ) -> Iterator[tuple[str, str]]:
     """Each dotted key whose value differs, with a phrase that says how."""
     for name in [*new, *(name for name in old if name not in new)]:
-        was, now = old.get(name), new.get(name)
+        was = old.get(name)
+        now = new.get(name)
         if isinstance(was, dict) and isinstance(now, dict):
             yield from differences(was, now, f"{prefix}{name}.")
         elif was != now:

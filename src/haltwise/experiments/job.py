@@ -41,7 +41,8 @@ class Job:
 
     def claim(self) -> None:
         """Tie the locked folder to this job, and discard what no longer follows from it."""
-        source, folder = self.source, self.folder
+        source = self.source
+        folder = self.folder
         stored = claim(folder.path, source.owner, source.changes)
         manifest = source.manifest() | {"analysis": source.analysis.model_dump(mode="json")}
         manifest |= {"reference": source.present.identity} if source.present else {}
@@ -96,7 +97,8 @@ class Job:
 
     def unfinished_recordings(self) -> dict[str, Recording]:
         """The recording of each split that has no file, with the rows of its saved parts done."""
-        source, recordings = self.source, {}
+        source = self.source
+        recordings = {}
         for split in source.split_names:
             if not self.folder.record(split).exists():
                 # Gates are fitted and tested on hidden states, but never on the harder split's.
@@ -108,7 +110,8 @@ class Job:
 
     def analyse(self) -> None:
         """Certify a policy unless the folder has one, and measure it and every readout on the test rows."""
-        source, folder = self.source, self.folder
+        source = self.source
+        folder = self.folder
         if folder.analysis.exists():
             return
         records = folder.records()
@@ -148,7 +151,8 @@ class Job:
                 write_result(self.folder.timing, timing)
 
     def _discard_outdated(self, stored: Json, manifest: Json) -> None:
-        folder, now = self.folder, manifest["analysis"]
+        folder = self.folder
+        now = manifest["analysis"]
         policy = Policy.load(folder.policy) if folder.policy.exists() else None
         changes = _changed_analysis(stored.get("analysis") or _settings_of(policy, now), now)
         if not changes and stored.get("reference") != manifest.get("reference"):
@@ -166,7 +170,8 @@ class Job:
 
     def _has_older_texts(self) -> bool:
         """Whether the analysis is from a release that kept the user's texts in it, and can be made again."""
-        source, folder = self.source, self.folder
+        source = self.source
+        folder = self.folder
         can_redo = source.has_model and all(folder.record(split).exists() for split in source.split_names)
         return can_redo and source.is_private and read_result(folder.analysis, Analysis).private is None
 

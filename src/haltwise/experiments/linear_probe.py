@@ -16,7 +16,8 @@ def linear_probe(
     states: Mapping[str, Tensor], labels: Mapping[str, NDArray[np.int64]], classes: int
 ) -> NDArray[np.int64]:
     """A logistic regression's test answers, from states [N, D] by split. Validation chooses its penalty."""
-    mean, spread = states["train"].mean(0), states["train"].std(0, correction=0) + 1e-6
+    mean = states["train"].mean(0)
+    spread = states["train"].std(0, correction=0) + 1e-6
     inputs = {split: ((each - mean) / spread).cpu() for split, each in states.items()}
     targets = torch.from_numpy(labels["train"])
     weight = torch.zeros(classes, len(mean), requires_grad=True)

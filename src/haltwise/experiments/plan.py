@@ -120,7 +120,8 @@ def _with_todays_files(stored: RunSettings, today: RunSettings) -> RunSettings:
     """Stored settings that read the files which are named now, so that a change of those is still refused."""
     changes: Json = {"analysis": today.analysis}
     for table, _, key in (path.partition(".") for path in PATHS):
-        part, now = changes.get(table, getattr(stored, table)), getattr(today, table)
+        part = changes.get(table, getattr(stored, table))
+        now = getattr(today, table)
         if not key or (hasattr(part, key) and hasattr(now, key)):
             changes[table] = part.model_copy(update={key: getattr(now, key)}) if key else now
     return stored.model_copy(update=changes)
@@ -130,7 +131,8 @@ def list_evaluations(runs: Sequence[Run[EvaluationSettings]]) -> Json:
     """What is known of planned evaluations without reading or downloading anything."""
     listed = []
     for run in runs:
-        settings, benchmark = run.settings, BENCHMARKS.get(run.settings.task)
+        settings = run.settings
+        benchmark = BENCHMARKS.get(run.settings.task)
         listed.append(
             {"name": run.name, **settings.model_dump(include={"model", "revision", "task", "limit"})}
             | {"shots": benchmark.shots if benchmark and settings.shots is None else settings.shots or 0}
@@ -148,7 +150,8 @@ def _training(point: Point, recipe: Recipe) -> Run[RunSettings]:
     settings = trained_source(_name_in(given, "model"), _name_in(given, "task")).complete(
         given, recipe.folder
     )
-    objective, task = settings.objective, settings.task
+    objective = settings.objective
+    task = settings.task
     objective = objective.parse(objective.model_dump(exclude=objective.ignored))
     paths = {key: path for key in ("path", "test", "tokenizer") if (path := getattr(task, key, None))}
     task = task.model_copy(update={key: str(recipe.folder / path) for key, path in paths.items()})
@@ -179,7 +182,8 @@ def _name_in(given: Json, table: str) -> object:
 
 def _evaluation(point: Point, recipe: Recipe) -> Run[EvaluationSettings]:
     """Its experiment is its grid's name, or else its model's."""
-    settings, folder = _EvaluationPoint.parse(point.settings).evaluate, recipe.folder
+    settings = _EvaluationPoint.parse(point.settings).evaluate
+    folder = recipe.folder
     changes: Json = {"data": settings.data and folder / settings.data.expanduser()}
     local = folder / Path(settings.model).expanduser()
     if local.is_dir() or (is_reference(settings.model) and ".py:" in settings.model):

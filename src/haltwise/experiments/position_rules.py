@@ -17,7 +17,8 @@ from haltwise.experiments.settings import RunSettings
 from haltwise.inference.engine import LivePolicy
 from haltwise.utils.progress import progress
 
-WHOLE_ROWS, ROUTER = "top1, for whole rows", "its router"
+WHOLE_ROWS = "top1, for whole rows"
+ROUTER = "its router"
 SAMPLES = 6
 
 Trial = tuple[LivePolicy, Any]  # with a variant of the model to run, or None
@@ -85,8 +86,11 @@ def _rules(module: Any, rule: str, *, reads_signals: bool) -> dict[str, list[Tri
 
 def _points(runs: RealRuns, results: Iterable[RealRun]) -> RunPoints:
     record = runs.losses.record
-    groups, weights = Groups(record.groups), record.tokens if runs.losses.metric.is_fractional else None
-    work, accuracy, error = [], [], []
+    groups = Groups(record.groups)
+    weights = record.tokens if runs.losses.metric.is_fractional else None
+    work = []
+    accuracy = []
+    error = []
     for scores, exits in results:
         work.append(runs.mean_work(exits.work))
         accuracy.append(float(np.average(scores, weights=weights)))

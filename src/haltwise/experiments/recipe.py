@@ -71,9 +71,11 @@ def read_recipe(source: str, overrides: Overrides = ()) -> Recipe:
     """Read a file or a built-in recipe. An override is `key=value`, or `grid.key=[values]` for a sweep."""
     fingerprint = None
     if Path(source).is_file() or source.endswith(".toml"):
-        text, folder = read_text(source), Path(source).resolve().parent
+        text = read_text(source)
+        folder = Path(source).resolve().parent
     elif source in built_in_recipes():
-        text, folder = read_text(BUILT_IN / f"{source}.toml"), Path.cwd()
+        text = read_text(BUILT_IN / f"{source}.toml")
+        folder = Path.cwd()
         fingerprint = digest(text)
     else:
         raise unknown("recipe", source, built_in_recipes())
@@ -111,7 +113,8 @@ def _recipe(
     folder: Path,
     fingerprint: str | None,
 ) -> Recipe:
-    description, grids = str(content.pop("description", "")), content.pop("grid", None) or [{}]
+    description = str(content.pop("description", ""))
+    grids = content.pop("grid", None) or [{}]
     grids = grids if isinstance(grids, list) else [grids]
     if not all(isinstance(grid, dict) for grid in grids):
         raise InputError("a grid is a table: write [[grid]], then its settings")
@@ -128,7 +131,8 @@ def _recipe(
 def _points(
     content: Mapping[str, Any], tables: list[dict[str, Any]], overrides: Mapping[str, Any]
 ) -> list[Point]:
-    base, grids = _flat(content), [_flat(table) for table in tables]
+    base = _flat(content)
+    grids = [_flat(table) for table in tables]
     for key, value in overrides.items():
         value = (
             str(value)

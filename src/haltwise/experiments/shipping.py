@@ -139,7 +139,8 @@ def policy_to_ship(shipment: Shipment, policy: Policy, terms: Terms) -> Policy:
         return replace(here, certificate=withdrawn(claim, reason)) if claim and reason else here
     if given:
         return _certified_again(shipment, policy, terms, given, shipment.float_record(given))
-    data, stored = shipment.kept_rows, shipment.validation
+    data = shipment.kept_rows
+    stored = shipment.validation
     if data is None or stored is None or (has_promise and not _is_from(claim, stored)):
         lack = (
             "there are no kept validation rows" if data is None else "it was not calibrated on the run's rows"
@@ -189,7 +190,8 @@ def _certified_again(
     log.info(f"certifying the policy in {shipment.dtype}, on {len(data):,} rows")
     claim = policy.certificate if isinstance(policy.certificate, Calibration) else Calibration()
     limits = {name: getattr(claim, name) for name in ("max_drop", "confidence", "max_class_drop")}
-    gates, readout = fitted_gates(policy.readout), live_readout(policy)
+    gates = fitted_gates(policy.readout)
+    readout = live_readout(policy)
     made = calibrate(
         shipment.record(data, policy, floats),
         **limits | terms.limits,
@@ -228,11 +230,13 @@ def _reference(
     against = against or ("best" if claim.against == "best" else "last")
     if not shipment.int8:
         return against
-    name, depth = "the float model", floats.loops
+    name = "the float model"
+    depth = floats.loops
     if against == "best":
         best = calibrate(floats, against="best", readouts=[]).certificate
         assert isinstance(best, Calibration) and best.reference_depth
-        name, depth = f"the float model at depth {best.reference_depth}", best.reference_depth
+        name = f"the float model at depth {best.reference_depth}"
+        depth = best.reference_depth
     return Reference(
         name, floats.predictions[:, depth - 1], fingerprint=floats.origin.model, against="record"
     )

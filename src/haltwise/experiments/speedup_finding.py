@@ -13,7 +13,8 @@ WORTH_SAYING = 1.05  # a gain
 def speedup_sentences(run: Analysis, shipping: Shipping, timing: Timing | None) -> Iterator[str]:
     """The first is the headline."""
     assert run.policy
-    test, calibration = run.policy.test, run.policy.calibration
+    test = run.policy.test
+    calibration = run.policy.calibration
     rivals = (timing and timing.rivals) or ()
     depth = f"runs {test.depth:.2f} of {run.loops} {run.step}s on average"
     if test.depth == run.loops:

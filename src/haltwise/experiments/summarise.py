@@ -75,7 +75,9 @@ def summarise_records(models: Mapping[str, Records], out: Path, settings: Analys
     _check_folders(folders, out)
     if len({is_labelled(records) for records in models.values()}) > 1:
         raise InputError("some of these models' records have labels and others do not; give all or none")
-    runs, diagnoses, policies = [], [], {}
+    runs = []
+    diagnoses = []
+    policies = {}
     with progress("analysing", len(models)) as advance:
         for name, records in models.items():
             with error_context(name if len(models) > 1 else None):

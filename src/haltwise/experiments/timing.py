@@ -16,7 +16,8 @@ from haltwise.tasks.base import Dataset
 
 SHARE = 0.1  # of the job's own work
 ALWAYS_AFFORDABLE = 3.0  # seconds
-REPEATS, FEWEST_REPEATS = 5, 3
+REPEATS = 5
+FEWEST_REPEATS = 3
 
 
 def time_job(

@@ -161,7 +161,8 @@ def experiments(runs: Sequence[AnalysedRun]) -> list[Experiment]:
     grouped: dict[str, dict[tuple, dict[str, list[AnalysedRun]]]] = {}
     for run in runs:
         assert run.settings
-        task, model = run.settings.task, run.settings.model
+        task = run.settings.task
+        model = run.settings.model
         shared = str(task), task.model_dump_json(), model.size, run.settings.analysis.targets
         grouped.setdefault(run.experiment, {}).setdefault(shared, {}).setdefault(run.variant, []).append(run)
     return [

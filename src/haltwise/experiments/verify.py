@@ -53,7 +53,8 @@ def is_reported(policy: Policy | None, analysis: Analysis) -> bool:
     """Whether an analysis is of this policy, with this certificate."""
     if policy is None or policy.certificate is None or analysis.policy is None:
         return policy is None and analysis.policy is None
-    ours, theirs = policy.certificate, analysis.policy.calibration
+    ours = policy.certificate
+    theirs = analysis.policy.calibration
     is_same = all(getattr(ours, name) == getattr(theirs, name) for name in ("policy", "rule", "method"))
     overstates = theirs.certified and not ours.certified
     return is_same and not ours.scope.differences(theirs.scope) and not overstates

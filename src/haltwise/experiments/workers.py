@@ -47,7 +47,8 @@ def launch_locally(specs: Sequence[Json], device: torch.device, workers: int, ti
     try:
         while waiting or running:
             while waiting and free:
-                spec, gpu = waiting.pop(0), free.pop(0)
+                spec = waiting.pop(0)
+                gpu = free.pop(0)
                 spec = spec | {"gpu": gpu, "threads": max(1, torch.get_num_threads() // workers)}
                 command = [sys.executable, "-P", "-m", __name__, json.dumps(spec)]
                 process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment)

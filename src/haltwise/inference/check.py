@@ -21,7 +21,8 @@ from haltwise.tasks.base import Dataset, as_rows
 from haltwise.utils.devices import varying_shapes
 from haltwise.utils.errors import InputError, error_context, unknown
 
-FEWEST_ROWS, MOST_ROWS = 4, 16
+FEWEST_ROWS = 4
+MOST_ROWS = 16
 
 Seen = dict[str, Tensor]
 
@@ -117,7 +118,8 @@ class _Probe:
     def check_select(self) -> None:
         with _check("select keeps the right rows"):
             for first_exit in range(1, self.module.loops):
-                rows, state = self.rows, self._start(self.rows)
+                rows = self.rows
+                state = self._start(self.rows)
                 for loop in range(1, self.module.loops + 1):
                     state = self.module.step(state, loop)
                     if loop > first_exit:
@@ -125,17 +127,16 @@ class _Probe:
                         self._expect([self._observe(state, FIELDS, len(rows))], rows, hint, first=loop)
                     if loop >= first_exit and len(rows) > 1:
                         kept = torch.arange(1, len(rows), 2, device=self.plain[0]["logits"].device)
-                        rows, state = rows[1::2], self.module.select(state, kept)
+                        rows = rows[1::2]
+                        state = self.module.select(state, kept)
 
     def check_merge(self) -> None:
         if not (merge := optional_method(self.module, "merge")):
             return
         with _check("merge joins the right rows"):
             parts = self.rows[1::2], self.rows[:1], self.rows[2::2]
-            rows, state = (
-                np.concatenate(parts),
-                merge([self.module.step(self._start(part), 1) for part in parts]),
-            )
+            rows = np.concatenate(parts)
+            state = merge([self.module.step(self._start(part), 1) for part in parts])
             for loop in range(2, self.module.loops + 1):
                 state = self.module.step(state, loop)
                 hint = "merge must join everything in the states, in their order, and pad to the longest"
@@ -145,7 +146,8 @@ class _Probe:
         if not can_freeze(self.module):
             return
         freeze: Any = self.module.freeze_positions  # type: ignore[attr-defined]
-        first, count = self.plain[0], len(self.rows)
+        first = self.plain[0]
+        count = len(self.rows)
         with _check("frozen positions no longer change"):
             if first["logits"].ndim != 3:
                 raise InputError("freeze_positions needs logits [N, P, C], with an axis of positions")
@@ -218,7 +220,8 @@ def _check_live(model: Model, inputs: Any) -> tuple[str, ...]:
     """Check live exits under every readout, at a threshold that rounding is least likely to cross."""
     record = model.record(inputs)
     for name in record.readouts:
-        signal, stops = record.signal(name), record.stops(name)
+        signal = record.signal(name)
+        stops = record.stops(name)
         values = np.unique(signal[:, :-1][np.isfinite(signal[:, :-1])])
         middle = values[len(values) // 4 : max(2, 1 + 3 * len(values) // 4)]
         if len(middle) < 2:

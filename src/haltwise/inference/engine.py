@@ -81,7 +81,8 @@ class Batches:
             stop = min(max(stop, start + 1), start + self.most_rows)
             rows = order[start:stop]
             yield rows, self.take(rows)
-            start, spent = stop, ends[stop - 1]
+            start = stop
+            spent = ends[stop - 1]
 
     @property
     def is_one(self) -> bool:
@@ -164,7 +165,8 @@ class _Batch:
 
 class _Engine:
     def __init__(self, model: LoopedModel, batches: Batches, policy: LivePolicy) -> None:
-        self.model, self.batches = model, batches
+        self.model = model
+        self.batches = batches
         self.readout, self.threshold, self.cap, _ = policy
         merge = concatenated if batches.concatenates else optional_method(model, "merge")
         self.merge = merge if self.readout and batches.most_rows > 1 else None
@@ -214,7 +216,8 @@ class _Engine:
             done, going = (rows.nonzero()[0] for rows in (stop, ~stop))
             self._finish(batch, observation, loop, done)
             kept = torch.from_numpy(going).to(signal.device)
-            batch.rows, batch.tracker = batch.rows[going], tracker.select(kept)
+            batch.rows = batch.rows[going]
+            batch.tracker = tracker.select(kept)
             batch.state = self.model.select(batch.state, kept)
         return True
 

@@ -46,8 +46,11 @@ class Recording:
     def __init__(
         self, model: Any, data: Dataset, batches: Batches, recorder: Recorder, origin: Provenance
     ) -> None:
-        self.model, self.data, self.batches = model, data, batches
-        self.recorder, self.origin = recorder, origin
+        self.model = model
+        self.data = data
+        self.batches = batches
+        self.recorder = recorder
+        self.origin = origin
         self.done = np.zeros(len(recorder.columns["ids"]), bool)  # for each row of the record
 
     def record_batch(self, items: Rows, inputs: Any) -> None:
@@ -89,7 +92,8 @@ class Recording:
     def save_shard(self, file: Path, rank: int = 0, world_size: int = 1) -> None:
         """After `resume`, record one shard into parts. A lone shard leaves its last rows to `finish`."""
         unsaved: list[Rows] = []
-        saved_at, total = time.monotonic(), np.count_nonzero(~self.done) / world_size
+        saved_at = time.monotonic()
+        total = np.count_nonzero(~self.done) / world_size
         try:
             with progress(f"recording {file.stem}", total) as advance:
                 for items, inputs in self.remaining(rank, world_size):
@@ -139,7 +143,8 @@ class Recording:
         if unsaved:
             rows = np.sort(np.concatenate(unsaved))
             tensors, header, optional = to_tensors(from_recorder(self.recorder, self.origin).take(rows))
-            tensors["rows"], optional["key"] = torch.from_numpy(rows), self.key
+            tensors["rows"] = torch.from_numpy(rows)
+            optional["key"] = self.key
             write_tensors(parts_folder(file) / f"{rows[0]}.safetensors", "record", tensors, header, optional)
             unsaved.clear()
 
@@ -147,7 +152,8 @@ class Recording:
         tensors, header = read_tensors(path, "record")
         if header.pop("key", self.key) not in (self.key, self._older_key):
             return  # it is of other data or another model
-        listed, recorder = tensors.pop("rows", None), self.recorder
+        listed = tensors.pop("rows", None)
+        recorder = self.recorder
         with error_context(path):
             part = from_tensors(tensors, header)
             if listed is None:  # an evaluation's part from 0.3.0 knows its rows by their ids

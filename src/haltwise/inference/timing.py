@@ -172,7 +172,8 @@ def summarise_timing(
 ) -> Timing:
     """From each side's seconds, full depth's share of time in the loops, and each row's `work` [N]."""
     full = statistics.median(at_full_depth)
-    loop, fixed = full * looping / full_work, full * (1 - looping)
+    loop = full * looping / full_work
+    fixed = full * (1 - looping)
     ceiling = full / (fixed + float(np.average(work, weights=tokens)) * loop)
     own = _against(at_full_depth, under_policy, ceiling)
     return Timing(
@@ -195,7 +196,8 @@ def summarise_timing(
 
 
 def _against(slow: list[float], fast: list[float], ceiling: float) -> BaselineTiming:
-    speedup, ratios = statistics.median(slow) / statistics.median(fast), np.divide(slow, fast)
+    speedup = statistics.median(slow) / statistics.median(fast)
+    ratios = np.divide(slow, fast)
     possible = 1 - 1 / ceiling
     realised = (1 - 1 / speedup) / possible if possible >= LEAST_POSSIBLE_SAVING else None
     return BaselineTiming(
@@ -207,5 +209,8 @@ class _Clocked:
     """A model whose steps are timed."""
 
     def __init__(self, model: LoopedModel, stopwatch: Stopwatch) -> None:
-        self.loops, self.step = model.loops, partial(stopwatch.run, model.step)
-        self.start, self.observe, self.select = model.start, model.observe, model.select
+        self.loops = model.loops
+        self.step = partial(stopwatch.run, model.step)
+        self.start = model.start
+        self.observe = model.observe
+        self.select = model.select

@@ -181,8 +181,10 @@ class SequenceNetwork(nn.Module):
     ) -> None:
         super().__init__()
         width = settings.width
-        self.loops, self.layers = settings.loops, block
-        self.embedding, self.norm = nn.Embedding(vocabulary, width), nn.LayerNorm(width)
+        self.loops = settings.loops
+        self.layers = block
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.norm = nn.LayerNorm(width)
         self.unembedding = nn.Linear(width, classes)
         self.gate = Gate(gate, width, width) if gate else None
 
@@ -195,7 +197,8 @@ class SequenceNetwork(nn.Module):
     def unroll(
         self, tokens: Tensor, positions: Tensor, target_indices: Tensor, rows: Sequence[int] = ()
     ) -> Tensor:
-        x, states = self.embedding(tokens), []
+        x = self.embedding(tokens)
+        states = []
         for count in rows or [len(x)] * self.loops:
             x = self.layers(x[:count])
             states.append(at_targets(x, target_indices))

@@ -96,10 +96,8 @@ class SwiGLU(nn.Module):
     def __init__(self, width: int, expansion: float) -> None:
         super().__init__()
         inner = -(-round(expansion * width * 2 / 3) // 256) * 256
-        self.gate_up_proj, self.down_proj = (
-            nn.Linear(width, 2 * inner, bias=False),
-            nn.Linear(inner, width, bias=False),
-        )
+        self.gate_up_proj = nn.Linear(width, 2 * inner, bias=False)
+        self.down_proj = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, -1)
@@ -110,10 +108,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv_proj, self.o_proj = (
-            nn.Linear(width, 3 * width, bias=False),
-            nn.Linear(width, width, bias=False),
-        )
+        self.qkv_proj = nn.Linear(width, 3 * width, bias=False)
+        self.o_proj = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor] | None) -> Tensor:
         q, k, v = self.qkv_proj(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -132,7 +128,8 @@ class Layer(nn.Module):
         super().__init__()
         self.mlp_t = SwiGLU(positions, config.expansion) if config.mlp_t else None
         self.self_attn = None if config.mlp_t else Attention(config.hidden_size, config.num_heads)
-        self.mlp, self.eps = SwiGLU(config.hidden_size, config.expansion), config.rms_norm_eps
+        self.mlp = SwiGLU(config.hidden_size, config.expansion)
+        self.eps = config.rms_norm_eps
 
     def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor] | None) -> Tensor:
         if self.mlp_t:
@@ -162,13 +159,12 @@ class RecursiveModel(nn.Module):
     def __init__(self, config: Config, *, vocabulary: int, identifiers: int, positions: int | None) -> None:
         """`positions` is P, where the weights fix it."""
         super().__init__()
-        width, length = config.hidden_size, config.prefix + (positions or 0)
-        self.config, self.loops, self.positions, self.identifiers = (
-            config,
-            config.halt_max_steps,
-            positions,
-            identifiers,
-        )
+        width = config.hidden_size
+        length = config.prefix + (positions or 0)
+        self.config = config
+        self.loops = config.halt_max_steps
+        self.positions = positions
+        self.identifiers = identifiers
         self.class_names = SUDOKU if vocabulary == len(SUDOKU) else None
         self.embed_tokens = nn.Embedding(vocabulary, width)
         self.puzzle_emb = nn.Embedding(identifiers, config.puzzle_emb_ndim) if config.prefix else None
@@ -177,12 +173,14 @@ class RecursiveModel(nn.Module):
         self.H_level = nn.ModuleList(
             Layer(config, length) for _ in range(config.H_layers * (config.name == "hrm"))
         )
-        self.lm_head, self.q_head = nn.Linear(width, vocabulary, bias=False), nn.Linear(width, 2)
+        self.lm_head = nn.Linear(width, vocabulary, bias=False)
+        self.q_head = nn.Linear(width, 2)
         for name in ("H_init", "L_init"):
             self.register_buffer(name, torch.randn(width))
 
     def start(self, inputs: Any) -> State:
-        inputs, width = torch.as_tensor(inputs, device=self.H_init.device).long(), self.config.hidden_size
+        inputs = torch.as_tensor(inputs, device=self.H_init.device).long()
+        width = self.config.hidden_size
         x = self.embed_tokens(inputs[:, 1:])
         if self.puzzle_emb:
             own = F.pad(
@@ -194,7 +192,8 @@ class RecursiveModel(nn.Module):
         return State(math.sqrt(width) * x, self.H_init.expand_as(x), self.L_init.expand_as(x))
 
     def step(self, state: State, loop: int) -> State:
-        (x, high, low), config = state, self.config
+        (x, high, low) = state
+        config = self.config
         rotation = self._rotation(x) if config.pos_encodings == "rope" else None
 
         def level(layers: nn.ModuleList, z: Tensor) -> Tensor:
@@ -238,7 +237,8 @@ class RecursiveModel(nn.Module):
 
 def read_checkpoint(folder: Path) -> RecursiveModel:
     """Load it on the CPU in float32. The sizes that its config lacks come from its tensors."""
-    config, file = Config.read(folder / CONFIG), folder / hub.WEIGHTS
+    config = Config.read(folder / CONFIG)
+    file = folder / hub.WEIGHTS
     if not file.is_file():
         steps = [int(path.name[5:]) for path in folder.glob("step_*") if path.name[5:].isdecimal()]
         pickled = f"step_{max(steps)}" if steps else "checkpoint"

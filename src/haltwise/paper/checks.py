@@ -30,7 +30,9 @@ def check(statistic: str, values: Iterable[Value], margin: float, unit: str, *, 
     One seed has no spread, so its value alone decides.
     """
     values = list(values)
-    by_seed, by_prior, notes = _means(values, "unit"), _means(values, "prior"), []
+    by_seed = _means(values, "unit")
+    by_prior = _means(values, "prior")
+    notes = []
     if left_out := sum(each.value is None for each in values):
         notes.append(f"{left_out} of {len(values)} left out: nothing was learnt, or there is no loop to save")
     found = Check(
@@ -45,7 +47,8 @@ def check(statistic: str, values: Iterable[Value], margin: float, unit: str, *, 
     )
     if not by_seed:
         return found
-    count, mean = len(by_seed), fmean(by_seed.values())
+    count = len(by_seed)
+    mean = fmean(by_seed.values())
     sd = stdev(by_seed.values()) if count > 1 else None
     reach = 0 if sd is None else float(stdtrit(count - 1, CONFIDENCE)) * sd / count**0.5
     passes = {(bound > margin) != below for bound in (mean - reach, mean + reach)}

@@ -31,7 +31,8 @@ CHANGE = 0.05  # in forced-exit accuracy: five times the tolerance
 SPEEDUP = 1 / (1 - SAVING)  # the same saving, in time
 
 TASKS = ("mano", "parity")
-FIXED, GATE = ["fixed"], ["gate"]
+FIXED = ["fixed"]
+GATE = ["gate"]
 CONFIDENCE, CONVERGENCE = papers_readouts("confidence"), papers_readouts("convergence")
 PONDER = [name for name, (_, objective) in REFITS.items() if objective == "ponder"]
 MARGINAL_UTILITY = [name for name in REFITS if name not in PONDER]
@@ -156,7 +157,8 @@ def _c5(experiment: Experiment) -> Iterator[Check]:
 
 
 def _c6(experiment: Experiment) -> Iterator[Check]:
-    gated, refits = experiment.of_kind("gate"), PONDER + MARGINAL_UTILITY
+    gated = experiment.of_kind("gate")
+    refits = PONDER + MARGINAL_UTILITY
     gains = _within_runs(gated, refits, GATE)
     yield check("loops that the best refit saves on the model's own gate", gains, SAVING, "share", below=True)
     values = _between_runs(experiment, gated, refits)

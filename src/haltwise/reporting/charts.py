@@ -12,7 +12,9 @@ from haltwise.utils.storage import Json
 
 INK, FAINT, GREY = "#1d2433", "#e6e9ef", "#6b7385"
 BLUE, ORANGE, PLUM, GREEN, SKY, GOLD = "#0b62b0", "#dd5f0b", "#b0479a", "#0a8f68", "#58b0e8", "#d9a400"
-SOLID, DASHED, DOTTED = (1, 0), (6, 4), (2, 3)
+SOLID = (1, 0)
+DASHED = (6, 4)
+DOTTED = (2, 3)
 PAGE_WIDTH = 1000
 
 ACCURACY = alt.Axis(format=".1~%", tickCount=6)

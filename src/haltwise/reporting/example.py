@@ -27,11 +27,16 @@ def show_row(record: Trajectories, row: int, policy: Policy | None, shape: tuple
         raise InputError(f"give the number of a row, from 0 to {len(record) - 1:,}, not {row!r}")
     one = record.take([row])
     if policy is None:
-        exit_at, mark, why = int(settled_depths(one)[0]), "final", "The answer stays final from depth {}."
+        exit_at = int(settled_depths(one)[0])
+        mark = "final"
+        why = "The answer stays final from depth {}."
     else:
         check_is_policy(policy)
-        exit_at, mark, why = int(policy.depths(one)[0]), "exit", "Under the policy it exits at depth {}."
-    shape, console = _shape(one, shape), Console(highlight=False)
+        exit_at = int(policy.depths(one)[0])
+        mark = "exit"
+        why = "Under the policy it exits at depth {}."
+    shape = _shape(one, shape)
+    console = Console(highlight=False)
     mask = None if one.mask is None else one.mask[0]
     about = [f"Row {row}", *([] if one.difficulty is None else [f"difficulty {one.difficulty[0]:g}"])]
     if one.labelled and shape is None:
@@ -93,7 +98,8 @@ def _shape(one: Trajectories, shape: tuple[int, int] | None) -> tuple[int, int] 
 
 
 def _grid(one: Trajectories, loop: int, shape: tuple[int, int], confidence: str, mark: str) -> Panel:
-    answer, mask = one.predictions[0, loop], None if one.mask is None else one.mask[0]
+    answer = one.predictions[0, loop]
+    mask = None if one.mask is None else one.mask[0]
     cells = name_positions(answer, one.class_names, mask)
     wrong = (answer != one.labels[0]) & (True if mask is None else mask) if one.labelled else None
     title = f"{one.origin.step} {loop + 1}" + (f": {mark}" if mark else "")
@@ -103,7 +109,8 @@ def _grid(one: Trajectories, loop: int, shape: tuple[int, int], confidence: str,
 
 
 def _panel(cells: list[str], shape: tuple[int, int], title: str, wrong: Any = None, **look: Any) -> Panel:
-    width, text = max(map(len, cells)), Text(no_wrap=True)
+    width = max(map(len, cells))
+    text = Text(no_wrap=True)
     for index, name in enumerate(cells):
         is_wrong = wrong is not None and wrong[index]
         if index and not index % shape[1]:

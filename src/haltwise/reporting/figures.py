@@ -65,7 +65,9 @@ class Style(NamedTuple):
 
 def lead(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
     """The frontiers that the finding is about, with its points."""
-    rows, looks, variants = [], {}, best_variants(experiment)
+    rows = []
+    looks = {}
+    variants = best_variants(experiment)
     for variant in variants:
         marks = [mark for mark in experiment.marks if mark.variant == variant.name]
         colour = _model_looks(experiment)[variant.objective].colour
@@ -242,7 +244,8 @@ def perplexity_frontiers(runs: Sequence[FinishedRun]) -> Iterator[Figure]:
 
 def notebook_chart(result: Result) -> Json | None:
     """The chart that a comparison or a diagnosis has in a notebook."""
-    looks, rows = readout_looks(), list[Json]()
+    looks = readout_looks()
+    rows = list[Json]()
     if isinstance(result, Comparison):
         for name, frontier in result.frontiers.items():
             rows += [

@@ -37,7 +37,8 @@ def shipped(run: FinishedRun) -> Iterator[Facts]:
     policy = run.policy
     if policy is None:
         return
-    calibration, test = policy.calibration, policy.test
+    calibration = policy.calibration
+    test = policy.test
     label = policy_label(policy, run.loops)
     spread = test.accuracy_interval
     score = f"{test.accuracy:.1%}{f' (95% interval {spread.low:.1%} to {spread.high:.1%})' if spread else ''}"
@@ -98,7 +99,8 @@ def diagnosis_notes(runs: Sequence[FinishedRun], *, lists: bool = True) -> Itera
 
 def against_fixed_depth(policy: PolicyResult) -> str:
     """Sentences that set a policy beside the best fixed depth, and say if adaptivity adds nothing."""
-    best, cheap = policy.best_fixed, policy.cheap_fixed
+    best = policy.best_fixed
+    cheap = policy.cheap_fixed
     if not best or not cheap:
         return ""
     rival = f"fixed depth {cheap.depth}, which costs about as much or less, and scores {cheap.accuracy:.1%}"
@@ -147,7 +149,8 @@ def _one_model(summary: Summary, run: FinishedRun, verbose: bool) -> Iterator[Pi
 
 def _experiment(summary: Summary, experiment: ExperimentSummary, verbose: bool) -> Iterator[Piece]:
     few = len(summary.runs) <= FEW_RUNS
-    finished, featured = runs_of(summary, experiment), featured_runs(summary, experiment)
+    finished = runs_of(summary, experiment)
+    featured = featured_runs(summary, experiment)
     yield Note(f"{experiment.name}: {experiment.finding}" if summary.experiments[1:] else experiment.finding)
     if experiment.positions and experiment.positions.methods[1:]:
         yield from positions.methods(experiment)

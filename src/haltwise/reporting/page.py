@@ -40,7 +40,8 @@ def page_of(summary: Summary) -> Page:
 
 
 def _part(summary: Summary, experiment: ExperimentSummary, name: str) -> Part:
-    finished, featured = runs_of(summary, experiment), featured_runs(summary, experiment)
+    finished = runs_of(summary, experiment)
+    featured = featured_runs(summary, experiment)
     first = finished[0]
     style = figures.Style(first.measure, first.step)
     timing = [*run_tables.timing(finished)] if len(finished) == 1 else [*tables.timing(experiment, finished)]
@@ -113,7 +114,8 @@ def _facts(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[s
 
 
 def _evaluated(run: FinishedRun) -> dict[str, str]:
-    model, settings = run.model, run.settings or {}
+    model = run.model
+    settings = run.settings or {}
     assert model
     loading = {"revision": model.revision, "exits": list(model.exits) or None, "state seed": model.state_seed}
     given = (f"{name} {value}" for name, value in loading.items() if value is not None)
@@ -126,7 +128,8 @@ def _evaluated(run: FinishedRun) -> dict[str, str]:
 
 
 def _trained(experiment: ExperimentSummary, runs: Sequence[FinishedRun]) -> dict[str, str]:
-    task, model = experiment.settings.get("task", {}), experiment.settings["model"]
+    task = experiment.settings.get("task", {})
+    model = experiment.settings["model"]
     budgets = {f"{counted(v.steps or 0, 'step')} of {v.batch or 0:,} examples" for v in experiment.variants}
     seeds = sorted({run.seed for run in runs})
     data = "fresh at every step, so short test examples may have been drawn in training"

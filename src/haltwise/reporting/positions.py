@@ -74,7 +74,8 @@ def _is_baseline(run: FinishedRun, experiment: ExperimentSummary) -> bool:
 def _policy(run: FinishedRun) -> Iterator[Piece]:
     found = run.positions
     assert found and found.certified
-    (accuracy,), (work,) = found.certified.accuracy, found.certified.work
+    (accuracy,) = found.certified.accuracy
+    (work,) = found.certified.work
     tested = f"On test data it scores {accuracy:.1%} at {work:.2f} loops' work."
     yield Note(f"{found.statement} {tested}", f"{run.name}/position-policy.json")
     if found.samples:

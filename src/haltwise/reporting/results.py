@@ -98,7 +98,8 @@ def timing_table(timing: Timing, title: str = "") -> Table:
 
 def _cheapest_rules(found: Comparison) -> Iterator[Piece]:
     ranked = sorted(found.frontiers.values(), key=lambda each: each.operating_point.validation.cost)
-    points, best = [each.operating_point.test for each in ranked], ranked[0]
+    points = [each.operating_point.test for each in ranked]
+    best = ranked[0]
     pays_for_head = any(each.cost > each.depth for each in points)
     yield Note(
         sentences(

@@ -291,7 +291,8 @@ def _evidence(run: FinishedRun) -> dict[str, str]:
     def at(score: float, depth: float) -> str:
         return f"{score:.1%} in {depth:.2f} {run.step}s"
 
-    found, oracles = run.evidence, run.evidence.oracles
+    found = run.evidence
+    oracles = run.evidence.oracles
     errors = ", ".join(f"{100 * error:.0f}" for error in found.forced_exits.calibration_error)
     cells = {
         f"Oracle: the earliest correct {run.step}": at(

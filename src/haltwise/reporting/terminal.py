@@ -62,7 +62,8 @@ def _tables(table: Table, width: int) -> Iterator[RichTable]:
     lines = [[plain("n/a" if cell is None else cell) for cell in row] for row in table.rows]
     columns = range(len(table.header))
     numeric = [bool(at) and all(_FIGURE.match(line[at].plain) for line in lines) for at in columns]
-    least, widest = [], []
+    least = []
+    widest = []
     for at, name in enumerate(table.header):
         cells = max((line[at].cell_len for line in lines), default=0)
         widest.append(max(cells, len(str(name))))

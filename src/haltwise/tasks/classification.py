@@ -170,7 +170,8 @@ class Classification(TextColumns, Task):
     def _deal(self, data: Dataset, seen: NDArray[np.bool_]) -> NDArray:
         """Each row's split. A class that would have no training row gets one."""
         groups, of_row = np.unique(data.groups, return_inverse=True)
-        order, is_seen = seeded_order(groups.tolist(), self.seed), np.bincount(of_row, seen) > 0
+        order = seeded_order(groups.tolist(), self.seed)
+        is_seen = np.bincount(of_row, seen) > 0
         rank = order[is_seen[order].argsort(kind="stable")].argsort()[of_row]
         held_out = np.cumsum([self.validation_examples or 0, 0 if self.test else self.test_examples or 0])
         if is_seen.any() and held_out[-1] > (new := np.count_nonzero(~is_seen)):

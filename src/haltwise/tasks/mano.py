@@ -45,7 +45,8 @@ class Mano(SyntheticTask):
         shape = (self.length(int(difficulty.max())), len(difficulty))  # [L, N]: a position is contiguous
         operations = np.full(shape, -1, np.int32)  # in the sub-expression that starts here
         operations[0] = difficulty
-        shares, right = rng.random(shape, np.float32), np.zeros(shape, np.int32)
+        shares = rng.random(shape, np.float32)
+        right = np.zeros(shape, np.int32)
         for start in range(shape[0] - 2):
             nodes = np.flatnonzero(operations[start] > 0)
             count = operations[start, nodes]
@@ -67,7 +68,8 @@ class Mano(SyntheticTask):
             a, b = values[start + 1, nodes], values[right[start, nodes], nodes]
             values[start, nodes] = np.choose(operators[start, nodes], (a + b, a - b, a * b)) % self.modulus
             ends = start + 2 * operations[start, nodes], nodes
-            targets[ends], sizes[ends] = values[start, nodes], operations[start, nodes]
+            targets[ends] = values[start, nodes]
+            sizes[ends] = operations[start, nodes]
         return Examples(tokens.T.copy(), 2 * difficulty + 1, targets.T.copy(), difficulty, sizes.T)
 
     def read(self, text: str, vocabulary: Vocabulary) -> list[int]:

@@ -130,7 +130,8 @@ def as_query(given: Any) -> Query:
 def ndcg(order: NDArray, relevance: tuple[float, ...], top_k: int) -> float:
     """Of the documents in this order, against their best order. It is NaN where none is relevant."""
     gains = np.array(relevance).clip(min=0)
-    ours, best = gains[order[:top_k]], np.sort(gains)[::-1][:top_k]
+    ours = gains[order[:top_k]]
+    best = np.sort(gains)[::-1][:top_k]
     discounts = 1 / np.log2(np.arange(len(best)) + 2)
     return float(ours @ discounts / (best @ discounts)) if best.any() else math.nan
 

@@ -37,7 +37,8 @@ class Examples:
     ) -> Self:
         lengths = np.array([len(sequence) for sequence in sequences], np.int64)
         present = np.arange(lengths.max(initial=0)) < lengths[:, None]
-        tokens, targets = np.zeros(present.shape, np.int32), np.full(present.shape, NO_TARGET, np.int32)
+        tokens = np.zeros(present.shape, np.int32)
+        targets = np.full(present.shape, NO_TARGET, np.int32)
         tokens[present] = [token for sequence in sequences for token in sequence]
         targets[np.arange(len(lengths)), lengths - 1] = answers
         return cls(tokens, lengths, targets, difficulty)
@@ -79,8 +80,10 @@ class Examples:
 
     def followed_by(self, marker: int) -> "Examples":
         """These examples with one more token, at which the answer is read."""
-        longer, ends = self.padded(self.tokens.shape[1] + 1), (np.arange(len(self)), self.lengths)
-        longer.tokens[ends], longer.targets[ends] = marker, self.answers
+        longer = self.padded(self.tokens.shape[1] + 1)
+        ends = (np.arange(len(self)), self.lengths)
+        longer.tokens[ends] = marker
+        longer.targets[ends] = self.answers
         if longer.position_difficulty is not None:
             longer.position_difficulty[ends] = self.difficulty
         return replace(longer, lengths=self.lengths + 1)

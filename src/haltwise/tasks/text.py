@@ -68,13 +68,15 @@ def text_files(path: PathLike) -> list[Path]:
 
 def _from_plain(lines: Iterable[str]) -> Iterator[str]:
     """Cut plain text into texts at line ends. A short remainder joins the text before it."""
-    ready, growing = "", ""
+    ready = ""
+    growing = ""
     for line in (part for whole in lines for part in _cut(whole)):
         growing += line
         if len(growing) >= TEXT_CHARACTERS and line.strip():
             if ready:
                 yield ready
-            ready, growing = growing, ""
+            ready = growing
+            growing = ""
     if (ready + growing).strip():
         yield ready + growing
 
@@ -127,7 +129,8 @@ def as_examples(stretches: Sequence[NDArray[np.int64]]) -> Examples:
     """Stretches of text in which each token but the last predicts the next."""
     lengths = np.array([len(each) - 1 for each in stretches])
     present = np.arange(lengths.max()) < lengths[:, None]
-    tokens, targets = np.zeros(present.shape, np.int32), np.full(present.shape, NO_TARGET, np.int32)
+    tokens = np.zeros(present.shape, np.int32)
+    targets = np.full(present.shape, NO_TARGET, np.int32)
     tokens[present] = np.concatenate([each[:-1] for each in stretches])
     targets[present] = np.concatenate([each[1:] for each in stretches])
     return Examples(tokens, lengths, targets)

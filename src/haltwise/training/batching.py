@@ -66,7 +66,11 @@ class RowBatches:
         distributed: Distributed,
         perturb: Callable[[Any, np.random.Generator], Any] | None = None,
     ) -> None:
-        self.inputs, self.labels, self.size, self.seed, self.perturb = inputs, labels, size, seed, perturb
+        self.inputs = inputs
+        self.labels = labels
+        self.size = size
+        self.seed = seed
+        self.perturb = perturb
         self.shard = slice(distributed.rank, None, distributed.world_size)
         self.order = lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(inputs)))
 
@@ -114,8 +118,12 @@ class PackedBatches:
     ) -> None:
         """With `shuffle` the rows are in a random order, since sampled depth keeps the first ones."""
         self.shuffle = shuffle
-        self.stream, self.shard, self.pack = stream, slice(rank, None, world_size), pack
-        self.gpu, self.rows, self.targets = gpu, 0, 0
+        self.stream = stream
+        self.shard = slice(rank, None, world_size)
+        self.pack = pack
+        self.gpu = gpu
+        self.rows = 0
+        self.targets = 0
         lengths = stream(0).lengths
         # On a CPU attention costs the square of a row, so a row is just long enough to pair the extremes.
         self.row_length = int(lengths.max() + (lengths.min() if pack and np.ptp(lengths) else 0))
@@ -138,7 +146,8 @@ class PackedBatches:
         example, position = np.nonzero(np.arange(examples.tokens.shape[1]) < examples.lengths[:, None])
         indices = starts[example] + position
         tokens, positions = np.zeros((2, rows * length), np.int64)
-        tokens[indices], positions[indices] = examples.tokens[example, position], position
+        tokens[indices] = examples.tokens[example, position]
+        positions[indices] = position
 
         targets = examples.targets[example, position].astype(np.int64)
         scored = np.flatnonzero(targets != NO_TARGET)
@@ -157,7 +166,8 @@ def first_fit(lengths: NDArray[np.int64], row_length: int) -> NDArray[np.int64]:
     for length in np.unique(lengths)[::-1]:
         members = np.flatnonzero(lengths == length)
         room = (row_length - used) // length
-        ends, nth = room.cumsum(), np.arange(len(members))
+        ends = room.cumsum()
+        nth = np.arange(len(members))
         row = ends.searchsorted(nth, side="right")
         starts[members] = row * row_length + used[row] + (nth - (ends - room)[row]) * length
         used += np.bincount(row, minlength=len(used)) * length
@@ -172,7 +182,8 @@ def _with_room(sizes: list[int]) -> int:
 def window_batch(windows: NDArray[np.int64], *, rank: int = 0, world_size: int = 1) -> Batch:
     """Windows of text [B, L + 1] as a batch in which every token predicts the next."""
     shard = torch.from_numpy(windows[rank::world_size])
-    tokens, targets = shard[:, :-1].contiguous(), shard[:, 1:].flatten()
+    tokens = shard[:, :-1].contiguous()
+    targets = shard[:, 1:].flatten()
     positions = torch.arange(tokens.shape[1]).repeat(len(tokens), 1)
     weights = torch.full(targets.shape, 1 / windows[:, 1:].size)
     return Batch(tokens, positions, torch.arange(len(targets)), targets, weights, weights)

@@ -28,7 +28,8 @@ from haltwise.utils.progress import progress, progress_hidden
 from haltwise.utils.result import Result, data_frame, optional
 from haltwise.utils.storage import Json, PathLike, check_out, digest, locked, write_json
 
-STATE, LOG = "state.safetensors", "log.jsonl"
+STATE = "state.safetensors"
+LOG = "log.jsonl"
 TRAINING = Owner("a training", "training.json", "run", (STATE, LOG))
 
 
@@ -108,7 +109,8 @@ def train(
         labels=Labels.read(labels, getattr(module, "class_names", None)),
         mask=mask,
     )
-    parts, folder = nn.ModuleList(modules_of(module)), None if out is None else Path(out)
+    parts = nn.ModuleList(modules_of(module))
+    folder = None if out is None else Path(out)
     device = next(parts.parameters(), torch.empty(0)).device
     trainer.check_dtype(precision := choose_dtype(dtype, device))
     with init_distributed(device) as distributed, ExitStack() as stack:

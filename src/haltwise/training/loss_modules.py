@@ -24,7 +24,8 @@ class LossModule(nn.Module):
 
     def __init__(self, network: Any, objective: Objective, loops: int) -> None:
         super().__init__()
-        self.network, self.objective = network, objective
+        self.network = network
+        self.objective = objective
         self.register_buffer("prior", objective.prior_over(loops), persistent=False)
         self.reach = objective.reach(loops)
         self.is_sampled = min(self.reach) < 1
@@ -41,12 +42,14 @@ class LossModule(nn.Module):
         accuracy = correct = logits.argmax(-1) == targets
         if rows:
             inverse = torch.stack([(batch.target_indices < n * length) * (count / n) for n in rows], 1)
-            each, accuracy = each * inverse, correct * inverse
+            each = each * inverse
+            accuracy = correct * inverse
         loss, exit_mass = self.objective.loss(
             Outputs(each, logits, targets, self._gate_logits(hidden), self.prior, correct)
         )
         with torch.no_grad():
-            weights, answers = batch.weights[:, None], batch.answers[:, None]
+            weights = batch.weights[:, None]
+            answers = batch.answers[:, None]
             measures = each * weights, accuracy * answers, exit_mass * answers
         return (loss * batch.weights).sum(), torch.stack(measures).sum(1)
 
@@ -120,7 +123,8 @@ class LoopedLossModule(LossModule):
         each = torch.stack([self.cross_entropy(at, targets[places]) for at in logits.unbind(1)], 1) * inverse
         gates = seen.get("gate_logits")
         if self.objective.detach_gate:  # a user's gate may be in any dtype, and keep a last axis of size 1
-            hidden, dtype = seen["hidden"], next(self.network.gate.parameters()).dtype
+            hidden = seen["hidden"]
+            dtype = next(self.network.gate.parameters()).dtype
             gates = self._gate_logits(hidden, dtype).reshape(hidden.shape[:-1])
         gate_logits = (
             each.new_empty(0) if gates is None else gates.movedim(1, -1)[places[: gates.ndim - 1]].float()
@@ -147,10 +151,12 @@ class LoopedLossModule(LossModule):
 
     def _unroll(self, batch: RowBatch) -> tuple[dict[str, Tensor], Tensor]:
         """Each field [N, T, ...], which is zero at the loops that a row did not run, and which those were."""
-        network, fields = self.frozen or self.network, self.objective.observed_fields
+        network = self.frozen or self.network
+        fields = self.objective.observed_fields
         reached = batch.draws[:, None] < batch.draws.new_tensor(self.reach)
         reached[:, 0] = True
-        state, rows = network.start(batch.inputs), torch.arange(len(reached), device=reached.device)
+        state = network.start(batch.inputs)
+        rows = torch.arange(len(reached), device=reached.device)
         seen: dict[str, list[Tensor]] = {field: [] for field in fields}
         for loop in range(1, network.loops + 1):
             going = reached[rows, loop - 1].nonzero()[:, 0]

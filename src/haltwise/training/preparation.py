@@ -46,7 +46,8 @@ def prepare_training(
     distributed: Distributed,
 ) -> tuple[LoopedLossModule, RowBatches]:
     """What the trainer takes, after checking that this model can be trained so."""
-    network, (inputs, labels) = _Trainable(module), _labelled(data)
+    network = _Trainable(module)
+    (inputs, labels) = _labelled(data)
     _check_settings(network, objective, settings)
     probed = to_device(
         pick(inputs, np.arange(min(len(inputs), PROBED_ROWS))), next(network.parameters()).device
@@ -65,8 +66,10 @@ class _Trainable(nn.Module):
         super().__init__()
         self.parts = nn.ModuleList(modules_of(module))
         self.loops = module.loops
-        self.start, self.step = module.start, module.step
-        self.observe, self.select = module.observe, module.select
+        self.start = module.start
+        self.step = module.step
+        self.observe = module.observe
+        self.select = module.select
         self.freeze_positions = getattr(module, "freeze_positions", None)
         self._named = {name: getattr(module, name, None) for name in ("gate", "layers")}
 
@@ -94,7 +97,9 @@ class _Trainable(nn.Module):
 
 def _labelled(data: Dataset) -> tuple[Any, NDArray[np.int64]]:
     """The inputs that have a label, and their labels. Positions that the mask leaves out get none."""
-    inputs, labels, mask = data.inputs, data.labels.numbers, data.mask
+    inputs = data.inputs
+    labels = data.labels.numbers
+    mask = data.mask
     if labels is None or labels.shape[:1] != (len(inputs),) or not len(inputs):
         raise InputError(
             f"training needs a label for each of the {len(inputs):,} inputs, and at least one input"
@@ -133,7 +138,8 @@ def _check_settings(network: _Trainable, objective: Objective, settings: TrainSe
 @varying_shapes()
 def _probe(network: _Trainable, inputs: Any) -> tuple[Mapping[str, Tensor], Counter[nn.Module]]:
     """Run a few rows. Returns their last observation, and how often the loops called each batch norm."""
-    state, calls = network.start(inputs), Counter[nn.Module]()
+    state = network.start(inputs)
+    calls = Counter[nn.Module]()
     with ExitStack() as hooks:
         for part in network.modules():
             if isinstance(part, _BATCH_NORMS):

@@ -52,6 +52,7 @@ def is_redrawn(stored: Sequence, now: Sketch) -> bool:
 def _correlation(first: str, second: str) -> float:
     """Of two rows of signs. It is 0 where either has only one kind."""
     count = len(first)
-    ours, theirs = first.count("+") / count, second.count("+") / count
+    ours = first.count("+") / count
+    theirs = second.count("+") / count
     both = sum(a == b == "+" for a, b in zip(first, second, strict=True)) / count
     return (both - ours * theirs) / (math.sqrt(ours * (1 - ours) * theirs * (1 - theirs)) or 1)

@@ -39,7 +39,9 @@ class Log:
     """The training log, a JSON line at intervals. A resumed run starts it again from its saved `entries`."""
 
     def __init__(self, path: Path | None, entries: list[Entry], *, tensorboard: bool) -> None:
-        self.path, self.entries, self.board = path, entries, None
+        self.path = path
+        self.entries = entries
+        self.board = None
         if path is None:
             return
         write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries))
@@ -104,7 +106,10 @@ class Step:
     def __init__(
         self, module: LossModule, settings: TrainSettings, dtype: torch.dtype, *, world_size: int = 1
     ) -> None:
-        self.module, self.clip, self.dtype, self.world_size = module, settings.clip, dtype, world_size
+        self.module = module
+        self.clip = settings.clip
+        self.dtype = dtype
+        self.world_size = world_size
         self.device = module.prior.device
         self.optimiser = Optimiser(module, module.network.layers, settings, module.new_parameters())
         self.clipped_together = module.clipped_together()
@@ -138,7 +143,8 @@ class Step:
         return measures
 
 
-_WEIGHTS, _OPTIMISER = "weights/", "optimiser/"
+_WEIGHTS = "weights/"
+_OPTIMISER = "optimiser/"
 
 
 class TrainProgress(Settings):
@@ -205,7 +211,8 @@ def train(
     saved_at = time.monotonic()
     began = saved_at - progress.seconds
     # Summed on the device, and read only when logging or saving.
-    measures, summed = torch.zeros((), device=distributed.device), 0
+    measures = torch.zeros((), device=distributed.device)
+    summed = 0
 
     with _deferred_stop() as stop:
         for done in range(progress.step + 1, settings.steps + 1):

@@ -33,7 +33,9 @@ class SettingError(InputError):
 
     def __init__(self, key: str, cause: str, wants_list: bool = False) -> None:
         super().__init__(key, cause, wants_list)
-        self.key, self.cause, self.wants_list = key, cause, wants_list
+        self.key = key
+        self.cause = cause
+        self.wants_list = wants_list
 
     def __str__(self) -> str:
         return f"{self.key}: {self.cause}" if self.key else self.cause
@@ -51,7 +53,8 @@ class Registry(Mapping[str, type[S]], Generic[S]):
     __hash__ = object.__hash__
 
     def __init__(self, key: str, entries: Iterable[type[S]], *, default: str | None = None) -> None:
-        self.key, self.default = key, default
+        self.key = key
+        self.default = default
         self.entries: dict[str, type[S]] = {}
         for entry in entries:
             self.register(entry)
@@ -128,7 +131,8 @@ def dotted_keys(settings: type[BaseModel]) -> list[str]:
 def setting_error(settings: type[BaseModel], invalid: ValidationError) -> InputError:
     # A misspelt key also shows as a missing one; the misspelling is the cause.
     problem = min(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    keys, context = dotted_keys(settings), problem.get("ctx", {})
+    keys = dotted_keys(settings)
+    context = problem.get("ctx", {})
     # A location also names the member of a union that was tried, which is no key of the user's.
     names = {name for key in keys for name in key.split(".")}
     parts = [str(part) for part in problem["loc"]]

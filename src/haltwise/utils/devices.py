@@ -155,10 +155,13 @@ class Graphed:
     """
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
-        self.function, self.device, self.has_failed = function, device, False
+        self.function = function
+        self.device = device
+        self.has_failed = False
         self.calls: Counter[tuple[torch.Size, ...]] = Counter()
         self.graphs: dict[tuple[torch.Size, ...], _Capture] = {}
-        self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(device)
+        self.pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         shapes = tuple(argument.shape for argument in arguments)
@@ -189,7 +192,8 @@ class Graphed:
         return output
 
     def _capture(self, arguments: tuple[Tensor, ...]) -> _Capture:
-        gradients, collecting = torch.is_grad_enabled(), gc.isenabled()
+        gradients = torch.is_grad_enabled()
+        collecting = gc.isenabled()
         gc.disable()  # collecting a dead model's graphs in the middle would spoil this one
         try:
             # All graphs share the random generator's tensors. Made in inference mode, those would
@@ -199,7 +203,8 @@ class Graphed:
                 torch.inference_mode(False),
                 torch.set_grad_enabled(gradients),
             ):
-                graph, inputs = torch.cuda.CUDAGraph(), [argument.clone() for argument in arguments]
+                graph = torch.cuda.CUDAGraph()
+                inputs = [argument.clone() for argument in arguments]
                 with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
                     return graph, inputs, self.function(*inputs)
         finally:

@@ -48,7 +48,8 @@ def import_source(source: str) -> ModuleType:
 
 def reference_to(definition: Any) -> str | None:
     """How another process can import a function or a class. None for one in a notebook or the main script."""
-    module, name = sys.modules.get(_module_of(definition)), getattr(definition, "__qualname__", "")
+    module = sys.modules.get(_module_of(definition))
+    name = getattr(definition, "__qualname__", "")
     if not name.isidentifier() or not getattr(module, "__file__", None) or module is sys.modules["__main__"]:
         return None
     assert module

@@ -55,7 +55,8 @@ def progress(description: str, total: float, *, done: float = 0) -> Iterator[Adv
             bar = _start_bar(description, total, done)
         bar.update(bar.task_ids[0], completed=done)
         if bar.disable and waited > SECONDS_BETWEEN_LINES:
-            last_line, task = time.monotonic(), bar.tasks[0]
+            last_line = time.monotonic()
+            task = bar.tasks[0]
             left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
             bar.console.out(f"{description}: {task.percentage:.0f}%{left}", highlight=False)
 

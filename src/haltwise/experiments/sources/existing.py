@@ -83,7 +83,8 @@ class ExistingModel(Source):
         return len(self.dataset("test").inputs[0].shots) if self.unit == "question" else None
 
     def read_splits(self) -> dict[str, Dataset]:
-        task, options = self.settings.task, self.settings.reading
+        task = self.settings.task
+        options = self.settings.reading
         if self.is_checkpoint:
             return question_splits(task, QuestionInputs.accept(options))
         inputs = self.runner.inputs
@@ -141,7 +142,8 @@ class ExistingModel(Source):
         claim(self.folder.path, self.owner, self.changes)
 
     def manifest(self) -> Json:
-        rows, runner = self._about_the_rows(), self.runner
+        rows = self._about_the_rows()
+        runner = self.runner
         manifest = rows | {"dtype": dtype_name(runner.dtype), "model": runner.fingerprint}
         if runner.backend.info.is_users_code:
             manifest |= {"model": f"{runner.fingerprint}, {runner.loops} loops", "outputs": self._probe()}
@@ -152,7 +154,8 @@ class ExistingModel(Source):
         return self._changes(stored, self.manifest())
 
     def read_column(self, column: str) -> Iterable[Dataset]:
-        inputs, path = self.runner.inputs, Path(self.settings.task)
+        inputs = self.runner.inputs
+        path = Path(self.settings.task)
         if not path.is_file() or path.suffix == ".npz":
             return super().read_column(column)
         options = self.settings.reading.model_copy(update={"answer_column": column})
@@ -276,7 +279,8 @@ def _harness_metrics(test: Trajectories, labelled: bool) -> Json:
     columns = columns_of(test)
     if not labelled or "choice_sums" not in columns:
         return dict.fromkeys(METRICS.values())
-    sums, lengths = columns["choice_sums"][:, -1], columns["choice_lengths"]
+    sums = columns["choice_sums"][:, -1]
+    lengths = columns["choice_lengths"]
     scores = {"acc": sums, "acc_norm": sums / lengths.clip(min=1).astype(np.float32)}
     return {name: float((each.argmax(-1) == test.labels).mean()) for name, each in scores.items()}
 

@@ -181,7 +181,8 @@ class Finetuning(TrainedModel):
             )
         if self.task.kind == "tagging" and (self.task.token_dropout or self.settings.objective.gate_kind):
             raise InputError("a tagger takes neither task.token_dropout nor an objective with a gate")
-        objective, analysis = self.settings.objective, self.settings.analysis
+        objective = self.settings.objective
+        analysis = self.settings.analysis
         if not self.labelled and not objective.distils:
             raise InputError(f'{self.task.path} has no labels, so objective.kind must be "distil"')
         if objective.distils and not self._keeps_classes:
@@ -224,7 +225,8 @@ class Finetuning(TrainedModel):
 
     def probe(self, batch: int, distributed: Distributed) -> Probe:
         """Its other work is the recording, and reading the training texts if the model is frozen."""
-        checkpoint, frozen = self.starting_point(), self.model.frozen
+        checkpoint = self.starting_point()
+        frozen = self.model.frozen
         network = checkpoint.network.to(distributed.device)
         data = self._training_rows(checkpoint.network)
         probed = data.sample(max(PROBED_TEXTS, batch), 0)
@@ -328,7 +330,9 @@ class Finetuning(TrainedModel):
     def _training(
         self, checkpoint: EncoderCheckpoint, data: Dataset, size: int, distributed: Distributed
     ) -> tuple[LoopedLossModule, RowBatches]:
-        settings, network, labels = self.settings, checkpoint.network, data.labels.numbers
+        settings = self.settings
+        network = checkpoint.network
+        labels = data.labels.numbers
         tokens = tokenise(checkpoint.tokenizer, data.inputs)
         last = None if self._keeps_classes else network.output_layer
         new = nn.ModuleList(filter(None, [network.heads, network.gate, last])).parameters()
@@ -357,7 +361,9 @@ class Finetuning(TrainedModel):
 
     def starting_point(self) -> EncoderCheckpoint:
         """The checkpoint with the exits that this run trains. They start as its own, if those fit."""
-        model, objective, keeps = self.model, self.settings.objective, self._keeps_classes
+        model = self.model
+        objective = self.settings.objective
+        keeps = self._keeps_classes
         sizes: Json = {"loops": model.loops, "longest": model.block}
         checkpoint = read_encoder(
             self.source, **sizes, options=model, new_task=None if keeps else self.task.kind

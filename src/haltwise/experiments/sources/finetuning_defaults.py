@@ -136,7 +136,8 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
         raise InputError(
             f"--heads-only gives the unchanged model a head for each depth, so leave out {min(changes)}"
         )
-    early, distils = OBJECTIVES[kind].has_early_losses, OBJECTIVES[kind].distils
+    early = OBJECTIVES[kind].has_early_losses
+    distils = OBJECTIVES[kind].distils
     # A classifier's own head was trained at its own last loop, so that model keeps its depth.
     is_new = not model.frozen and not keeps_head
     loops = config.num_hidden_layers
@@ -227,7 +228,8 @@ def _listed_classes(task: Classification, folder: Path, new_head: bool) -> tuple
 
 def _classes(task: Classification, folder: Path, new_head: bool) -> tuple[tuple[str, ...], bool]:
     """The classes in the order of the labels' numbers, and whether the checkpoint's own head has them."""
-    table, given = task.table, task.classes
+    table = task.table
+    given = task.classes
     exits = None if new_head else exits_of(folder)
     if exits is None:
         if not has_labels(table) and not given:

@@ -75,7 +75,8 @@ class Lenses(TextTraining):
         return load_tokenizer(self.source)
 
     def setup(self, distributed: Distributed) -> Setup:
-        batches, module = self.batches(distributed), self._module(distributed.device)
+        batches = self.batches(distributed)
+        module = self._module(distributed.device)
         return Setup(
             module, batches, partial(save_lenses, module.network.layers, module.llama.exits, self.source)
         )

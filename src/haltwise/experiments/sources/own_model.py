@@ -38,7 +38,8 @@ class OwnModelTraining(TrainedModel):
     @classmethod
     def complete(cls, given: Json, folder: Path) -> RunSettings:
         """With the model's own gate and, by default, its number of loops. This imports its code."""
-        model, objective = given["model"], given.get("objective", {})
+        model = given["model"]
+        objective = given.get("objective", {})
         decided = [f"model.{key}" for key in model.keys() & {"layers", "width", "block"}]
         if isinstance(objective, dict):  # anything else is refused when the settings are parsed
             objective = {"gate": "own"} | objective

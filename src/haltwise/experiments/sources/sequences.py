@@ -42,7 +42,8 @@ class SequenceTraining(TrainedModel):
 
     def check(self) -> None:
         super().check()
-        longest, block = self.task.longest, self.settings.model.block
+        longest = self.task.longest
+        block = self.settings.model.block
         if longest > block:
             raise InputError(f"the longest example has {longest} tokens, but model.block is {block}")
         if self.task.answers_at_each_token:
@@ -65,7 +66,8 @@ class SequenceTraining(TrainedModel):
         return float(np.isin(self.task.split("test").ids, self.task.split("train").ids).mean())
 
     def _setup(self, batch: int, distributed: Distributed) -> Setup:
-        settings, task = self.settings, self.task
+        settings = self.settings
+        task = self.task
         vocabulary = task.vocabulary()
         architecture = checkpoint.Architecture(
             model=settings.model,

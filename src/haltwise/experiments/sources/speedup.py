@@ -138,7 +138,8 @@ class Speedup(Finetuning):
         if kept:
             return kept
         log.info("timing the export against transformers and plain int8")
-        export, data = exported_runner(self.out), self.splits["test"].sample(self._inputs.timed_rows, 0)
+        export = exported_runner(self.out)
+        data = self.splits["test"].sample(self._inputs.timed_rows, 0)
         (timing,) = export.time(data, [for_sharing(policy)], repeats=3)
         rivals = race(export, usual_rivals(self.source, export.inputs.tokenizer), data)
         return replace(timing, rivals=rivals, policy=str(policy), certified=is_certified(policy))

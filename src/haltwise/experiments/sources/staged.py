@@ -36,7 +36,9 @@ from haltwise.utils.errors import log
 from haltwise.utils.storage import Json, atomic
 
 ORDINARY = "the ordinary fine-tuning"
-HEAD_STEPS, HEAD_BATCH, HEAD_LR = 1000, 160, 5e-3
+HEAD_STEPS = 1000
+HEAD_BATCH = 160
+HEAD_LR = 5e-3
 DISTILLED_STEPS = 0.5  # of the ordinary fine-tuning's, which keeps the job under twice as long as that
 SHALLOW_ENOUGH = 2.5  # a mean depth at which distilling has too little left to save
 

@@ -57,7 +57,9 @@ class TextTraining(TrainedModel):
     def complete(cls, given: Json, folder: Path) -> RunSettings:
         """Ouro's architecture leaves fewer settings open, and a checkpoint fewer still."""
         settings = super().complete(given, folder)
-        model, start, chosen = settings.model, settings.start, settings.task.model_fields_set
+        model = settings.model
+        start = settings.start
+        chosen = settings.task.model_fields_set
         sizes = set() if start else {"layers", "heads", "width", "inner", "rope_base", "tied"}
         decided = [f"model.{key}" for key in model.model_fields_set - {"loops", "block"} - sizes]
         if start or "tokenizer" in chosen:
@@ -133,7 +135,8 @@ class TextTraining(TrainedModel):
 
     def position_rows(self) -> tuple[Runner, list[Dataset]]:
         """A row is a window of a text."""
-        inputs, splits = self.runner.inputs, []
+        inputs = self.runner.inputs
+        splits = []
         for split in self.split_names:
             spans = [inputs.spans([ids]) for ids in inputs.texts(self.task.split(split))]
             examples = as_examples(
@@ -152,7 +155,8 @@ class TextTraining(TrainedModel):
 
     def batches(self, distributed: Distributed) -> Batches:
         """Each step's windows. The main process first tokenises the text, and saves the tokenizer."""
-        settings, scratch = self.settings, self.folder.scratch
+        settings = self.settings
+        scratch = self.folder.scratch
         if distributed.is_main and not (scratch / "tokens.bin").exists():
             tokenizer = self.tokenizer()
             tokenizer.save(scratch)
@@ -172,7 +176,8 @@ class TextTraining(TrainedModel):
         """Generation at batch 1. What its exits cost goes in a file of its own, as do some samples."""
         if kept:
             return kept
-        inputs, block = self.runner.inputs, self.settings.model.block
+        inputs = self.runner.inputs
+        block = self.settings.model.block
         model = LanguageModel(inputs.checkpoint)
         texts = self.task.split("test")[:MEASURED_TEXTS]
         prompts = [ids[: block // 4] for ids in inputs.texts(texts[:TIMED_PROMPTS])]

@@ -169,7 +169,8 @@ class TrainedModel(Source):
             yield "other data: one of its files has changed"
 
     def train(self, distributed: Distributed) -> None:
-        settings, folder = self.settings, self.folder
+        settings = self.settings
+        folder = self.folder
         self.splits  # noqa: B018  # they are read once, before the files are checked
         if folder.model.exists():
             self.check_files_are_unchanged()
@@ -262,7 +263,8 @@ class TrainedModel(Source):
         return self._data_fingerprint()
 
     def _data_fingerprint(self) -> str | None:
-        files, sha = self.files, hashlib.sha256()
+        files = self.files
+        sha = hashlib.sha256()
         for path in files:
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: sha)

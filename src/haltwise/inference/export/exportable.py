@@ -87,7 +87,8 @@ class Exportable:
 
     @cached_property
     def model(self) -> GraphModel:
-        module, inputs = self.runner.backend.module, self.runner.inputs
+        module = self.runner.backend.module
+        inputs = self.runner.inputs
         if isinstance(inputs, TextInputs):
             return _encoder_graph(module, inputs)
         return TracedArrays(module, self._tensor)
@@ -145,7 +146,8 @@ def _encoder_graph(module: Any, inputs: TextInputs) -> GraphModel:
 
 
 def _random_texts(inputs: TextInputs) -> Dataset:
-    rng, backend = np.random.default_rng(0), inputs.tokenizer.backend
+    rng = np.random.default_rng(0)
+    backend = inputs.tokenizer.backend
     sizes = (4 + row % 12 for row in range(CHECKED_TEXTS))
     texts = [backend.decode(rng.integers(backend.get_vocab_size(), size=size).tolist()) for size in sizes]
     texts = [text or "a" for text in texts]

@@ -12,7 +12,10 @@ from haltwise.utils.folders import Owner
 from haltwise.utils.result import Result
 from haltwise.utils.storage import digest, json_text, read_json, read_text, replace_together
 
-GRAPH, MANIFEST, POLICY, TOKENIZER = "model.onnx", "export.json", "policy.json", "tokenizer.json"
+GRAPH = "model.onnx"
+MANIFEST = "export.json"
+POLICY = "policy.json"
+TOKENIZER = "tokenizer.json"
 EXPORT = Owner("an export", MANIFEST, "export", (GRAPH, TOKENIZER, POLICY, "README.md"))
 
 

@@ -95,7 +95,8 @@ class _Exits:
         self._traced = cache(self._trace)
 
     def build(self) -> None:
-        g, model = self.g, self.model
+        g = self.g
+        model = self.model
         state, order = model.start(g)
         results = [g.SequenceEmpty(dtype=kind) for kind in self.outputs.values()]
         trails = [g.SequenceEmpty(dtype=BOOL if field == "mask" else FLOAT) for field in self.fields]
@@ -210,7 +211,8 @@ def _keep(readout: Readout, field: Tensor, mask: Tensor | None = None) -> Tensor
 
 def _signal(readout: Readout, loops: int, *given: Tensor) -> Tensor:
     """The signal after these loops, and any mask. A running state is worked out again from the first."""
-    kept, masks = given[:loops], dict(zip(["mask"], given[loops:], strict=False))
+    kept = given[:loops]
+    masks = dict(zip(["mask"], given[loops:], strict=False))
     if not readout.has_state:
         return worst_position(readout.function(*kept).float(), masks.get("mask"), readout.stops)
     tracker = SignalTracker(replace(readout, keep=None))

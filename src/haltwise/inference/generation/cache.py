@@ -41,7 +41,9 @@ class Cache:
     """
 
     def __init__(self, network: Network, slots: int, length: int) -> None:
-        self.network, self.slots, self.length = network, slots, length
+        self.network = network
+        self.slots = slots
+        self.length = length
         # It starts as zeros, because attention multiplies even masked values, and NaN would spread.
         self.kv = network.embeddings.new_zeros(network.cache_layers, slots, length, 2, *network.kv_shape)
         # Flat views from each layer on, so that one index can reach into the layers of later loops.
@@ -76,7 +78,8 @@ class TokenAttention:
     """
 
     def __init__(self, cache: Cache, slots: Ids, positions: Ids, ahead: Ids | int = 0) -> None:
-        self.cache, self.columns = cache, positions
+        self.cache = cache
+        self.columns = positions
         self.rows = slots + ahead * cache.loop_stride
         self.readers: dict[int | None, Reader] = {}  # by window
 
@@ -136,8 +139,10 @@ class PromptAttention:
     """The attention backend for whole prompts, which fills their slots. A shared prefix is computed once."""
 
     def __init__(self, cache: Cache, slots: Sequence[int], prompts: Sequence[Ids]) -> None:
-        self.cache, self.tree = cache, Tree(prompts, cache.network)
-        self.ids, self.positions = self.tree.ids.T, self.tree.positions.T
+        self.cache = cache
+        self.tree = Tree(prompts, cache.network)
+        self.ids = self.tree.ids.T
+        self.positions = self.tree.positions.T
         self.rotate = Rotation(cache.network.rotary, self.positions, cache.kv.dtype)
         self.ends = cache.tensor(np.array([path[-1] for path in self.tree.paths]))
         self.nodes = cache.tensor(np.concatenate(self.tree.paths))
@@ -159,7 +164,8 @@ class JointAttention:
     """The backend for several others' tokens in one batch, each with its offset in cache layers."""
 
     def __init__(self, cache: Cache, parts: Sequence[tuple[TokenAttention | PromptAttention, int]]) -> None:
-        self.parts, self.sizes = parts, [len(part.positions) for part, _ in parts]
+        self.parts = parts
+        self.sizes = [len(part.positions) for part, _ in parts]
         self.positions = torch.cat([part.positions for part, _ in parts])
         self.rotate = Rotation(cache.network.rotary, self.positions, cache.kv.dtype)
 

@@ -96,7 +96,9 @@ class Decoder:
     passes: float = field(default=0.0, init=False)  # the weights read for tokens after the prompts, in loops
 
     def __post_init__(self) -> None:
-        network, readout, lanes = self.network, self.policy.readout, self.slots * (self.drafts + 1)
+        network = self.network
+        readout = self.policy.readout
+        lanes = self.slots * (self.drafts + 1)
         pack_weights(network)
         self.cache = Cache(network, self.slots, self.length)
         self.head_cost = network.head_cost
@@ -111,7 +113,8 @@ class Decoder:
     @torch.inference_mode()
     @varying_shapes()
     def run(self, rows: Iterable[Row]) -> None:
-        network, queue = self.network, deque(rows)
+        network = self.network
+        queue = deque(rows)
         # What it costs to start new tokens, in loops. They wait until their waiting has cost as much.
         restart = network.embed_cost + (
             0 if self.policy.reads_logits else network.logits_cost + self.head_cost
@@ -139,7 +142,8 @@ class Decoder:
 
     def _admit(self, queue: deque[Row]) -> None:
         """Give the free slots to the next rows."""
-        tokens, room = list[_Token](), PREFILL_TOKENS - sum(len(each.state) for each in self.reading)
+        tokens = list[_Token]()
+        room = PREFILL_TOKENS - sum(len(each.state) for each in self.reading)
         for slot in range(self.slots) if queue else ():
             if slot in self.rows:
                 continue
@@ -153,10 +157,12 @@ class Decoder:
             backend = PromptAttention(self.cache, slots, [self.rows[slot].prompt for slot in slots])
             self.reading.append(_Prefill(tokens, backend, self.network.embed(backend.ids, backend)))
             for token in tokens:
-                token.stage, token.may_exit = "in prompt", False
+                token.stage = "in prompt"
+                token.may_exit = False
 
     def _start(self, slot: int, position: int, id_: int) -> _Token:
-        tokens, lanes = self.tokens[slot], self.drafts + 1
+        tokens = self.tokens[slot]
+        lanes = self.drafts + 1
         # A draft needs a lane, and the row must still want the token that would follow it.
         may_exit = not self.drafts or len(tokens) < min(self.drafts, self.rows[slot].remaining - 1)
         tokens.append(token := _Token(id_, slot, position, slot * lanes + position % lanes, may_exit))
@@ -165,7 +171,8 @@ class Decoder:
     def _embed(self, tokens: list[_Token]) -> None:
         if not tokens:
             return
-        ids, lanes = self.cache.tensor(np.array([[token.id] for token in tokens])), self._lanes(tokens)
+        ids = self.cache.tensor(np.array([[token.id] for token in tokens]))
+        lanes = self._lanes(tokens)
         self._keep(lanes, self.network.embed(ids, self._backend(tokens)))
         self.passes += self.network.embed_cost
         if self.rule:
@@ -187,7 +194,9 @@ class Decoder:
     def _run_loops(self, tokens: list[_Token], prefills: list[_Prefill]) -> None:
         """Run one loop on all of these, and more while no token leaves and none is waiting to join."""
         members: list[_Token | _Prefill] = [*tokens, *prefills]
-        done, count, lanes = min(each.loops for each in members), len(tokens), self._lanes(tokens)
+        done = min(each.loops for each in members)
+        count = len(tokens)
+        lanes = self._lanes(tokens)
         state, backend = self._batch(tokens, lanes, prefills, done)
         is_everyone = sum(map(len, self.tokens)) == count + sum(len(each.tokens) for each in prefills)
         while True:
@@ -214,7 +223,8 @@ class Decoder:
         self, tokens: list[_Token], lanes: Tensor, prefills: list[_Prefill], done: int
     ) -> tuple[Tensor, AttentionBackend]:
         """The states of all of these as one batch, with a backend for a call after `done` loops."""
-        states, parts = [], list[tuple[TokenAttention | PromptAttention, int]]()
+        states = []
+        parts = list[tuple[TokenAttention | PromptAttention, int]]()
         if tokens:
             states.append(self._states_of(lanes))
             parts.append((self._backend(tokens, np.array([token.loops - done for token in tokens])), 0))
@@ -230,13 +240,17 @@ class Decoder:
         self, tokens: list[_Token], lanes: Tensor, state: Tensor
     ) -> tuple[list[_Token], Tensor | None]:
         """The tokens that go to the head now, with their logits if the readout has computed those."""
-        network, last, logits = self.network, self.network.loops, None
+        network = self.network
+        last = self.network.loops
+        logits = None
         stops = [False] * len(tokens)
         if self.rule and any(token.may_exit and token.loops < self.policy.cap for token in tokens):
             if self.policy.reads_logits:
                 read = [index for index, token in enumerate(tokens) if token.may_exit or token.loops == last]
                 if len(read) < len(tokens):
-                    tokens, lanes, state = [tokens[index] for index in read], lanes[read], state[read]
+                    tokens = [tokens[index] for index in read]
+                    lanes = lanes[read]
+                    state = state[read]
                 values = logits = self._logits(tokens, state)
             else:
                 values = network.hidden(state[:, 0])
@@ -258,7 +272,8 @@ class Decoder:
                 network.features(prefill.state, prefill.backend)  # for its keys and values
             self._keep(self._lanes(prefill.tokens), prefill.state[prefill.backend.ends])
             for token in prefill.tokens:
-                token.stage, token.loops = "at head", network.loops
+                token.stage = "at head"
+                token.loops = network.loops
 
     def _logits(self, tokens: list[_Token], state: Tensor) -> Tensor:
         self.passes += self.network.logits_cost + self.head_cost
@@ -273,19 +288,23 @@ class Decoder:
             if token.stage == "gone":  # it followed a draft that has just been rejected
                 continue
             if self.drafts and token.loops < self.network.loops:
-                token.stage, token.may_exit, token.draft = "looping", False, (id_, token.loops)
+                token.stage = "looping"
+                token.may_exit = False
+                token.draft = (id_, token.loops)
                 self._start(token.slot, token.position + 1, id_)
             else:
                 self._commit(token, id_)
 
     def _commit(self, token: _Token, id_: int) -> None:
         """Add a token's successor to its row. Any later tokens stay only if they came from the same id."""
-        row, tokens = self.rows[token.slot], self.tokens[token.slot]
+        row = self.rows[token.slot]
+        tokens = self.tokens[token.slot]
         # A policy that never exits has drafted at full depth.
         draft = token.draft or ((id_, token.loops) if self.drafts and token.may_exit else None)
         is_accepted = draft is not None and draft[0] == id_
         row.add(id_, draft[1] if draft and is_accepted else token.loops)
-        row.drafted, row.accepted = row.drafted + (draft is not None), row.accepted + is_accepted
+        row.drafted = row.drafted + (draft is not None)
+        row.accepted = row.accepted + is_accepted
         row.work += self.costs[token.loops] + self.network.logits_cost * (token.heads - 1)
         del tokens[0]
         if not (is_accepted and row.remaining):
@@ -303,7 +322,8 @@ class Decoder:
                 self.skipping.append(token)
 
     def _fill_skipped_kv(self) -> None:
-        tokens, self.skipping = self.skipping, []
+        tokens = self.skipping
+        self.skipping = []
         if tokens and self.network.is_looped:
             self.cache.copy_to_later_loops(*np.array([(t.slot, t.position, t.loops) for t in tokens]).T)
         elif tokens:

@@ -136,11 +136,14 @@ class Continuation(Row):
         if text.endswith("\ufffd") and not self.ending:
             return ""
         piece = text[len(self.tokenizer.decode(self._before)) :]
-        self._before, self._undecoded = self._undecoded, []
+        self._before = self._undecoded
+        self._undecoded = []
         return piece
 
     def _truncate(self, length: int) -> None:
-        self.ending, self.text, start = "stop string", self.text[:length], 0
+        self.ending = "stop string"
+        self.text = self.text[:length]
+        start = 0
         for index, piece in enumerate(self.pieces):
             self.pieces[index] = self.text[start : start + len(piece)]
             start += len(piece)
@@ -156,7 +159,8 @@ class Continuation(Row):
             if self._sent_length + len(piece := self.pieces[index]) > certain:
                 break
             on_token(Token(self.index, self.ids[index], piece, self.depths[index]))
-            self._sent, self._sent_length = index + 1, self._sent_length + len(piece)
+            self._sent = index + 1
+            self._sent_length = self._sent_length + len(piece)
 
 
 @dataclass(frozen=True)
@@ -173,7 +177,8 @@ class Generator:
     def run(
         self, prompts: Sequence[Ids], on_token: Callable[[Token], object] | None = None
     ) -> list[Generation]:
-        decoding, repeats = self.decoding, Counter[bytes]()
+        decoding = self.decoding
+        repeats = Counter[bytes]()
         continuations = []
         for index, prompt in enumerate(prompts):
             # A prompt's random numbers do not depend on its index, but each repeat of it has its own.
@@ -200,7 +205,8 @@ class Generator:
         return [row.result() for row in continuations]
 
     def _warn_if_drafts_lose(self, decoder: Decoder, rows: list[Continuation]) -> None:
-        network, counts = self.network, [len(row.ids) - 1 for row in rows]
+        network = self.network
+        counts = [len(row.ids) - 1 for row in rows]
         around_loops = network.embed_cost + network.logits_cost + network.head_cost
         steps = max(*counts, sum(counts) / decoder.slots)
         if steps and decoder.passes - around_loops > WORTHWHILE * steps * (network.loops + around_loops):

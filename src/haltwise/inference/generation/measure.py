@@ -135,8 +135,10 @@ def as_timing(timing: GenerationTiming) -> Timing:
 
 def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> GenerationTiming:
     """Time a generator against full depth. It must have no stops, so both write equally many tokens."""
-    network, lossless = early.network, early.decoding.lossless
-    device, loops = network.embeddings.device, network.loops
+    network = early.network
+    lossless = early.decoding.lossless
+    device = network.embeddings.device
+    loops = network.loops
     plain = early.decoding.model_copy(update={"lossless": False})
     full = replace(early, policy=LivePolicy.fixed(loops), decoding=plain)
     in_loops = Stopwatch(device)
@@ -158,7 +160,8 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     # The first token comes from the prefill, so it is left out. `cost` includes filling the skipped KV.
     work = np.mean([network.cost(depth) for row in generated for depth in row.depths[1:]])
     possible = loop_fraction * (1 - float(work) / loops)
-    ratios, tokens = np.divide(seconds["full"], seconds["policy"]), sum(len(row.depths) for row in generated)
+    ratios = np.divide(seconds["full"], seconds["policy"])
+    tokens = sum(len(row.depths) for row in generated)
     drafted = sum(row.drafted for row in generated)
     has_saving = not lossless and possible >= LEAST_POSSIBLE_SAVING
     return GenerationTiming(

@@ -17,7 +17,9 @@ class ExitRule:
     """
 
     def __init__(self, readout: Readout, policy: LivePolicy, lanes: int) -> None:
-        self.readout, self.threshold, self.lanes = readout, policy.threshold, lanes
+        self.readout = readout
+        self.threshold = policy.threshold
+        self.lanes = lanes
         self.is_batched = not readout.has_state and (
             not readout.reads_all_loops or readout.padding is not None
         )
@@ -38,7 +40,8 @@ class ExitRule:
         return [holds and loop >= readout.first_loop for holds, loop in zip(stop, loops, strict=True)]
 
     def _together(self, values: Tensor, lanes: Tensor) -> Tensor:
-        readout, count = self.readout, self.earlier_loops
+        readout = self.readout
+        count = self.earlier_loops
         if count and self.history is None:
             like = readout.keep(values.float(), None) if readout.keep else values.float()
             self.history = like.new_full((count, self.lanes, *like.shape[1:]), readout.padding or 0)
@@ -52,7 +55,8 @@ class ExitRule:
         return signal
 
     def _each(self, values: Tensor, lanes: Tensor, loops: Sequence[int]) -> Tensor:
-        signals, undefined = [], torch.full((1,), torch.nan, device=values.device)
+        signals = []
+        undefined = torch.full((1,), torch.nan, device=values.device)
         for value, lane, loop in zip(values.split(1), lanes.tolist(), loops, strict=True):
             if loop == 1:
                 self.trackers[lane] = SignalTracker(self.readout)

@@ -133,7 +133,8 @@ class DocumentCandidates(CandidateInputs):
         return replace(Queries(**vars(data)), inputs=rows)
 
     def other_metrics(self, data: Dataset, logits: NDArray, depths: NDArray[np.int64]) -> dict[str, float]:
-        top_k, found = self.exits.top_k, []
+        top_k = self.exits.top_k
+        found = []
         for query, each in zip(data.inputs, pairwise([0, *self.ends(data)]), strict=True):
             if query.relevance:
                 scores = final_scores(logits[slice(*each)], depths[slice(*each)])

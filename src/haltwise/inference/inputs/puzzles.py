@@ -117,13 +117,15 @@ class PuzzleInputs(ArrayInputs):
         for what, (values, limit) in limits.items():
             if len(outside := values[(values < 0) | (values >= limit)]):
                 raise InputError(f"the {what} {outside[0]} is out of range, since this model has {limit}")
-        labels, mask = data.labels.numbers, data.mask
+        labels = data.labels.numbers
+        mask = data.mask
         if mask is not None and (mask := as_numbers("mask", mask)).size == tokens.size:
             mask = mask.reshape(tokens.shape)
         if labels is not None and labels.size == tokens.size:
             labels = labels.reshape(tokens.shape)
             if (ignored := labels == NO_LABEL).any():
-                labels, mask = labels * ~ignored, ~ignored if mask is None else ~ignored & mask.astype(bool)
+                labels = labels * ~ignored
+                mask = ~ignored if mask is None else ~ignored & mask.astype(bool)
         inputs = torch.from_numpy(np.concatenate([identifiers[:, None], tokens], 1, dtype=np.int32))
         return replace(
             Puzzles(**vars(data)), inputs=inputs, labels=replace(data.labels, numbers=labels), mask=mask

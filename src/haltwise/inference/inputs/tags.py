@@ -44,7 +44,8 @@ def with_token_tags(data: Dataset, tokenizer: EncoderTokenizer) -> Dataset:
                 f"{text[places[first][0] : places[last][1]].strip()} ({kind})" for first, last, kind in found
             )
 
-    names, words = data.labels.class_names, data.labels.numbers
+    names = data.labels.class_names
+    words = data.labels.numbers
     if words is not None and names:
         rows = [
             _token_tags(text, tags, tokenizer, names) for text, tags in zip(data.inputs, words, strict=True)

@@ -86,7 +86,8 @@ class TokenInputs(Inputs):
         """A row for each token but a text's first, and a group for each text."""
         with error_context(data.source.get("task")):
             texts = self.texts(data.inputs)
-        names, counts = [digest(ids) for ids in texts], [len(ids) - 1 for ids in texts]
+        names = [digest(ids) for ids in texts]
+        counts = [len(ids) - 1 for ids in texts]
         own = as_ids([f"{index} {name}" for index, name in enumerate(names)])
         columns = {"groups": as_ids(names).repeat(counts), "ids": own.repeat(counts) + np.arange(sum(counts))}
         recorder = Recorder(
@@ -117,7 +118,8 @@ class TokenInputs(Inputs):
         """Each prompt's token ids, which must leave room in the context for `new_tokens`."""
         if options and not chat:
             raise InputError("chat options apply only to a chat (chat=True, --chat)")
-        read, context = [], self.network.context_length
+        read = []
+        context = self.network.context_length
         for index, prompt in enumerate(_listed(prompts, "prompts"), start=1):
             with error_context(f"prompt {index}"):
                 if chat:
@@ -148,7 +150,8 @@ class TokenInputs(Inputs):
     def _ids(self, text: Any, *, special: bool = True) -> Ids:
         if isinstance(text, str):
             return self.tokenizer.encode([text], special=special)[0]
-        ids, size = np.asarray(text.cpu() if isinstance(text, Tensor) else text), len(self.network.embeddings)
+        ids = np.asarray(text.cpu() if isinstance(text, Tensor) else text)
+        size = len(self.network.embeddings)
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= size)).any():
             raise InputError(f"must be a string, or token ids from 0 to {size - 1}; messages need chat=True")
         return ids.astype(np.int64)
@@ -180,7 +183,8 @@ class _TokenRecording(Recording):
     def record_batch(self, items: Rows, inputs: Any) -> None:
         network = self.model.network
         tree = Tree([span.prompt for span in inputs], network)
-        state, loops = network.embed(tree.ids, tree), []
+        state = network.embed(tree.ids, tree)
+        loops = []
         for loop in range(1, network.loops + 1):
             state = network.loop(state, loop, tree)
             loops.append((network.hidden(state).contiguous(), network.features(state, tree)))
@@ -190,7 +194,8 @@ class _TokenRecording(Recording):
                 seen = {"logits": network.head(features[0, nodes]), "hidden": hidden[0, nodes]}
                 yield seen | ({"gate_logits": network.gate(seen["hidden"])} if self.model.has_gate else {})
 
-        rows, nodes = self.rows_of(items), tree.tensor(np.concatenate(tree.paths))
+        rows = self.rows_of(items)
+        nodes = tree.tensor(np.concatenate(tree.paths))
         for chunk in head_chunks(network, len(rows)):
             self.recorder.add(rows[chunk], observations(nodes[chunk]))
 

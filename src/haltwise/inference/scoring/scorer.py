@@ -17,8 +17,10 @@ from haltwise.models.lm.network import Network
 from haltwise.utils.devices import varying_shapes
 
 # The head is applied in chunks of this many logits.
-CPU_LOGITS, GPU_LOGITS = 2**22, 2**26
-CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 8192
+CPU_LOGITS = 2**22
+GPU_LOGITS = 2**26
+CPU_BATCH_TOKENS = 1024
+GPU_BATCH_TOKENS = 8192
 
 
 def head_chunks(network: Network, count: int) -> Iterator[slice]:
@@ -30,7 +32,8 @@ class ChoiceLayout:
     """A batch's tree, and the nodes at which the choices' tokens are predicted."""
 
     def __init__(self, questions: Sequence[Encoded], network: Network) -> None:
-        self.questions, self.network = questions, network
+        self.questions = questions
+        self.network = network
         columns = len(questions[0].divisors)
         cells, prompts, choices = zip(
             *(
@@ -51,7 +54,8 @@ class ChoiceLayout:
         # One entry for each token of each choice, in the order of the nodes that predict them.
         order = np.concatenate(readers).argsort(kind="stable")
         nodes, self.reader = np.unique(np.concatenate(readers)[order], return_inverse=True)
-        self.nodes, self.targets = tree.tensor(nodes), tree.tensor(np.concatenate(choices)[order])
+        self.nodes = tree.tensor(nodes)
+        self.targets = tree.tensor(np.concatenate(choices)[order])
         self.cells = tree.tensor(np.repeat(cells, [len(choice) for choice in choices])[order])
         self.divisors = tree.tensor(np.stack([question.divisors for question in questions]))
 
@@ -94,7 +98,8 @@ class Scorer:
 
     def observe(self, state: ScorerState, fields: Collection[str]) -> dict[str, Tensor]:
         """Beside logits, it can give the "sums" that they come from, and the "misses" of greedy decoding."""
-        layout, seen = state.layout, {}
+        layout = state.layout
+        seen = {}
         if "logits" in fields:
             sums, misses = layout.read(state.nodes)
             seen = {name: each for name, each in {"sums": sums, "misses": misses}.items() if name in fields}
@@ -107,7 +112,8 @@ class Scorer:
 
     def select(self, state: ScorerState, rows: Tensor) -> ScorerState:
         """Prune the tree to what these questions need."""
-        old, kept = state.layout, rows.tolist()
+        old = state.layout
+        kept = rows.tolist()
         new = ChoiceLayout([old.questions[row] for row in kept], self.network)
         old_paths = [old.tree.paths[path] for path in np.flatnonzero(np.isin(old.rows, kept))]
         sources = np.empty(len(new.tree), np.int64)

@@ -20,7 +20,8 @@ from haltwise.models.lm.network import Network
 from haltwise.models.lm.tokenizer import Ids
 
 # Queries attend in blocks. Small blocks waste less on masked pairs; a GPU wants few, large calls.
-CPU_BLOCK, GPU_BLOCK = 128, 1024
+CPU_BLOCK = 128
+GPU_BLOCK = 1024
 MAX_AFTER_PREFIX = 8192  # tokens by which a batch may grow to make use of a long shared prefix
 
 
@@ -41,15 +42,22 @@ class Tree:
     def __init__(self, sequences: Sequence[Ids], network: Network) -> None:
         ids, positions, ends = np.empty((3, sum(map(len, sequences))), np.int64)
         self.paths = [ids[:0]] * len(sequences)
-        size, previous, path = 0, ids[:0], ids[:0]
+        size = 0
+        previous = ids[:0]
+        path = ids[:0]
         for index in tree_order(sequences):
             sequence = sequences[index]
             shared = shared_length(previous, sequence)
             new = np.arange(size, size + len(sequence) - shared)
-            ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
-            size, previous, path = size + len(new), sequence, np.concatenate([path[:shared], new])
-            ends[path], self.paths[index] = size, path
-        self.device, dtype = network.embeddings.device, network.embeddings.dtype
+            ids[new] = sequence[shared:]
+            positions[new] = np.arange(shared, len(sequence))
+            size = size + len(new)
+            previous = sequence
+            path = np.concatenate([path[:shared], new])
+            ends[path] = size
+            self.paths[index] = path
+        self.device = network.embeddings.device
+        dtype = network.embeddings.dtype
         self.ids, self.positions = self.tensor(ids[None, :size]), self.tensor(positions[None, :size])
         self.rotate = Rotation(network.rotary, self.positions, dtype)
         self.blocks = list(self._blocks(ends[:size], dtype))
@@ -95,13 +103,11 @@ class BlockMask:
     def __init__(
         self, nodes: Tensor, visible: Tensor, ends: Tensor, positions: Tensor, dtype: torch.dtype
     ) -> None:
-        self.nodes, self.visible, self.ends, self.positions, self.dtype = (
-            nodes,
-            visible,
-            ends,
-            positions,
-            dtype,
-        )
+        self.nodes = nodes
+        self.visible = visible
+        self.ends = ends
+        self.positions = positions
+        self.dtype = dtype
         self.kept: dict[int | None, Tensor] = {}  # by sliding window
 
     def __call__(self, window: int | None) -> Tensor:
@@ -130,7 +136,9 @@ class TreeBatches(Batches):
             budget = max(self.most_tokens, shared + min(7 * shared, MAX_AFTER_PREFIX))
             if rows and (spent + self.tokens[row] - shared > budget or len(rows) == self.most_rows):
                 yield np.array(rows), [self.inputs[row] for row in rows]
-                rows, spent, shared = [], 0, 0
+                rows = []
+                spent = 0
+                shared = 0
             rows.append(row)
             spent += self.tokens[row] - shared
         if rows:

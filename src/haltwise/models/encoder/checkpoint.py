@@ -182,7 +182,8 @@ def in_transformers(folder: Path) -> Any:
 
 def replace_classifier(checkpoint: EncoderCheckpoint, classes: int) -> None:
     """Give it a classifier to train, or none for 0. As in transformers, that starts from any pooler."""
-    network, tensors = checkpoint.network, _tensors(checkpoint.folder)
+    network = checkpoint.network
+    tensors = _tensors(checkpoint.folder)
     network.replace_classifier(classes)
     if not isinstance(network, Encoder) or not network.classifier:
         return
@@ -195,7 +196,9 @@ def replace_classifier(checkpoint: EncoderCheckpoint, classes: int) -> None:
 
 def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
     """Write a trained checkpoint. It takes its tokenizer's files and its pooler from the one it began as."""
-    network, source, exits = checkpoint.network, checkpoint.folder, checkpoint.exits
+    network = checkpoint.network
+    source = checkpoint.folder
+    exits = checkpoint.exits
     assert exits
     if isinstance(network, WrappedEncoder):
         save_weights(network, folder)
@@ -260,7 +263,8 @@ def _load_wrapped(
 
 
 def _save_built_in(network: Encoder, source: Path, folder: Path) -> None:
-    config, tensors = network.config, _tensors(source)
+    config = network.config
+    tensors = _tensors(source)
     prefix = f"{config.family.prefix}." if network.output_layer else ""
     was = _prefix(tensors, config)
     poolers = (name for name in tensors if name.startswith(f"{was}pooler.") and not network.output_layer)

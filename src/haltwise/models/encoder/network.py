@@ -67,7 +67,9 @@ class Packing:
     def _buckets(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
         """Each bucket's token indices and mask [rows, longest], and each token's place among all of those."""
         doublings = np.ceil(np.log2(self.lengths / max(2 * self.lengths.min(), SHORT))).clip(min=0)
-        buckets, order, done = [], np.empty(self.lengths.sum(), np.int64), 0
+        buckets = []
+        order = np.empty(self.lengths.sum(), np.int64)
+        done = 0
         for rows in (doublings == each for each in np.unique(doublings)):
             positions = np.arange(self.lengths[rows].max())
             mask = positions < self.lengths[rows, None]
@@ -95,11 +97,16 @@ class Layer(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        width, mlp_dim, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-        self.heads, self.activation = config.num_attention_heads, ACTIVATIONS[config.hidden_act]
+        width = config.hidden_size
+        mlp_dim = config.intermediate_size
+        eps = config.layer_norm_eps
+        self.heads = config.num_attention_heads
+        self.activation = ACTIVATIONS[config.hidden_act]
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(width, width) for _ in range(4))
-        self.up_proj, self.down_proj = nn.Linear(width, mlp_dim), nn.Linear(mlp_dim, width)
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.up_proj = nn.Linear(width, mlp_dim)
+        self.down_proj = nn.Linear(mlp_dim, width)
+        self.attention_norm = nn.LayerNorm(width, eps)
+        self.mlp_norm = nn.LayerNorm(width, eps)
         self.dropout = nn.Dropout(0.0)
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
@@ -113,11 +120,13 @@ class Embeddings(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        size, self.padding_id = config.embedding_size or config.hidden_size, config.pad_token_id
+        size = config.embedding_size or config.hidden_size
+        self.padding_id = config.pad_token_id
         self.words = nn.Embedding(config.vocab_size, size)
         self.positions = nn.Embedding(config.max_position_embeddings, size)
         self.types = nn.Embedding(config.type_vocab_size, size) if config.type_vocab_size else None
-        self.norm, self.dropout = nn.LayerNorm(size, config.layer_norm_eps), nn.Dropout(0.0)
+        self.norm = nn.LayerNorm(size, config.layer_norm_eps)
+        self.dropout = nn.Dropout(0.0)
         self.projection = nn.Linear(size, config.hidden_size) if config.embedding_size else nn.Identity()
 
     def forward(self, tokens: Tokens, packing: Packing) -> Tensor:
@@ -135,7 +144,8 @@ class Embeddings(nn.Module):
 
 def classifier(config: EncoderConfig, classes: int) -> nn.Sequential:
     """The head that transformers gives this family for sequence classification."""
-    width, activation = config.hidden_size, ACTIVATIONS[config.classifier_act]
+    width = config.hidden_size
+    activation = ACTIVATIONS[config.classifier_act]
     return nn.Sequential(nn.Linear(width, width), activation, nn.Linear(width, classes))
 
 
@@ -188,7 +198,8 @@ class Encoder(WithExits):
         return state.packing.mean(state.x)
 
     def pair_summary(self, state: State) -> Tensor:
-        x, packing = state.x.float(), state.packing
+        x = state.x.float()
+        packing = state.packing
         assert packing.splits is not None
         bounds = packing.tensor(np.stack([packing.starts, packing.starts + packing.splits], 1).ravel())
         means = F.embedding_bag(torch.arange(len(x), device=x.device), x, bounds, mode="mean")

@@ -98,7 +98,8 @@ class WrappedEncoder(WithExits):
         return self._means(state, state.mask[:, None])[:, 0]
 
     def pair_summary(self, state: State) -> Tensor:
-        ids, mask = state.ids, state.mask
+        ids = state.ids
+        mask = state.mask
         separators = (ids == ids.gather(1, mask.sum(1, keepdim=True) - 1)).long()
         first_text = (separators.cumsum(1) == separators).long() * mask
         first_token = (mask.cumsum(1) == 1).long() * mask

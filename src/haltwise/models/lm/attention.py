@@ -25,10 +25,12 @@ class Rotary:
             unscaled: Tensor | float = 0.0
             if scaling.rope_type == "llama3":  # only low frequencies are scaled, with a ramp in between
                 cycles = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-                low, high = scaling.low_freq_factor, scaling.high_freq_factor
+                low = scaling.low_freq_factor
+                high = scaling.high_freq_factor
                 unscaled = ((cycles - low) / (high - low)).nan_to_num().clamp(0, 1)
             frequencies = unscaled * frequencies + (1 - unscaled) * frequencies / scaling.factor
-        self.frequencies, self.adjacent = frequencies, adjacent
+        self.frequencies = frequencies
+        self.adjacent = adjacent
         # (a, b) becomes (a cos - b sin, b cos + a sin): the minus is the sine of a negated angle.
         self.signed = torch.stack([-frequencies, frequencies], int(adjacent)).flatten()
         self.local: Rotary | None = None  # that of the sliding-window layers, where they have their own
@@ -40,9 +42,12 @@ class Rotation:
     def __init__(self, rotary: Rotary, positions: Tensor, dtype: torch.dtype) -> None:
         rotary.signed = rotary.signed.to(positions.device)
         angles = positions[..., None, None] * rotary.signed
-        self.adjacent, self.cos, self.sin = rotary.adjacent, angles.cos(), angles.sin()
+        self.adjacent = rotary.adjacent
+        self.cos = angles.cos()
+        self.sin = angles.sin()
         if not self.adjacent:
-            self.cos, self.sin = self.cos.to(dtype), self.sin.to(dtype)
+            self.cos = self.cos.to(dtype)
+            self.sin = self.sin.to(dtype)
         self.local = Rotation(rotary.local, positions, dtype) if rotary.local else None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -98,14 +103,16 @@ def attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, *, causal: bool = False
 ) -> Tensor:
     """Compute attention on tensors [B, S, heads, head size]. Keys and values may have fewer heads."""
-    shape, key_heads = queries.shape, keys.shape[2]
+    shape = queries.shape
+    key_heads = keys.shape[2]
     groups = shape[2] // key_heads
     if shape[1] == 1 and not causal:  # the heads of a group then stand in for S, and read their keys once
         by_head = queries.reshape(shape[0], key_heads, groups, shape[3])
         return _sdpa(by_head, keys, values, mask, False).reshape(shape)
     if groups > 1 and mask is not None and queries.is_cuda:
         # Before PyTorch 2.14, no fused CUDA kernel takes grouped queries together with a mask.
-        keys, values = keys.repeat_interleave(groups, 2), values.repeat_interleave(groups, 2)
+        keys = keys.repeat_interleave(groups, 2)
+        values = values.repeat_interleave(groups, 2)
     return _sdpa(queries.transpose(1, 2), keys, values, mask, causal).transpose(1, 2)
 
 

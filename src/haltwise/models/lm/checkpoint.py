@@ -149,7 +149,8 @@ def save_ouro(
 
     With `act`, the model type is another, since Ouro's own code would not mix the loops.
     """
-    folder, config = Path(folder), network.config
+    folder = Path(folder)
+    config = network.config
     weights = {name: weight.contiguous() for name, weight in network.state_dict().items()}
     with atomic(folder / hub.WEIGHTS) as temporary:
         save_file(weights, temporary, metadata={"format": "pt"})

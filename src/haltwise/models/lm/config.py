@@ -66,7 +66,8 @@ class DecoderConfig(Config):
         if stored.get("use_sliding_window") is False:
             stored.pop("sliding_window", None)
         # transformers 5 keeps all that concerns RoPE in rope_parameters, and transformers 4 never reads that.
-        newer, older = stored.pop("rope_parameters", None), stored.get("rope_scaling")
+        newer = stored.pop("rope_parameters", None)
+        older = stored.get("rope_scaling")
         if newer and older and _rope(newer)["rope_scaling"] != _rope(older)["rope_scaling"]:
             raise InputError(
                 "rope_scaling and rope_parameters disagree, and versions of transformers read that "

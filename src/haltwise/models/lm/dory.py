@@ -109,14 +109,21 @@ class Attention(nn.Module):
 
     def __init__(self, config: DoryConfig, window: int | None) -> None:
         super().__init__()
-        width, size = config.hidden_size, config.head_dim
-        inner, shared = config.num_attention_heads * size, config.num_key_value_heads * size
-        self.heads, self.window = (-1, size), window
-        self.q_proj, self.gate_proj = Linear(width, inner), Linear(width, inner)
-        self.k_proj, self.v_proj = Linear(width, shared), Linear(width, shared)
+        width = config.hidden_size
+        size = config.head_dim
+        inner = config.num_attention_heads * size
+        shared = config.num_key_value_heads * size
+        self.heads = (-1, size)
+        self.window = window
+        self.q_proj = Linear(width, inner)
+        self.gate_proj = Linear(width, inner)
+        self.k_proj = Linear(width, shared)
+        self.v_proj = Linear(width, shared)
         self.o_proj = Linear(inner, width)
-        self.sqk, self.sqk_unit = _scales(inner), size**0.5 / config.initializer_range
-        self.s_gate, self.s_gate_unit = _scales(inner), width**0.25 / config.initializer_range
+        self.sqk = _scales(inner)
+        self.sqk_unit = size**0.5 / config.initializer_range
+        self.s_gate = _scales(inner)
+        self.s_gate_unit = width**0.25 / config.initializer_range
 
     def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
         rotate = (self.window and backend.rotate.local) or backend.rotate
@@ -131,10 +138,14 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: DoryConfig) -> None:
         super().__init__()
-        width, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj, self.up_proj = Linear(width, inner), Linear(width, inner)
+        width = config.hidden_size
+        inner = config.intermediate_size
+        self.gate_proj = Linear(width, inner)
+        self.up_proj = Linear(width, inner)
         self.down_proj = Linear(inner, width)
-        self.suv_gate, self.suv_up, self.unit = _scales(inner), _scales(inner), width**0.5
+        self.suv_gate = _scales(inner)
+        self.suv_up = _scales(inner)
+        self.unit = width**0.5
 
     def forward(self, x: Tensor) -> Tensor:
         gate = F.silu(self.gate_proj(x) * (self.suv_gate * self.unit))
@@ -146,8 +157,10 @@ class Layer(nn.Module):
 
     def __init__(self, config: DoryConfig, index: int) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config, config.window(index)), MLP(config)
-        self.lambda_1, self.lambda_2 = _scales(config.hidden_size), _scales(config.hidden_size)
+        self.self_attn = Attention(config, config.window(index))
+        self.mlp = MLP(config)
+        self.lambda_1 = _scales(config.hidden_size)
+        self.lambda_2 = _scales(config.hidden_size)
         self.unit = config.ngpt_alpha_init / config.initializer_range
 
     def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
@@ -180,24 +193,32 @@ class Head(nn.Module):
 class Dory(Network):
     """The Dory network. Its state is [s, e]."""
 
-    config_class, options = DoryConfig, ("loops",)
+    config_class = DoryConfig
+    options = ("loops",)
     config: DoryConfig
 
     def __init__(self, config: DoryConfig, *, loops: int | None = None) -> None:
         super().__init__()
-        self.config, self.width = config, config.hidden_size
-        self.model, self.lm_head = Parts(config), Head(config)
-        self.loops, self.context_length = loops or config.n_recurrent_loops, config.max_position_embeddings
+        self.config = config
+        self.width = config.hidden_size
+        self.model = Parts(config)
+        self.lm_head = Head(config)
+        self.loops = loops or config.n_recurrent_loops
+        self.context_length = config.max_position_embeddings
         self.kv_shape = (config.num_key_value_heads, config.head_dim)
         self.rotary = config.rotary("full_attention")
         self.rotary.local = config.rotary("sliding_attention")
-        layers, looped = list(self.model.layers), config.looped_layers
-        self.inputs, self.outputs = layers[: looped.start], layers[looped.stop :]
-        self.block, self.layers_per_loop = layers[looped.start : looped.stop], len(looped)
+        layers = list(self.model.layers)
+        looped = config.looped_layers
+        self.inputs = layers[: looped.start]
+        self.outputs = layers[looped.stop :]
+        self.block = layers[looped.start : looped.stop]
+        self.layers_per_loop = len(looped)
         self.input_index = self.loops * self.layers_per_loop
         self.output_index = self.input_index + len(self.inputs)
         self.cache_layers = self.output_index + len(self.outputs)
-        self.embed_cost, self.logits_cost = len(self.inputs) / len(looped), len(self.outputs) / len(looped)
+        self.embed_cost = len(self.inputs) / len(looped)
+        self.logits_cost = len(self.outputs) / len(looped)
 
     @property
     def embeddings(self) -> Tensor:
@@ -227,7 +248,8 @@ class Dory(Network):
         return l2_norm(run_layers(self.outputs, self.hidden(state), backend, self.output_index))
 
     def head(self, features: Tensor) -> Tensor:
-        weight, scale = self.lm_head.weight, self.lm_head.logit_scale.float() / self.config.initializer_range
+        weight = self.lm_head.weight
+        scale = self.lm_head.logit_scale.float() / self.config.initializer_range
         return fast_linear(features, self.embeddings if weight is None else weight).float() * scale
 
     def tensor_name(self, stored: str) -> str:

@@ -69,7 +69,8 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.Wqkv, self.proj = Linear(width, 3 * width), Linear(width, width)
+        self.Wqkv = Linear(width, 3 * width)
+        self.proj = Linear(width, width)
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, heads, width // heads))
 
     def forward(self, x: Tensor, backend: AttentionBackend, cache_index: int) -> Tensor:
@@ -81,7 +82,8 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, width: int, mlp_dim: int) -> None:
         super().__init__()
-        self.fc, self.proj = Linear(width, 2 * mlp_dim), Linear(mlp_dim, width)
+        self.fc = Linear(width, 2 * mlp_dim)
+        self.proj = Linear(mlp_dim, width)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.fc(x).chunk(2, -1)
@@ -94,7 +96,8 @@ class Layer(nn.Module):
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
         width = config.n_embd
-        self.attn, self.mlp = Attention(width, config.n_heads), MLP(width, config.intermediate_size)
+        self.attn = Attention(width, config.n_heads)
+        self.mlp = MLP(width, config.intermediate_size)
         norms = (RMSNorm(width, config.norm_eps) for _ in range(4))
         self.norm_1, self.norm_2, self.norm_3, self.norm_4 = norms
 
@@ -127,14 +130,18 @@ class Parts(nn.Module):
 class Huginn(Network):
     """The Huginn network. Its state is [s, e], as the adapter takes it. Without a seed, s_0 is zero."""
 
-    config_class, options = HuginnConfig, ("loops", "seed")
+    config_class = HuginnConfig
+    options = ("loops", "seed")
     config: HuginnConfig
 
     def __init__(self, config: HuginnConfig, *, loops: int | None = None, seed: int | None = None) -> None:
         super().__init__()
-        self.config, self.seed, self.width = config, seed, config.n_embd
+        self.config = config
+        self.seed = seed
+        self.width = config.n_embd
         self.transformer = parts = Parts(config)
-        self.loops, self.context_length = loops or config.mean_recurrence, config.block_size
+        self.loops = loops or config.mean_recurrence
+        self.context_length = config.block_size
         self.kv_shape = (config.n_heads, self.width // config.n_heads)
         self.rotary = Rotary(self.kv_shape[1], config.rope_base, adjacent=True)
         self.layers_per_loop = len(parts.core_block)

@@ -20,7 +20,8 @@ DEFAULT_EXITS = 6
 class Layer(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config), MLP(config)
+        self.self_attn = Attention(config)
+        self.mlp = MLP(config)
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
@@ -38,7 +39,8 @@ class Lens(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.zeros(width, width)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.zeros(width, width))
+        self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.rms_norm(x, x.shape[-1:], eps=1e-6)
@@ -51,15 +53,19 @@ class Llama(StackNetwork):
     With `lenses`, one for each exit but the last, the state is [the residual stream, its lens's output].
     """
 
-    config_class, options, is_looped = DecoderConfig, ("exits",), False
+    config_class = DecoderConfig
+    options = ("exits",)
+    is_looped = False
 
     def __init__(self, config: DecoderConfig, *, exits: Sequence[int] | None = None) -> None:
         self.layers = [Layer(config) for _ in range(config.num_hidden_layers)]
         super().__init__(config, Stack(config, self.layers))
         self.exits = _exit_layers(exits, len(self.layers))
         self.spans = [range(*ends) for ends in pairwise((0, *self.exits))]
-        self.loops, self.cache_layers = len(self.exits), len(self.layers)
-        self.width, self.lenses = config.hidden_size, nn.ModuleList()
+        self.loops = len(self.exits)
+        self.cache_layers = len(self.layers)
+        self.width = config.hidden_size
+        self.lenses = nn.ModuleList()
 
     def new_lenses(self) -> nn.ModuleList:
         return nn.ModuleList(Lens(self.width) for _ in self.exits[:-1])
@@ -99,7 +105,8 @@ class Llama(StackNetwork):
         return self.exits[depth - 1] * self.loops / self.cache_layers
 
     def cost(self, depth: int) -> float:
-        layer, work = self.layers[0], self.work(depth)
+        layer = self.layers[0]
+        work = self.work(depth)
         skipping = weight_count(layer.self_attn.k_proj, layer.self_attn.v_proj) / weight_count(layer)
         return work + skipping * (self.loops - work)
 

@@ -44,7 +44,8 @@ class Attention(nn.Module):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        width, size = config.hidden_size, config.head_size
+        width = config.hidden_size
+        size = config.head_size
         self.heads = (-1, size)
         self.q_proj = Linear(width, config.num_attention_heads * size)
         self.k_proj = Linear(width, config.key_heads * size)
@@ -59,7 +60,8 @@ class Attention(nn.Module):
 
     def keys_and_values(self, x: Tensor, backend: AttentionBackend) -> tuple[Tensor, Tensor]:
         """Return the rotated keys and the values, as a KV cache stores them."""
-        keys, values = self.k_proj(x).unflatten(-1, self.heads), self.v_proj(x).unflatten(-1, self.heads)
+        keys = self.k_proj(x).unflatten(-1, self.heads)
+        values = self.v_proj(x).unflatten(-1, self.heads)
         return backend.rotate(keys), values
 
 
@@ -193,7 +195,8 @@ class StackNetwork(Network):
 
     def __init__(self, config: DecoderConfig, model: Stack) -> None:
         super().__init__()
-        self.config, self.model = config, model
+        self.config = config
+        self.model = model
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         self.context_length = config.max_position_embeddings
         self.rotary = Rotary(config.head_size, config.rope_theta, config.rope_scaling)

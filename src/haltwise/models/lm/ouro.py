@@ -28,7 +28,8 @@ class Layer(nn.Module):
 
     def __init__(self, config: OuroConfig) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config), MLP(config)
+        self.self_attn = Attention(config)
+        self.mlp = MLP(config)
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.input_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -55,7 +56,8 @@ class Ouro(StackNetwork):
 
     def __init__(self, config: OuroConfig, *, loops: int | None = None) -> None:
         super().__init__(config, GatedStack(config))
-        self.loops, self.layers_per_loop = loops or config.total_ut_steps, config.num_hidden_layers
+        self.loops = loops or config.total_ut_steps
+        self.layers_per_loop = config.num_hidden_layers
         self.cache_layers = self.loops * self.layers_per_loop
 
     def loop(self, state: Tensor, loop: int, backend: AttentionBackend) -> Tensor:
@@ -129,7 +131,9 @@ class TrainableOuro(nn.Module):
 
     def __init__(self, ouro: Ouro, *, gated: bool) -> None:
         super().__init__()
-        self.ouro, self.layers, self.gate = ouro.requires_grad_(True), ouro.model.layers, None
+        self.ouro = ouro.requires_grad_(True)
+        self.layers = ouro.model.layers
+        self.gate = None
         ouro.model.early_exit_gate.requires_grad_(gated)
         if gated:
             self.gate = Gate("linear", ouro.config.hidden_size, 0)

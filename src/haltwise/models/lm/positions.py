@@ -12,8 +12,12 @@ class PositionOuro(FreezingModel):
 
     def __init__(self, ouro: Ouro) -> None:
         super().__init__()
-        self.ouro, self.layers, self.gate = ouro, ouro.model.layers, ouro.model.early_exit_gate
-        self.loops, self.classes, self.logits_cost = ouro.loops, len(ouro.embeddings), ouro.head_cost
+        self.ouro = ouro
+        self.layers = ouro.model.layers
+        self.gate = ouro.model.early_exit_gate
+        self.loops = ouro.loops
+        self.classes = len(ouro.embeddings)
+        self.logits_cost = ouro.head_cost
 
     def embed(self, tokens: Tensor) -> State:
         ouro = self.ouro
@@ -40,7 +44,8 @@ class _ActiveAttention:
     """The attention backend for packed tokens [1, M, ...], which write over their own keys and values."""
 
     def __init__(self, ouro: Ouro, active: Active, state: State) -> None:
-        self.active, self.state = active, state
+        self.active = active
+        self.state = state
         self.positions = active.positions[None]
         self.rotate = Rotation(ouro.rotary, self.positions, ouro.embeddings.dtype)
         self.caches: State = {}

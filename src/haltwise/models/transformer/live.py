@@ -28,8 +28,10 @@ class PackedLayout:
     """
 
     def __init__(self, lengths: NDArray[np.int64], device: torch.device) -> None:
-        self.lengths, self.device = lengths, device
-        self.rows, self.longest = len(lengths), int(lengths.max())
+        self.lengths = lengths
+        self.device = device
+        self.rows = len(lengths)
+        self.longest = int(lengths.max())
 
     @cached_property
     def flat_indices(self) -> NDArray[np.int64]:
@@ -91,8 +93,10 @@ class LiveTransformer:
     def __init__(
         self, network: LoopedTransformer, dtype: torch.dtype = torch.float32, *, compile: bool = False
     ) -> None:
-        self.network, self.dtype = network.eval().requires_grad_(False), dtype
-        self.loops, self.device = network.settings.loops, network.embedding.weight.device
+        self.network = network.eval().requires_grad_(False)
+        self.dtype = dtype
+        self.loops = network.settings.loops
+        self.device = network.embedding.weight.device
         self.layers = list(network.each_layer())
         for module in network.layers.modules():
             if isinstance(module, nn.Linear):
@@ -112,7 +116,8 @@ class LiveTransformer:
         return State(layout, prefix, None, last, embedded if self.network.settings.inject else None)
 
     def step(self, state: State, loop: int) -> State:
-        layout, rows = state.layout, state.layout.rows
+        layout = state.layout
+        rows = state.layout.rows
         with self._precision():
             x = torch.cat((self._finished_prefix(state), state.last))
             if loop > 1 and state.embedded is not None:
@@ -163,7 +168,8 @@ class LiveTransformer:
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def _attend(self, layer: Layer, x: Tensor, layout: PackedLayout) -> Tensor:
-        qkv, rope_cos_sin = layout.to_grid(self.project(layer, x)), self._rope_table(layout.longest)
+        qkv = layout.to_grid(self.project(layer, x))
+        rope_cos_sin = self._rope_table(layout.longest)
         if layout.rows <= MAX_ATTENTION_ROWS:
             return layout.to_flat(layer.attend(qkv, rope_cos_sin, None))
         parts = [layer.attend(part, rope_cos_sin, None) for part in qkv.split(MAX_ATTENTION_ROWS)]

@@ -64,7 +64,9 @@ class Layer(nn.Module):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, mlp_dim, bias = settings.width, settings.mlp_dim, settings.bias
+        width = settings.width
+        mlp_dim = settings.mlp_dim
+        bias = settings.bias
         self.heads = settings.heads
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
@@ -197,7 +199,8 @@ def _rope_table(settings: ModelSettings) -> Tensor:
 def apply_rope(qkv: Tensor, rope_cos_sin: Tensor) -> Tensor:
     pairs = qkv.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, but not complex
-        (a, b), (cos, sin) = pairs.unbind(-1), rope_cos_sin.unbind(-1)
+        (a, b) = pairs.unbind(-1)
+        (cos, sin) = rope_cos_sin.unbind(-1)
         rotated = torch.stack((a * cos - b * sin, a * sin + b * cos), -1)
     else:
         rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope_cos_sin))

@@ -13,8 +13,11 @@ class PositionTransformer(FreezingModel):
 
     def __init__(self, network: LoopedTransformer) -> None:
         super().__init__()
-        self.network, self.layers, self.gate = network, network.layers, network.gate
-        self.loops, self.classes = network.settings.loops, network.classes
+        self.network = network
+        self.layers = network.layers
+        self.gate = network.gate
+        self.loops = network.settings.loops
+        self.classes = network.classes
         matrices = sum(each.numel() for each in network.layers[0].parameters() if each.ndim == 2)
         self.freezing_cost = 2 * network.settings.width**2 / matrices  # of those projections, in loops
 
@@ -62,5 +65,6 @@ class PositionTransformer(FreezingModel):
 
 
 def _keys_and_values(layer: Layer, x: Tensor) -> Tensor:
-    width, bias = x.shape[1], layer.qkv.bias
+    width = x.shape[1]
+    bias = layer.qkv.bias
     return F.linear(layer.attention_norm(x), layer.qkv.weight[width:], None if bias is None else bias[width:])

@@ -286,7 +286,8 @@ def load_benchmark(benchmark: Benchmark, options: QuestionOptions) -> Splits:
     cut_off, test = cut(shuffled(scored, options.seed), fraction) if fraction else ([], range(len(scored)))
 
     def question_set(split: str, members: Sequence[Question]) -> QuestionSet:
-        kept, stored = sample(members, options.limit, options.seed), prompt.model_dump(exclude_defaults=True)
+        kept = sample(members, options.limit, options.seed)
+        stored = prompt.model_dump(exclude_defaults=True)
         normalisation = options.normalisation or benchmark.normalisation
         return QuestionSet(kept, benchmark.name, split, options.seed, stored, normalisation)
 
@@ -348,7 +349,8 @@ def _format(
         solved[item.fields.get("subject", "")].append(template.shot(item))
     # Where a task declares no test split, the harness draws one more, in case it draws the question itself.
     drawn = shots + 1 if shots and benchmark.scored_split == "validation" else shots
-    random, questions = Random(_SHOT_SEED), []
+    random = Random(_SHOT_SEED)
+    questions = []
     for item, group in zip(items, groups(items), strict=True):
         subject = item.fields.get("subject", "")
         candidates = solved[subject]
