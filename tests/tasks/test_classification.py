@@ -41,6 +41,14 @@ def test_a_class_with_one_example_is_trained_and_named(tmp_path, caplog):
     assert "8 of the classes have only one example" in caplog.text and "class 0" in caplog.text
 
 
+def test_a_rare_class_is_named_rightly_where_the_models_head_has_another_order(tmp_path, caplog):
+    path = write_table(tmp_path / "t.csv", [*ROWS, ("seldom seen", "odd")])
+    task = Classification(path=str(path), classes=(*TOPICS, "odd"), validation_examples=30, test_examples=20)
+    rows = task.read(("odd", *TOPICS))
+    task.splits(rows, np.zeros(len(rows), bool))
+    assert "never validated: odd" in caplog.text
+
+
 def test_rows_without_a_text_or_a_label_are_counted(tmp_path, caplog):
     made = splits(write_table(tmp_path / "t.csv", [("", "pet"), (" ", "pet"), ("cat", ""), *ROWS]))
     assert sum(map(len, made.values())) == 100

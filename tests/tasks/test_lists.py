@@ -10,6 +10,7 @@ from helpers.tiny_encoder import write_encoder
 from haltwise import InputError
 from haltwise.inference.inputs.tags import with_token_tags
 from haltwise.models.encoder.checkpoint import tokenizer_of
+from haltwise.tasks.arrays import Arrays
 from haltwise.tasks.classification import Classification
 from haltwise.tasks.queries import Query
 
@@ -118,3 +119,12 @@ def test_queries_with_one_document_or_a_list_on_each_row(write):
     assert read(long, kind="reranking").inputs == read(listed, kind="reranking").inputs == expected
     with pytest.raises(InputError, match="2 documents, but 1 relevance labels"):
         read(write("u.jsonl", [rows[0] | {"relevance": [1]}]), kind="reranking")
+
+
+def test_a_studys_table_is_described_where_its_labels_for_each_position_repeat(tmp_path):
+    rows = [{"input": [number, 0], "label": [number % 2, 1]} for number in range(20)]
+    path = tmp_path / "rows.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    task = Arrays(path=str(path))
+    assert task.dataset("test").labels.numbers.shape == (3, 2)
+    assert task.describe().endswith("0 1 10, 1 1 10.")

@@ -233,6 +233,7 @@ def test_what_cannot_be_trained_is_refused():
         "nothing to train on": (toy.Toy(), LABELS * 0 - 100, {}),
         "did you mean 'batch_size'": (toy.Toy(), LABELS, {"batch": 8}),
         "did you mean 'optimiser'": (toy.Toy(), LABELS, {"optimizer": "muon"}),
+        "seed: ": (toy.Toy(), LABELS, {"seed": -1}),
         "your model's own": (toy.Toy(), LABELS, {"gate": "mlp"}),
         "needs a gate": (Gateless(), LABELS, {"objective": "halt"}),
         "no weights to train": (toy.Toy().requires_grad_(False), LABELS, {}),

@@ -68,7 +68,8 @@ class Arrays(Task):
         if is_npz(self.files[0]):
             return ""
         table = read_table(self.files[0], LAYOUT, self)
-        return describe_rows(table, table.labels() if len(table.different_labels) < len(table) / 2 else None)
+        labels = (" ".join(map(str, each)) if isinstance(each, tuple) else each for each in table.labels())
+        return describe_rows(table, labels if len(table.different_labels) < len(table) / 2 else None)
 
     def dataset(self, split: str) -> Dataset:
         return self.splits(None)[split]

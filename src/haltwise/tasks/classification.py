@@ -89,9 +89,11 @@ class Classification(TextColumns, Task):
     def plain_kind(self) -> TaskName:
         """The task that the file's labels show. Labels that are all among `classes` are single ones."""
         for kind, reader in READERS.items():
+            if reader.is_plain_in is None:
+                continue
             with suppress(InputError):  # it is not laid out for that task
-                table = reader.is_plain_in and sample_table(Path(self.path), reader.layout(), self)
-                if table and reader.is_plain_in and reader.is_plain_in(table) and not self._names_all(table):
+                table = sample_table(Path(self.path), reader.layout(), self)
+                if reader.is_plain_in(table) and not self._names_all(table):
                     return kind
         return "classification"
 
@@ -116,7 +118,8 @@ class Classification(TextColumns, Task):
         return all(label.isdecimal() for labels in self.table.different_labels for label in labels)
 
     def dataset(self, split: str) -> Dataset:
-        return self.splits(whole := self.read(), np.zeros(len(whole), bool))[split]
+        whole = self.read()
+        return self.splits(whole, np.zeros(len(whole), bool))[split]
 
     def splits(self, whole: Dataset, seen: NDArray[np.bool_]) -> dict[str, Dataset]:
         """The training, validation and test rows. A group stays in one of them.
@@ -174,19 +177,22 @@ class Classification(TextColumns, Task):
         is_seen = np.bincount(of_row, seen) > 0
         rank = order[is_seen[order].argsort(kind="stable")].argsort()[of_row]
         held_out = np.cumsum([self.validation_examples or 0, 0 if self.test else self.test_examples or 0])
-        if is_seen.any() and held_out[-1] > (new := np.count_nonzero(~is_seen)):
+        new = np.count_nonzero(~is_seen)
+        if is_seen.any() and held_out[-1] > new:
             held_out = held_out * new // held_out[-1]
         split_of = np.array(["validation", "test", "train"])[held_out.searchsorted(rank, side="right")]
         if (labels := data.labels.numbers) is not None and labels.ndim == 1:
             for missing in np.setdiff1d(labels, labels[split_of == "train"]):
                 split_of[rank == rank[labels == missing].max()] = "train"
-            counts = Counter(labels.tolist())
-            for what, count in {
-                "only one example, and so are trained but never validated": 1,
-                "no example": 0,
-            }.items():
-                if rare := [name for number, name in enumerate(self.classes) if counts[number] == count]:
-                    log.warning(
-                        f"{self.path}: {len(rare):,} of the classes have {what}: {', '.join(rare):.200}"
-                    )
+            self._warn_of_rare_classes(labels, data.labels.class_names or ())
         return split_of
+
+    def _warn_of_rare_classes(self, labels: NDArray[np.int64], names: Sequence[str]) -> None:
+        """`names` are in the logits' order, as the labels are, which need not be that of `classes`."""
+        counts = Counter(labels.tolist())
+        for count, what in (
+            (1, "only one example, and so are trained but never validated"),
+            (0, "no example"),
+        ):
+            if rare := [name for number, name in enumerate(names) if counts[number] == count]:
+                log.warning(f"{self.path}: {len(rare):,} of the classes have {what}: {', '.join(rare):.200}")

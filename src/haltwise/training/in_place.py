@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from haltwise.core.labels import Labels
@@ -66,7 +67,7 @@ class TrainingLog(Result):
 
 
 class _Settings(Settings):
-    seed: int
+    seed: NonNegativeInt
     objective: AnyObjective
     train: TrainSettings
 
@@ -112,7 +113,8 @@ def train(
     parts = nn.ModuleList(modules_of(module))
     folder = None if out is None else Path(out)
     device = next(parts.parameters(), torch.empty(0)).device
-    trainer.check_dtype(precision := choose_dtype(dtype, device))
+    precision = choose_dtype(dtype, device)
+    trainer.check_dtype(precision)
     with init_distributed(device) as distributed, ExitStack() as stack:
         trainer.check_batch(settings.train, distributed)
         stack.callback(parts.eval)
