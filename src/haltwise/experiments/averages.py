@@ -10,13 +10,13 @@ from haltwise.analysis.frontiers import Curve
 from haltwise.analysis.statistics import Spread, spread
 from haltwise.core.readouts import READOUTS
 from haltwise.experiments.findings import Finding
-from haltwise.experiments.methods import compare_methods
 from haltwise.experiments.privacy import without_paths
 from haltwise.experiments.results import ByLoop, LogEntry
 from haltwise.experiments.summary import (
     ExperimentSummary,
     LevelSummary,
     MeanCurve,
+    Methods,
     ReadoutSummary,
     TrainingCurve,
     VariantSummary,
@@ -33,7 +33,7 @@ TIMED = (
 
 
 def summarise_experiment(
-    experiment: Experiment, found: Finding, analysis_settings: Json
+    experiment: Experiment, found: Finding, methods: Methods | None, analysis_settings: Json
 ) -> ExperimentSummary:
     first = experiment.variants[0].runs[0]
     settings = first.settings.model_dump(mode="json", exclude={"seed", "objective"}) if first.settings else {}
@@ -54,7 +54,7 @@ def summarise_experiment(
         leading=tuple(variant.name for variant in experiment.leading),
         marks=found.marks,
         variants=tuple(_variant(each, targets, best=each.name in best) for each in experiment.variants),
-        positions=compare_methods(experiment),
+        positions=methods,
     )
 
 

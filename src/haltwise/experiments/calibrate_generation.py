@@ -113,7 +113,8 @@ def calibrate_generation(
 def _split(prompts: list[Ids], bound: TextBound) -> tuple[list[Ids], list[Ids]]:
     """The prompts that plan, and those that certify. Copies count once, and their order does not matter."""
     distinct = [ids for _, ids in sorted({ids.tobytes(): ids for ids in prompts}.items())]
-    if len(distinct) < (needed := max(examples_needed(bound.limit, bound.confidence), 4)):
+    needed = max(examples_needed(bound.limit, bound.confidence), 4)
+    if len(distinct) < needed:
         raise InputError(
             f"a difference of at most {bound.limit:g} with a confidence of {bound.confidence:g} needs at "
             f"least {needed:,} different prompts, and there are {len(distinct):,}; give more, or allow a "

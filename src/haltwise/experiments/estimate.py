@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.core.losses import reach
 from haltwise.experiments.job import Job
 from haltwise.experiments.sources.existing import ExistingModel
 from haltwise.experiments.sources.trained import TrainedModel
@@ -39,10 +38,10 @@ def estimate_training(sources: Sequence[TrainedModel]) -> Json:
     runs: list[Json] = []
     for source in sources:
         settings = source.settings
-        train = source.settings.train
+        train = settings.train
         # Runs that differ only in their seed or in how their losses are weighted take as long.
-        running = reach(settings.objective.prior_over(settings.model.loops), settings.objective.sampling)
-        key = digest(settings.model_dump(mode="json", include={"task", "model", "train"}), running.tolist())
+        running = settings.objective.reach(settings.model.loops)
+        key = digest(settings.model_dump(mode="json", include={"task", "model", "train"}), running)
         cost = costs[key] = costs.get(key) or _step_cost(source)
         rows = train.steps * train.batch
         runs.append(

@@ -54,8 +54,8 @@ def export(
         raise InputError(f"{out}: holds a report, which would no longer be true; use another --out")
     name = str(source) if isinstance(source, str | Path) else None
     folder = RunFolder(Path(name).expanduser()) if name else None
-    if policy is None and folder and folder.policy.exists():
-        policy = Policy.load(folder.policy)
+    if policy is None and folder:
+        policy = folder.saved_policy()
     if policy is not None:
         check_is_policy(policy)
     runner = _opened(source, policy)
@@ -82,13 +82,12 @@ def check_destination(out: Path) -> None:
 def ship(shipment: Shipment, policy: Policy, out: Path, rows: Dataset) -> Export:
     """Write the export of a policy that is settled, after checking its graph on a sample of these rows."""
     inputs = shipment.runner.inputs
-    policy = for_sharing(policy)
+    policy = as_exported(policy)
     statement = statement_of(policy)
     metadata = {"class_names": json.dumps(inputs.graph_names), "certificate": statement}
     backend = shipment.model.backend(policy, int8=shipment.int8, metadata=metadata)
-    data = replace(
-        rows.sample(min(CHECKED_ROWS, inputs.timed_rows or CHECKED_ROWS), 0).unlabelled(), mask=None
-    )  # a graph is given no mask
+    sample = rows.sample(min(CHECKED_ROWS, inputs.timed_rows or CHECKED_ROWS), 0)
+    data = replace(sample.unlabelled(), mask=None)  # a graph is given no mask
     _check_graph(Runner(backend, inputs), shipment, data, policy)
     assert isinstance(backend.graph, bytes)
     tokenizer = inputs.tokenizer.with_padding() if isinstance(inputs, TextInputs) else None
@@ -102,7 +101,7 @@ def ship(shipment: Shipment, policy: Policy, out: Path, rows: Dataset) -> Export
     return Export(str(out), str(policy), is_certified(policy), statement, shipment.int8, megabytes, len(data))
 
 
-def for_sharing(policy: Policy) -> Policy:
+def as_exported(policy: Policy) -> Policy:
     """Without the path of its model, and the hashes of the rows that fitted its gate."""
     certificate = policy.certificate and replace(policy.certificate, loaded_as=None)
     readout = policy.readout

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from haltwise.analysis.frontiers import TOLERANCE, shared_accuracy
 from haltwise.analysis.statement import ABOUT_POSITIONS, about_the_score, counted, percent
-from haltwise.experiments.methods import compare_methods
 from haltwise.experiments.results import Analysis, PolicyResult
 from haltwise.experiments.speedup_finding import ORIGINAL, speedup_sentences
 from haltwise.experiments.summary import Mark, Methods
@@ -39,8 +38,9 @@ class Finding(NamedTuple):
         return " ".join([self.headline, *self.details])
 
 
-def finding(experiment: Experiment) -> Finding:
-    if (methods := compare_methods(experiment)) and methods.methods[1:]:
+def finding(experiment: Experiment, methods: Methods | None = None) -> Finding:
+    """`methods` compares its ways to give each position a depth. Where it has several, they lead."""
+    if methods and len(methods.methods) > 1:
         return _methods(experiment.task, methods)
     variants = experiment.leading
     first = variants[0]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from haltwise.core.policy import Policy
 from haltwise.core.trajectories import Trajectories
 from haltwise.models.encoder.trained_on import TRAINED_ON
 from haltwise.utils.errors import InputError
@@ -57,6 +58,12 @@ class RunFolder:
 
     def records(self) -> tuple[Trajectories, Trajectories]:
         return Trajectories.load(self.record("validation")), Trajectories.load(self.record("test"))
+
+    def saved_policy(self) -> Policy | None:
+        return Policy.load(self.policy) if self.policy.exists() else None
+
+    def holds_a_job(self) -> bool:
+        return any((self.path / owner.manifest).exists() for owner in (RUN, EVALUATION))
 
     def cause_of_failure(self) -> str | None:
         return read_text(self.error).strip().partition("\n")[0] if self.error.exists() else None

@@ -153,7 +153,7 @@ class Job:
     def _discard_outdated(self, stored: Json, manifest: Json) -> None:
         folder = self.folder
         now = manifest["analysis"]
-        policy = Policy.load(folder.policy) if folder.policy.exists() else None
+        policy = folder.saved_policy()
         changes = _changed_analysis(stored.get("analysis") or _settings_of(policy, now), now)
         if not changes and stored.get("reference") != manifest.get("reference"):
             changes = [f"{now['against']} has changed"]

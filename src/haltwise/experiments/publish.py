@@ -3,8 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from haltwise.core.policy import Policy
-from haltwise.experiments.folder import EVALUATION, REPORT, RUN, RunFolder
+from haltwise.experiments.folder import REPORT, RUN, RunFolder
 from haltwise.experiments.privacy import MISTAKE_COLUMNS, saved_mistakes, with_texts, without_texts
 from haltwise.experiments.results import write_result
 from haltwise.experiments.settings import RunOptions
@@ -50,7 +49,7 @@ def for_sharing(summary: Summary, out: Path, *, embed_texts: bool) -> Summary:
 
 
 def folder_of(summary: Summary, run: FinishedRun, out: Path) -> RunFolder:
-    if any((out / owner.manifest).exists() for owner in (RUN, EVALUATION)):
+    if RunFolder(out).holds_a_job():
         return RunFolder(out)
     return RunFolder(out / (slug(run.name) if summary.type == "records" else run.name))
 
@@ -62,7 +61,7 @@ def check_runs(summary: Summary, out: Path) -> None:
         is_here = folder.policy.exists() or (folder.path / RUN.manifest).exists()
         if not run.policy or not is_here:
             continue
-        if not is_reported(Policy.load(folder.policy) if folder.policy.exists() else None, run):
+        if not is_reported(folder.saved_policy(), run):
             raise InputError(
                 f"{folder.policy}: is missing, or is not the policy that the summary reports; run the "
                 "command that made this folder again"

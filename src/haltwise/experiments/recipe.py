@@ -24,13 +24,8 @@ from haltwise.version import __version__
 
 BUILT_IN = Path(__file__).with_name("recipes")
 MOST_POINTS = 10_000
-PATHS = (
-    "task.path",
-    "task.test",
-    "task.tokenizer",
-    "start",
-    "model.source",
-)  # in a file, these start at its folder
+# In a file, these start at its folder.
+PATHS = ("task.path", "task.test", "task.tokenizer", "start", "model.source")
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -121,7 +116,8 @@ def _recipe(
     if isinstance(overrides, str):
         raise InputError('give overrides as a dict, such as {"train.steps": 1000}')
     changes = _flat(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
-    if not isinstance(paper := changes.pop("paper", content.pop("paper", False)), bool):
+    paper = changes.pop("paper", content.pop("paper", False))
+    if not isinstance(paper, bool):
         raise InputError(f"paper must be true or false, not {paper!r}")
     overridden = frozenset(key.removeprefix("grid.") for key in changes)
     points = _points(content, grids, changes)
@@ -134,13 +130,10 @@ def _points(
     base = _flat(content)
     grids = [_flat(table) for table in tables]
     for key, value in overrides.items():
-        value = (
-            str(value)
-            if isinstance(value, Path)
-            else list(value)
-            if isinstance(value, tuple | range)
-            else value
-        )
+        if isinstance(value, Path):
+            value = str(value)
+        elif isinstance(value, tuple | range):
+            value = list(value)
         if isinstance(value, str) and _is_path(key, Path(value)):
             value = str(Path(value).resolve())  # as typed, it starts where the user is
         for grid in grids:

@@ -20,7 +20,8 @@ from haltwise.experiments.analyse import (
 )
 from haltwise.experiments.averages import summarise_experiment
 from haltwise.experiments.findings import Finding, finding, policy_finding
-from haltwise.experiments.folder import DELETE, EVALUATION, RUN, RunFolder
+from haltwise.experiments.folder import DELETE, RunFolder
+from haltwise.experiments.methods import compare_methods
 from haltwise.experiments.plan import Run
 from haltwise.experiments.privacy import without_paths
 from haltwise.experiments.results import Analysis, GenerationResult, read_result
@@ -176,12 +177,15 @@ def _summary(
     settings: Mapping[str, AnalysisSettings],
     judge: Judge | None = None,
 ) -> Summary:
-    findings = [finding(experiment) for experiment in grouped]
+    findings = []
     described = []
-    for experiment, found in zip(grouped, findings, strict=True):
+    for experiment in grouped:
+        methods = compare_methods(experiment)
+        found = finding(experiment, methods)
+        findings.append(found)
         analysis = settings[experiment.variants[0].runs[0].name].model_dump(mode="json")
         claims = judge(experiment) if judge else ()
-        described.append(replace(summarise_experiment(experiment, found, analysis), claims=claims))
+        described.append(replace(summarise_experiment(experiment, found, methods, analysis), claims=claims))
     found = findings[0] if findings else Finding("No run has finished, so nothing was measured.")
     if kind == "evaluation study" and findings:
         found = Finding(f"{len(findings)} of {len(runs)} evaluations finished.")
@@ -202,7 +206,7 @@ def _check_folders(folders: Mapping[str, RunFolder], out: Path) -> None:
         names = ", ".join(map(repr, folders))
         raise InputError(f"the names {names} must give different folders; use letters and digits")
     for folder in folders.values():
-        if any((folder.path / owner.manifest).exists() for owner in (RUN, EVALUATION)):
+        if folder.holds_a_job():
             raise InputError(f"{folder.path} holds a run, whose policy would be replaced; use another --out")
 
 

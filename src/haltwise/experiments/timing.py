@@ -39,14 +39,14 @@ def time_job(
     policies = [policy, *readouts.values()]
     sides = len({*map(str, policies), str(Policy.fixed(runner.loops))}) + bool(options.baseline)
     sample = partial(_representative_rows, record, policy) if len(record) == len(data) else np.arange
-    fewest = min(fewest, most, len(data))
+    most = min(most, len(data))
+    fewest = min(fewest, most)
     probed = data.take(sample(fewest))
     predict = partial(runner.predict, probed, None, options.batch_size)
     seconds_per_row = min(seconds_of(predict, runner.device) for _ in range(2)) / len(probed)
     affordable = max(SHARE * job_rows, ALWAYS_AFFORDABLE / max(seconds_per_row, 1e-9))
-    most = min(most, len(data))
     repeats = REPEATS if affordable >= most * passes(sides, REPEATS) else FEWEST_REPEATS
-    rows = int(np.clip(affordable / passes(sides, repeats), min(fewest, most), most))
+    rows = int(np.clip(affordable / passes(sides, repeats), fewest, most))
     timing, *at_points = runner.time(
         data.take(sample(rows)),
         policies,

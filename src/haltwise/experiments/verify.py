@@ -18,8 +18,9 @@ def check_model(folder: RunFolder, load: Callable[[str | None], Runner]) -> None
     """
     files = [folder.record(split) for split in ("validation", "test")]
     scopes = [scope_of(Trajectories.load(file)) for file in files if file.exists()]
-    if not scopes and folder.policy.exists() and (certificate := Policy.load(folder.policy).certificate):
-        scopes = [certificate.scope]
+    policy = None if scopes else folder.saved_policy()
+    if policy and policy.certificate:
+        scopes = [policy.certificate.scope]
     fix = f"restore it, or delete {folder.path} to start again"
     try:
         model = load(scopes[0].dtype if scopes else None).scope()

@@ -169,7 +169,8 @@ def launch(
 
 
 def _note_lost(spec: Json, cause: str) -> None:
-    if not (error := RunFolder(Path(spec["folder"])).error).exists():
+    error = RunFolder(Path(spec["folder"])).error
+    if not error.exists():
         write_text(error, f"{cause}\n")
 
 

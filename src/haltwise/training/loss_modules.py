@@ -112,7 +112,8 @@ class LoopedLossModule(LossModule):
         correct = losses.is_correct(seen["logits"], labels, mask)
         # Every position that counts is a target, and a row's targets share its weight.
         counted = labels != losses.NO_LABEL if mask is None else mask & (labels != losses.NO_LABEL)
-        rows = (places := counted.nonzero(as_tuple=True))[0]
+        places = counted.nonzero(as_tuple=True)
+        rows = places[0]
         weights = batch.weight / counted.reshape(len(counted), -1).sum(1)[rows]
         logits = seen["logits"].movedim(1, -2)[places]  # [M, T, C]
         check_labels(labels[places], logits.shape[-1])
@@ -162,7 +163,8 @@ class LoopedLossModule(LossModule):
             going = reached[rows, loop - 1].nonzero()[:, 0]
             if 0 < len(going) < len(rows):
                 state = network.select(state, going)
-            if len(rows := rows[going]):
+            rows = rows[going]
+            if len(rows):
                 state = network.step(state, loop)
                 shown = network.observe(state, fields)
             if loop == 1:
@@ -176,7 +178,8 @@ class LoopedLossModule(LossModule):
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
-    if len(outside := labels[(labels != losses.NO_LABEL) & ((labels < 0) | (labels >= classes))]):
+    outside = labels[(labels != losses.NO_LABEL) & ((labels < 0) | (labels >= classes))]
+    if len(outside):
         raise InputError(
             f"the label {int(outside[0])} is out of range for {classes} classes; labels count from 0, and "
             f"{losses.NO_LABEL} is no label"

@@ -47,7 +47,7 @@ def prepare_training(
 ) -> tuple[LoopedLossModule, RowBatches]:
     """What the trainer takes, after checking that this model can be trained so."""
     network = _Trainable(module)
-    (inputs, labels) = _labelled(data)
+    inputs, labels = _labelled(data)
     _check_settings(network, objective, settings)
     probed = to_device(
         pick(inputs, np.arange(min(len(inputs), PROBED_ROWS))), next(network.parameters()).device
@@ -75,11 +75,13 @@ class _Trainable(nn.Module):
 
     @property
     def gate(self) -> nn.Module | None:
-        return each if isinstance(each := self._named["gate"], nn.Module) else None
+        gate = self._named["gate"]
+        return gate if isinstance(gate, nn.Module) else None
 
     @property
     def layers(self) -> nn.Module:
-        return each if isinstance(each := self._named["layers"], nn.Module) else nn.Identity()
+        layers = self._named["layers"]
+        return layers if isinstance(layers, nn.Module) else nn.Identity()
 
     def train(self, mode: bool = True) -> Self:
         """A part whose weights are all frozen stays in eval mode, so that its statistics are frozen too."""
@@ -106,12 +108,14 @@ def _labelled(data: Dataset) -> tuple[Any, NDArray[np.int64]]:
         )
     counts = ~np.isin(labels, PLACEHOLDERS)
     if mask is not None:
-        if (mask := as_numbers("mask", mask)).shape != labels.shape:
+        mask = as_numbers("mask", mask)
+        if mask.shape != labels.shape:
             raise InputError(
                 f"the mask has the shape {list(mask.shape)}, but the labels have {list(labels.shape)}"
             )
         counts &= mask.astype(bool)
-    if not len(rows := np.flatnonzero(counts.reshape(len(labels), -1).any(1))):
+    rows = np.flatnonzero(counts.reshape(len(labels), -1).any(1))
+    if not len(rows):
         raise InputError("there is nothing to train on: every label is -1 or -100, or is masked out")
     labels = np.where(counts, labels, NO_LABEL)
     return (inputs, labels) if len(rows) == len(inputs) else (pick(inputs, rows), labels[rows])

@@ -36,6 +36,7 @@ EPOCHS = 5
 LOOPS = 6  # of a looped model that is trained to exit early
 FEWEST_STEPS, MOST_EPOCHS = 400, 20  # a small file gets more epochs
 HEAD_STEPS = 5000  # with a frozen model, whose steps take milliseconds
+WHOLE_MODEL_PRIOR: Json = {"last": 0.3, "sampling": 0.7}  # where more than the heads is trained
 MANY_CLASSES = 10
 MOST_HELD_OUT = 5000
 MOST_OF_A_FILE = 0.2  # for validation, where the rest trains an ordinary model; otherwise twice that
@@ -162,7 +163,7 @@ def _defaults(point: _Given, task: Classification, folder: Path, objective: Json
         "task": splits | {"token_dropout": 0.1 if perturbed else 0.0},
         "model": {"loops": loops, "block": longest_of(folder)} | heads,
         "objective": {"kind": kind, "smoothing": 0.0 if distils or task.kind == "multi-label" else 0.1}
-        | ({} if model.frozen else {"last": 0.3, "sampling": 0.7}),
+        | ({} if model.frozen else WHOLE_MODEL_PRIOR),
         "train": _train(point.train, _learning_rate(config, loops, len(classes)), max(rows, 1), model.frozen),
     }
 
@@ -198,18 +199,20 @@ def _train(given: TrainSettings, lr: float, rows: int, frozen: bool) -> Json:
     batch = chosen("batch", 32)
     epochs = given.epochs or min(max(EPOCHS, FEWEST_STEPS * batch / rows), MOST_EPOCHS)
     steps = chosen("steps", HEAD_STEPS if frozen and not given.epochs else math.ceil(epochs * rows / batch))
-    return {
+    return paced(steps) | {
         "batch": batch,
-        "steps": steps,
         "lr": lr,
         "head_lr": 2e-3,
-        "warmup": steps // 10,
         "decay": "linear",
         "final_lr_share": 0.0,
         "weight_decay": 0.01,
         "compile": False,
-        "log_every": max(1, steps // 40),
     }
+
+
+def paced(steps: float) -> Json:
+    """The steps, with the settings that follow from their number."""
+    return {"steps": steps, "warmup": steps // 10, "log_every": max(1, steps // 40)}
 
 
 def _listed_classes(task: Classification, folder: Path, new_head: bool) -> tuple[tuple[str, ...], bool]:

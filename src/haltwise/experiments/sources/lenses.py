@@ -105,7 +105,8 @@ class Lenses(TextTraining):
 def _defaults(model: PretrainedDecoder) -> dict[str, Json]:
     """The default settings by table, for the lenses of a language model."""
     config = locate_language_model(model.source, model.revision) / "config.json"
-    if not isinstance(network := build(config), Llama):
+    network = build(config)
+    if not isinstance(network, Llama):
         raise InputError(
             f"{model.source} is a {type(network).__name__}, whose loops already share one trained head; only "
             f"a Llama-style model needs lenses. Use haltwise evaluate on it as it is"

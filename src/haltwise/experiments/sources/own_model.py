@@ -103,7 +103,9 @@ class OwnModelTraining(TrainedModel):
         return Probe(*self._training(self._new(), batch, distributed), tokens=1)
 
     def overlap(self) -> float:
-        return float(np.isin(self.splits["test"].groups, self.splits["train"].groups).mean())
+        trained_on = self.splits["test"].trained_on
+        assert trained_on is not None
+        return float(trained_on.mean())
 
     def _new(self) -> Any:
         return new_module(self.model.source, self.model.loops, self.settings.seed)

@@ -21,7 +21,7 @@ from haltwise.core.readouts import READOUTS
 from haltwise.core.tasks import ENCODER_TASKS
 from haltwise.core.trajectories import Trajectories, labelled_by
 from haltwise.experiments.analyse import Records, calibrate_record
-from haltwise.experiments.export import for_sharing, ship
+from haltwise.experiments.export import as_exported, ship
 from haltwise.experiments.results import Analysis, Outlook, Shipping, read_result, write_result
 from haltwise.experiments.rivals import race, usual_rivals
 from haltwise.experiments.settings import AnalysisSettings, RunOptions, RunSettings
@@ -129,7 +129,7 @@ class Speedup(Finetuning):
         return replace(super().described(analysis, records), shipping=self._shipping)
 
     def export(self, policy: Policy) -> None:
-        if not is_export_of(self.out, for_sharing(policy)):
+        if not is_export_of(self.out, as_exported(policy)):
             log.info("exporting")
             shipment = Shipment(self._exportable, None, policy.calibrated_for.dtype == "int8")
             ship(shipment, policy, self.out, self.splits["validation"])
@@ -140,7 +140,7 @@ class Speedup(Finetuning):
         log.info("timing the export against transformers and plain int8")
         export = exported_runner(self.out)
         data = self.splits["test"].sample(self._inputs.timed_rows, 0)
-        (timing,) = export.time(data, [for_sharing(policy)], repeats=3)
+        (timing,) = export.time(data, [as_exported(policy)], repeats=3)
         rivals = race(export, usual_rivals(self.source, export.inputs.tokenizer), data)
         return replace(timing, rivals=rivals, policy=str(policy), certified=is_certified(policy))
 

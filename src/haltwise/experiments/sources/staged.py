@@ -27,6 +27,7 @@ from haltwise.experiments.linear_probe import linear_probe
 from haltwise.experiments.results import Analysis, CheapBaseline, Choice, read_result, write_result
 from haltwise.experiments.sources.cached_exits import last_states
 from haltwise.experiments.sources.finetuning import Finetuning
+from haltwise.experiments.sources.finetuning_defaults import WHOLE_MODEL_PRIOR, paced
 from haltwise.experiments.sources.trained import PASSES_IN_A_STEP
 from haltwise.models.encoder.checkpoint import read_encoder
 from haltwise.training.objectives import Distillation, FixedPrior, LastLoop, Objective
@@ -36,7 +37,7 @@ from haltwise.utils.errors import log
 from haltwise.utils.storage import Json, atomic
 
 ORDINARY = "the ordinary fine-tuning"
-HEAD_STEPS = 1000
+MOST_HEAD_STEPS = 1000
 HEAD_BATCH = 160
 HEAD_LR = 5e-3
 DISTILLED_STEPS = 0.5  # of the ordinary fine-tuning's, which keeps the job under twice as long as that
@@ -122,7 +123,7 @@ class StagedFinetuning(Finetuning):
 
     @property
     def _heads(self) -> Finetuning:
-        steps = min(self.settings.train.steps, HEAD_STEPS)
+        steps = min(self.settings.train.steps, MOST_HEAD_STEPS)
         return self._stage(
             _Stage,
             self.folder.scratch / "heads",
@@ -137,7 +138,7 @@ class StagedFinetuning(Finetuning):
         return self._stage(
             _Stage,
             self.folder.scratch / "distilled",
-            Distillation(last=0.3, sampling=0.7),
+            Distillation(**WHOLE_MODEL_PRIOR),
             model=_continuing(self._heads),
             train=_schedule(steps),
         )
@@ -224,4 +225,4 @@ def _continuing(stage: Finetuning) -> Json:
 
 
 def _schedule(steps: int) -> Json:
-    return {"steps": steps, "epochs": None, "warmup": steps // 10, "log_every": max(1, steps // 40)}
+    return paced(steps) | {"epochs": None}

@@ -33,7 +33,7 @@ from haltwise.tasks.options import MAX_SHOTS, Normalisation, QuestionOptions
 from haltwise.tasks.tables.cells import Row, as_text
 from haltwise.tasks.tables.delimited import Headings, csv_records
 from haltwise.tasks.tables.formats import table_rows
-from haltwise.tasks.tables.labels import PLACEHOLDERS
+from haltwise.tasks.tables.labels import PLACEHOLDER_TEXTS
 from haltwise.tasks.tables.lines import file_lines
 from haltwise.tasks.tables.reader import Table
 from haltwise.utils.config import Settings
@@ -105,7 +105,7 @@ class Benchmark:
             raise InputError(f"not a row of {self.name}: it has no {error}") from None
         except (TypeError, AttributeError):
             raise InputError(f"not a row of {self.name}: its question and choices must be text") from None
-        given = "" if as_text(given) in set(PLACEHOLDERS) - set(labels) else given
+        given = "" if as_text(given) in set(PLACEHOLDER_TEXTS) - set(labels) else given
         answer = Answer(row.place, as_text(given), tuple(choices), tuple(labels))
         position = answer.position("from-0") if answer.given else None
         if answer.given and (position is None or (labels and answer.given not in labels)):
@@ -319,7 +319,8 @@ def _training_rows(
     if not held_out:
         return items, []
     order = shuffled(items, seed)
-    if held_out > (most := len(order) - (shots + 1 if shots else 0)):
+    most = len(order) - (shots + 1 if shots else 0)
+    if held_out > most:
         raise InputError(f"{benchmark.name} can spare {max(most, 0)} training rows; lower --extra-validation")
     pool, extra = (
         [items[index] for index in flattened(part)] for part in (order[held_out:], order[:held_out])

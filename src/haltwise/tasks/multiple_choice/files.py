@@ -111,9 +111,9 @@ def read_items(
     table: Table, options: QuestionOptions, template: Template, classes: tuple[str, ...]
 ) -> list[Item]:
     """A table's items. Unless the user has said which columns to read, no text may be left out."""
-    table = parsing.flattened(table)
+    table = parsing.with_rows_unnested(table)
     choices = find_choices(present_columns(table.rows), options)
-    items = parsing.read_items(table, choices, template, classes, options.answers)
+    items = parsing.parse_items(table, choices, template, classes, options.answers)
     if not (options.template or options.text_column):
         parsing.check_all_text_is_read(table, choices, template)
     return items
@@ -122,9 +122,9 @@ def read_items(
 def _with_prompt(table: Table, options: QuestionOptions) -> tuple[list[Item], FilePrompt]:
     """A table's items, and the prompt, still without shots, that the options and the table decide."""
     classes: tuple[str, ...] = ()
-    if not find_choices(present_columns(parsing.flattened(table).rows), options):
+    if not find_choices(present_columns(parsing.with_rows_unnested(table).rows), options):
         is_asked_for = bool(options.template or options.answer_column)
-        classes = parsing.find_classes(table, options.classes, is_asked_for=is_asked_for)
+        classes = parsing.classes_to_score(table, options.classes, is_asked_for=is_asked_for)
     template = _template(options) or Template(_CLASSIFICATION_TEMPLATE if classes else _QUESTION_TEMPLATE)
     items = read_items(table, options, template, classes)
     header = f"{_unescaped(options.header).strip()}\n\n" if options.header else ""

@@ -26,7 +26,7 @@ def unnested(row: Row) -> Row:
     return row
 
 
-def flattened(table: Table) -> Table:
+def with_rows_unnested(table: Table) -> Table:
     return replace(table, rows=[*map(unnested, table.rows)])
 
 
@@ -41,7 +41,7 @@ def check_all_text_is_read(table: Table, choices: Sequence[str], template: Templ
         )
 
 
-def read_items(
+def parse_items(
     table: Table, choices: tuple[str, ...], template: Template, classes: tuple[str, ...], form: AnswerForm
 ) -> list[Item]:
     """A table's questions, whose choices are in these columns, or else are the `classes`."""
@@ -67,7 +67,7 @@ def read_items(
     return items
 
 
-def find_classes(table: Table, given: Sequence[str], *, is_asked_for: bool) -> tuple[str, ...]:
+def classes_to_score(table: Table, given: Sequence[str], *, is_asked_for: bool) -> tuple[str, ...]:
     """The classes of a file without choices. `is_asked_for` if the user's options show that it has none."""
     if given:
         classes = tuple(name.strip() for name in given)

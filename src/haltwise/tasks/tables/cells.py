@@ -78,8 +78,11 @@ def as_label(cell: Any) -> str:
 
 def as_list(cell: Any) -> list[Any] | None:
     """A cell's items, if it is a list or the text that JSON, Python or NumPy writes for one."""
-    if not isinstance(cell, str) or not (cell := cell.strip()).startswith("[") or not cell.endswith("]"):
+    if not isinstance(cell, str):
         return list(cell) if isinstance(cell, list | tuple) else None
+    cell = cell.strip()
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     if not _LIST.fullmatch(cell):

@@ -17,9 +17,9 @@ from haltwise.tasks.tables.reader import MOST_CLASSES, Table
 from haltwise.utils.errors import InputError, log, unknown
 
 NO_CLASS = -1
-PLACEHOLDERS = ("-1", "-100")  # what data sets and training code give where there is no label
+PLACEHOLDER_TEXTS = ("-1", "-100")  # `core.labels.PLACEHOLDERS` as text; importing that would load PyTorch
 _BOOLEANS = {"false": 0, "true": 1}
-_MISSING = {*PLACEHOLDERS, "-", "--", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
+_MISSING = {*PLACEHOLDER_TEXTS, "-", "--", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,9}")
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?|[-+]?[0-9.]+%")
 _LIST = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)|-?[0-9]+([ ,;|]+-?[0-9]+)+", re.DOTALL)
