@@ -1,6 +1,7 @@
 """Refilled batches for adapters that have no `merge`."""
 
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -113,6 +114,65 @@ def test_batches_refill_only_where_that_changes_no_result(kind, refills):
     first, last = ([rows for loop, rows, _ in module.stepped if loop == each] for each in (1, 4))
     assert sum(first) == len(TEXTS) and sum(last) == np.sum(expected.depths == 4)
     assert (np.mean(last) > 7) == refills
+
+
+class WidthOnTheModule(Plain):
+    """Like a causal mask that `start` builds, its width is that of the batch which started last."""
+
+    def start(self, texts):
+        letters, counts = super().start(texts)
+        self.width = letters.shape[1]
+        return letters, counts
+
+    def step(self, state, loop):
+        letters, counts = super().step(state, loop)
+        return letters, counts + self.width
+
+
+class GateOnTheModule(Plain):
+    """Only its gate reads what the module keeps of a batch."""
+
+    def start(self, texts):
+        self.bias = torch.tensor([text.count("a") - 2.5 for text in texts])
+        return super().start(texts)
+
+    def observe(self, state, fields):
+        gate = {"gate_logits": self.bias} if "gate_logits" in fields else {}
+        return super().observe(state, fields) | gate
+
+    def select(self, state, rows):
+        self.bias = self.bias[rows]
+        return super().select(state, rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy", "earlier"),
+    [
+        (WidthOnTheModule, POLICY, []),
+        (WidthOnTheModule, POLICY, [text for text in TEXTS if len(text) == 6]),
+        (GateOnTheModule, hw.Policy("gate", 0.6), []),
+        (WithPlaces, POLICY, ["abcabc"] * 40),
+        (WithPlaces, POLICY, ["abcabc"] * 40 + ["abc"]),
+    ],
+)
+def test_no_adapter_passes_for_safe_by_the_luck_of_the_tried_rows(kind, policy, earlier):
+    model = hw.Model(kind())
+    model.predict(earlier, policy=policy, batch_size=16)
+    found = model.predict(TEXTS, policy=policy, batch_size=16)
+    with patch("haltwise.inference.backend.can_concatenate", return_value=False):
+        expected = hw.Model(kind()).predict(TEXTS, policy=policy, batch_size=16)
+    assert np.array_equal(found.depths, expected.depths)
+    assert np.array_equal(found.logits, expected.logits)
+
+
+def test_a_warm_up_on_equal_rows_does_not_rule_refilling_out():
+    module = Plain()
+    model = hw.Model(module)
+    model.predict(["abcabc"] * 40 + ["abc"], policy=POLICY, batch_size=16)
+    model.predict(TEXTS, policy=POLICY, batch_size=16)
+    module.stepped.clear()
+    model.predict(TEXTS, policy=POLICY, batch_size=16)
+    assert np.mean([rows for loop, rows, _ in module.stepped if loop == 4]) > 7
 
 
 def test_trying_draws_none_of_the_programs_random_numbers():

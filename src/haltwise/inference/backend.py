@@ -81,8 +81,9 @@ class TorchBackend(Backend):
         if not isinstance(cost, Real) or not 0 <= float(cost) < float("inf"):
             raise InputError(f"logits_cost must be a number of loops, such as 0.5, not {cost!r:.60}")
         self.logits_cost = float(cost)
-        may_concatenate = self.info.is_users_code and not optional_method(module, "merge")
-        self._concatenates = None if may_concatenate else False  # None until it has been tried
+        self._may_concatenate = self.info.is_users_code and not optional_method(module, "merge")
+        # By whether the lengths differed, since a trial on equal ones says nothing of padding.
+        self._concatenates: dict[bool, bool | None] = {}
 
     @property
     def module(self) -> Any:
@@ -116,11 +117,14 @@ class TorchBackend(Backend):
     def _refilling(self, batches: Batches, policies: Sequence[LivePolicy]) -> Batches:
         """With states that are concatenated, where there is no `merge` and that has proved to be safe."""
         thins_out = any(each.readout for each in policies) and not any(each.per_position for each in policies)
-        if not thins_out or batches.is_one or batches.most_rows == 1 or len(batches) < TRIED_ROWS:
+        if not (self._may_concatenate and thins_out):
             return batches
-        if self._concatenates is None:
-            self._concatenates = can_concatenate(self._module, batches, self.placement[0])
-        return replace(batches, concatenates=self._concatenates)
+        if batches.is_one or batches.most_rows == 1 or len(batches) < TRIED_ROWS:
+            return batches
+        is_ragged = bool(batches.tokens.min() < batches.tokens.max())
+        if self._concatenates.get(is_ragged) is None:
+            self._concatenates[is_ragged] = can_concatenate(self._module, batches, self.placement[0])
+        return replace(batches, concatenates=bool(self._concatenates[is_ragged]))
 
 
 def placement_of(module: object) -> Placement:

@@ -37,6 +37,8 @@ FIELDS = get_args(Field)
 HALF_FULL = 0.5  # batches wait until they are this full together, which never makes one too large
 FEWEST_ROWS = 8  # a smaller batch loses more time to overhead than it saves on padding
 
+Rows = NDArray[np.int64]  # indices into the inputs
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -158,7 +160,7 @@ def unroll(model: LoopedModel, inputs: Any, fields: Collection[str] = FIELDS) ->
 
 @dataclass
 class _Batch:
-    rows: NDArray[np.int64]  # indices into the inputs
+    rows: Rows
     state: Any
     tracker: SignalTracker | None
 

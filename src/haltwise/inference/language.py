@@ -25,7 +25,7 @@ from haltwise.inference.inputs.questions import QuestionInputs
 from haltwise.inference.inputs.tokens import TokenInputs
 from haltwise.inference.model import Model, runner_of
 from haltwise.inference.runner import Runner
-from haltwise.inference.scoring.questions import Encoder, as_questions
+from haltwise.inference.scoring.questions import QuestionEncoder, as_questions
 from haltwise.inference.scoring.scorer import language_backend
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.tasks.base import Dataset
@@ -59,7 +59,7 @@ class LanguageModel(Model):
     @torch.inference_mode()
     def score(self, prompt: str, choices: Sequence[str]) -> NDArray[np.float32]:
         """[T, C]: each choice's summed log-probability after each loop. The texts are joined as they are."""
-        encoder = Encoder(self._tokenizer, self._network.context_length)
+        encoder = QuestionEncoder(self._tokenizer, self._network.context_length)
         encoded = encoder.encode(as_questions([(prompt, choices)]), "none", least_choices=1)
         return torch.cat([seen["logits"] for seen in unroll(self.module, encoded, ("logits",))]).numpy(
             force=True

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import Recorder
@@ -26,7 +25,7 @@ from haltwise.core.trajectories import (
     stored_signals,
     to_tensors,
 )
-from haltwise.inference.engine import Batches, unroll
+from haltwise.inference.engine import Batches, Rows, unroll
 from haltwise.migrations import older_origin
 from haltwise.tasks.base import Dataset
 from haltwise.utils.devices import varying_shapes
@@ -36,8 +35,6 @@ from haltwise.utils.storage import digest, read_tensors, write_tensors
 
 SECONDS_BETWEEN_SAVES = 20  # the most that a kill or a power cut can cost, besides the batch in hand
 PROBE_SECONDS = 5
-
-Rows = NDArray[np.int64]
 
 
 class Recording:
@@ -97,7 +94,8 @@ class Recording:
         try:
             with progress(f"recording {file.stem}", total) as advance:
                 for items, inputs in self.remaining(rank, world_size):
-                    unsaved.append(rows := self._record(items, inputs))
+                    rows = self._record(items, inputs)
+                    unsaved.append(rows)
                     if time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
                         self._save_part(file, unsaved)
                         saved_at = time.monotonic()
@@ -133,7 +131,8 @@ class Recording:
     @varying_shapes()
     def _record(self, items: Rows, inputs: Any) -> Rows:
         self.record_batch(items, inputs)
-        self.done[rows := self.rows_of(items)] = True
+        rows = self.rows_of(items)
+        self.done[rows] = True
         return rows
 
     def _extra_signals(self) -> list[str]:

@@ -4,7 +4,7 @@ That is right only if every tensor has the rows as its first axis, and the modul
 Neither can be seen from a state, so it is tried on a few rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,29 @@ from torch import Tensor
 
 from haltwise.core.protocols import LoopedModel
 from haltwise.core.states import concatenated, difference, map_tensors, outline, tensors_in
-from haltwise.inference.engine import Batches
+from haltwise.inference.engine import FIELDS, Batches, Rows, unroll
 
 TRIED_ROWS = 4
+SEARCHED_ROWS = 16  # for those that differ
 
 
 @torch.inference_mode()
-def can_concatenate(module: LoopedModel, batches: Batches, device: torch.device) -> bool:
-    """Whether two batches give the same states when they take turns and are joined as they do alone."""
-    longest = np.argsort(-batches.tokens, kind="stable")[:TRIED_ROWS]
-    # Both have the longest row, and so are padded alike. Their sizes differ, so that no other axis can pass
-    # for that of the rows.
-    parts = longest[[0, 1]], longest[[2, 3, 0]]
+def can_concatenate(module: LoopedModel, batches: Batches, device: torch.device) -> bool | None:
+    """Whether two batches give the same states when they take turns and are joined as they do alone.
+
+    None where the rows are too much alike to show that.
+    """
+    order = np.argsort(-batches.tokens, kind="stable")
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
+            longest = _different(module, batches, order[:SEARCHED_ROWS])
+            if len(longest) < TRIED_ROWS:
+                return None
+            # Both have the longest row, and so are padded alike. Their sizes differ, so that no other axis
+            # can pass for that of the rows.
+            parts = longest[[0, 1]], longest[[2, 3, 0]]
             alone = [list(_alone(module, batches.take(rows))) for rows in parts]
-            joined = _joined(module, [batches.take(rows) for rows in parts], [len(rows) for rows in parts])
+            joined = _joined(module, batches, parts, between=order[-1:])
             return all(
                 difference(whole, torch.cat(halves)) is None
                 for found, *expected in zip(joined, *alone, strict=True)
@@ -36,6 +43,17 @@ def can_concatenate(module: LoopedModel, batches: Batches, device: torch.device)
             )
         except Exception:  # the user's code may fail in any way on a state that it was not written for
             return False
+
+
+def _different(module: LoopedModel, batches: Batches, rows: Rows) -> Rows:
+    """The first few of these rows whose logits differ. A mix-up of equal rows would not show."""
+    found: dict[bytes, int] = {}
+    for row in rows:
+        loops = unroll(module, batches.take(np.array([row])), ("logits",))
+        found.setdefault(b"".join(seen["logits"].float().numpy(force=True).tobytes() for seen in loops), row)
+        if len(found) == TRIED_ROWS:
+            break
+    return np.array([*found.values()])
 
 
 def _alone(module: LoopedModel, inputs: Any) -> Iterator[list[Tensor]]:
@@ -46,12 +64,17 @@ def _alone(module: LoopedModel, inputs: Any) -> Iterator[list[Tensor]]:
         yield _known(module, state)
 
 
-def _joined(module: LoopedModel, batches: list[Any], sizes: list[int]) -> Iterator[list[Tensor]]:
-    """The same of several, which are joined after their first loop."""
-    states = [module.start(inputs) for inputs in batches]
+def _joined(
+    module: LoopedModel, batches: Batches, parts: Sequence[Rows], between: Rows
+) -> Iterator[list[Tensor]]:
+    """The same of several, which are joined after their first loop, once another batch has run `between`."""
+    states = [module.start(batches.take(rows)) for rows in parts]
     states = [module.step(state, 1) for state in states]
+    module.step(module.start(batches.take(between)), 1)  # which replaces any width that the module keeps
     if len(set(map(outline, states))) > 1 or any(
-        len(each) != size for state, size in zip(states, sizes, strict=True) for each in tensors_in(state)
+        len(each) != len(rows)
+        for state, rows in zip(states, parts, strict=True)
+        for each in tensors_in(state)
     ):
         raise ValueError("the states are not alike")
     state = concatenated(states)
@@ -63,4 +86,4 @@ def _joined(module: LoopedModel, batches: list[Any], sizes: list[int]) -> Iterat
 
 def _known(module: LoopedModel, state: Any) -> list[Tensor]:
     """Copies, since a step may work in place."""
-    return tensors_in(map_tensors(Tensor.clone, [state, dict(module.observe(state, ("logits",)))]))
+    return tensors_in(map_tensors(Tensor.clone, [state, dict(module.observe(state, FIELDS))]))

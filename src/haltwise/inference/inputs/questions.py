@@ -15,11 +15,16 @@ from haltwise.core.policy import Policy
 from haltwise.core.readouts import Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import Recorder
-from haltwise.inference.engine import FIELDS, Batches, unroll
+from haltwise.inference.engine import FIELDS, Batches, Rows, unroll
 from haltwise.inference.inputs.base import SPLITS, Inputs
 from haltwise.inference.inputs.tokens import TokenInputs
-from haltwise.inference.recording import Recording, Rows
-from haltwise.inference.scoring.questions import Encoder, as_questions, choice_lengths, refuse_lone_question
+from haltwise.inference.recording import Recording
+from haltwise.inference.scoring.questions import (
+    QuestionEncoder,
+    as_questions,
+    choice_lengths,
+    refuse_lone_question,
+)
 from haltwise.inference.scoring.scorer import tree_batches
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.tasks.base import Dataset
@@ -188,7 +193,7 @@ class QuestionInputs(Inputs):
         context = self.network.context_length
         task = data.source.get("task")
         with error_context(task):
-            encoder = Encoder(self.checkpoint.tokenizer, context)
+            encoder = QuestionEncoder(self.checkpoint.tokenizer, context)
             encoded = encoder.encode(data.inputs, data.source["normalisation"])
         if any(question.dropped_shots for question in encoded):
             self.warn_once(

@@ -15,9 +15,9 @@ from haltwise.core.policy import Policy
 from haltwise.core.readouts import Observation, Readout
 from haltwise.core.record_format import Provenance
 from haltwise.core.recorder import Recorder
-from haltwise.inference.engine import Batches
+from haltwise.inference.engine import Batches, Rows
 from haltwise.inference.inputs.base import Inputs
-from haltwise.inference.recording import Recording, Rows
+from haltwise.inference.recording import Recording
 from haltwise.inference.scoring.scorer import head_chunks, tree_batches
 from haltwise.inference.scoring.tree import Tree
 from haltwise.models.lm.checkpoint import Checkpoint

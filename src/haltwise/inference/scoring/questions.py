@@ -68,7 +68,7 @@ def choice_lengths(question: Question, columns: int) -> NDArray[np.int64]:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class QuestionEncoder:
     """Tokenises and checks questions for one model."""
 
     tokenizer: Tokenizer
