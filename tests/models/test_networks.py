@@ -184,6 +184,19 @@ def test_packed_weights_give_the_plain_product_and_never_go_stale(monkeypatch):
             packed.weight.neg_()
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_weight_that_was_cast_is_not_read_from_its_packed_copy(monkeypatch):
+    monkeypatch.setattr("haltwise.models.lm.products.PREFERS_ONEDNN", True)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: 0)  # an allocator may give the same address again
+    torch.manual_seed(0)
+    layer = Linear(256, 1100)
+    x = torch.randn(13, 256)
+    pack_weights(layer)
+    layer.bfloat16().float()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), x @ layer.weight.T, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e6])
 def test_the_norm_for_inference_equals_the_plain_one(scale):
     torch.manual_seed(0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.protocols import modules_of
-from haltwise.models.fingerprints import Fingerprints, checksum
+from haltwise.models.fingerprints import Fingerprints, checksum, version_of
 from haltwise.utils.storage import digest
 
 _SAMPLED_WEIGHTS = 4096
@@ -36,7 +36,7 @@ class ModuleFingerprints:
         weights = weights_of(self.module)
         buffers = [each for part in modules_of(self.module) for each in part.buffers() if _is_dense(each)]
         watched = weights + buffers
-        versions = [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in watched]
+        versions = [version_of(each) for each in watched]
         if versions != self.versions or not all(map(torch.equal, self._probe(), self.probed)):
             self.versions = versions
             self.views = {}

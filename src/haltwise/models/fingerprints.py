@@ -29,6 +29,11 @@ def sample(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32)
 
 
+def version_of(tensor: Tensor) -> tuple[int, int]:
+    """What changes when a tensor is replaced or changed in place, unless that is done through `.data`."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
 def bit_sum(tensor: Tensor) -> int:
     """The sum of a tensor's bits as integers, which any one changed value alters. It is exact and quick."""
     kind = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)

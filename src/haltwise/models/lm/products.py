@@ -1,8 +1,12 @@
 """The matrix products of language models, by the quickest library that PyTorch has for this CPU."""
 
+from typing import Any, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from haltwise.models.fingerprints import version_of
 
 LARGE_WEIGHT = 2**18  # a smaller product does not repay a call of oneDNN
 MOST_PACKED_BYTES = 2**31  # a packed matrix is a second copy
@@ -26,9 +30,14 @@ class Linear(nn.Linear):
         self.packed_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.packed is not None and self.packed_from == _version(self.weight) and _is_inference(x):
+        if self.packed is not None and self.packed_from == version_of(self.weight) and _is_inference(x):
             return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
         return fast_linear(x, self.weight)
+
+    def _apply(self, *arguments: Any, **options: Any) -> Self:
+        """A move or a cast drops the packed copy, since the new weight may get the old one's address."""
+        self.packed = self.packed_from = None
+        return super()._apply(*arguments, **options)
 
     def __getstate__(self) -> dict:
         return super().__getstate__() | {"packed": None, "packed_from": None}  # which cannot be copied
@@ -45,9 +54,9 @@ def pack_weights(network: nn.Module) -> None:
     for layer in network.modules():
         if isinstance(layer, Linear) and _suits_onednn(layer.weight) and layer.weight.nbytes <= room:
             room -= layer.weight.nbytes
-            if layer.packed_from != _version(layer.weight):
+            if layer.packed_from != version_of(layer.weight):
                 layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 16)
-                layer.packed_from = _version(layer.weight)
+                layer.packed_from = version_of(layer.weight)
 
 
 def _suits_onednn(weight: Tensor) -> bool:
@@ -58,8 +67,3 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 def _is_inference(x: Tensor) -> bool:
     return not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and x.numel() > 0
-
-
-def _version(weight: Tensor) -> tuple[int, int]:
-    """What changes when a weight is trained, moved or cast."""
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
