@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import adapter, tiny, toy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import haltwise as hw
-from haltwise.inference import fingerprint
+from haltwise.core.states import tensors_in
 
 TEXTS = adapter.texts(1500)
 POLICY = hw.Policy("margin", 5.0)
@@ -122,17 +123,36 @@ def trained(module):
         lambda module: setattr(module.head, "weight", torch.nn.Parameter(torch.ones(4, 6))),
     ],
 )
-def test_weights_are_hashed_once_and_a_policy_still_refuses_changed_ones(change, monkeypatch):
-    hashed, checksum = [], fingerprint.checksum
-    monkeypatch.setattr(fingerprint, "checksum", lambda tensors: hashed.append(1) or checksum(tensors))
+def test_a_policy_refuses_weights_that_changed_after_it_ran(change):
     model, inputs = hw.Model(toy.Toy()), toy.inputs(400)
     policy = hw.calibrate(model.record(inputs), max_drop=0.1)
-    for _ in range(3):
-        model.predict(inputs[:1], policy=policy)
-    assert len(hashed) == 1
+    model.predict(inputs[:1], policy=policy)
     change(model.module)
     with pytest.raises(hw.InputError, match="calibrated for"):
         model.predict(inputs[:1], policy=policy)
+
+
+def test_a_certified_call_reads_few_of_the_weights_that_it_checks():
+    class Counting(TorchDispatchMode):
+        """The values that operations take in, where they do more than make a view."""
+
+        values = 0
+
+        def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+            if not operation.is_view:
+                self.values += sum(each.numel() for each in tensors_in(arguments))
+            return operation(*arguments, **named or {})
+
+    module = toy.Toy()
+    module.unused = torch.nn.Parameter(torch.ones(2**20))
+    model = hw.Model(module)
+    inputs = toy.inputs(400)
+    policy = hw.calibrate(model.record(inputs), max_drop=0.1)
+    with Counting() as unchanged:
+        model.predict(inputs[:1], policy=policy)
+    with Counting() as first:
+        hw.Model(module).predict(inputs[:1], policy=policy)
+    assert 100 * unchanged.values < module.unused.numel() < first.values
 
 
 def test_our_own_sequence_model_passes_the_check(tmp_path):

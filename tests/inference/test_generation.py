@@ -10,10 +10,12 @@ from helpers.planted import certified
 from helpers.tiny_lm import altered, byte_tokenizer, middling, open_model, write_checkpoint, write_json
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise import InputError, Policy, readout
 from haltwise.inference.generation import cache, decoder
 from haltwise.inference.generation.generator import Continuation, Decoding, sample
+from haltwise.models.lm.attention import CausalAttention
 from haltwise.models.lm.tokenizer import Tokenizer
 
 PROMPTS = ["Once upon a time", "A", "2 + 2 =", "Once upon", "Hi there"]
@@ -162,14 +164,26 @@ def test_exited_tokens_and_finished_rows_cost_no_loops(model, looped_tokens):
     assert sum(counts) == 4 * 6 + depths.sum()
 
 
+def flops(function, *arguments):
+    with FlopCounterMode(display=False) as counter:
+        function(*arguments)
+    return counter.get_total_flops()
+
+
 def test_costs(folders):
     def cost(family, policy):
         [made] = open_model(folders[family]).generate(["a"], max_new_tokens=2, policy=policy, stop_tokens=())
         return 2 * made.cost - 4
 
     assert cost("ouro", Policy.fixed(1)) == 1
-    keys_and_values, layer = 2 * 32 * 16, 2 * 32 * 16 + 2 * 32 * 32 + 3 * 32 * 48 + 2 * 32
-    assert cost("llama", Policy.fixed(1)) == pytest.approx(1 + 3 * keys_and_values / layer)
+    # A Llama's token also fills the cache of the layers that it skips. Each exit has one layer.
+    network = open_model(folders["llama"])._network
+    layer = network.layers[0]
+    x = torch.zeros(1, 1, network.width)
+    backend = CausalAttention(network.rotary, x[..., 0], x.dtype)
+    filling = flops(layer.self_attn.keys_and_values, x, backend) / flops(layer, x, backend, 0)
+    for depth in (1, 3, 4):
+        assert cost("llama", Policy.fixed(depth)) == pytest.approx(depth + (4 - depth) * filling, rel=0.02)
     coda = open_model(folders["huginn"])._network.logits_cost
     assert cost("huginn", Policy("top1", 2)) == pytest.approx(4 + 3 * coda)
 

@@ -9,6 +9,7 @@ from helpers.planted import certified
 from helpers.tiny_lm import all_logits, altered, open_model
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise import InputError, Policy, Trajectories
 from haltwise.inference.inputs.questions import Questions
@@ -104,12 +105,23 @@ def test_the_record(ouro, tmp_path):
 
 
 def test_the_head_and_huginns_coda_count_as_cost(folders):
-    model, layer = open_model(folders["huginn"]), 4 * 32 * 32 + 3 * 32 * 48 + 6 * 32
-    loop, head = 2 * layer + 2 * 32 * 32, model._network.embeddings.numel()
-    assert model.record_text([[1, 2, 3]]).origin.logits_cost == pytest.approx((layer + head) / loop)
+    def flops(function, *arguments):
+        with FlopCounterMode(display=False) as counter:
+            function(*arguments)
+        return counter.get_total_flops()
+
+    model = open_model(folders["huginn"])
+    network = model._network
+    alone = tree.Tree([np.array([1])], network)
+    state = network.embed(alone.ids, alone)
+    loop = flops(network.loop, state, 1, alone)
+    coda = flops(network.features, state, alone)
+    head = flops(network.head, network.hidden(state))
+    of_a_token = model.record_text([[1, 2, 3]]).origin.logits_cost
+    assert of_a_token == pytest.approx((coda + head) / loop, rel=0.02)
     # The head reads only a question's choices, while the loops run over its prompt too.
     short, long = (model.record([("a b " * n, [" c", " d"])]).origin.logits_cost for n in (1, 10))
-    assert layer / loop < long < short < (layer + head) / loop
+    assert coda / loop < long < short < of_a_token
 
 
 def test_live_exits_are_those_of_the_record(model):
