@@ -86,7 +86,7 @@ class Finished:
             )
         order = np.concatenate(self.rows).argsort()
         columns: dict[str, Any] = {
-            name: joined(parts, -math.inf if name == "logits" else 0)[order]
+            name: concatenate_padded(parts, -math.inf if name == "logits" else 0)[order]
             for name, parts in self.columns.items()
             if len(parts) == len(self.rows)
         }
@@ -100,7 +100,7 @@ class Finished:
                 self.columns[name].append(values)
 
 
-def joined(parts: list[Any], padding: float) -> NDArray:
+def concatenate_padded(parts: list[Any], padding: float) -> NDArray:
     """The rows of all these arrays or tensors, which may differ in their numbers of positions and choices."""
     arrays = [each.numpy(force=True) if isinstance(each, Tensor) else each for each in parts]
     shapes = {each.shape[1:] for each in arrays}

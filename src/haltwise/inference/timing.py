@@ -91,7 +91,8 @@ class Stopwatch:
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    (stopwatch := Stopwatch(device)).run(work)
+    stopwatch = Stopwatch(device)
+    stopwatch.run(work)
     return stopwatch.seconds
 
 
@@ -175,7 +176,7 @@ def summarise_timing(
     loop = full * looping / full_work
     fixed = full * (1 - looping)
     ceiling = full / (fixed + float(np.average(work, weights=tokens)) * loop)
-    own = _against(at_full_depth, under_policy, ceiling)
+    own = speedup_over(at_full_depth, under_policy, ceiling)
     return Timing(
         speedup=own.speedup,
         ceiling=ceiling,
@@ -191,11 +192,12 @@ def summarise_timing(
         rows=len(depths),
         repeats=len(under_policy),
         hardware=describe(device),
-        baseline=_against(of_baseline, under_policy, ceiling) if of_baseline else None,
+        baseline=speedup_over(of_baseline, under_policy, ceiling) if of_baseline else None,
     )
 
 
-def _against(slow: list[float], fast: list[float], ceiling: float) -> BaselineTiming:
+def speedup_over(slow: list[float], fast: list[float], ceiling: float) -> BaselineTiming:
+    """From two sides' seconds in each repeat, and the speed-up that the skipped loops could give."""
     speedup = statistics.median(slow) / statistics.median(fast)
     ratios = np.divide(slow, fast)
     possible = 1 - 1 / ceiling

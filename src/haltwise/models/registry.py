@@ -167,7 +167,7 @@ MODELS = Registry[ModelFamily](
 )
 AnyModel = Annotated[ModelFamily, MODELS]
 
-State = tuple[Tensor, Tensor]  # activations [N, L, D], and each row's last position [N]
+SequenceState = tuple[Tensor, Tensor]  # activations [N, L, D], and each row's last position [N]
 
 
 class SequenceNetwork(nn.Module):
@@ -204,19 +204,19 @@ class SequenceNetwork(nn.Module):
             states.append(at_targets(x, target_indices))
         return self.norm(torch.stack(states, 1))
 
-    def start(self, inputs: PaddedBatch) -> State:
+    def start(self, inputs: PaddedBatch) -> SequenceState:
         device = self.embedding.weight.device
         tokens = torch.as_tensor(inputs.tokens[:, : inputs.lengths.max()], device=device)
         return self.embedding(tokens), torch.as_tensor(inputs.lengths - 1, device=device)
 
-    def step(self, state: State, loop: int) -> State:
+    def step(self, state: SequenceState, loop: int) -> SequenceState:
         return self.layers(state[0]), state[1]
 
-    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
+    def observe(self, state: SequenceState, fields: Collection[str]) -> dict[str, Tensor]:
         x, last = state
         hidden = self.norm(x[torch.arange(len(x)), last])
         seen = {"hidden": hidden, "logits": self.head(hidden)}
         return seen if self.gate is None else seen | {"gate_logits": self.gate(hidden)}
 
-    def select(self, state: State, rows: Tensor) -> State:
+    def select(self, state: SequenceState, rows: Tensor) -> SequenceState:
         return state[0][rows], state[1][rows]

@@ -210,7 +210,8 @@ class RecursiveModel(nn.Module):
 
     def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
         """The gate's logit is positive where the authors' rule would halt."""
-        seen = {"hidden": (hidden := state.high[:, self.config.prefix :])}
+        hidden = state.high[:, self.config.prefix :]
+        seen = {"hidden": hidden}
         if "logits" in fields:
             z = self.lm_head(hidden).float()
             # Stablemax is the softmax of log s(z), where s(z) is 1 + z, or 1 / (1 - z) below 0.

@@ -7,16 +7,12 @@ from haltwise.core.policy import Policy
 from haltwise.core.tasks import TaskName
 from haltwise.inference.inputs.texts import TextInputs
 from haltwise.inference.loading import load
-from haltwise.inference.model import Model as Model
 from haltwise.inference.model import runner_of
-from haltwise.inference.predictions import Predictions as Predictions
 from haltwise.pipelines.base import Pipeline
 from haltwise.pipelines.ranking import Reranking, ZeroShotClassification
 from haltwise.pipelines.texts import TextClassification
 from haltwise.pipelines.tokens import TokenClassification
 from haltwise.utils.errors import InputError
-from haltwise.utils.errors import unknown as unknown
-from haltwise.utils.storage import Json as Json
 from haltwise.utils.storage import PathLike
 
 PIPELINES: dict[TaskName, type[Pipeline]] = {

@@ -58,7 +58,7 @@ def exit_graph(
 ) -> onnx.ModelProto:
     """The graph that gives each row's `logits` and `depth` [N] under a policy. It observes these `fields`."""
     g = Builder(int8=int8)
-    _Exits(g, model, policy, fields).build()
+    _Decisions(g, model, policy, fields).build()
     return g.model(model.inputs, {"logits": (FLOAT, model.logits_shape()), "depth": (INT64, ["N"])})
 
 
@@ -68,7 +68,7 @@ class _Carried(NamedTuple):
     rows: Values  # one value: the index in the batch of each row that goes on
     history: Values  # what the readout keeps of their earlier loops, oldest first
     state: Values
-    results: Values  # a sequence for each of `_Exits.outputs`, with the rows that have stopped
+    results: Values  # a sequence for each of `_Decisions.outputs`, with the rows that have stopped
     trails: Values  # a sequence for each field, with what every depth showed, if the graph records
 
     def flat(self) -> Values:
@@ -79,7 +79,7 @@ class _Carried(NamedTuple):
         return _Carried(*([next(given) for _ in part] for part in self))
 
 
-class _Exits:
+class _Decisions:
     """Adds a policy's decisions. The signal is traced from its one definition, in PyTorch."""
 
     def __init__(self, g: Builder, model: GraphModel, policy: LivePolicy, fields: Sequence[str]) -> None:

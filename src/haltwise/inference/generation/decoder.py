@@ -165,7 +165,8 @@ class Decoder:
         lanes = self.drafts + 1
         # A draft needs a lane, and the row must still want the token that would follow it.
         may_exit = not self.drafts or len(tokens) < min(self.drafts, self.rows[slot].remaining - 1)
-        tokens.append(token := _Token(id_, slot, position, slot * lanes + position % lanes, may_exit))
+        token = _Token(id_, slot, position, slot * lanes + position % lanes, may_exit)
+        tokens.append(token)
         return token
 
     def _embed(self, tokens: list[_Token]) -> None:
@@ -185,9 +186,8 @@ class Decoder:
         if self.network.is_looped:
             return tokens, self.reading
         # Each loop has its own weights, so the shallowest goes first. A token that has drafted only joins in.
-        pressing = [token.loops for token in tokens if not token.draft] + [
-            each.loops for each in self.reading
-        ]
+        pressing = [token.loops for token in tokens if not token.draft]
+        pressing += [each.loops for each in self.reading]
         loops = min(pressing, default=None)
         return [each for each in tokens if each.loops == loops], [e for e in self.reading if e.loops == loops]
 
@@ -200,7 +200,8 @@ class Decoder:
         state, backend = self._batch(tokens, lanes, prefills, done)
         is_everyone = sum(map(len, self.tokens)) == count + sum(len(each.tokens) for each in prefills)
         while True:
-            state = self.loop(state, done := done + 1, backend, count)
+            done += 1
+            state = self.loop(state, done, backend, count)
             self.passes += bool(tokens)
             for member in members:
                 member.loops += 1
@@ -211,7 +212,8 @@ class Decoder:
         if tokens:
             self._keep(lanes, own)
         for prefill in prefills:
-            prefill.state, count = state[count : count + len(prefill.state)], count + len(prefill.state)
+            prefill.state = state[count : count + len(prefill.state)]
+            count += len(prefill.state)
         if prefills:
             self._finish_prompts()
         for token in leaving:
@@ -303,8 +305,8 @@ class Decoder:
         draft = token.draft or ((id_, token.loops) if self.drafts and token.may_exit else None)
         is_accepted = draft is not None and draft[0] == id_
         row.add(id_, draft[1] if draft and is_accepted else token.loops)
-        row.drafted = row.drafted + (draft is not None)
-        row.accepted = row.accepted + is_accepted
+        row.drafted += draft is not None
+        row.accepted += is_accepted
         row.work += self.costs[token.loops] + self.network.logits_cost * (token.heads - 1)
         del tokens[0]
         if not (is_accepted and row.remaining):

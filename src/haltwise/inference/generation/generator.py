@@ -106,7 +106,8 @@ class Continuation(Row):
         else:
             self._undecoded.append(token)
             self.ending = None if self.remaining else "length"
-        self.pieces.append(piece := self._decode())
+        piece = self._decode()
+        self.pieces.append(piece)
         self.text += piece
         found = (self.text.find(stop, -len(piece) - len(stop)) for stop in self.decoding.stop)
         if (cut := min((start for start in found if start >= 0), default=None)) is not None:
@@ -156,11 +157,12 @@ class Continuation(Row):
         )
         certain = len(self.text) - max(partial_stops, default=0)
         for index in range(self._sent, len(self.ids)):
-            if self._sent_length + len(piece := self.pieces[index]) > certain:
+            piece = self.pieces[index]
+            if self._sent_length + len(piece) > certain:
                 break
             on_token(Token(self.index, self.ids[index], piece, self.depths[index]))
             self._sent = index + 1
-            self._sent_length = self._sent_length + len(piece)
+            self._sent_length += len(piece)
 
 
 @dataclass(frozen=True)

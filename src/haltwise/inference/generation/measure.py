@@ -20,7 +20,7 @@ from haltwise.inference.generation.generator import Generation, Generator
 from haltwise.inference.inputs.tokens import Span
 from haltwise.inference.scoring.questions import Encoded
 from haltwise.inference.scoring.scorer import Scorer
-from haltwise.inference.timing import LEAST_POSSIBLE_SAVING, Stopwatch, Timing, interleave, seconds_of
+from haltwise.inference.timing import Stopwatch, Timing, interleave, seconds_of, speedup_over
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.network import Network
 from haltwise.models.lm.tokenizer import Ids
@@ -145,7 +145,8 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
 
     class Clocked(Decoder):
         def loop(self, state: Tensor, loop: int, backend: AttentionBackend, decoding: int) -> Tensor:
-            result = (call := Stopwatch(device)).run(super().loop, state, loop, backend, decoding)
+            call = Stopwatch(device)
+            result = call.run(super().loop, state, loop, backend, decoding)
             in_loops.seconds += call.seconds * decoding / len(state)  # without the prompts' share
             return result
 
@@ -155,20 +156,20 @@ def time_generation(early: Generator, prompts: Sequence[Ids], repeats: int) -> G
     clocked = seconds_of(lambda: replace(full, make_decoder=Clocked).run(prompts), device)
     sides = {"full": lambda: full.run(prompts), "policy": lambda: early.run(prompts)}
     seconds = interleave(sides, repeats, device)
-    full_seconds, policy_seconds = statistics.median(seconds["full"]), statistics.median(seconds["policy"])
+    full_seconds = statistics.median(seconds["full"])
+    policy_seconds = statistics.median(seconds["policy"])
     loop_fraction = in_loops.seconds / clocked
     # The first token comes from the prefill, so it is left out. `cost` includes filling the skipped KV.
     work = np.mean([network.cost(depth) for row in generated for depth in row.depths[1:]])
-    possible = loop_fraction * (1 - float(work) / loops)
-    ratios = np.divide(seconds["full"], seconds["policy"])
+    ceiling = 1 / (1 - loop_fraction * (1 - float(work) / loops))
+    own = speedup_over(seconds["full"], seconds["policy"], ceiling)
     tokens = sum(len(row.depths) for row in generated)
     drafted = sum(row.drafted for row in generated)
-    has_saving = not lossless and possible >= LEAST_POSSIBLE_SAVING
     return GenerationTiming(
-        speedup=full_seconds / policy_seconds,
-        ceiling=None if lossless else 1 / (1 - possible),
-        realised_saving=(1 - policy_seconds / full_seconds) / possible if has_saving else None,
-        speedup_range=(float(ratios.min()), float(ratios.max())),
+        speedup=own.speedup,
+        ceiling=None if lossless else ceiling,
+        realised_saving=None if lossless else own.realised_saving,
+        speedup_range=own.speedup_range,
         full_tokens_per_second=tokens / full_seconds,
         policy_tokens_per_second=tokens / policy_seconds,
         loop_seconds=full_seconds * loop_fraction / loops,

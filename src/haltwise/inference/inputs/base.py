@@ -38,9 +38,8 @@ class Part(NamedTuple):
     """Some of a file's rows, to be answered."""
 
     data: Dataset
-    empty: Mapping[
-        int, str
-    ] = {}  # the rows that `data` lacks, as they have no input: each one's id, by index
+    # The rows that `data` lacks, as they have no input: each one's id, by index.
+    empty: Mapping[int, str] = {}
 
 
 class Inputs(ABC):

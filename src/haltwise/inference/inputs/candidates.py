@@ -18,7 +18,7 @@ from haltwise.core.contest import NEAR
 from haltwise.core.labels import Labels
 from haltwise.core.policy import Policy
 from haltwise.inference.engine import Batches
-from haltwise.inference.exits import Exits, joined
+from haltwise.inference.exits import Exits, concatenate_padded
 from haltwise.inference.inputs.texts import TextInputs, tokenise
 from haltwise.tasks import queries
 from haltwise.tasks.base import Dataset, as_rows
@@ -73,7 +73,9 @@ class CandidateInputs(TextInputs):
             return exits
         logits = np.empty((0, 2), np.float32) if exits.logits is None else exits.logits
         lists = [slice(*each) for each in pairwise([0, *self.ends(data)])]
-        scores = joined([final_scores(logits[each], exits.depths[each])[None] for each in lists], -np.inf)
+        scores = concatenate_padded(
+            [final_scores(logits[each], exits.depths[each])[None] for each in lists], -np.inf
+        )
         depths = np.array([exits.depths[each].mean() if each.stop > each.start else 0.0 for each in lists])
         confidence = np.array(
             [softmax(each).max() if np.any(each != -np.inf) else 1 for each in scores], np.float32

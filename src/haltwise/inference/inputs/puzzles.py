@@ -192,8 +192,9 @@ def _from_folder(folder: Path, model: PuzzleSizes) -> tuple[Dataset, NDArray]:
         raise InputError(f"{folder}: must hold one set of arrays, such as all__inputs.npy, not {len(sets)}")
     arrays = {}
     for name in _ARRAYS:
+        file = folder / f"{sets[0]}__{name}.npy"
         try:
-            arrays[name] = np.load(file := folder / f"{sets[0]}__{name}.npy", allow_pickle=False)
+            arrays[name] = np.load(file, allow_pickle=False)
         except (OSError, EOFError, ValueError) as error:
             raise InputError(f"{file}: is missing, truncated, or not a plain array ({error})") from None
     inputs, labels, identifiers, puzzle_starts, group_starts = arrays.values()

@@ -40,7 +40,7 @@ _ROBERTA = Family(
     {"pad_token_id": 1},
 )
 # By the model_type in config.json.
-FAMILIES = {
+ENCODER_FAMILIES = {
     "albert": Family(
         "Albert",
         "encoder.albert_layer_groups.{group}.albert_layers.{inner}",
@@ -110,7 +110,7 @@ class EncoderConfig(Config):
     @classmethod
     def standardise(cls, stored: Json) -> Json:
         """Keep the options that transformers reads for this family. It ignores any others, too."""
-        family = FAMILIES[stored["model_type"]]
+        family = ENCODER_FAMILIES[stored["model_type"]]
         stored = {key: value for key, value in stored.items() if key not in family.unread}
         read = [key for key in cls.model_fields if key not in _NOT_FOR_ALL or key in family.defaults]
         given = {key: stored.get(family.renamed.get(key, key), stored.get(key)) for key in read}
@@ -126,7 +126,7 @@ class EncoderConfig(Config):
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.model_type]
+        return ENCODER_FAMILIES[self.model_type]
 
     @property
     def class_prefix(self) -> str:
@@ -193,4 +193,5 @@ class EncoderConfig(Config):
 
 def is_built_in(stored: Json) -> bool:
     """Whether a config.json describes one of these families."""
-    return isinstance(kind := stored.get("model_type"), str) and kind in FAMILIES
+    kind = stored.get("model_type")
+    return isinstance(kind, str) and kind in ENCODER_FAMILIES

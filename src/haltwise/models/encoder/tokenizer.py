@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from haltwise.models.encoder.config import FAMILIES, is_built_in
+from haltwise.models.encoder.config import ENCODER_FAMILIES, is_built_in
 from haltwise.models.encoder.exits import Tokens
 from haltwise.models.encoder.truncation import Text, Truncation
 from haltwise.models.fingerprints import tokenizer_fingerprint
@@ -107,7 +107,7 @@ class EncoderTokenizer:
 
 def _usual_algorithm(folder: Path) -> str | None:
     config = read_optional(folder / "config.json")
-    return FAMILIES[config["model_type"]].algorithm if is_built_in(config) else None
+    return ENCODER_FAMILIES[config["model_type"]].algorithm if is_built_in(config) else None
 
 
 def _switch_off_batching(backend: tokenizers.Tokenizer) -> None:

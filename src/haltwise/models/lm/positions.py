@@ -28,9 +28,8 @@ class PositionOuro(FreezingModel):
     def loop(self, state: State, loop: int) -> State:
         active = Active(state["running"])
         backend = _ActiveAttention(self.ouro, active, state)
-        x = self.ouro.loop(active.take(state["x"])[None], 1, backend)[
-            0
-        ]  # every loop uses the first one's cache
+        # Every loop uses the first one's cache.
+        x = self.ouro.loop(active.take(state["x"])[None], 1, backend)[0]
         return backend.caches | self.updated(state, active, x)
 
     def hidden(self, x: Tensor) -> Tensor:
