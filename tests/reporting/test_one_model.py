@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers.page import text_of
+from helpers.planted import planted
 from helpers.tiny_encoder import LEARN_FLAGS, TOPICS, drawn, write_encoder, write_table
 
 import haltwise as hw
 from haltwise.experiments import timing
 from haltwise.models.encoder.trained_on import trained_on
+from haltwise.reporting.overview import shipped
 
 FINETUNE = ("finetune", "base", "--task", "train.csv", "--out", "run", "--max-drop", 0.03, *LEARN_FLAGS)
 NEW = drawn(3300)[2500:]
@@ -29,7 +31,8 @@ def noisy(rng, rows):
 
 @pytest.mark.usefixtures("in_copy")
 def test_the_first_screen_and_the_terminal_give_what_can_be_shipped(cli):
-    printed, run = cli(*FINETUNE).out, hw.report("run").runs[0]
+    printed = cli(*FINETUNE, "--verbose").out
+    run = hw.report("run").runs[0]
     page = Path("run/report.html").read_text(encoding="utf-8")
     first_screen = text_of("run").partition("Policies")[0]
     test = run.policy.test
@@ -58,11 +61,20 @@ def test_the_headline_is_about_the_policy_that_validation_chose(seed, tmp_path, 
     assert "fixed depth" not in summary.finding
 
 
+def test_a_high_confidence_is_not_rounded_to_certainty(tmp_path, no_pages):
+    records = planted(0), planted(1)
+    summary = hw.report(records, out=tmp_path, max_drop=0.05, confidence=0.999)
+    (facts,) = shipped(summary.only_run)
+    assert "with 99.9% confidence" in facts.values["Reference"]
+
+
 @pytest.mark.usefixtures("in_copy")
 def test_agreement_is_not_called_accuracy(cli):
     Path("texts.txt").write_text("\n".join(text for text, _ in NEW), encoding="utf-8")
     short = "--set=train.steps=2", "--set=analysis.fit_gates=false", "--max-drop", 0.05
-    printed = cli("finetune", "run", "--task", "texts.txt", "--heads-only", "--out", "out", *short).out
+    printed = cli(
+        "finetune", "run", "--task", "texts.txt", "--heads-only", "--verbose", "--out", "out", *short
+    ).out
     for text in (printed, text_of("out")):
         assert "Test agreement" in text and not re.search(r"\baccurate\b|Test accuracy|accuracy is \d", text)
 

@@ -45,9 +45,8 @@ FAMILY_LOOKS = {
 
 
 def readout_looks() -> dict[str, Look]:
-    families = {each.name: each.family for each in (FIXED, *READOUTS.values())} | dict.fromkeys(
-        REFITS, "fitted"
-    )
+    families = {each.name: each.family for each in (FIXED, *READOUTS.values())}
+    families |= dict.fromkeys(REFITS, "fitted")
     looks = {family: cycle(each) for family, each in FAMILY_LOOKS.items()}
     return {readout_name(name): next(looks[family]) for name, family in families.items() if family in looks}
 
@@ -256,7 +255,8 @@ def notebook_chart(result: Result) -> Json | None:
         forced = enumerate(result.evidence.forced_exits.accuracy, 1)
         rows += [{"curve": readout_name(FIXED.name), "x": loop, "accuracy": value} for loop, value in forced]
         for (role, tuned), colour in zip(result.roles.items(), (ORANGE, BLUE, GREEN), strict=False):
-            looks[curve := f"{role}: {readout_name(tuned.readout)}"] = Look(colour)
+            curve = f"{role}: {readout_name(tuned.readout)}"
+            looks[curve] = Look(colour)
             rows.append(
                 {
                     "curve": curve,

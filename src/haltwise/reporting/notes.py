@@ -4,8 +4,8 @@ from haltwise.analysis.verdict import Verdict
 from haltwise.reporting.pieces import Note
 
 TERMS = (
-    "The readout is the rule that decides when to stop, and the trajectory is what the model answers at "
-    "each depth. A gap is the score that one of them costs."
+    "The readout is the signal that decides when to stop, and the trajectory is what the model answers "
+    "at each depth. A gap is the score that one of them costs."
 )
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from haltwise.analysis.statement import counted, promised, worst_class
+from haltwise.analysis.statement import counted, percent, promised, worst_class
 from haltwise.experiments.findings import own_timing, policy_label, reference_of, rival_of
 from haltwise.experiments.results import PolicyResult
 from haltwise.experiments.summary import ExperimentSummary, FinishedRun, Summary
 from haltwise.reporting import positions, run_tables, tables
 from haltwise.reporting.notes import TERMS, verdict_note
-from haltwise.reporting.pieces import Facts, Note, Piece, interval, sentences
+from haltwise.reporting.pieces import Facts, Note, Piece, interval, sentences, speedup_with_range
 
 SHIPPED = {
     "heads": "the ordinary fine-tuning, with a head for each depth",
@@ -53,9 +53,8 @@ def shipped(run: FinishedRun) -> Iterator[Facts]:
     facts["Mean depth"] = f"{test.depth:.2f} of {run.loops} {run.step}s"
     facts["Speed-up from exits" if run.shipping else "Speed-up"] = _speedup(run, policy)
     for rival in (run.timing and run.timing.rivals) or ():
-        least, most = rival.speedup_range
         facts[f"Against {rival.name}, {'alone' if rival.batch_size == 1 else 'in batches'}"] = (
-            f"{rival.speedup:.2f}× ({least:.2f} to {most:.2f}); {1000 * rival.seconds / rival.speedup:.3g} "
+            f"{speedup_with_range(rival)}; {1000 * rival.seconds / rival.speedup:.3g} "
             f"ms a row against {1000 * rival.seconds:.3g}"
         )
     if test.worst_classes:
@@ -171,7 +170,7 @@ def _reference(run: FinishedRun, policy: PolicyResult) -> str:
     if not calibration.certified or calibration.p_value is None:
         return name
     bound = promised(calibration, name, has_labels=run.labelled)
-    return f"{name}; with {calibration.confidence:.0%} confidence, {bound}"
+    return f"{name}; with {percent(calibration.confidence)} confidence, {bound}"
 
 
 def _speedup(run: FinishedRun, policy: PolicyResult) -> str:
@@ -180,8 +179,7 @@ def _speedup(run: FinishedRun, policy: PolicyResult) -> str:
         return "none"
     if timing is None:
         return "not timed; haltwise bench measures it"
-    least, most = timing.speedup_range
     rows = counted(timing.rows, "generated token" if run.unit == "token" else "row")
     beyond = ", which the certificate does not cover" if run.unit == "token" else ""
     own = f"; {timing.baseline.speedup:.2f}× against your baseline" if timing.baseline else ""
-    return f"{timing.speedup:.2f}× ({least:.2f} to {most:.2f}), measured on {rows}{beyond}{own}"
+    return f"{speedup_with_range(timing)}, measured on {rows}{beyond}{own}"

@@ -143,6 +143,12 @@ def interval(found: "Interval", scale: int = 100, spec: str = "+z.1f") -> str:
     return f"{value} [{low}, {high}]"
 
 
+def speedup_with_range(timing: Any) -> str:
+    """Any timing's speed-up, with its range over the repeats."""
+    least, most = timing.speedup_range
+    return f"{timing.speedup:.2f}× ({least:.2f} to {most:.2f})"
+
+
 def sentences(*parts: object) -> str:
     """A caption, from those of its sentences that are not None or False."""
     return " ".join(part for part in parts if isinstance(part, str) and part)

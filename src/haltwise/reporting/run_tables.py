@@ -8,7 +8,17 @@ from haltwise.analysis.statistics import Interval
 from haltwise.experiments.results import OperatingPoint, PolicyResult
 from haltwise.experiments.summary import FinishedRun, Summary
 from haltwise.reporting.names import readout_name
-from haltwise.reporting.pieces import Columns, Piece, Table, cell, interval, number, sentences, table
+from haltwise.reporting.pieces import (
+    Columns,
+    Piece,
+    Table,
+    cell,
+    interval,
+    number,
+    sentences,
+    speedup_with_range,
+    table,
+)
 
 Runs = Sequence[FinishedRun]
 
@@ -25,7 +35,7 @@ def overview(runs: Runs) -> Iterator[Table]:
     }
     title = (
         f"Test {_measure(runs)}, and what each run's policy (its rule for stopping early) was measured to "
-        "save"
+        "save. A policy uses whichever signal could be certified to stop earliest"
     )
     return table(title, runs, columns)
 
@@ -125,7 +135,7 @@ def timing(runs: Runs) -> Iterator[Table]:
         "Depth": lambda run: number(run.timing.mean_depth),
         "Full depth, s": lambda run: number(run.timing.full_seconds, ".3g"),
         "Policy, s": lambda run: number(run.timing.policy_seconds, ".3g"),
-        "Speed-up": lambda run: _speedup(run.timing),
+        "Speed-up": lambda run: speedup_with_range(run.timing),
         "Ceiling": lambda run: f"{run.timing.ceiling:.2f}×",
         "Realised saving": lambda run: number(run.timing.realised_saving, ".0%"),
     }
@@ -140,7 +150,7 @@ def timing(runs: Runs) -> Iterator[Table]:
         "Baseline": lambda run: run.timing.baseline_name,
         "Baseline, s": lambda run: number(run.timing.baseline.seconds, ".3g"),
         "Policy, s": lambda run: number(run.timing.policy_seconds, ".3g"),
-        "Speed-up": lambda run: _speedup(run.timing.baseline),
+        "Speed-up": lambda run: speedup_with_range(run.timing.baseline),
         "Realised saving": lambda run: number(run.timing.baseline.realised_saving, ".0%"),
     }
     rivals = [run for run in timed if run.timing and run.timing.baseline]
@@ -315,8 +325,3 @@ def _measure(runs: Runs) -> str:
 
 def _score_and_depth(point: OperatingPoint | None) -> str:
     return f"{100 * point.accuracy:.1f} / {point.depth:.2f}" if point else "N/A"
-
-
-def _speedup(found: Any) -> str:
-    least, most = found.speedup_range
-    return f"{found.speedup:.2f}× ({least:.2f} to {most:.2f})"
