@@ -33,7 +33,7 @@ from haltwise.paper import claims, ouro
 from haltwise.paper.annotate import annotate
 from haltwise.reporting.files import write_page
 from haltwise.reporting.page import page_of
-from haltwise.utils.config import flag, given
+from haltwise.utils.config import Settings, flag, given
 from haltwise.utils.errors import InputError, error_context, log, unknown
 from haltwise.utils.storage import UTF8, Json, PathLike, check_out, locked
 
@@ -146,8 +146,9 @@ def finetuning(
     if not isinstance(model, str | Path):
         raise InputError(f"the model must be a name or a path, not a {type(model).__name__}")
     options = {key: value for key, value in options.items() if value is not None}
-    guarantee = Guarantee.parse({key: options.pop(key) for key in Guarantee.model_fields if key in options})
-    if len(classes := options.pop("classes", ())):
+    guarantee = Guarantee.parse(_pop_fields(options, Guarantee))
+    classes = options.pop("classes", ())
+    if len(classes):
         options["classes"] = check_class_names(classes)
     source = {"source": str(model), "revision": options.pop("revision", None)}
     heads_only = options.pop("heads_only", False)
@@ -190,26 +191,27 @@ def speedup(model: Any, tokenizer: Any, task: PathLike, out: Path, chosen: Json,
     check_destination(out)
     claim_report(out, "study")
     chosen = {key: value for key, value in chosen.items() if value is not None}
-    guarantee = Guarantee.parse({key: chosen.pop(key) for key in Guarantee.model_fields if key in chosen})
+    guarantee = Guarantee.parse(_pop_fields(chosen, Guarantee))
     if guarantee.against != "last":
         raise InputError("against does not apply: the reference is the model that you give")
-    ranked = {key: chosen.pop(key) for key in CandidateOptions.model_fields if key in chosen}
-    with as_checkpoint(model, tokenizer, out) as source:
-        name = Path(source).resolve().name
+    ranked = _pop_fields(chosen, CandidateOptions)
+    with as_checkpoint(model, tokenizer, out) as checkpoint:
+        name = Path(checkpoint).resolve().name
+        revision = chosen.pop("revision", None)
         content = {
-            "model": {"name": "encoder", "source": str(source), "revision": chosen.pop("revision", None)}
-            | ranked,
+            "model": {"name": "encoder", "source": str(checkpoint), "revision": revision} | ranked,
             "task": {"name": "classification", "path": str(task)} | chosen,
             "analysis": dict(guarantee) | {"fit_gates": False},
         }
-        job = Speedup(Speedup.complete(content, Path.cwd()), out / WORK, options)
-        job.check()
-        run([Job(job)], job.folder.path, options)
-    planned = Run(WORK, "", WORK, job.settings, Point("", {}, {}))
+        source = Speedup(Speedup.complete(content, Path.cwd()), out / WORK, options)
+        source.check()
+        log.info(source.describe_data())
+        run([Job(source)], source.folder.path, options)
+    planned = Run(WORK, "", WORK, source.settings, Point("", {}, {}))
     description = f"{name}, sped up on {Path(task).name}."
-    summary = summarise("study", name, description, [planned], {WORK: job.folder})
+    summary = summarise("study", name, description, [planned], {WORK: source.folder})
     return _publish(
-        replace(summary, caution=job.caution(has_ordinary=True) or None), out, options.embed_texts
+        replace(summary, caution=source.caution(has_ordinary=True) or None), out, options.embed_texts
     )
 
 
@@ -240,6 +242,11 @@ def report(source: Any, out: PathLike | None, settings: Json, *, embed_texts: bo
         for name, pair in models.items()
     }
     return _publish(summarise_records(records, folder, analysis), folder, embed_texts)
+
+
+def _pop_fields(options: Json, settings: type[Settings]) -> Json:
+    """Take the options that belong to this group of settings out of the others."""
+    return {key: options.pop(key) for key in settings.model_fields if key in options}
 
 
 def _folder(recipe: Recipe, out: PathLike | None) -> Path:

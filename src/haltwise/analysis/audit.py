@@ -13,7 +13,7 @@ from haltwise.analysis.frontiers import at_exit
 from haltwise.analysis.losses import Losses, Reference, default_reference, fixed_reference, recorded_reference
 from haltwise.analysis.metrics import choose_metric
 from haltwise.analysis.outcome import Limit, Promise, outcome
-from haltwise.analysis.risk import BETS, betting_p_value, can_bet, fewest_units, p_value
+from haltwise.analysis.risk import BETS, betting_p_value, can_bet, fewest_units, harm_rate, has_rates, p_value
 from haltwise.analysis.splits import check_rate, check_record, largest_shift, rows_for_test
 from haltwise.analysis.statement import cautions, counted_exits, percent
 from haltwise.analysis.statistics import Groups
@@ -165,8 +165,8 @@ def _p_values(losses: Losses, lost: NDArray, limit: Limit, test: Test) -> tuple[
     if test == "net drop":
         drop = groups.means(lost[limit.rows])
         return betting_p_value(drop, most, BETS), betting_p_value(-drop, -most, BETS / (1 + most))
-    harm = float(groups.means(lost[limit.rows].clip(min=0)).mean())
-    grouped = groups.shared or losses.metric.is_fractional
+    harm = harm_rate(lost[limit.rows], groups)
+    grouped = has_rates(losses, groups)
     under = p_value(harm, len(groups), most, grouped=grouped)
     over = p_value(1 - harm, len(groups), 1 - most, grouped=grouped)
     return under, over

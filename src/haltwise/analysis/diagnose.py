@@ -103,7 +103,7 @@ def diagnose(
             rows = np.intersect1d(rows, losses.record.hidden_rows, assume_unique=True)
     if not len(rows):
         raise InputError("the two test records keep hidden states for different rows; record them alike")
-    tested = [_Tested(mix, losses.take(rows)) for mix, losses in mixes]
+    tested = [_OnTestRows(mix, losses.take(rows)) for mix, losses in mixes]
     ours = tested[0]
     best = tested[1]
     theirs = tested[2] if rival else None
@@ -141,7 +141,7 @@ def diagnose(
     return Narrator(result, test.origin, certificate, for_target, class_shift(val, test)).told()
 
 
-class _Tested:
+class _OnTestRows:
     """A tuned readout on test rows."""
 
     def __init__(self, mix: RandomizedPolicy, losses: Losses) -> None:

@@ -13,7 +13,7 @@ from haltwise.analysis.metrics import BY_POSITION, choose_metric
 from haltwise.analysis.splits import check_record, rows_for_test
 from haltwise.analysis.statistics import Groups, Interval
 from haltwise.core.policy import Policy, check_is_policy, fitted_gates
-from haltwise.core.trajectories import Trajectories, mean_work
+from haltwise.core.trajectories import Trajectories, counted_positions, mean_work
 from haltwise.utils.result import Result, data_frame, optional
 
 CONFIDENCE_BINS = 15
@@ -78,7 +78,12 @@ def oracles(losses: Losses) -> Oracles:
 
 def settled_depths(record: Trajectories) -> NDArray[np.int64]:
     """[N]: the earliest loop from which each row's answer stays final."""
-    return record.loops + 1 - np.logical_and.accumulate(record.agrees[:, ::-1], 1).sum(1)
+    return _final_from(record.agrees)
+
+
+def _final_from(agrees: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """[N, T, ...] to [N, ...]: the earliest loop from which every answer agrees with the last."""
+    return agrees.shape[1] + 1 - np.logical_and.accumulate(agrees[:, ::-1], 1).sum(1)
 
 
 def perplexity(record: Trajectories, loss: float) -> float | None:
@@ -92,10 +97,9 @@ def majority_rate(losses: Losses) -> float:
     if record.origin.loss:  # its score is built so that no constant answer does well
         return 0.0
     if losses.metric is BY_POSITION:
-        commonest = np.bincount(record.labels[... if record.mask is None else record.mask].ravel()).argmax()
-        return float(
-            (record.labels == commonest).mean(1, where=True if record.mask is None else record.mask).mean()
-        )
+        counted = counted_positions(record)
+        commonest = np.bincount(record.labels[counted]).argmax()
+        return float((record.labels == commonest).mean(1, where=counted).mean())
     labels = record.labels if record.mask is None else np.where(record.mask, record.labels, -1)
     counts = np.unique(labels, axis=0 if labels.ndim > 1 else None, return_counts=True)[1]
     return float(counts.max() / len(record))
@@ -225,14 +229,13 @@ def depths_of_positions(record: Trajectories) -> NDArray[np.int64]:
     """[N, P]: where each was frozen or, if none was, the loop from which its answer stays final."""
     if record.position_depths is not None:
         return record.position_depths
-    same = record.predictions == record.predictions[:, -1:]
-    return record.loops + 1 - np.logical_and.accumulate(same[:, ::-1], 1).sum(1)
+    return _final_from(record.predictions == record.predictions[:, -1:])
 
 
 def position_levels(record: Trajectories) -> tuple[PositionLevel, ...] | None:
     if record.position_difficulty is None:
         return None
-    counted = np.ones(record.labels.shape, bool) if record.mask is None else record.mask
+    counted = counted_positions(record)
     labels, levels = difficulty_levels(record.position_difficulty[counted])
     counts = np.bincount(levels)
     is_right = record.predictions[:, -1] == record.labels

@@ -113,9 +113,8 @@ class _Fitter:
         name: str | None,
     ) -> FittedGate:
         count, loops, width = self.hidden.shape
-        rate = 0.03 * min(
-            1, (64 / width) ** 0.5
-        )  # Adam moves every weight, so wide inputs need smaller steps
+        # Adam moves every weight, so wide inputs need smaller steps.
+        rate = 0.03 * min(1, (64 / width) ** 0.5)
         rows = min(max(BATCH_VALUES // (loops * width), FEWEST_BATCH_ROWS), BATCH_ROWS)
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
@@ -124,9 +123,8 @@ class _Fitter:
             optimiser = torch.optim.AdamW(gate.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
             for step, batch in enumerate(torch.randint(count, (STEPS, rows))):
                 optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1 - step / STEPS)
-                logits = F.pad(
-                    gate(self.hidden.index_select(0, batch)), (0, 1)
-                )  # the last loop decides nothing
+                # The last loop decides nothing.
+                logits = F.pad(gate(self.hidden.index_select(0, batch)), (0, 1))
                 if objective == "ponder":
                     loss = losses.ponder_loss(self.losses[batch], logits, weights, beta)
                 else:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from haltwise.core.contest import IN_TOP
 from haltwise.core.entities import entity_ends
-from haltwise.core.trajectories import Trajectories
+from haltwise.core.trajectories import Trajectories, counted_positions
 from haltwise.utils.errors import InputError
 
 NEARLY_NONE = 0.01  # with fewer rows entirely right, all-or-nothing accuracy tells no loops apart
@@ -25,13 +25,13 @@ class Metric(NamedTuple):
 
 def _all_right(predictions: NDArray, answers: NDArray, record: Trajectories) -> NDArray[np.bool_]:
     same = predictions == answers[:, None]
-    return same if same.ndim == 2 else same.all(2, where=_counted(record)[:, None])
+    return same if same.ndim == 2 else same.all(2, where=counted_positions(record)[:, None])
 
 
 def _share_right(predictions: NDArray, answers: NDArray, record: Trajectories) -> NDArray[np.float64]:
     if predictions.ndim == 2:
         raise InputError("accuracy by position needs many positions in a row, and these rows have one answer")
-    return (predictions == answers[:, None]).mean(2, where=_counted(record)[:, None])
+    return (predictions == answers[:, None]).mean(2, where=counted_positions(record)[:, None])
 
 
 def _label_f1(predictions: NDArray, answers: NDArray, record: Trajectories) -> NDArray[np.float64]:
@@ -43,7 +43,7 @@ def _label_f1(predictions: NDArray, answers: NDArray, record: Trajectories) -> N
 
 def _entity_f1(predictions: NDArray, answers: NDArray, record: Trajectories) -> NDArray[np.float64]:
     assert record.class_names
-    mask = _counted(record)
+    mask = counted_positions(record)
     theirs = entity_ends(answers, record.class_names, mask)
     by_depth = (entity_ends(each, record.class_names, mask) for each in predictions.swapaxes(0, 1))
     return np.stack([_f1((ours == theirs) & (ours >= 0), ours >= 0, theirs >= 0) for ours in by_depth], 1)
@@ -61,10 +61,6 @@ def _f1(shared: NDArray, ours: NDArray, theirs: NDArray) -> NDArray[np.float64]:
     """Two empty sets agree."""
     total = ours.sum(-1) + theirs.sum(-1)
     return np.where(total, 2 * shared.sum(-1) / total.clip(min=1), 1.0)
-
-
-def _counted(record: Trajectories) -> NDArray[np.bool_]:
-    return np.ones(record.predictions[:, 0].shape, bool) if record.mask is None else record.mask
 
 
 ACCURACY = Metric("accuracy", _all_right, is_fractional=False)

@@ -19,7 +19,7 @@ class Budget(Settings):
     model_config = ConfigDict(use_attribute_docstrings=True)  # they are the flags' help
 
     max_drop: Rate = MAX_DROP
-    """The accuracy that may be lost against the reference, as a fraction."""
+    """The accuracy that may be lost, as a fraction. Without labels, the answers that may change."""
     confidence: Rate = CONFIDENCE
     """How sure the certificate must be."""
     max_class_drop: Rate | None = None

@@ -10,6 +10,7 @@ from haltwise.analysis.evidence import difficulty_levels, majority_rate
 from haltwise.analysis.frontiers import at_exit, work_at
 from haltwise.analysis.losses import Losses, best_depth
 from haltwise.analysis.metrics import BY_POSITION
+from haltwise.analysis.risk import harm_rate
 from haltwise.analysis.statistics import Groups
 from haltwise.core.certificate import Outcome, Slice
 from haltwise.core.labels import name_answer
@@ -80,7 +81,7 @@ def outcome(policy: Policy, losses: Losses, promise: Promise) -> Outcome:
         rows=len(record),
         harmful_exits=int((lost > 0).sum()),
         rescued_exits=int((lost < 0).sum()),
-        harm_rate=float(groups.means(lost.clip(min=0)).mean()),
+        harm_rate=harm_rate(lost, groups),
         drop=float(groups.means(lost).mean()),
         changed_rate=float(groups.means(at_exit(losses.changes, depths)).mean()),
         depth=float(work.mean()),

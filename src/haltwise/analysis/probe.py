@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.analysis.statistics import Groups
-from haltwise.core.trajectories import Trajectories
+from haltwise.core.trajectories import Trajectories, counted_positions
 from haltwise.utils.progress import progress
 from haltwise.utils.result import Result
 
@@ -43,9 +43,10 @@ def probe(val: Trajectories, test: Trajectories) -> Probe | None:
         return None
     if val.hidden.ndim != val.predictions.ndim + 1:  # one state cannot answer for many positions
         return None
-    budget = MOST_PRODUCTS / val.loops / val.hidden.shape[-1]
     width = val.hidden.shape[-1]
-    fitting, testing = _Sample(val, int(max(budget / width, math.sqrt(budget)))), _Sample(test, MOST_ROWS)
+    budget = MOST_PRODUCTS / val.loops / width
+    fitting = _Sample(val, int(max(budget / width, math.sqrt(budget))))
+    testing = _Sample(test, MOST_ROWS)
     classes, targets = fitting.labels.unique(return_inverse=True)
     if not 2 <= len(classes) <= len(targets) / FEWEST_PER_CLASS:
         return None
@@ -84,7 +85,7 @@ def ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     count = len(features)
     x = features.clone()
     mean = targets.mean(0)
-    (centre, spread) = standardise_(x)
+    centre, spread = standardise_(x)
     y = targets - mean
     # One decomposition of the smaller Gram matrix serves every ridge.
     is_wide = x.shape[1] > count
@@ -108,11 +109,10 @@ class _Sample:
     """A seeded sample of a record's rows that keep hidden states, or of their positions that count."""
 
     def __init__(self, record: Trajectories, most: int) -> None:
-        counted = np.ones(record.labels.shape, bool) if record.mask is None else record.mask
-        places = np.argwhere(counted[record.hidden_rows])
+        places = np.argwhere(counted_positions(record)[record.hidden_rows])
         chosen = np.sort(np.random.default_rng(0).permutation(len(places))[: min(most, MOST_ROWS)])
         self.record = record
-        (self.indices, *self.positions) = places[chosen].T
+        self.indices, *self.positions = places[chosen].T
         self.rows = record.hidden_rows[self.indices]
         self.labels = torch.from_numpy(record.labels[self.rows, *self.positions])
 

@@ -60,16 +60,25 @@ def fewest_units(limit: float, level: float) -> int:
     return math.ceil(math.log(level) / math.log1p(-limit))
 
 
+def has_rates(losses: Losses, groups: Groups) -> bool:
+    """Whether a unit can be harmed in part, so that the binomial test does not apply."""
+    return groups.shared or losses.metric.is_fractional
+
+
+def harm_rate(drop: NDArray, groups: Groups) -> float:
+    """The mean over units of what the rows lose, for drops [N]. What other rows gain is not credited."""
+    return float(groups.means(drop.clip(min=0)).mean())
+
+
 def can_bet(losses: Losses, groups: Groups) -> bool:
     """Whether the net drop is worth testing. Where a unit is only harmed or not, no test beats the count."""
-    return losses.has_labels or groups.shared or losses.metric.is_fractional
+    return losses.has_labels or has_rates(losses, groups)
 
 
 def unplanned_p_value(drop: NDArray, limit: float, losses: Losses) -> float:
     """The p-value of some rows' drops [N], where no other rows have chosen between the two tests."""
     groups = Groups(losses.record.groups)
-    harm = float(groups.means(drop.clip(min=0)).mean())
-    counted = p_value(harm, len(groups), limit, grouped=groups.shared or losses.metric.is_fractional)
+    counted = p_value(harm_rate(drop, groups), len(groups), limit, grouped=has_rates(losses, groups))
     if not can_bet(losses, groups):
         return counted
     return min(2 * counted, 2 * betting_p_value(groups.means(drop), limit, BETS), 1)
@@ -124,7 +133,7 @@ class Bound:
         self.level = level
         self.rows = rows
         self.groups = Groups(certifying.record.groups[rows])
-        self.has_rates = self.groups.shared or certifying.metric.is_fractional
+        self.has_rates = has_rates(certifying, self.groups)
         self._may_bet = can_bet(certifying, self.groups)
         planning = Groups(selection.record.groups)
         lost = selection.drops
@@ -144,8 +153,7 @@ class Bound:
         drop = drop[self.rows]
         if bet != NO_BET:
             return betting_p_value(self.groups.means(drop), self.limit, [bet])
-        harm = float(self.groups.means(drop.clip(min=0)).mean())
-        return p_value(harm, len(self.groups), self.limit, grouped=self.has_rates)
+        return p_value(harm_rate(drop, self.groups), len(self.groups), self.limit, grouped=self.has_rates)
 
     def forecast(self, readout: Readout, thresholds: NDArray[np.float32]) -> Forecast:
         """By normal approximations, in which the selection rows and the certifying rows both add noise."""
@@ -166,6 +174,7 @@ class Bound:
         lose, win = (np.log1p(sign * step * BETS[:, None, None] / stake) for sign in (-1, 1))
         growth = np.log(stake) + harm * lose + rescue * win
         betting = (growth + math.log(self.level) / count) / np.sqrt(harm * lose**2 + rescue * win**2) / noise
-        counted, bet = ndtr(counting), ndtr(betting.max(0))
+        counted = ndtr(counting)
+        bet = ndtr(betting.max(0))
         pays = (bet > counted + WORTH_A_BET) & self._may_bet
         return Forecast(np.where(pays, bet, counted), np.where(pays, BETS[betting.argmax(0)], NO_BET))

@@ -51,7 +51,7 @@ def cautions(found: Outcome, origin: Provenance) -> Iterator[str]:
     if found.full_depth_accuracy is None:
         yield "Without labels, full-depth accuracy is unknown."
     elif origin.labels_from and found.task_loss:
-        yield f"At full depth, its agreement with the original is {found.full_depth_accuracy:.1%}."
+        yield f"Even without exits, its agreement with the original is {found.full_depth_accuracy:.1%}."
     elif origin.labels_from:
         yield f"Full depth gives the original classifier's answer to {found.full_depth_accuracy:.1%} of rows."
     else:
@@ -81,7 +81,7 @@ def cautions(found: Outcome, origin: Provenance) -> Iterator[str]:
             f"{', '.join(ruined)}. To bound the drop in every class, use --max-class-drop."
         )
     if origin.unit == "candidate" and found.test:
-        yield f"A row is a candidate. They belong to {found.n:,} different inputs, each of which counts once."
+        yield f"Those rows are the documents or labels of {found.n:,} inputs, each of which counts once."
     elif found.n < found.rows and found.test:
         yield f"The rows come in {found.n:,} groups, such as texts or duplicates, and each group counts once."
     if found.rows_left_out:

@@ -255,7 +255,9 @@ class Narrator:
             top = max(orders, key=orders.__getitem__)
             also = f"; the gate has {orders['gate']:+.2f}" if "gate" in orders and top != "gate" else ""
             yield f"Of the signals, {top} follows difficulty best (Spearman {orders[top]:+.2f}){also}."
-        if (error := max(errors := evidence.forced_exits.calibration_error)) >= MISCALIBRATED:
+        errors = evidence.forced_exits.calibration_error
+        error = max(errors)
+        if error >= MISCALIBRATED:
             yield (
                 f"Confidence is off by {100 * error:.0f} points on average at {step} "
                 f"{errors.index(error) + 1}, so a threshold there does not mean the {self.measure} that it "
@@ -313,10 +315,11 @@ class Narrator:
             each and each.status == "unsettled" for each in (found.readout_gap, gap)
         ):
             yield (
-                "Record more test examples: an interval spans the tolerance, and four times as many halve it."
+                "Record more test examples: these are too few to settle it. Four times as many halve an "
+                "interval."
             )
         if gap is None and not found.cannot_stop:
-            yield "Give a target, or a reference model's records, to judge the trajectory too."
+            yield "To judge the trajectory too, give haltwise diagnose a --target or a --reference."
 
     def _about_the_policy(self) -> Iterator[str]:
         found = self.found

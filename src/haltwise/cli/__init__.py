@@ -41,7 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     share_the_cores()
     use_utf8()
-    log.addHandler(messages := Messages())
+    messages = Messages()
+    log.addHandler(messages)
     log.setLevel(logging.INFO)
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:

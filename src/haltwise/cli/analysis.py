@@ -180,7 +180,7 @@ def audit(
     *,
     policy: Path | None = None,
     task: Path | None = None,
-    reading: Group[flags.Columns] = flags.Columns(),
+    reading: Group[flags.TableColumns] = flags.TableColumns(),
     guarantee: Group[flags.AuditLimits] = flags.AuditLimits(),
     force: flags.Force = False,
     by_position: flags.ByPosition = False,

@@ -217,7 +217,8 @@ def _load(source: str, loading: flags.LanguageLoading, **options: Any) -> "Langu
     from haltwise.inference.language import LanguageModel
     from haltwise.inference.loading import load_with
 
-    if not isinstance(model := load_with(source, loading, **options), LanguageModel):
+    model = load_with(source, loading, **options)
+    if not isinstance(model, LanguageModel):
         raise InputError(f"{source} is not a language model; use haltwise predict")
     return model
 
@@ -235,11 +236,8 @@ class DepthColours:
 
     def paint(self, text: str, depth: int) -> str:
         colour = COLOURS[round((depth - 1) / max(self.loops - 1, 1) * (len(COLOURS) - 1))]
-        return (
-            Style(color=f"color({colour})").render(escape_control_characters(text))
-            if self.coloured
-            else escape_control_characters(text)
-        )
+        shown = escape_control_characters(text)
+        return Style(color=f"color({colour})").render(shown) if self.coloured else shown
 
     def legend(self) -> str:
         depths = (self.paint(str(depth), depth) for depth in range(1, self.loops + 1))

@@ -143,8 +143,12 @@ def predict(
     said = f"{totals['rows']:,} answered, with a mean depth of {depth:.2f} of {runner.loops}."
     if marked := totals["marked"]:
         said += f"\nOf the {marked:,} that came with an answer, {totals['right'] / marked:.1%} are right."
-    if not output.json:
-        show(said) if out or sys.stdout.isatty() else print(said, file=sys.stderr)
+    if output.json:
+        return
+    if out or sys.stdout.isatty():
+        show(said)
+    else:
+        print(said, file=sys.stderr)
 
 
 def bench(

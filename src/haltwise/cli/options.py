@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 from pydantic import ConfigDict, ValidationError
 from tyro.conf import UseAppendAction, arg
 
-from haltwise.analysis.options import Budget as AnyBudget
-from haltwise.analysis.options import Guarantee, Rate
+from haltwise.analysis.options import Budget, Guarantee, Rate
 from haltwise.experiments.recipe import parse_override
 from haltwise.inference.options import LoadOptions, ModelOptions
 from haltwise.models.options import CandidateOptions
@@ -110,7 +109,7 @@ class Candidates(_Flags, CandidateOptions):
     """What a reranker or an NLI model ranks."""
 
 
-class Columns(_Flags, TextColumns):
+class TableColumns(_Flags, TextColumns):
     """How a table of texts to train on is read."""
 
 
@@ -133,7 +132,7 @@ class Limits(_Flags, Guarantee):
     """What a policy is held to."""
 
 
-class Budget(_Flags, AnyBudget):
+class ExportLimits(_Flags, Budget):
     """What an export is held to."""
 
 

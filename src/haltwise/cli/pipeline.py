@@ -1,5 +1,6 @@
 """The commands that run a whole job: speedup, study, train, finetune, evaluate, export and report."""
 
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from haltwise.cli.output import complain, print_json, show, show_next
 from haltwise.experiments.recipe import read_recipe
 from haltwise.reporting.pieces import Table
 from haltwise.utils.config import given
+from haltwise.utils.storage import Json
 
 if TYPE_CHECKING:
     from haltwise.commands import Done
@@ -48,10 +50,7 @@ def study(
     options = hardware.run_options(embed_texts=embed_texts)
     if dry_run:
         plan = commands.plan(read, out, options)
-        print_json(plan) if output.json else show(
-            *(_evaluations(plan) if read.evaluates else _training(plan))
-        )
-        return 0
+        return _print_plan(plan, output, _evaluations if read.evaluates else _training)
     done = commands.study(read, out, options)
     run = done.folder / next((each.name for each in done.summary.runs if not each.error), "RUN")
     return _finish(done, output, "compare", *_records(run))
@@ -65,7 +64,7 @@ def speedup(
     out: Path,
     revision: str | None = None,
     embed_texts: flags.EmbedTexts = False,
-    guarantee: Group[flags.Budget] = flags.Budget(),
+    guarantee: Group[flags.ExportLimits] = flags.ExportLimits(),
     candidates: Group[flags.Candidates] = flags.Candidates(),
     reading: Group[flags.Examples] = flags.Examples(),
     output: Group[flags.Output] = flags.Output(),
@@ -104,7 +103,7 @@ def finetune(
     embed_texts: flags.EmbedTexts = False,
     imports: flags.Imports = (),
     guarantee: Group[flags.Limits] = flags.Limits(),
-    reading: Group[flags.Columns] = flags.Columns(),
+    reading: Group[flags.TableColumns] = flags.TableColumns(),
     hardware: Group[flags.Cluster] = flags.Cluster(),
     output: Group[flags.Output] = flags.Output(),
 ) -> int:
@@ -134,9 +133,7 @@ def finetune(
             model, task, test, out, overrides, chosen | dict(guarantee) | dict(reading)
         )
     if dry_run:
-        plan = commands.plan(read, out, options)
-        print_json(plan) if output.json else show(*_training(plan))
-        return 0
+        return _print_plan(commands.plan(read, out, options), output, _training)
     done = commands.finetune(read, out, options)
     if done is None:
         return 0
@@ -232,9 +229,7 @@ def evaluate(
             model, task, out, settings | dict(guarantee) | dict(reading) | dict(loading), options
         )
     if dry_run:
-        plan = estimate_evaluation(source)
-        print_json(plan) if output.json else show(_estimate(plan))
-        return 0
+        return _print_plan(estimate_evaluation(source), output, _estimate)
     done = commands.evaluate(source)
     return _finish(done, output, "predict", model, "FILE", "--policy", source.folder.policy)
 
@@ -251,7 +246,7 @@ def export(
     signals: flags.Signals = (),
     imports: flags.Imports = (),
     guarantee: Group[flags.OtherLimits] = flags.OtherLimits(),
-    reading: Group[flags.Columns] = flags.Columns(),
+    reading: Group[flags.TableColumns] = flags.TableColumns(),
     output: Group[flags.JsonOutput] = flags.JsonOutput(),
 ) -> None:
     """Write a model and its policy as one ONNX graph that exits early by itself.
@@ -330,7 +325,10 @@ def _finish(done: "Done", output: flags.Output, *next_command: object) -> int:
     """Print a job's results and each failed run's cause, draw its page, and return the exit code."""
     from haltwise.commands import write_report
 
-    print_json(done.summary.to_json()) if output.json else _print_summary(done, output, *next_command)
+    if output.json:
+        print_json(done.summary.to_json())
+    else:
+        _print_summary(done, output, *next_command)
     failed = [run for run in done.summary.runs if run.error]
     for run in failed:
         complain(f"{run.name} failed: {run.error} ({done.folder / run.name / 'error.txt'})")
@@ -350,7 +348,16 @@ def _print_summary(done: "Done", output: flags.Output, *next_command: object) ->
     show_next(*next_command, more=not output.verbose, **files, report=folder / "report.html")
 
 
-def _training(plan: dict[str, Any]) -> tuple[Table, str]:
+def _print_plan(plan: Json, output: flags.Output, describe: Callable[[Json], Sequence[Table | str]]) -> int:
+    """Print what --dry-run found, and return the exit code."""
+    if output.json:
+        print_json(plan)
+    else:
+        show(*describe(plan))
+    return 0
+
+
+def _training(plan: Json) -> tuple[Table, str]:
     rows = [
         [
             run["name"],
@@ -367,7 +374,7 @@ def _training(plan: dict[str, Any]) -> tuple[Table, str]:
     )
 
 
-def _evaluations(plan: dict[str, Any]) -> tuple[Table, str]:
+def _evaluations(plan: Json) -> tuple[Table, str]:
     columns = ("name", "model", "revision", "shots", "metric")
     return (
         Table("", columns, [[run[column] for column in columns] for run in plan["runs"]]),
@@ -375,16 +382,16 @@ def _evaluations(plan: dict[str, Any]) -> tuple[Table, str]:
     )
 
 
-def _estimate(plan: dict[str, Any]) -> str:
+def _estimate(plan: Json) -> list[str]:
     task = plan["task"] if plan["shots"] is None else f"{plan['task']}, {plan['shots']}-shot"
     rows = f"{plan['unit']}s"
     tokens = "" if plan["shots"] is None else f" of {plan['tokens']:,} tokens in all"
-    return (
+    return [
         f"{task}: {plan['validation_rows']:,} validation and {plan['test_rows']:,} test {rows}.\n"
         f"Still to record: {plan['remaining_rows']:,} {rows}{tokens}.\n"
         f"Estimated time: {_duration(plan)} ({plan['hardware']})."
-    )
+    ]
 
 
-def _duration(plan: dict[str, Any]) -> timedelta:
+def _duration(plan: Json) -> timedelta:
     return timedelta(seconds=round(plan["seconds"]))

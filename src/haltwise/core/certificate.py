@@ -117,7 +117,7 @@ class Outcome(Result):
 
     @property
     def units(self) -> str:
-        return "examples" if self.n == self.rows else "groups"
+        return "examples" if self.n == self.rows else "independent groups of rows"
 
 
 @dataclass(frozen=True, kw_only=True)

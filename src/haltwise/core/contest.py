@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.protocols import LoopedModel
-from haltwise.core.revised import Revised, State
+from haltwise.core.revised import Revised, RevisedState
 
 NEAR = 1.0  # in the units of the early scores, which are standard errors where heads give them
 SAFE = -30.0  # a contender's gate logit
@@ -47,11 +47,11 @@ class Contest(Revised):
             "contends": contends & (gaps < NEAR),
         }
 
-    def start(self, inputs: Sequence[Any]) -> State:
+    def start(self, inputs: Sequence[Any]) -> RevisedState:
         contends = torch.ones(len(inputs), dtype=torch.bool, device=self.module.device)
-        return State(self.module.start(inputs), {"contends": contends})
+        return RevisedState(self.module.start(inputs), {"contends": contends})
 
-    def step(self, state: State, loop: int) -> State:
+    def step(self, state: RevisedState, loop: int) -> RevisedState:
         """A long list runs in chunks, which needs an encoder: one whose `select` leaves its state whole."""
         module = self.module
         contends = state.seen["contends"]
@@ -59,7 +59,7 @@ class Contest(Revised):
             return super().step(state, loop)
         chunks = torch.arange(len(contends), device=contends.device).split(CHUNK)
         inner = module.merge([module.step(module.select(state.inner, rows), loop) for rows in chunks])
-        return State(inner, self.revise(module.observe(inner, self.reads), state.seen, loop))
+        return RevisedState(inner, self.revise(module.observe(inner, self.reads), state.seen, loop))
 
     def _kth_best(self, scores: Tensor) -> Tensor:
         return torch.cat([scores, scores.new_full((self.top_k,), LOWEST)]).topk(self.top_k).values[-1]

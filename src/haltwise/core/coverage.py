@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from haltwise.core.certificate import Certificate
-from haltwise.core.scope import Difference, Scope
+from haltwise.core.scope import Mismatch, Scope
 from haltwise.utils.errors import InputError
 
 
@@ -29,7 +29,7 @@ def withdrawn(certificate: Certificate, reason: str) -> Certificate:
     return replace(certificate, certified=False, statement=statement)
 
 
-def _reason(difference: Difference) -> str:
+def _reason(difference: Mismatch) -> str:
     field, ours, theirs = difference
     if field == "dtype":
         return f"it was calibrated in {ours} and runs in {theirs}; give the same dtype, or calibrate again"
@@ -51,7 +51,7 @@ def _reason(difference: Difference) -> str:
     return f"it was calibrated for {difference}"
 
 
-def _fixes(certificate: Certificate, wrong: Sequence[Difference]) -> Iterator[str]:
+def _fixes(certificate: Certificate, wrong: Sequence[Mismatch]) -> Iterator[str]:
     """The ways out. A fingerprint alone tells nobody which option they forgot."""
     fields = {each.field for each in wrong}
     if "model" in fields and certificate.loaded_as:

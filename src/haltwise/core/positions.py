@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from haltwise.core.protocols import LoopedModel, modules_of, optional_method
+from haltwise.core.protocols import LoopedModel, Wrapper, optional_method
 from haltwise.core.readouts import Observation, Readout, SignalTracker, find, missing_field, should_stop
 from haltwise.utils.errors import InputError
 
@@ -28,7 +28,7 @@ def position_readout(name: str) -> Readout:
     return RANDOM if name == RANDOM.name else find(name)
 
 
-class State(NamedTuple):
+class PositionState(NamedTuple):
     inner: Any
     tracker: SignalTracker
     thresholds: Tensor  # [N, 1]
@@ -37,7 +37,7 @@ class State(NamedTuple):
     seen: Observation | None = None  # what the signal was computed from
 
 
-class PositionExits:
+class PositionExits(Wrapper):
     """Wraps a `LoopedModel` that has `freeze_positions`, and also shows `position_depths` and `work`.
 
     Given several `thresholds`, each row draws one, as training does. A position that the model's mask leaves
@@ -46,27 +46,20 @@ class PositionExits:
 
     def __init__(self, module: LoopedModel, readout: Readout, thresholds: Sequence[float]) -> None:
         check_freezes(module)
-        self.module: Any = module
-        self.parts = nn.ModuleList(modules_of(module))
+        super().__init__(module)
         self.readout = readout
         self.thresholds = torch.tensor(thresholds, dtype=torch.float32)
         self.merge = self._merge if optional_method(module, "merge") else None
 
-    def __getattr__(self, name: str) -> Any:
-        """`loops`, `class_names` and all else are the wrapped model's."""
-        if name == "module":
-            raise AttributeError(name)
-        return getattr(self.module, name)
-
-    def start(self, inputs: Any) -> State:
+    def start(self, inputs: Any) -> PositionState:
         count = len(self.thresholds)
         drawn = (
             torch.randint(count, (len(inputs),)) if count > 1 else torch.zeros(len(inputs), dtype=torch.long)
         )
         tracker = SignalTracker(self.readout, by_position=True)
-        return State(self.module.start(inputs), tracker, self.thresholds[drawn, None])
+        return PositionState(self.module.start(inputs), tracker, self.thresholds[drawn, None])
 
-    def step(self, state: State, loop: int) -> State:
+    def step(self, state: PositionState, loop: int) -> PositionState:
         inner = state.inner
         if state.exits is not None:
             inner = self.module.freeze_positions(inner, state.exits != RUNNING)
@@ -77,9 +70,9 @@ class PositionExits:
         stop, thresholds = self._stopping(state, seen)
         exits = torch.zeros_like(stop, dtype=torch.long) if state.exits is None else state.exits
         exits = exits.masked_fill(stop & (exits == RUNNING), loop)
-        return State(inner, state.tracker, thresholds, exits, loop, seen)
+        return PositionState(inner, state.tracker, thresholds, exits, loop, seen)
 
-    def observe(self, state: State, fields: Collection[str]) -> dict[str, Tensor]:
+    def observe(self, state: PositionState, fields: Collection[str]) -> dict[str, Tensor]:
         """Unless the model knows better, a row's work is the mean depth of its positions that count."""
         assert state.exits is not None
         wanted = [name for name in fields if name != ALL_FROZEN.reads]
@@ -92,18 +85,18 @@ class PositionExits:
         frozen = {ALL_FROZEN.reads: (state.exits != RUNNING).float()} if len(wanted) < len(fields) else {}
         return seen | frozen | {"position_depths": depths}
 
-    def select(self, state: State, rows: Tensor) -> State:
+    def select(self, state: PositionState, rows: Tensor) -> PositionState:
         assert state.exits is not None
         inner = self.module.select(state.inner, rows)
         tracker = state.tracker.select(rows)
-        return State(inner, tracker, state.thresholds[rows], state.exits[rows], state.loop)
+        return PositionState(inner, tracker, state.thresholds[rows], state.exits[rows], state.loop)
 
-    def freeze_positions(self, state: State, mask: Tensor) -> State:
+    def freeze_positions(self, state: PositionState, mask: Tensor) -> PositionState:
         assert state.exits is not None
         return state._replace(exits=state.exits.masked_fill(mask & (state.exits == RUNNING), state.loop))
 
-    def _merge(self, states: Sequence[State]) -> State:
-        return State(
+    def _merge(self, states: Sequence[PositionState]) -> PositionState:
+        return PositionState(
             self.module.merge([each.inner for each in states]),
             SignalTracker.merge([each.tracker for each in states]),
             torch.cat([each.thresholds for each in states]),
@@ -112,7 +105,7 @@ class PositionExits:
         )
 
     @torch.no_grad()
-    def _stopping(self, state: State, seen: Observation) -> tuple[Tensor, Tensor]:
+    def _stopping(self, state: PositionState, seen: Observation) -> tuple[Tensor, Tensor]:
         """The positions [N, P] whose signal allows them to stop, and the thresholds on their device."""
         readout = self.readout
         if readout.reads not in seen:

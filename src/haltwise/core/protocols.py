@@ -81,6 +81,20 @@ class Trainable(Protocol):
         """Compile one pass through the block, which every loop then uses."""
 
 
+class Wrapper:
+    """The base of a `LoopedModel` that changes how another one runs."""
+
+    def __init__(self, module: LoopedModel) -> None:
+        self.module: Any = module
+        self.parts = nn.ModuleList(modules_of(module))  # so that `modules_of` finds its weights here too
+
+    def __getattr__(self, name: str) -> Any:
+        """`loops`, `class_names` and all else are the wrapped model's."""
+        if name == "module":
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+
 def at_targets(x: Tensor, target_indices: Tensor) -> Tensor:
     """[rows, L, D] to [M, D], for `Trainable.unroll`. Targets beyond these rows get the last token."""
     return x.flatten(0, 1).index_select(0, target_indices.clamp(max=x.shape[0] * x.shape[1] - 1))

@@ -7,7 +7,7 @@ from haltwise.core.record_format import Provenance
 from haltwise.utils.storage import Json
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """One thing in which two scopes differ."""
 
     field: str
@@ -46,18 +46,18 @@ class Scope:
         shared = {each.name for each in fields(cls)} & Provenance.model_fields.keys()
         return cls(**{name: getattr(origin, name) for name in shared} | more)
 
-    def differences(self, other: "Scope") -> list[Difference]:
+    def differences(self, other: "Scope") -> list[Mismatch]:
         found = {}
         for name, ours in vars(self).items():
             theirs = getattr(other, name)
             if name == "decoding" and ours and theirs:  # an older certificate lacks some options
                 theirs = {key: theirs.get(key) for key in ours}
             if ours is not None and theirs is not None and ours != theirs:
-                found[name] = Difference(name, ours, theirs)
+                found[name] = Mismatch(name, ours, theirs)
         if "model" in found:  # the rest of the model then says nothing new
             found.pop("weights", None)
         return list(found.values())
 
-    def conflicts(self, other: "Scope") -> list[Difference]:
+    def conflicts(self, other: "Scope") -> list[Mismatch]:
         """The differences that make it another model or another task."""
         return [each for each in self.differences(other) if each.field not in _CONDITIONS]

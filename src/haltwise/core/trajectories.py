@@ -351,6 +351,11 @@ def untrained_rows(record: Trajectories) -> NDArray[np.int64]:
     return np.flatnonzero(~record._columns.get("trained_on", np.zeros(len(record), bool)))
 
 
+def counted_positions(record: Trajectories) -> NDArray[np.bool_]:
+    """[N, P], or [N] where a row has one answer: the mask, or all true if there is none."""
+    return np.ones(record.predictions[:, 0].shape, bool) if record.mask is None else record.mask
+
+
 def mean_work(record: Trajectories) -> NDArray[np.float64]:
     """[T]: the work of each fixed depth."""
     return record.work.mean(0, dtype=np.float64)

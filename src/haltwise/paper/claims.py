@@ -31,9 +31,10 @@ CHANGE = 0.05  # in forced-exit accuracy: five times the tolerance
 SPEEDUP = 1 / (1 - SAVING)  # the same saving, in time
 
 TASKS = ("mano", "parity")
-FIXED = ["fixed"]
+FIXED_DEPTH = ["fixed"]
 GATE = ["gate"]
-CONFIDENCE, CONVERGENCE = papers_readouts("confidence"), papers_readouts("convergence")
+BY_CONFIDENCE = papers_readouts("confidence")
+BY_CONVERGENCE = papers_readouts("convergence")
 PONDER = [name for name, (_, objective) in REFITS.items() if objective == "ponder"]
 MARGINAL_UTILITY = [name for name in REFITS if name not in PONDER]
 
@@ -106,19 +107,19 @@ def _task(experiment: Experiment) -> str | None:
 
 
 def _confidence_beats_fixed_depth(experiment: Experiment) -> Check:
-    values = _within_runs(experiment.of_kind("fixed"), CONFIDENCE, FIXED)
+    values = _within_runs(experiment.of_kind("fixed"), BY_CONFIDENCE, FIXED_DEPTH)
     return check("loops that confidence saves on fixed depth", values, SAVING, "share")
 
 
 def _c1(experiment: Experiment) -> Iterator[Check]:
     yield _confidence_beats_fixed_depth(experiment)
-    values = _within_runs(experiment.of_kind("fixed"), CONFIDENCE, CONVERGENCE)
+    values = _within_runs(experiment.of_kind("fixed"), BY_CONFIDENCE, BY_CONVERGENCE)
     yield check("loops that confidence saves on convergence", values, SAVING, "share")
 
 
 def _c2(experiment: Experiment) -> Iterator[Check]:
     for split, where in (("evidence", "in"), ("harder", "beyond")):
-        values = _ordering(experiment.of_kind("fixed"), split, CONFIDENCE)
+        values = _ordering(experiment.of_kind("fixed"), split, BY_CONFIDENCE)
         yield check(
             f"difficulty ordering of confidence {where} the training range", values, ORDERING, "number"
         )
@@ -151,7 +152,7 @@ def _c4(experiment: Experiment) -> Iterator[Check]:
 
 
 def _c5(experiment: Experiment) -> Iterator[Check]:
-    for rival, name in ((FIXED, "fixed depth"), (MARGINAL_UTILITY, "a marginal-utility refit")):
+    for rival, name in ((FIXED_DEPTH, "fixed depth"), (MARGINAL_UTILITY, "a marginal-utility refit")):
         values = _within_runs(experiment.of_kind("fixed"), PONDER, rival)
         yield check(f"loops that a ponder refit saves on {name}", values, SAVING, "share")
 
@@ -201,7 +202,7 @@ def _between_runs(experiment: Experiment, gated: Sequence[Variant], theirs: Sequ
     """The saving of the fixed-prior model's confidence on these readouts of the gated model."""
     for variant in gated:
         for fixed, run in experiment.pairs(variant):
-            first, second = cheapest(fixed.analysis, CONFIDENCE), cheapest(run.analysis, theirs)
+            first, second = cheapest(fixed.analysis, BY_CONFIDENCE), cheapest(run.analysis, theirs)
             if first and second:
                 yield Value(
                     variant.prior, run.seed, saving(first, second) if _either_learnt(fixed, run) else None

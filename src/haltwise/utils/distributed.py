@@ -43,7 +43,8 @@ class Distributed:
         """Whether the flag is true in any process."""
         if self.world_size == 1:
             return flag
-        dist.all_reduce(count := torch.tensor(int(flag)), group=self.control)
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self.control)
         return bool(count)
 
 

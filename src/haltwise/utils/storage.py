@@ -312,7 +312,8 @@ def _unstamp(text: str, kind: str) -> dict[str, Any]:
     found = content.pop("kind", None)
     if found != kind:
         raise InputError(f"not a haltwise {kind}" + (f", but a {found}" if found else ""))
-    version, writer = content.pop("format_version", None), content.pop("haltwise", None)
+    version = content.pop("format_version", None)
+    writer = content.pop("haltwise", None)
     if not isinstance(version, int):
         raise InputError("the format version is missing")
     if version > FORMAT_VERSIONS[kind]:
