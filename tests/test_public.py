@@ -10,6 +10,8 @@ import haltwise as hw
 from haltwise.cli import COMMANDS
 from haltwise.inference.language import LanguageModel
 
+ROOT = Path(__file__).parents[1]
+MANUAL = "\n".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 FLAGS = {
     command: flags
     for command, *flags in map(
@@ -25,17 +27,23 @@ def lowest(logits):
     return logits.amin(-1)
 
 
-def members(thing):
-    return " ".join(name for name in dir(thing) if not name.startswith("_"))
-
-
 def test_the_packages_names():
-    assert members(hw) == (
+    assert " ".join(name for name in dir(hw) if not name.startswith("_")) == (
         "InputError LoopedModel Model Policy Trajectories audit calibrate calibrate_generation "
         "calibrate_positions check_adapter compare diagnose evaluate evidence export finetune fit_gate load "
         "losses pipeline readout report speedup study train"
     )
     assert all(getattr(hw, name) for name in hw.__all__)
+
+
+def test_the_manual_shows_just_those_names():
+    assert set(re.findall(r"\bhw\.([A-Za-z]\w*)", MANUAL)) == set(hw.__all__) - {"__version__"}
+
+
+def test_a_model_has_every_method_that_the_manual_calls():
+    called = set(re.findall(r"`model\.(\w+)\(", MANUAL))
+    assert "predict" in called
+    assert [name for name in called if not hasattr(LanguageModel, name)] == []
 
 
 @pytest.mark.parametrize(
@@ -59,8 +67,9 @@ def test_the_packages_names():
         ),
     ],
 )
-def test_members(make, names):
-    assert members(make()) == names
+def test_released_members_stay(make, names):
+    """A class may gain others, which are internal until the manual shows them."""
+    assert set(names.split()) <= set(dir(make()))
 
 
 def test_the_public_members_of_readouts():

@@ -1,9 +1,7 @@
 import math
 import re
-import runpy
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,11 +30,7 @@ def unlabelled(record):
     return Trajectories.from_arrays(record.logits)
 
 
-@pytest.fixture(scope="module")
-def populations():
-    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "certificate.py"))["populations"]()
-
-
+@pytest.mark.slow
 def test_every_kind_of_certificate_keeps_its_budget_and_the_uncertified_choice_does_not(populations):
     for name, population in populations.items():
         broken, depths = np.array(list(population.outcomes(1000, readouts=["top1"]))).T

@@ -65,7 +65,24 @@ def test_a_report_under_a_limit_on_the_address_space(records):
     done = subprocess.run([*limited, "report", *records, "--out", "page"], capture_output=True, text=True)
     assert done.returncode == 0 and "Report: page/report.html" in done.stdout
     assert "<table" in Path("page/report.html").read_text(encoding="utf-8")
-    assert Path("page/figures/lead.png").exists() or "ulimit -v" in done.stderr
+    # Whether the library starts under this limit depends on its build. It must warn just when it does not.
+    assert Path("page/figures/lead.png").exists() != ("the chart library failed" in done.stderr)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell script")
+@pytest.mark.parametrize(
+    ("failure", "cause"), [("kill -KILL $$", "ulimit -v"), ("echo no fonts >&2; exit 1", "(no fonts)")]
+)
+def test_a_report_whose_charts_fail_has_its_tables_and_a_warning(cli, records, monkeypatch, failure, cause):
+    python = Path("python").absolute()
+    python.write_text(f"#!/bin/sh\n{failure}\n", encoding="utf-8")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))  # of the process that draws
+    outcome = cli("report", *records, "--out", "page")
+    assert outcome.code == 0 and "Report: page/report.html" in outcome.out
+    assert "the chart library failed" in outcome.err and cause in outcome.err
+    assert "<table" in Path("page/report.html").read_text(encoding="utf-8")
+    assert {file.suffix for file in Path("page/figures").iterdir()} == {".csv"}
 
 
 @pytest.mark.parametrize(
