@@ -54,6 +54,14 @@ class OnTheModule(Plain):
         return None, state[1][rows]
 
 
+class KeepsAMask(Plain):
+    """What it keeps would matter only for inputs that the trial does not see."""
+
+    def start(self, texts):
+        self.mask = torch.ones(3, 3)
+        return super().start(texts)
+
+
 class RowsSecond(Plain):
     """Its counts are [3, N], which in a batch of three looks like [N, 3]."""
 
@@ -100,7 +108,7 @@ class WithPlaces(Plain):
     [
         (Plain, True),
         (InAnObject, True),
-        *((each, False) for each in (OnTheModule, RowsSecond, WithAList, WithPlaces)),
+        *((each, False) for each in (OnTheModule, KeepsAMask, RowsSecond, WithAList, WithPlaces)),
     ],
 )
 def test_batches_refill_only_where_that_changes_no_result(kind, refills):

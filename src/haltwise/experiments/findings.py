@@ -14,6 +14,7 @@ from haltwise.experiments.speedup_finding import ORIGINAL, speedup_sentences
 from haltwise.experiments.summary import Mark, Methods
 from haltwise.experiments.variants import SAVING, Experiment, Variant
 from haltwise.inference.timing import Timing
+from haltwise.tasks.sequence import SyntheticTask
 
 Side = tuple[Variant, str]  # with a readout
 
@@ -24,6 +25,7 @@ _SPOKEN = {
     "margin": "the margin between its top two answers",
     "entropy": "the entropy of its answer",
 }
+MASTERED = 0.9  # of a task whose every example can be answered
 
 
 class Finding(NamedTuple):
@@ -187,7 +189,9 @@ def _about_the_policy(run: Analysis, policy: PolicyResult, timing: Timing | None
 
 def _about_the_baseline(run: Analysis) -> Iterator[str]:
     if run.baseline and run.baseline.lead.low <= 0:
-        verdict = "better" if run.baseline.lead.high < 0 else "as good, for all that these rows show"
+        verdict = (
+            "better" if run.baseline.lead.high < 0 else "as good on these rows, and needs no fine-tuning"
+        )
         score = f"{run.baseline.accuracy:.1%}"
         yield f"A linear head on the untouched encoder scores {score}, which is {verdict}."
 
@@ -247,11 +251,18 @@ def _compared(on_task: str, variants: Sequence[Variant]) -> Finding:
         headline += ", but ends less accurate" if analysis.labelled else ", but ends with less agreement"
     details = [
         f"At full depth they score {ours.accuracy:.1%} and {theirs.accuracy:.1%}.",
-        f"To come within a point of the lower score, it needs {depth:.2f} of {analysis.loops} "
+        f"To come within a point of the lower score, the first needs {depth:.2f} of {analysis.loops} "
         f"{analysis.step}s on average, stopping on {_SPOKEN.get(readout, readout)}.",
-        f"The other model needs {other:.2f}, stopping on {_SPOKEN.get(rival, rival)}.",
-        "Those depths are the least that the test data allows, and carry no guarantee.",
+        f"The second needs {other:.2f}, stopping on {_SPOKEN.get(rival, rival)}.",
+        "Those depths are a best case, picked on the test data, and carry no guarantee.",
     ]
+    settings = ours.runs[0].settings
+    if (
+        settings
+        and isinstance(settings.task, SyntheticTask)
+        and max(ours.accuracy, theirs.accuracy) < MASTERED
+    ):
+        details.insert(0, "Neither has mastered the task, so longer training may well change that.")
     return Finding(f"{headline}.", details, marks)
 
 

@@ -206,7 +206,7 @@ class Job:
         total = sum(map(len, whole)) + sum(len(each.done) for each in recordings.values())
         left = sum(int((~each.done).sum()) for each in recordings.values())
         unit = (whole[0] if whole else next(iter(recordings.values()))).origin.unit
-        if 0 < left < total:
+        if left:
             log.info(f"{left:,} of {total:,} {unit}s are left to record")
 
 

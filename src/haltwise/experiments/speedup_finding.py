@@ -30,13 +30,17 @@ def speedup_sentences(run: Analysis, shipping: Shipping, timing: Timing | None) 
     for name in dict.fromkeys(each.name for each in rivals):
         alone, batched = (each for each in rivals if each.name == name)
         yield (
-            f"Against {name}, it is {alone.speedup:.2f} times as fast alone, and {batched.speedup:.2f} times "
-            f"in batches of {batched.batch_size}."
+            f"Against {name}, it is {alone.speedup:.2f} times as fast on one input, and "
+            f"{batched.speedup:.2f} times in batches of {batched.batch_size}."
         )
     rows = "the test inputs" if run.unit == "candidate" else counted(run.test_rows, f"test {run.unit}")
     yield f"On {rows}, its agreement with the original is {test.accuracy:.1%}."
     yield from _why_no_faster(run, shipping, rivals)
-    yield from (_advice(each) for each in shipping.outlook if each.gain >= WORTH_SAYING)
+    offered = 1.0  # by a tighter budget
+    for each in shipping.outlook:
+        if each.gain >= WORTH_SAYING * (1 if each.more_rows else offered):
+            offered = each.gain
+            yield _advice(each)
 
 
 def _why_no_faster(run: Analysis, shipping: Shipping, rivals: tuple[Rival, ...]) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.core.protocols import LoopedModel
+from haltwise.core.protocols import LoopedModel, modules_of
 from haltwise.core.states import concatenated, difference, map_tensors, outline, tensors_in
 from haltwise.inference.engine import FIELDS, Batches, Rows, unroll
 
@@ -35,14 +35,22 @@ def can_concatenate(module: LoopedModel, batches: Batches, device: torch.device)
             # can pass for that of the rows.
             parts = longest[[0, 1]], longest[[2, 3, 0]]
             alone = [list(_alone(module, batches.take(rows))) for rows in parts]
-            joined = _joined(module, batches, parts, between=order[-1:])
-            return all(
+            before = _attributes(module)
+            joined = list(_joined(module, batches, parts, between=order[-1:]))
+            keeps_nothing = all(old is new for old, new in zip(before, _attributes(module), strict=True))
+            return keeps_nothing and all(
                 difference(whole, torch.cat(halves)) is None
                 for found, *expected in zip(joined, *alone, strict=True)
                 for whole, *halves in zip(found, *expected, strict=True)
             )
         except Exception:  # the user's code may fail in any way on a state that it was not written for
             return False
+
+
+def _attributes(module: LoopedModel) -> list[Any]:
+    """All that it and its layers hold. One that a batch replaces may matter only for other rows."""
+    owners = [module, *(layer for part in modules_of(module) for layer in part.modules())]
+    return [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
 
 
 def _different(module: LoopedModel, batches: Batches, rows: Rows) -> Rows:

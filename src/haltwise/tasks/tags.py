@@ -81,11 +81,11 @@ def from_table(table: Table, classes: Classes, given: Sequence[str] = ()) -> Dat
     for row, words, numbers in zip(table.rows, table.column("text", _words), tags, strict=True):
         if len(words) != len(numbers):
             raise InputError(f"{row.place}: has {len(words)} words, but {len(numbers)} tags")
-        rows.append(spread(numbers, [len(word.split()) for word in words], classes.names))
+        rows.append(repeat_tags(numbers, [len(word.split()) for word in words], classes.names))
     return replace(data, labels=Labels(as_matrix(rows), classes.names))
 
 
-def spread(numbers: Any, counts: Any, names: tuple[str, ...]) -> NDArray[np.int64]:
+def repeat_tags(numbers: Any, counts: Any, names: tuple[str, ...]) -> NDArray[np.int64]:
     """Each tag over that many pieces, of which the later ones continue its entity."""
     later = np.array(
         [names.index(_continued(name)) if _continued(name) in names else n for n, name in enumerate(names)]

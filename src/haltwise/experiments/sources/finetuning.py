@@ -40,7 +40,7 @@ from haltwise.models.encoder.checkpoint import (
     unsupported_head,
 )
 from haltwise.models.encoder.exits import Tokens, WithExits
-from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.header import ExitsHeader
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import save_trained_on, trained_on
 from haltwise.models.registry import Pretrained
@@ -59,7 +59,7 @@ from haltwise.utils.storage import Json
 PROBED_TEXTS = 32
 TOKENS_FOR_A_ROW = 8  # in a batch of a frozen tagger's heads
 OF_THE_TASK = {"task", "top_k", "candidate_labels", "hypothesis_template", "raw_scores"}
-UNSEEN = "The certificate holds only if the original classifier was not trained on these texts."
+UNSEEN = "The certificate holds only if the original model was not trained on these texts."
 MOST_CACHED_VALUES = 2**28  # of a frozen model's hidden states: 1 GiB
 
 
@@ -102,7 +102,7 @@ class Finetuning(TrainedModel):
         return [*super().files, *hub.weight_files(self.source), *self.source.glob(EXITS)]
 
     @cached_property
-    def own(self) -> Exits | None:
+    def own(self) -> ExitsHeader | None:
         """The exits that the checkpoint comes with, if it can classify."""
         exits = exits_of(self.source)
         return exits and exits.with_options(self.model)
@@ -385,7 +385,7 @@ class Finetuning(TrainedModel):
             classes = Classes(classes.names, self.own.numbered, self.own.labels)
         columns = self.task.table.columns
         is_by_name = classes.labels == classes.names
-        checkpoint.exits = Exits(
+        checkpoint.exits = ExitsHeader(
             numbered=classes.numbered or bool(is_by_name and self.own and keeps and self.own.numbered),
             class_names=classes.names,
             labels=classes.labels,

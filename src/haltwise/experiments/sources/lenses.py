@@ -43,6 +43,10 @@ class Lenses(TextTraining):
         with error_context("model"):
             model = PretrainedDecoder.parse(given["model"])
         decided = [f"model.{key}" for key in model.model_fields_set & {"loops", "layers", "width"}]
+        if wrong := [
+            key for key in ("task", "objective", "train") if not isinstance(given.get(key, {}), dict)
+        ]:
+            raise InputError(f"{wrong[0]}: give a table of settings, not {given[wrong[0]]!r:.80}")
         for table, keys in _DECIDED.items():
             decided += [f"{table}.{key}" for key in keys if key in given.get(table, ())]
         if decided or "start" in given:

@@ -41,10 +41,11 @@ from haltwise.inference.runner import Runner
 from haltwise.inference.timing import Timing, interleave
 from haltwise.models.encoder.checkpoint import exits_of, locate_encoder, read_encoder, unsupported_head
 from haltwise.models.encoder.exits import WithExits
-from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.header import ExitsHeader
 from haltwise.models.registry import Pretrained
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.tables.columns import NO_COLUMN
+from haltwise.tasks.tables.labels import describe_rows
 from haltwise.utils.distributed import Distributed
 from haltwise.utils.errors import InputError, log
 from haltwise.utils.storage import Json
@@ -125,6 +126,9 @@ class Speedup(Finetuning):
     def certify(self, records: Records) -> Policy:
         return calibrated(records[0], self.analysis)
 
+    def describe_data(self) -> str:
+        return describe_rows(self.task.table, None)
+
     def described(self, analysis: Analysis, records: Records) -> Analysis:
         return replace(super().described(analysis, records), shipping=self._shipping)
 
@@ -195,7 +199,8 @@ class Speedup(Finetuning):
 
     def _choose(self) -> None:
         """Take the faster of the certified ones, and make its records the job's."""
-        names = [name for name in SHARES if self._exportable.fits(int8=name == "int8")]
+        # A model that is too large even in int8 gets the export's own refusal.
+        names = [name for name in SHARES if name == "int8" or self._exportable.fits(int8=False)]
         records = {name: self._against_the_original(name, "validation") for name in names}
         policies = {name: calibrated(records[name], self.analysis) for name in names}
         seconds = self._seconds(policies)
@@ -224,7 +229,7 @@ class Speedup(Finetuning):
         return {name: median(each) for name, each in interleave(sides, 3, CPU).items()}
 
 
-def _own_exits(name: str, folder: Path) -> Exits:
+def _own_exits(name: str, folder: Path) -> ExitsHeader:
     exits = exits_of(folder)
     if exits and (exits.heads or exits.gate):
         raise InputError(f"{name} has exits already; ship it with haltwise export, and --int8")

@@ -16,7 +16,7 @@ from haltwise.experiments.results import GenerationResult, TextSample, write_res
 from haltwise.experiments.settings import RunSettings
 from haltwise.experiments.sources.trained import (
     POSITION_SETTINGS,
-    Batches,
+    BatchAtStep,
     Probe,
     Setup,
     TrainedModel,
@@ -153,7 +153,7 @@ class TextTraining(TrainedModel):
         tokens = torch.randint(vocabulary, (batch, block + 1)).numpy()
         return Probe(module, self._batched(lambda step: tokens, Distributed(torch.device("cpu"))), block)
 
-    def batches(self, distributed: Distributed) -> Batches:
+    def batches(self, distributed: Distributed) -> BatchAtStep:
         """Each step's windows. The main process first tokenises the text, and saves the tokenizer."""
         settings = self.settings
         scratch = self.folder.scratch
@@ -167,7 +167,7 @@ class TextTraining(TrainedModel):
         at = windows(scratch / "tokens.bin", settings.model.block, settings.train.batch, settings.seed)
         return self._batched(at, distributed)
 
-    def _batched(self, at: Callable[[int], Any], distributed: Distributed) -> Batches:
+    def _batched(self, at: Callable[[int], Any], distributed: Distributed) -> BatchAtStep:
         if self.settings.objective.per_position:
             return streamed_rows(lambda step: as_examples(at(step)), self.settings.seed, distributed)
         return lambda step: window_batch(at(step), rank=distributed.rank, world_size=distributed.world_size)

@@ -42,14 +42,14 @@ PASSES_IN_A_STEP = 3  # the backward pass costs about two forward ones
 
 POSITION_SETTINGS = ("objective.per_position", "analysis.positions")
 
-Batches = Callable[[int], Any]  # each step's
+BatchAtStep = Callable[[int], Any]  # each step's
 
 
 class Setup(NamedTuple):
     """All that the trainer needs."""
 
     module: LossModule  # the network with its objective
-    batches: Batches
+    batches: BatchAtStep
     save: Callable[[Path], None]  # the trained network, in a folder
 
 
@@ -57,7 +57,7 @@ class Probe(NamedTuple):
     """A few steps' worth of a training, to be timed."""
 
     module: LossModule
-    batches: Batches
+    batches: BatchAtStep
     tokens: float  # in a row, on average
     other_seconds: float = 0.0  # for the work that is not in the steps, where that matters
 

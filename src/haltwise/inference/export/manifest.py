@@ -13,7 +13,7 @@ from haltwise.inference.inputs.base import BATCH_VALUES, Inputs
 from haltwise.inference.inputs.encoders import text_inputs
 from haltwise.inference.inputs.puzzles import PuzzleInputs, PuzzleSizes
 from haltwise.models.encoder.exits import padded
-from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.header import ExitsHeader
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.fingerprints import Fingerprints
 from haltwise.utils.config import Settings
@@ -37,7 +37,7 @@ class ArraySpec(Settings):
 class Manifest(Settings):
     """It has either the `exits` and `width` of an encoder, or an `array`."""
 
-    exits: Exits | None = None
+    exits: ExitsHeader | None = None
     width: PositiveInt | None = None
     array: ArraySpec | None = None
     loops: PositiveInt

@@ -16,7 +16,7 @@ from haltwise.inference.inputs.tags import TagInputs
 from haltwise.inference.inputs.texts import TextInputs
 from haltwise.inference.runner import Runner
 from haltwise.models.encoder.checkpoint import EncoderCheckpoint, unsupported_head
-from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.header import ExitsHeader
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.utils.errors import InputError
 
@@ -31,7 +31,7 @@ INPUTS: dict[TaskName, type[TextInputs]] = {
 
 def text_inputs(
     tokenizer: EncoderTokenizer,
-    exits: Exits,
+    exits: ExitsHeader,
     batch_tokens: int,
     most_padding: float,
     folder: Path | None = None,

@@ -16,7 +16,7 @@ from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.tasks.base import Dataset
 from haltwise.tasks.options import TextOptions
 from haltwise.tasks.tables.reader import Table
-from haltwise.tasks.tags import as_matrix, spread
+from haltwise.tasks.tags import as_matrix, repeat_tags
 
 
 class TagInputs(TextInputs):
@@ -60,6 +60,6 @@ def _token_tags(text: str, tags: NDArray, tokenizer: EncoderTokenizer, names: tu
     ends = list(accumulate(words, lambda end, word: text.index(word, end) + len(word), initial=0))[1:]
     places = tokenizer.with_places(text).offsets[1:-1]
     counts = np.bincount(np.searchsorted(ends, [end for _, end in places]), minlength=len(words))
-    inner = spread(tags[: len(words)], counts, names)
+    inner = repeat_tags(tags[: len(words)], counts, names)
     # A text without tokens is judged at its first special one.
     return np.r_[NO_LABEL if len(inner) else tags[0], inner, NO_LABEL]

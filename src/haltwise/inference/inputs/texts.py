@@ -14,7 +14,7 @@ from haltwise.inference.engine import Batches
 from haltwise.inference.inputs.base import Inputs
 from haltwise.inference.recording import Recording
 from haltwise.models.encoder.exits import Tokens
-from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.header import ExitsHeader
 from haltwise.models.encoder.tokenizer import EncoderTokenizer
 from haltwise.models.encoder.trained_on import trained_on
 from haltwise.tasks.base import Dataset, as_rows
@@ -39,7 +39,7 @@ class TextInputs(Inputs):
     def __init__(
         self,
         tokenizer: EncoderTokenizer,
-        exits: Exits,
+        exits: ExitsHeader,
         batch_tokens: int,
         most_padding: float,
         folder: Path | None = None,
@@ -118,11 +118,11 @@ def with_copies_joined(data: Dataset, tokenizer: EncoderTokenizer) -> Dataset:
     return joined(data, hashes_of(data, tokenizer)[:, 1].tolist())
 
 
-def classes_of(exits: Exits) -> Classes:
+def classes_of(exits: ExitsHeader) -> Classes:
     return Classes(exits.class_names, exits.numbered, exits.labels)
 
 
-def check_pairs(exits: Exits, *, are_pairs: bool) -> None:
+def check_pairs(exits: ExitsHeader, *, are_pairs: bool) -> None:
     """Refuse pairs for a model that haltwise trained on single texts, and the other way round."""
     if ENCODER_TASKS[exits.task].is_contest:  # which makes its own
         return

@@ -18,7 +18,7 @@ from haltwise.core.tasks import ENCODER_TASKS, EncoderTask, TaskName
 from haltwise.models import hub
 from haltwise.models.encoder.config import EncoderConfig, is_built_in
 from haltwise.models.encoder.exits import WithExits
-from haltwise.models.encoder.header import Exits
+from haltwise.models.encoder.header import ExitsHeader
 from haltwise.models.encoder.heads import AnyConfig, Head, own_head
 from haltwise.models.encoder.network import Encoder
 from haltwise.models.encoder.tokenizer import EXITS, EncoderTokenizer
@@ -60,7 +60,7 @@ class EncoderCheckpoint:
     config: AnyConfig
     network: WithExits
     tokenizer: EncoderTokenizer
-    exits: Exits | None
+    exits: ExitsHeader | None
     fingerprints: Fingerprints
 
 
@@ -92,14 +92,14 @@ def locate_encoder(source: PathLike, revision: str | None = None) -> Path:
     )
 
 
-def exits_of(folder: Path) -> Exits | None:
+def exits_of(folder: Path) -> ExitsHeader | None:
     """The exits of a checkpoint that can answer, which are known without reading its weights."""
     exits = _read_exits(folder)
     head = None if exits else _head_of(folder)
     if not isinstance(head, Head):
         return exits
     stored = hub.read_object(folder / "config.json")
-    return Exits(
+    return ExitsHeader(
         class_names=_class_names(folder, head.size),
         heads=None,
         gate=None,
@@ -227,7 +227,7 @@ def save_encoder(checkpoint: EncoderCheckpoint, folder: Path) -> None:
 
 
 def _load_built_in(
-    folder: Path, config: EncoderConfig, task: EncoderTask, classes: int, exits: Exits | None
+    folder: Path, config: EncoderConfig, task: EncoderTask, classes: int, exits: ExitsHeader | None
 ) -> tuple[Encoder, Loaded]:
     with on_meta_device():
         network = Encoder(config, classes, task)
@@ -245,7 +245,7 @@ def _load_built_in(
 
 
 def _load_wrapped(
-    folder: Path, config: WrappedConfig, task: EncoderTask, classes: int, exits: Exits | None
+    folder: Path, config: WrappedConfig, task: EncoderTask, classes: int, exits: ExitsHeader | None
 ) -> tuple[WrappedEncoder, Loaded]:
     _tensors(folder)  # names a damaged file or a pickle, which transformers does not
     with error_context(folder):
@@ -278,12 +278,12 @@ def _save_built_in(network: Encoder, source: Path, folder: Path) -> None:
         save_file(stored, temporary, metadata={"format": "pt"})
 
 
-def _read_exits(folder: Path) -> Exits | None:
+def _read_exits(folder: Path) -> ExitsHeader | None:
     if not (folder / EXITS).is_file():
         return None
     _, header = read_tensors(folder / EXITS, "checkpoint")
     with error_context(folder / EXITS):
-        return Exits.parse(header)
+        return ExitsHeader.parse(header)
 
 
 def _head_of(folder: Path) -> Head | str | None:

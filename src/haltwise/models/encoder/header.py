@@ -13,7 +13,7 @@ from haltwise.utils.errors import InputError
 from haltwise.utils.storage import Json
 
 
-class Exits(Settings):
+class ExitsHeader(Settings):
     """The header of the file of exits."""
 
     class_names: tuple[str, ...]

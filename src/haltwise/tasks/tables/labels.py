@@ -183,7 +183,7 @@ def describe_rows(table: Table, labels: Iterable[str] | None) -> str:
     columns = ", ".join(f"{name} ({role.replace('answer', 'label')})" for role, name in table.columns.items())
     said = f"{table}: read {len(table):,} rows, from the columns {columns}."
     if labels is None:
-        return f"{said} They have no labels."
+        return said if "answer" in table.columns else f"{said} They have no labels."
     counts = [f"{name:.40} {count:,}" for name, count in Counter(labels).most_common()]
     shown = counts
     if len(counts) > _SHOWN_CLASSES:
