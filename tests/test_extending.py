@@ -84,6 +84,7 @@ def private_names_of_others(tree):
 def test_no_module_uses_the_private_names_of_another():
     assert private_names_of_others(ast.parse("from a import _b\nx._c\nself._d = self._d")) == {"_b", "_c"}
     of_libraries = {"_replace", "_asdict", "_exit", "_version"}  # of a named tuple, of os, and of a tensor
+    of_libraries |= {"_linear_pointwise", "_reorder_linear_weight"}  # oneDNN's, which have no public form
     found = {
         str(file.relative_to(ROOT)): names
         for file in (ROOT / "src").rglob("*.py")

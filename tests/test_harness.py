@@ -86,7 +86,7 @@ def test_a_depth_or_a_policy(ouro, looped_tokens):
     assert np.exp(-total / 5) == pytest.approx(cost.real_perplexity, rel=1e-4)
     with pytest.raises(InputError, match="give a depth"):
         HaltwiseLM(ouro, policy=policy).loglikelihood(requests(PAIRS))
-    with pytest.raises(InputError, match="beyond the 4 loops"):
+    with pytest.raises(InputError, match="beyond the full depth, 4"):
         HaltwiseLM(ouro, depth=5)
 
 

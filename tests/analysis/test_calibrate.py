@@ -160,7 +160,7 @@ def test_tokens_are_certified_by_text_and_not_for_generation():
     assert (found["n"], found["rows"]) == (600, 6000)
     assert found["p_value"] <= 0.05 and "in 600 groups" in found["statement"]
     assert "does not cover generation" in found["statement"]
-    assert "399 groups" in calibrate(record.take(slice(3000))).calibration["statement"]
+    assert "399 independent groups" in calibrate(record.take(slice(3000))).calibration["statement"]
 
 
 def test_long_texts_with_steady_harm_get_the_test_that_can_pass():

@@ -184,7 +184,7 @@ GATE = {"name": "mine", "weights": {"0.weight": [[1, 2, 3, 4, 5]], "0.bias": [0]
         ({"readout": "margn"}, "did you mean 'margin'"),
         ({"threshold": float("nan")}, "threshold"),
         ({"max_depth": 0}, "at least 1"),
-        ({"readout": None, "max_depth": 9}, "beyond the 4 loops"),
+        ({"readout": None, "max_depth": 9}, "beyond the full depth, 4"),
         ({"calibration": {"max_drop": "much"}}, "max_drop"),
         ({"calibration": {"changed_rate": 7}}, "changed_rate"),
         ({"readout": GATE | {"weights": {"0.weight": [[1]]}}}, "damaged"),

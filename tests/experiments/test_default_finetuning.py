@@ -24,6 +24,8 @@ from haltwise.experiments import linear_probe
 from haltwise.experiments.sources import staged
 from haltwise.training.trainer import Step
 
+pytestmark = pytest.mark.slow
+
 ROWS, NEW = drawn(1700)[:1500], drawn(1700)[1500:]
 TEXTS = [text for text, _ in NEW]
 SETTINGS = ["--set=analysis.fit_gates=false", "--set=task.token_dropout=0", "--max-drop=0.05", "--device=cpu"]

@@ -231,4 +231,4 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(cli, folders, tmp_path
 def test_one_question_in_each_split_is_enough(cli, folders, questions, tmp_path, no_pages):
     command = "evaluate", folders["ouro"], "--task", questions, "--out", tmp_path / "out"
     assert cli(*command, "--limit", 1, "--json").json["test_rows"] == 1
-    assert "has one loop" in cli(*command[:-1], tmp_path / "other", "--loops", 1).err
+    assert "has a depth of 1" in cli(*command[:-1], tmp_path / "other", "--loops", 1).err

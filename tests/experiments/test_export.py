@@ -22,6 +22,8 @@ from haltwise.inference.engine import LivePolicy
 from haltwise.inference.export import exportable, quantise
 from haltwise.tasks.base import Dataset
 
+pytestmark = pytest.mark.slow
+
 ROWS, NEW = drawn(2700)[:2500], drawn(2700)[2500:]
 TEXTS = [text for text, _ in NEW]
 
@@ -62,7 +64,6 @@ def test_every_readout_exports(run, name, tmp_path):
     assert assert_equal_to_pytorch(run, policy, tmp_path).min() < 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["albert", "bert"])
 def test_a_model_that_act_trained_exports_with_its_mix(family, tmp_path):
     write_encoder(tmp_path / "start", family, "AutoModel", spread=0.1)
@@ -215,7 +216,7 @@ def test_what_cannot_be_exported_is_refused(run, tmp_path):
 
 def test_without_the_extra_it_says_how_to_install_it(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(hw.InputError, match=r"haltwise\[onnx\]"):
+    with pytest.raises(hw.InputError, match='pip install "onnx>=.* "onnxruntime>='):
         hw.export(run, out=tmp_path)
 
 

@@ -16,13 +16,13 @@ from torch import nn
 
 import haltwise as hw
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [*(text for text, _ in drawn(70)), "the " * 60, ("a cat", "my old saw")]
 INPUTS = torch.randn(60, 5, 3, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize(
-    "family", [each if each == "mpnet" else pytest.param(each, marks=pytest.mark.slow) for each in WRAPPED]
-)
+@pytest.mark.parametrize("family", [each if each == "mpnet" else each for each in WRAPPED])
 def test_a_wrapped_family_exports_and_equals_transformers(family, tmp_path):
     theirs = write_encoder(tmp_path / "model", family, num_hidden_layers=3)
     first = np.sort(hw.load(tmp_path / "model", device="cpu").record(TEXTS).signal("margin")[:, 0])[20:-20]
@@ -32,7 +32,7 @@ def test_a_wrapped_family_exports_and_equals_transformers(family, tmp_path):
     np.testing.assert_allclose(last, [oracle(theirs, text).logits[0] for text in TEXTS], atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["bert", pytest.param("modernbert", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_int8_is_near_the_float_model_and_has_int8_embeddings(family, tmp_path):
     write_encoder(tmp_path / "model", family, spread=0.1, vocab_size=2000, num_hidden_layers=2)
     hw.export(tmp_path / "model", out=tmp_path / "out", policy=hw.Policy.fixed(2), int8=True)
@@ -174,7 +174,6 @@ def test_what_cannot_be_traced_is_refused_by_name(kind, message, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny-trm", "tiny-hrm"])
 def test_a_puzzle_solver_exports(name, test_data, tmp_path):
     folder = test_data / "checkpoints" / name
@@ -186,7 +185,6 @@ def test_a_puzzle_solver_exports(name, test_data, tmp_path):
     assert_same(model, policy, tmp_path, tokens)
 
 
-@pytest.mark.slow
 def test_sotaku_gives_the_depths_of_predict_in_onnx_runtime_alone(test_data, tmp_path, monkeypatch):
     monkeypatch.setenv("SOTAKU_WEIGHTS", str(test_data / "checkpoints/sotaku/model.safetensors"))
     module = runpy.run_path(str(Path(__file__).parents[2] / "examples/sotaku.py"))["load"]()

@@ -153,7 +153,7 @@ def test_a_stored_policy_imports_nothing(cli, quick, ouro, folders, questions):
         (MODEL, ("--text-column", "txet"), "text"),
         (MODEL, ("--shots", "3"), "--shots does not apply"),
         (MODEL, ("--exits", "2"), "--exits does not apply"),
-        (MODEL, ("--mean-depth", "9"), "from 1 to the model's 4 loops"),
+        (MODEL, ("--mean-depth", "9"), "from 1 to the full depth, 4"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(cli, model, more, message):

@@ -12,6 +12,8 @@ from haltwise.experiments.variants import AnalysedRun, Experiment, Variant
 from haltwise.tasks.mano import Mano
 from haltwise.training.objectives import OBJECTIVES
 
+pytestmark = pytest.mark.slow
+
 RECIPE = """
 [task]
 name = "mano"

@@ -20,6 +20,8 @@ from haltwise.experiments.sources import speedup
 from haltwise.inference.export import quantise
 from haltwise.reporting.files import write_page
 
+pytestmark = pytest.mark.slow
+
 ROWS = drawn(2200, seed=5)
 TEXTS = [text for text, _ in ROWS[:1200]]
 NEW = [text for text, _ in ROWS[1200:]]

@@ -17,6 +17,8 @@ from haltwise.experiments.sources import speedup
 from haltwise.inference.inputs.candidates import final_scores
 from haltwise.tasks.base import Dataset
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [text for text, _ in drawn(500, seed=3)]
 QUERIES = [(text, random.Random(n).sample(TEXTS, 5 + n % 9)) for n, text in enumerate(TEXTS)]
 LABELS = ["apple", "cat", "saw", "red", "old"]
@@ -36,7 +38,7 @@ OPTIONS = {
     "zero-shot": {"candidate_labels": LABELS, "hypothesis_template": "a {}"},
 }
 SPREADS = {"reranking": 0.12, "zero-shot": 0.12}  # with which early layers tell something of the last
-FAMILIES = ["bert", pytest.param("mpnet", marks=pytest.mark.slow)]
+FAMILIES = ["bert", "mpnet"]
 
 
 def write_model(folder, task, family="bert", spread=0.3):
@@ -209,7 +211,6 @@ def test_rank_is_the_models_own_order(family, tmp_path):
     assert_alike(called, {"label": "LABEL_0", "score": float(scores[0])})
 
 
-@pytest.mark.slow
 def test_rank_is_sentence_transformers(tmp_path):
     from sentence_transformers import CrossEncoder
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers.tiny_lm import altered, open_model, write_json
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
 from haltwise import InputError, Policy
 from haltwise.models.lm.checkpoint import locate
@@ -130,7 +131,7 @@ def test_wrong_options(folders, family, options, message):
 
 
 def test_more_loops_than_in_training_never_run_unannounced(folders, ouro, caplog):
-    with pytest.raises(InputError, match="beyond the 4 loops"):
+    with pytest.raises(InputError, match="beyond the full depth, 4"):
         ouro.predict([("a", [" b", " c"])], policy=Policy.fixed(5))
     assert open_model(folders["ouro"], loops=6).score("a", [" b"]).shape == (6, 1)
     assert "trained with 4 loops" in caplog.text
@@ -192,13 +193,28 @@ def test_only_data_is_downloaded(folders, monkeypatch):
     wanted += ["additional_chat_templates/tool_use.jinja"]
     offered = [*wanted, "modeling_ouro.py", "pytorch_model.bin", "models/other.safetensors"]
 
-    def download(name, *, revision, **patterns):
+    def download(name, *, revision, tqdm_class=None, **patterns):
         assert list(filter_repo_objects(offered, **patterns)) == wanted
         return folders["ouro"]
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: folders["ouro"] / "config.json")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert locate("owner/name") == folders["ouro"]
+
+
+def test_only_a_real_download_shows_its_progress(folders, tmp_path, monkeypatch, capsys):
+    import huggingface_hub
+
+    def download(name, *, tqdm_class=tqdm, **_):
+        list(tqdm_class(range(3), desc="Fetching"))
+        return folders["ouro"]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    shutil.copy(folders["ouro"] / "config.json", tmp_path)
+    for cache, shows in [(tmp_path, True), (folders["ouro"], False)]:
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, at=cache, **__: at / "config.json")
+        locate("owner/name")
+        assert ("Fetching" in capsys.readouterr().err) == shows
 
 
 def test_a_failed_download_is_a_message(monkeypatch):
@@ -262,7 +278,7 @@ def test_a_vocabulary_is_downloaded_where_there_is_no_tokenizer_json(folders, tm
     offered = ["vocab.txt", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"]
     (altered(folders["ouro"], tmp_path) / "tokenizer.json").unlink()
 
-    def download(name, *, revision, **patterns):
+    def download(name, *, revision, tqdm_class=None, **patterns):
         for file in filter_repo_objects(offered, **patterns):
             (tmp_path / file).touch()
         return tmp_path

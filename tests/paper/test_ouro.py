@@ -15,6 +15,8 @@ from haltwise.experiments.settings import EvaluationSettings
 from haltwise.paper.ouro import TABLE_3, claim, published
 from haltwise.reporting.files import write_page
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_papers_recipe_lists_its_twelve_pairs_and_fetches_nothing(cli, monkeypatch):
     for name in ("hf_hub_download", "snapshot_download"):

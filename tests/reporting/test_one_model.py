@@ -16,6 +16,8 @@ from haltwise.experiments import timing
 from haltwise.models.encoder.trained_on import trained_on
 from haltwise.reporting.overview import shipped
 
+pytestmark = pytest.mark.slow
+
 FINETUNE = ("finetune", "base", "--task", "train.csv", "--out", "run", "--max-drop", 0.03, *LEARN_FLAGS)
 NEW = drawn(3300)[2500:]
 
