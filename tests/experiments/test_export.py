@@ -216,7 +216,7 @@ def test_what_cannot_be_exported_is_refused(run, tmp_path):
 
 def test_without_the_extra_it_says_how_to_install_it(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(hw.InputError, match='pip install "onnx>=.* "onnxruntime>='):
+    with pytest.raises(hw.InputError, match=r'pip install "onnx>=.* "onnxruntime>='):
         hw.export(run, out=tmp_path)
 
 

@@ -22,7 +22,7 @@ TEXTS = [*(text for text, _ in drawn(70)), "the " * 60, ("a cat", "my old saw")]
 INPUTS = torch.randn(60, 5, 3, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("family", [each if each == "mpnet" else each for each in WRAPPED])
+@pytest.mark.parametrize("family", WRAPPED)
 def test_a_wrapped_family_exports_and_equals_transformers(family, tmp_path):
     theirs = write_encoder(tmp_path / "model", family, num_hidden_layers=3)
     first = np.sort(hw.load(tmp_path / "model", device="cpu").record(TEXTS).signal("margin")[:, 0])[20:-20]

@@ -1,5 +1,7 @@
 """Finding and opening checkpoints, and refusing the broken ones."""
 
+import shutil
+
 import pytest
 import torch
 from helpers.tiny_lm import altered, open_model, write_json

@@ -45,6 +45,7 @@ class Part(NamedTuple):
 class Inputs(ABC):
     """A kind of input, for one model. A new kind defines `from_table` and `batches`; the rest has defaults.
 
+    One that parses its cells also defines `from_program`, through which a program's inputs come.
     Methods that take `options` get an instance of this kind's own class, which `accept` makes.
     """
 
