@@ -25,6 +25,8 @@ from haltwise.training.loss_modules import LoopedLossModule
 from haltwise.training.objectives import LearnedGate
 from haltwise.training.trainer import Step, read_log
 
+pytestmark = pytest.mark.slow
+
 ROWS, NEW = drawn(1700)[:1500], drawn(1700)[1500:]
 LEARN = {"train.steps": 80, "train.lr": 0.01, "train.head_lr": 0.02, "analysis.fit_gates": False}
 BRIEF = ("--set", "train.steps=4", "--set", "analysis.fit_gates=false", "--device", "cpu", "--out", "out")
@@ -198,7 +200,6 @@ def test_an_interrupted_run_ends_with_the_same_weights(cli, no_pages, monkeypatc
     torch.testing.assert_close(weights("out"), weights("whole"), atol=0, rtol=0)
 
 
-@pytest.mark.slow
 def test_two_torchrun_processes_match_one(cli, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     command = (
