@@ -58,10 +58,9 @@ def _why_no_faster(run: Analysis, shipping: Shipping, rivals: tuple[Rival, ...])
             f"so could not be certified at {budget}. Plain int8 has no such bound."
         )
     elif any(each.speedup < 1 for each in rivals):
-        yield (
-            f"Its exits save too little at {budget} to pay for checking them, and for quantising each token "
-            "by itself, which changes fewer answers than plain int8 does."
-        )
+        own_int8 = ", and for quantising each token by itself, which changes fewer answers than plain int8"
+        also = own_int8 if shipping.arithmetic == "int8" else ""
+        yield f"Its exits save too little at {budget} to pay for checking them{also}."
 
 
 def _advice(outlook: Outlook) -> str:
