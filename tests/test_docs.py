@@ -15,6 +15,7 @@ import torch
 from helpers import toy
 from helpers.made_up import write_arc, write_questions
 from helpers.questions import format_whole_file
+from helpers.tiny_encoder import TOPICS, drawn, write_encoder, write_table
 from helpers.tiny_lm import write_checkpoint
 
 import haltwise as hw
@@ -207,6 +208,25 @@ def test_the_page_on_language_models_with_a_tiny_one_and_made_up_questions(run, 
     assert names["scores"].shape[1] == 2
     assert len((tmp_path / "answers.csv").read_text(encoding="utf-8").splitlines()) == 1 + 3
     assert all((tmp_path / "runs" / name / "report.html").exists() for name in ("arc", "mine", "paper-ouro"))
+
+
+@pytest.mark.slow
+def test_the_pages_on_fine_tuning_and_deployment_with_a_tiny_model(run, tmp_path):
+    write_encoder(tmp_path / "bare", "bert", "AutoModel", spread=0.1)
+    write_encoder(tmp_path / "classifier", "bert")
+    rows = drawn(400)
+    write_table(tmp_path / "train.csv", rows[:300])
+    write_table(tmp_path / "test.csv", rows[300:])
+    for name in ("sentences.txt", "texts.txt"):
+        (tmp_path / name).write_text("\n".join(text for text, _ in rows), encoding="utf-8")
+
+    def local(code):
+        code = re.sub(r"sentence-transformers/\S+", "bare --set train.steps=20", code)
+        code = re.sub(r"distilbert/\S+", "classifier --set train.steps=20", code)
+        return re.sub(r'"(tokenizer.json|model.onnx)"', r'"tickets-onnx/\1"', code)
+
+    assert run("finetune.md", local)["out"].answers[0] in TOPICS
+    assert sorted(run("deploy.md", local)["classes"]) == sorted(TOPICS)
 
 
 def test_the_page_on_deployment_quotes_an_exported_readme():
