@@ -28,7 +28,7 @@ class DepthAdaptive(Objective):
     score: Literal["correctness", "likelihood"] = "correctness"
     """What the oracle's depth has most of: `correctness` or `likelihood`."""
     penalty: NonNegativeFloat = 0.1
-    """What each loop takes from that score."""
+    """What each loop takes from that score. With `correctness`, all values below 1 / (T - 1) act alike."""
     alpha: NonNegativeFloat = 1.0
     """The weight of the gate's loss."""
 
