@@ -102,7 +102,7 @@ def variant(kind, name, own, per_position=False, **rules):
         return RuleRuns(validation=measured, test=measured)
 
     measured = {rule: runs(points) for rule, points in ({"fixed": [(1, 0.5)]} | rules).items()}
-    analysis = SimpleNamespace(positions=PositionResults(own=own, rules=measured, training_work=1))
+    analysis = SimpleNamespace(loops=4, positions=PositionResults(own=own, rules=measured, training_work=1))
     objective = OBJECTIVES[kind](per_position=per_position)
     settings = SimpleNamespace(objective=objective, model=SimpleNamespace(method=""))
     return Variant([AnalysedRun(name, "", name, settings, analysis)])
@@ -121,3 +121,14 @@ def test_methods_are_diagnosed_at_the_baselines_budget():
     verdicts = {each.variant: each.bottleneck for each in found.methods}
     assert verdicts == {"baseline": "none", "bad rule": "readout", "bad trajectory": "trajectory"}
     assert found.methods[1].own.mean == pytest.approx(0.5 + 0.4 * 1.2 / 3)
+
+
+def test_a_method_that_needs_more_than_the_budget_is_shown_as_it_runs():
+    variants = [
+        variant("fixed", "baseline", "top1", per_position=True, top1=[(1.5, 0.9)]),
+        variant("act", "stops too soon", "act", act=[(1.2, 0.7)]),
+        variant("act", "accurate", "act", act=[(4, 0.9), (2.5, 0.895), (2.2, 0.8)]),
+    ]
+    _, act = compare_methods(Experiment("", "", variants)).methods
+    assert (act.variant, act.needs.mean, act.reaches.mean) == ("accurate", 2.5, 0.895)
+    assert act.own.mean == pytest.approx(0.5 + 0.395 * 0.65 / 1.5)

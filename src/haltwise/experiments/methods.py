@@ -1,6 +1,6 @@
 """The methods that give each position a depth, compared at one budget of work.
 
-Validation rows choose the budget, each method's settings, and its rule and threshold. Test rows measure them.
+Validation rows choose each method's settings, the budget, and its rule and threshold. Test rows measure them.
 """
 
 import math
@@ -38,18 +38,11 @@ def compare_methods(experiment: Experiment) -> Methods | None:
             by_method.setdefault(key, []).append(variant)
     if not by_method:
         return None
-    baselines = by_method.get(("", "fixed", True), next(iter(by_method.values())))
-    budget = HEADROOM * min(fmean(map(_least_work, _results(each))) for each in baselines)
-
-    def chosen(variants: Sequence[Variant]) -> Variant:
-        def score(variant: Variant) -> float:
-            return fmean(_tuned(each, each.own, budget).validation_accuracy for each in _results(variant))
-
-        return max(variants, key=score)
-
-    baseline = chosen(baselines)
+    chosen = {key: max(variants, key=_area) for key, variants in by_method.items()}
+    baseline = chosen.get(("", "fixed", True), next(iter(chosen.values())))
+    budget = HEADROOM * fmean(each.own_runs.validation.work[_cheapest(each)] for each in _results(baseline))
     rival = [_best(each, budget) for each in _results(baseline)]
-    methods = tuple(_method(chosen(each), rival, budget) for each in by_method.values())
+    methods = tuple(_method(each, rival, budget) for each in chosen.values())
     return Methods(budget=budget, baseline=baseline.label, methods=methods)
 
 
@@ -58,7 +51,7 @@ def _method(variant: Variant, rival: Sequence[Tuned], budget: float) -> Method:
     own = [_tuned(each, each.own, budget) for each in results]
     best = [_best(each, budget) for each in results]
     readout_gap, trajectory_gap = _gap(best, own), _gap(rival, best)
-    curves = [each.rules[each.own].test for each in results]
+    curves = [each.own_runs.test for each in results]
     return Method(
         name=variant.label,
         variant=variant.name,
@@ -70,6 +63,8 @@ def _method(variant: Variant, rival: Sequence[Tuned], budget: float) -> Method:
         trajectory_gap=trajectory_gap,
         bottleneck=bottleneck_of(readout_gap, trajectory_gap, cannot_stop=False),
         training_work=fmean(each.training_work for each in results),
+        needs=spread(each.own_runs.test.work[_cheapest(each)] for each in results),
+        reaches=spread(each.own_runs.test.accuracy[_cheapest(each)] for each in results),
         work=tuple(np.mean([each.work for each in curves], 0).tolist()),
         accuracy=tuple(np.mean([each.accuracy for each in curves], 0).tolist()),
     )
@@ -79,11 +74,19 @@ def _results(variant: Variant) -> list[PositionResults]:
     return [run.analysis.positions for run in variant.runs if run.analysis.positions]
 
 
-def _least_work(results: PositionResults) -> float:
-    """With which its own rule stays near its best."""
-    points = results.rules[results.own].validation
+def _area(variant: Variant) -> float:
+    """Its own rule's validation accuracy, averaged over all budgets, so that none favours the baseline."""
+    budgets = range(1, variant.runs[0].analysis.loops + 1)
+    return fmean(
+        _tuned(each, each.own, budget).validation_accuracy for each in _results(variant) for budget in budgets
+    )
+
+
+def _cheapest(results: PositionResults) -> int:
+    """The index of the cheapest threshold at which its own rule stays near its best."""
+    points = results.own_runs.validation
     is_near = np.array(points.accuracy) >= max(points.accuracy) - TOLERANCE
-    return float(np.array(points.work)[is_near].min())
+    return int(np.where(is_near, points.work, np.inf).argmin())
 
 
 def _tuned(results: PositionResults, rule: str, budget: float) -> Tuned:

@@ -173,6 +173,10 @@ class PositionResults(Result):
     certified: RunPoints | None = optional()  # that policy on the test rows
     samples: tuple[TextSample, ...] = ()
 
+    @property
+    def own_runs(self) -> RuleRuns:
+        return self.rules[self.own]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel(Result):

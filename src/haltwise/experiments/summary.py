@@ -170,6 +170,8 @@ class Method(Result):
     trajectory_gap: Gap  # the baseline's best minus its best
     bottleneck: Bottleneck
     training_work: float
+    needs: Spread | None = optional()  # the least work at which its own rule stays near its best
+    reaches: Spread | None = optional()  # the accuracy there
     work: Numbers  # under its own rule, at each threshold
     accuracy: Numbers
 

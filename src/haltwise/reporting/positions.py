@@ -21,10 +21,29 @@ def pieces(experiment: ExperimentSummary, runs: Sequence[FinishedRun], style: St
 
 
 def methods(experiment: ExperimentSummary) -> Iterator[Table]:
-    found = experiment.positions
-    if found is None:
-        return
+    if experiment.positions:
+        yield from _as_they_run(experiment.positions)
+        yield from _at_the_budget(experiment.positions)
+
+
+def _as_they_run(found: Methods) -> Iterator[Table]:
     usual = next(each.training_work for each in found.methods if each.name == found.baseline)
+    columns: Columns = {
+        "Method": lambda each: each.name,
+        "Runs": lambda each: each.variant,
+        "A token's work": lambda each: mean_sd(each.needs),
+        "Test accuracy": lambda each: mean_sd(each.reaches, ".1%"),
+        "Training work": lambda each: f"{each.training_work / usual:.2f}×" if usual else None,
+    }
+    caption = (
+        "Validation data chose each method's settings, and the cheapest threshold at which it stays within a "
+        "point of its best accuracy."
+    )
+    title = "Each method under its own rule"
+    yield from table(title, found.methods, columns, name="method-rules", caption=caption, words=2)
+
+
+def _at_the_budget(found: Methods) -> Iterator[Table]:
     columns: Columns = {
         "Method": lambda each: each.name,
         "Best rule": lambda each: " or ".join(dict.fromkeys(map(readout_name, each.best_rules))),
@@ -32,12 +51,12 @@ def methods(experiment: ExperimentSummary) -> Iterator[Table]:
         "With its own rule": lambda each: mean_sd(each.own, ".1%"),
         "With the best": lambda each: mean_sd(each.best, ".1%"),
         "Behind the baseline": lambda each: interval(each.trajectory_gap),
-        "Training work": lambda each: f"{each.training_work / usual:.2f}×" if usual else None,
     }
     caption = (
-        f"The baseline is {found.baseline}, and the budget a tenth more than it needs. A method's readout "
-        "is at fault if another rule does better on the same model, and its trajectory if no rule keeps up "
-        "with the baseline. Validation data chose each method's settings, rule and threshold."
+        f"The baseline is {found.baseline}, and the budget a tenth more than it needs. A rule that costs "
+        "more meets it by stopping a random share of the rows after one loop. A method's readout is at fault "
+        "if another rule does better on the same model, and its trajectory if no rule keeps up with the "
+        "baseline. Validation data chose the rules and their thresholds."
     )
     title = f"Test accuracy at {found.budget:.2f} loops' work for a token"
     yield from table(title, found.methods, columns, name="methods", caption=caption, words=3)
