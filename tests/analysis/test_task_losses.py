@@ -58,6 +58,16 @@ def test_the_share_of_the_top_that_a_query_loses(loss):
     np.testing.assert_allclose([found[:5].mean(0), found[5:].mean(0)], [[0.5, 0], [1, 0]])
 
 
+@pytest.mark.parametrize(("changed", "verdict"), [(429, "inconclusive"), (600, "broken")])
+def test_an_audit_without_labels_does_not_count_parts_of_answers_as_whole_ones(changed, verdict):
+    def answers(count):  # each of these rows changes by a third
+        return np.array([[[1, 0], [1, 1]]] * count + [[[1, 1], [1, 1]]] * (1000 - count))
+
+    policy = hw.calibrate(record_of(answers(300), "label F1", labels=answers(300)[:, 0]))
+    # A binomial test would call 14.3% clearly more than the calibration's 10.2%.
+    assert hw.audit(policy, record_of(answers(changed), "label F1")).verdict == verdict
+
+
 def test_ndcg():
     best = 3 + 1 / np.log2(3)
     assert ndcg(np.array([2, 0, 1]), (3, 1, 0), 2) == pytest.approx(3 / np.log2(3) / best)

@@ -76,8 +76,9 @@ def audit_record(
     policy = replace(policy, certificate=None)
     losses = Losses.of(record, choose_metric(record, by_position), reference).held_out()
     losses = losses.take(rows_for_test(losses.record, fitted_gates(policy.readout)))
+    groups = Groups(losses.record.groups)
     test: Test = "harmful exits"
-    if claim.test and record.labelled == claim.labelled and can_bet(losses, Groups(losses.record.groups)):
+    if claim.test and record.labelled == claim.labelled and can_bet(losses, groups):
         test = claim.test
     seen = replace(outcome(policy, losses, promise), test=test, rows_left_out=len(record) - len(losses))
     lost = at_exit(losses.drops, policy.depths(losses.record))
@@ -92,8 +93,9 @@ def audit_record(
             f"The policy holds: it {'is the reference itself' if reference.against else 'never exits early'}."
         )
     else:
-        net_drop = Groups(losses.record.groups).interval(lost).low
-        verdict, reason = _judge(claim, found, limits[broken.argmin()], net_drop)
+        net_drop = groups.interval(lost).low
+        grouped = has_rates(losses, groups)
+        verdict, reason = _judge(claim, found, limits[broken.argmin()], net_drop, grouped=grouped)
     doubtful = limits[holds.argmax()]
     if verdict == "inconclusive" and doubtful.class_name is not None:
         reason += f" The class in most doubt is {doubtful.class_name}, with {doubtful.rows.sum():,} rows."
@@ -172,7 +174,9 @@ def _p_values(losses: Losses, lost: NDArray, limit: Limit, test: Test) -> tuple[
     return under, over
 
 
-def _judge(claim: Calibration, seen: Audit, worst: Limit, least_drop: float) -> tuple[AuditVerdict, str]:
+def _judge(
+    claim: Calibration, seen: Audit, worst: Limit, least_drop: float, *, grouped: bool
+) -> tuple[AuditVerdict, str]:
     """`worst` is the limit that is likeliest to be broken, and `least_drop` the net drop's lower bound."""
     level = 1 - seen.confidence
     sure = f"With {percent(seen.confidence)} confidence"
@@ -189,7 +193,7 @@ def _judge(claim: Calibration, seen: Audit, worst: Limit, least_drop: float) -> 
             cause = "a class has too few rows, or a rate is too near its limit"
         return "inconclusive", f"Too few {seen.units} to tell whether it loses at most {limit}: {cause}."
     if claim.labelled and not seen.labelled and not claim.origin.labels_from:
-        return _judge_changes(claim, seen)
+        return _judge_changes(claim, seen, grouped=grouped)
     if seen.labelled and not claim.certified and least_drop <= seen.max_drop:
         return "inconclusive", (
             f"Over {percent(seen.max_drop)} of rows lose a right answer, but others gain one: the net drop "
@@ -203,12 +207,11 @@ def _judge(claim: Calibration, seen: Audit, worst: Limit, least_drop: float) -> 
     return "broken", f"The policy is broken. {sure}, it {excess}{where}; calibrate again."
 
 
-def _judge_changes(claim: Calibration, seen: Audit) -> tuple[AuditVerdict, str]:
+def _judge_changes(claim: Calibration, seen: Audit, *, grouped: bool) -> tuple[AuditVerdict, str]:
     """Changing a wrong answer does no harm, so a policy that had labels was never held to this rate."""
     changed = claim.changed_rate * claim.n
     usual = f"the {claim.changed_rate:.1%} at calibration"
     most = float(betaincinv(changed + 1, max(claim.n - changed, 1e-9), seen.confidence))
-    grouped = seen.n < seen.rows or bool(seen.by_position)
     if p_value(1 - seen.changed_rate, seen.n, 1 - most, grouped=grouped) <= 1 - seen.confidence:
         return "broken", (
             f"The policy is broken: it changes clearly more answers than {usual}. The data has shifted, so "
