@@ -5,7 +5,6 @@ python benchmarks/generation.py exits MODEL TEXTS --readout gate --threshold 0.5
 python benchmarks/generation.py ouro-shaped
 """
 
-import copy
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -30,6 +29,7 @@ from haltwise.inference.model import runner_of
 from haltwise.inference.timing import Stopwatch, interleave
 from haltwise.models.lm.checkpoint import Checkpoint
 from haltwise.models.lm.ouro import Ouro, OuroConfig
+from haltwise.models.lm.products import MOST_PACKED_BYTES
 from haltwise.models.lm.tokenizer import Tokenizer
 from haltwise.reporting.pieces import Table
 from haltwise.utils.devices import choose_device, describe
@@ -160,17 +160,21 @@ def ouro_shaped(
     show(
         speeds("Random weights", model, policy, groups, repeats, 0, new_tokens),
         profile(model, policy, groups, new_tokens),
-        packing(model, LanguageModel(Checkpoint(copy.deepcopy(network), tokenizer, "random")), groups),
+        packing(model, groups),
     )
 
 
-def packing(model: LanguageModel, twin: LanguageModel, prompts: dict[int, list]) -> Table:
-    """Full depth with packed weights, against a twin whose weights are never packed."""
+def packing(model: LanguageModel, prompts: dict[int, list]) -> Table:
+    """Full depth with packed weights, against the same with no room for any."""
+
+    def generate(group: list, room: int) -> None:
+        with patch("haltwise.models.lm.products.MOST_PACKED_BYTES", room):
+            model.generate(group, max_new_tokens=8)
+
     rows = []
     for size, group in prompts.items():
-        sides = {each: partial(each.generate, group[:size], max_new_tokens=8) for each in (model, twin)}
-        with patch("haltwise.inference.generation.decoder.pack_weights"):
-            packed, plain = map(statistics.median, interleave(sides, 5, runner_of(model).device).values())
+        sides = {room: partial(generate, group[:size], room) for room in (MOST_PACKED_BYTES, 0)}
+        packed, plain = map(statistics.median, interleave(sides, 5, runner_of(model).device).values())
         rows.append([size, f"{plain / packed:.2f}×"])
     return Table("What packed weights gain at full depth", ("batch", "speed-up"), rows)
 

@@ -13,7 +13,7 @@ from haltwise.models.lm.chat import Chat
 from haltwise.models.lm.checkpoint import build, save_ouro
 from haltwise.models.lm.network import RMSNorm
 from haltwise.models.lm.ouro import Ouro, OuroConfig
-from haltwise.models.lm.products import Linear, fast_linear, pack_weights
+from haltwise.models.lm.products import Linear, fast_linear, packed_weights
 from haltwise.models.lm.tokenizer import Tokenizer
 
 IDS = torch.randint(3, 250, (70,), generator=torch.Generator().manual_seed(0))
@@ -168,33 +168,35 @@ def test_the_product_for_inference_equals_the_plain_one(shape, monkeypatch):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_packed_weights_give_the_plain_product_and_never_go_stale(monkeypatch):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.neg_(),
+        lambda layer: layer.weight.data.neg_(),
+        lambda layer: layer.weight.data[7, 3].add_(1),
+        lambda layer: layer.bfloat16().float(),
+    ],
+)
+def test_packed_weights_give_the_plain_product_and_never_go_stale(change, monkeypatch):
     monkeypatch.setattr("haltwise.models.lm.products.PREFERS_ONEDNN", True)
     monkeypatch.setattr("haltwise.models.lm.products.MOST_PACKED_BYTES", 2**21)
     torch.manual_seed(0)
-    layers, x = torch.nn.Sequential(Linear(256, 1100), Linear(256, 1100)), torch.randn(13, 1, 512)[..., :256]
-    pack_weights(layers)
-    packed, beyond_the_limit = layers
-    assert packed.packed is not None and beyond_the_limit.packed is None
-    assert packed(x).requires_grad
-    with torch.no_grad():
-        for _ in range(2):
-            for each in (packed, copy.deepcopy(packed)):
-                torch.testing.assert_close(each(x), x @ packed.weight.T, atol=1e-4, rtol=0)
-            packed.weight.neg_()
+    layers = torch.nn.Sequential(Linear(256, 1100), Linear(256, 1100))
+    layer, beyond_the_limit = layers
+    x = torch.randn(13, 1, 512)[..., :256]
 
+    def check(each):
+        torch.testing.assert_close(each(x), x @ layer.weight.T, atol=1e-4, rtol=0)
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_a_weight_that_was_cast_is_not_read_from_its_packed_copy(monkeypatch):
-    monkeypatch.setattr("haltwise.models.lm.products.PREFERS_ONEDNN", True)
-    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: 0)  # an allocator may give the same address again
-    torch.manual_seed(0)
-    layer = Linear(256, 1100)
-    x = torch.randn(13, 256)
-    pack_weights(layer)
-    layer.bfloat16().float()
+    with packed_weights(layers):
+        assert layer.packed is not None and beyond_the_limit.packed is None
+        assert layer(x).requires_grad
     with torch.no_grad():
-        torch.testing.assert_close(layer(x), x @ layer.weight.T, atol=1e-4, rtol=0)
+        change(layer)
+        check(layer)
+        check(copy.deepcopy(layer))
+        with packed_weights(layers):
+            check(layer)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e6])

@@ -29,7 +29,7 @@ from haltwise.inference.generation.cache import (
 from haltwise.inference.generation.signals import ExitRule
 from haltwise.models.lm.attention import AttentionBackend
 from haltwise.models.lm.network import Network
-from haltwise.models.lm.products import pack_weights
+from haltwise.models.lm.products import packed_weights
 from haltwise.models.lm.tokenizer import Ids
 from haltwise.utils.devices import varying_shapes
 
@@ -99,7 +99,6 @@ class Decoder:
         network = self.network
         readout = self.policy.readout
         lanes = self.slots * (self.drafts + 1)
-        pack_weights(network)
         self.cache = Cache(network, self.slots, self.length)
         self.head_cost = network.head_cost
         self.rule = ExitRule(readout, self.policy, lanes) if readout else None
@@ -113,8 +112,15 @@ class Decoder:
     @torch.inference_mode()
     @varying_shapes()
     def run(self, rows: Iterable[Row]) -> None:
+        with packed_weights(self.network):
+            self._decode(deque(rows))
+
+    def loop(self, state: Tensor, loop: int, backend: AttentionBackend, decoding: int) -> Tensor:
+        """Run one loop, in which the first tokens are `decoding`. Timing measures these calls."""
+        return self.network.loop(state, loop, backend)
+
+    def _decode(self, queue: deque[Row]) -> None:
         network = self.network
-        queue = deque(rows)
         # What it costs to start new tokens, in loops. They wait until their waiting has cost as much.
         restart = network.embed_cost + (
             0 if self.policy.reads_logits else network.logits_cost + self.head_cost
@@ -132,10 +138,6 @@ class Decoder:
                 idle += (free + len(self._at("at head", "new"))) / (free + len(self.rows) or 1)
                 if network.is_looped and idle > restart:
                     break
-
-    def loop(self, state: Tensor, loop: int, backend: AttentionBackend, decoding: int) -> Tensor:
-        """Run one loop, in which the first tokens are `decoding`. Timing measures these calls."""
-        return self.network.loop(state, loop, backend)
 
     def _at(self, *stages: str) -> list[_Token]:
         return [token for tokens in self.tokens for token in tokens if token.stage in stages]

@@ -1,12 +1,14 @@
 """The matrix products of language models, by the quickest library that PyTorch has for this CPU."""
 
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.models.fingerprints import version_of
+from haltwise.models.fingerprints import checksum
 
 LARGE_WEIGHT = 2**18  # a smaller product does not repay a call of oneDNN
 MOST_PACKED_BYTES = 2**31  # a packed matrix is a second copy
@@ -26,37 +28,42 @@ class Linear(nn.Linear):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
-        self.packed: Tensor | None = None
-        self.packed_from: tuple[int, int] | None = None
+        self.packed: Tensor | None = None  # only inside `packed_weights`
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.packed is not None and self.packed_from == version_of(self.weight) and _is_inference(x):
-            return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
+        if (packed := self.packed) is not None and _is_inference(x):
+            return torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
         return fast_linear(x, self.weight)
 
-    def _apply(self, *arguments: Any, **options: Any) -> Self:
-        """A move or a cast drops the packed copy, since the new weight may get the old one's address."""
-        self.packed = self.packed_from = None
-        return super()._apply(*arguments, **options)
 
-    def __getstate__(self) -> dict:
-        return super().__getstate__() | {"packed": None, "packed_from": None}  # which cannot be copied
+_COPIES = WeakKeyDictionary[Linear, tuple[str, Tensor]]()  # each layer's packed weight, after its checksum
 
 
-def pack_weights(network: nn.Module) -> None:
-    """Lay the matrices out as oneDNN reads them, which it otherwise does in every product.
+@contextmanager
+def packed_weights(network: nn.Module) -> Iterator[None]:
+    """Use matrices that are laid out as oneDNN reads them, which it otherwise does in every product.
 
     For the few rows of a step of generation, that takes longer than the arithmetic.
     """
-    if not PREFERS_ONEDNN:
-        return
+    layers = [each for each in network.modules() if isinstance(each, Linear) and _suits_onednn(each.weight)]
     room = MOST_PACKED_BYTES
-    for layer in network.modules():
-        if isinstance(layer, Linear) and _suits_onednn(layer.weight) and layer.weight.nbytes <= room:
-            room -= layer.weight.nbytes
-            if layer.packed_from != version_of(layer.weight):
-                layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 16)
-                layer.packed_from = version_of(layer.weight)
+    try:
+        for layer in layers:
+            if layer.weight.nbytes <= room:
+                room -= layer.weight.nbytes
+                layer.packed = _packed(layer)
+        yield
+    finally:
+        for layer in layers:
+            layer.packed = None
+
+
+def _packed(layer: Linear) -> Tensor:
+    """PyTorch does not count a change through `.data`, so only the values show that a copy is still right."""
+    now = checksum([layer.weight])
+    if layer not in _COPIES or _COPIES[layer][0] != now:
+        _COPIES[layer] = now, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 16)
+    return _COPIES[layer][1]
 
 
 def _suits_onednn(weight: Tensor) -> bool:
