@@ -9,6 +9,8 @@ import haltwise as hw
 from haltwise.experiments.methods import compare_methods
 from haltwise.experiments.results import PositionResults, RuleRuns, RunPoints
 from haltwise.experiments.variants import AnalysedRun, Experiment, Variant
+from haltwise.reporting.page import page_of
+from haltwise.reporting.pieces import Figure
 from haltwise.tasks.mano import Mano
 from haltwise.training.objectives import OBJECTIVES
 
@@ -75,6 +77,17 @@ def test_a_run_leaves_a_certified_policy_that_does_what_its_report_says(tmp_path
     assert found.certified.work == pytest.approx([np.average(out.work, weights=examples.lengths)], abs=1e-3)
     assert found.training_work < 60 * 32 * 3
     assert "coloured by each position" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_study_of_several_methods_leads_with_their_comparison(tmp_path):
+    grid = '[[grid]]\nobjective.kind = ["fixed", "random"]\n'
+    summary = study(tmp_path, RECIPE + grid)
+    page = page_of(summary)
+    first = next(each for part in page.parts for each in part.pieces() if isinstance(each, Figure))
+    assert first.name == "methods" and "random depths, per position" in summary.headline
+    assert "fixed-uniform-positions" in (tmp_path / "out/figures/method-rules.csv").read_text(
+        encoding="utf-8"
+    )
 
 
 def test_positions_need_an_answer_at_each_token(tmp_path):

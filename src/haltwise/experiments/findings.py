@@ -42,7 +42,7 @@ class Finding(NamedTuple):
 
 def finding(experiment: Experiment, methods: Methods | None = None) -> Finding:
     """`methods` compares its ways to give each position a depth. Where it has several, they lead."""
-    if methods and len(methods.methods) > 1:
+    if methods and methods.are_several:
         return _methods(experiment.task, methods)
     variants = experiment.leading
     first = variants[0]

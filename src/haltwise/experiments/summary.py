@@ -182,6 +182,11 @@ class Methods(Result):
     baseline: str
     methods: tuple[Method, ...]
 
+    @property
+    def are_several(self) -> bool:
+        """Whether there is a comparison, which then leads the finding and the page."""
+        return len(self.methods) > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentSummary(Result):

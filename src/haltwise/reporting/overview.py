@@ -151,7 +151,7 @@ def _experiment(summary: Summary, experiment: ExperimentSummary, verbose: bool) 
     finished = runs_of(summary, experiment)
     featured = featured_runs(summary, experiment)
     yield Note(f"{experiment.name}: {experiment.finding}" if summary.experiments[1:] else experiment.finding)
-    if experiment.positions and experiment.positions.methods[1:]:
+    if experiment.positions and experiment.positions.are_several:
         yield from positions.methods(experiment)
         return
     yield from run_tables.overview(finished) if few else [next(tables.objectives(experiment))]

@@ -50,7 +50,7 @@ def _part(summary: Summary, experiment: ExperimentSummary, name: str) -> Part:
     sections: dict[str, list[Piece]] = {
         "": [
             *(shipped(first) if len(finished) == 1 else ()),
-            *figures.lead(experiment, style),
+            *([*positions.lead(experiment, style)] or figures.lead(experiment, style)),
             *caution,
             Facts(_facts(experiment, finished)),
         ],

@@ -1,19 +1,25 @@
 """The part of a page about positions that stop apart."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import count, cycle
 
 from haltwise.experiments.summary import ExperimentSummary, FinishedRun, Methods
 from haltwise.reporting import charts
 from haltwise.reporting.figures import MODEL_COLOURS, Style
 from haltwise.reporting.names import readout_name
 from haltwise.reporting.pieces import Columns, Figure, Note, Piece, Sample, Table, interval, mean_sd, table
+from haltwise.utils.storage import Json
+
+
+def lead(experiment: ExperimentSummary, style: Style) -> Iterator[Figure]:
+    if experiment.positions and experiment.positions.are_several:
+        yield _frontiers(experiment.positions, experiment.loops, style)
 
 
 def pieces(experiment: ExperimentSummary, runs: Sequence[FinishedRun], style: Style) -> Iterator[Piece]:
-    if experiment.positions:
+    if experiment.positions and not experiment.positions.are_several:
         yield _frontiers(experiment.positions, experiment.loops, style)
-        yield from methods(experiment)
+    yield from methods(experiment)
     shown = [run for run in runs if run.positions and run.positions.statement]
     for run in sorted(shown, key=lambda run: not _is_baseline(run, experiment))[:1]:
         yield from _policy(run)
@@ -64,14 +70,17 @@ def _at_the_budget(found: Methods) -> Iterator[Table]:
 
 def _frontiers(found: Methods, loops: int, style: Style) -> Figure:
     styles = ((colour, dash) for dash in (charts.SOLID, charts.DASHED) for colour in MODEL_COLOURS)
-    looks = {each.name: charts.Look(*look) for each, look in zip(found.methods, cycle(styles))}
-    rows = [
-        {"panel": "Test data", "curve": each.name, "x": work, "accuracy": accuracy, "sd": None}
-        for each in found.methods
-        for work, accuracy in zip(each.work, each.accuracy, strict=True)
-    ]
-    lone = {each.name for each in found.methods if len(each.work) == 1}
-    rows += [row | {"mark": row["curve"]} for row in rows if row["curve"] in lone]
+    looks = {}
+    rows: list[Json] = []
+    numbers = count(1)  # routers lie too close together to be labelled with their names
+    for method, look in zip(found.methods, cycle(styles)):
+        dot = {"mark": str(next(numbers))} if len(method.work) == 1 else {}
+        curve = f"{dot['mark']}: {method.name}" if dot else method.name
+        looks[curve] = charts.Look(*look)
+        for work, accuracy in zip(method.work, method.accuracy, strict=True):
+            rows.append(
+                {"panel": "Test data", "curve": curve, "x": work, "accuracy": accuracy, "sd": None} | dot
+            )
     return Figure(
         f"{style.measure.capitalize()} against work, by method",
         charts.curves(
