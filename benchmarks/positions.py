@@ -1,6 +1,6 @@
 """What a threshold for each position saves against stopping whole rows, on MANO, in work and in time.
 
-    python benchmarks/positions.py runs/positions
+    OMP_NUM_THREADS=1 python benchmarks/positions.py runs/positions-benchmark
 
 It trains the fixed prior with and without `per_position`, at the size of the recipe quick. The time is that
 of an untrained model of width 512, in which the trained ones' depths are replayed.
